@@ -1,0 +1,1 @@
+"""Reinforcement learning for Hugging Face causal language models with GSPO."""

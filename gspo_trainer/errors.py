@@ -1,0 +1,22 @@
+"""Failures that are reported as a message and an exit status, with no traceback of ours."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class RunError(Exception):
+    """The run cannot go on, for a cause that the message names."""
+
+    exit_status = 1
+
+
+class UserError(RunError):
+    """A mistake in the command, the config, the data or a reward."""
+
+    exit_status = 2
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known word, or nothing if none is near."""
+    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0.6)
+    return f" Did you mean '{nearest[0]}'?" if nearest else ""

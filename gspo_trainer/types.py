@@ -1,0 +1,105 @@
+"""The records that pass between stages: Prompt -> Group -> ScoredGroup -> MicroBatch -> loss."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Messages = list[dict[str, Any]]
+Metrics = dict[str, float | None]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: list[int]
+    content: str | Messages  # as the data gives it, after `data.prompt_template`
+    text: str  # as the model sees it, after the chat template
+    messages: Messages | None  # set where the data is conversational in TRL's sense
+    row: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_new_tokens: int
+    temperature: float  # 0 is greedy
+    stop_ids: frozenset[int]
+
+
+@dataclass(frozen=True)
+class Request:
+    """Asks for one response a seed. All requests of a call have equally many seeds."""
+
+    prompt_ids: list[int]
+    seeds: list[int]
+
+
+@dataclass(frozen=True)
+class Response:
+    ids: list[int]  # exactly as sampled, the stop token included
+    sampler_logprobs: list[float]
+    truncated: bool
+
+
+@dataclass(frozen=True)
+class Group:
+    prompt: Prompt
+    responses: list[Response]
+    completions: list[str]  # decoded for rewards and people; never tokenized again
+
+
+@dataclass(frozen=True)
+class Score:
+    total: float | None  # None: the response is unscored
+    parts: dict[str, float | None]
+    unscored_because: str | None = None
+    extras: dict[str, float] = field(default_factory=dict)  # other figures that a reward reported
+
+
+@dataclass(frozen=True)
+class ScoredGroup(Group):
+    scores: list[Score]
+
+    @property
+    def flat(self) -> bool:
+        return len({score.total for score in self.scores} - {None}) < 2
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A prompt with those of its responses that share a pass."""
+
+    prompt_ids: list[int]
+    responses: list[Response]
+
+
+@dataclass
+class MicroBatch:
+    """What one forward pass holds. Tensors are [N responses, T longest response]."""
+
+    pieces: list[Piece]
+    advantages: list[float]
+    filler: bool = False  # only keeps this rank in step with the others
+    old_logprobs: Tensor | None = None
+    reference_logprobs: Tensor | None = None
+
+    @property
+    def responses(self) -> list[Response]:
+        return [response for piece in self.pieces for response in piece.responses]
+
+
+class Engine(Protocol):
+    def generate(
+        self, requests: Sequence[Request], sampling: Sampling, on_finished: Callable[[int], None]
+    ) -> list[list[Response]]:
+        """Sample from the policy's weights as they are now. All ranks call this together.
+
+        `on_finished` is called often, with the number of responses that have just ended. It may raise.
+        """
+
+
+class Tracker(Protocol):
+    def log(self, step: int, metrics: Metrics, samples: Sequence[dict[str, Any]]) -> None: ...
