@@ -1,0 +1,130 @@
+"""Ranks, and all that passes between them. The only importer of Accelerate and torch.distributed."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from accelerate import PartialState, init_empty_weights
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+
+from gspo_trainer.config import DistributedConfig
+from gspo_trainer.errors import UserError
+
+T = TypeVar("T")
+BUCKET_BYTES = 64 << 20
+
+
+class Ranks:
+    """This process's place among the ranks. With one rank, every method is the identity."""
+
+    def __init__(self, config: DistributedConfig) -> None:
+        self.count = int(os.environ.get("WORLD_SIZE", 1))
+        on_gpu = torch.cuda.is_available() and os.environ.get("ACCELERATE_USE_CPU", "").lower() not in ("true", "1")
+        self.rank = 0
+        if self.count > 1:
+            timeout = timedelta(minutes=config.timeout_minutes)
+            # Without `cpu=True`, Accelerate lets each CPU process believe that it is the only one.
+            state = PartialState(cpu=not on_gpu, backend="nccl" if on_gpu else "gloo", timeout=timeout)
+            if state.num_processes != self.count:
+                raise UserError(f"WORLD_SIZE is {self.count}, but Accelerate found {state.num_processes} ranks.")
+            self.rank = state.process_index
+        self.device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+        self.sharded = self.count > 1 and config.strategy == "fsdp"
+        self._mesh = init_device_mesh(self.device.type, (self.count,)) if self.sharded else None
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        if self.count == 1:
+            return [value]
+        values: list[Any] = [None] * self.count
+        dist.all_gather_object(values, value)
+        return values
+
+    def barrier(self) -> None:
+        self.gather(None)
+
+    def shard(self, module: nn.Module) -> None:
+        """Under FSDP, spread over the ranks those of the module's weights that are not spread yet."""
+        if self.sharded:
+            # The root too, or it would keep a stale whole copy after a pass without gradients.
+            fully_shard(module, mesh=self._mesh, reshard_after_forward=True)
+
+    @property
+    def gradient_divisor(self) -> int:
+        """FSDP averages gradients over the ranks, where we want their sum."""
+        return self.count if self.sharded else 1
+
+    def sum_gradients(self, gradients: Sequence[Tensor]) -> None:
+        """Under DDP, one sum for each optimizer step; FSDP has summed during the backward passes.
+
+        torch's DDP wrapper syncs inside a last backward pass, which a rank whose responses are all
+        flat or clipped never runs.
+        """
+        if self.count == 1 or self.sharded:
+            return
+        for bucket in buckets(gradients, BUCKET_BYTES):
+            flat = torch.cat([gradient.flatten() for gradient in bucket])
+            dist.all_reduce(flat)
+            for gradient, summed in zip(bucket, flat.split([gradient.numel() for gradient in bucket]), strict=True):
+                gradient.copy_(summed.view_as(gradient))
+
+    def norm(self, tensors: Sequence[Tensor]) -> float:
+        """The Euclidean norm of whole tensors, whether or not they are sharded."""
+        square = torch.nn.utils.get_total_norm([local_part(tensor) for tensor in tensors]).double().square()
+        if self.sharded:
+            dist.all_reduce(square)
+        return square.sqrt().item()
+
+    def local_rows(self, tensor: Tensor) -> slice:
+        """The rows of a tensor that this rank holds."""
+        if not isinstance(tensor, DTensor):
+            return slice(None)
+        start = min(self.rank * -(-len(tensor) // self.count), len(tensor))
+        return slice(start, start + len(tensor.to_local()))
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach()
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def whole(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """The unsharded tensor, without a copy where possible. All ranks call this together."""
+    tensor = tensor.detach().to(dtype or tensor.dtype)
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def buckets(tensors: Iterable[Tensor], limit_bytes: int) -> Iterator[list[Tensor]]:
+    """Consecutive tensors in lists of at most `limit_bytes`, or of one tensor that is larger."""
+    bucket: list[Tensor] = []
+    filled = 0
+    for tensor in tensors:
+        size = tensor.numel() * tensor.element_size()
+        if bucket and filled + size > limit_bytes:
+            yield bucket
+            bucket, filled = [], 0
+        bucket.append(tensor)
+        filled += size
+    if bucket:
+        yield bucket
+
+
+def leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def weightless() -> AbstractContextManager[None]:
+    """Modules built in this context get buffers, but no memory for their weights."""
+    return init_empty_weights(include_buffers=False)

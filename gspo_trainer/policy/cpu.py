@@ -1,0 +1,49 @@
+"""Tuning that only a CPU needs. Each function does the plain thing on other devices."""
+
+import ctypes
+import platform
+from collections.abc import Callable
+from functools import cache
+
+import torch
+from torch import Tensor
+
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
+
+
+def keep_freed_memory(device: torch.device) -> None:
+    """Stop glibc from handing large blocks back to the kernel: fresh pages cost far more than reused ones."""
+    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_MMAP_MAX, 0)
+        libc.mallopt(M_TRIM_THRESHOLD, -1)
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right`. A CPU with no half-precision unit gets the same roundings, much sooner, through fp32."""
+    if left.is_cpu and left.dtype != _product_dtype(left.dtype):
+        return (left.float() @ right.float()).to(left.dtype)
+    return left @ right
+
+
+def frozen_product(weight: Tensor) -> Callable[[Tensor], Tensor]:
+    """`rows -> rows @ weight.T` for a weight that stays as it is. oneDNN repacks it, which pays at few rows."""
+    if not (weight.is_cpu and _has_onednn()):
+        return lambda rows: product(rows, weight.T)
+    dtype = _product_dtype(weight.dtype)
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight.to(dtype), 32)
+    return lambda rows: torch.ops.mkldnn._linear_pointwise(rows.to(dtype), packed, None, "none", [], "").to(rows.dtype)
+
+
+@cache
+def _has_onednn() -> bool:
+    return torch.backends.mkldnn.is_available() and platform.machine() == "x86_64"
+
+
+@cache
+def _product_dtype(dtype: torch.dtype) -> torch.dtype:
+    if dtype == torch.bfloat16:
+        return dtype if _has_onednn() and torch.ops.mkldnn._is_mkldnn_bf16_supported() else torch.float32
+    if dtype == torch.float16:
+        return dtype if _has_onednn() and torch.ops.mkldnn._is_mkldnn_fp16_supported() else torch.float32
+    return dtype

@@ -1,0 +1,58 @@
+"""LoRA through peft: a new adapter, or one to continue."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import file_exists
+from transformers import BitsAndBytesConfig
+
+from gspo_trainer.config import LoraConfig
+from gspo_trainer.errors import UserError
+
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+
+
+def check_adapter(adapter: str, lora: LoraConfig) -> None:
+    import peft  # slow to import, and most runs do without
+
+    try:
+        config = peft.PeftConfig.from_pretrained(adapter)
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot load model.adapter={adapter}: {error}") from None
+    if config.peft_type != "LORA":
+        raise UserError(f"model.adapter={adapter} is of type {config.peft_type.value}; only LoRA is supported.")
+    if lora.rank not in (0, config.r):
+        raise UserError(f"lora.rank={lora.rank}, but model.adapter has rank {config.r}. Leave lora.rank out.")
+    # peft would fall back on a pickle.
+    local = Path(adapter).is_dir()
+    if not ((Path(adapter) / ADAPTER_WEIGHTS).exists() if local else file_exists(adapter, ADAPTER_WEIGHTS)):
+        raise UserError(f"model.adapter={adapter} has no {ADAPTER_WEIGHTS}; pickled weights are never loaded.")
+
+
+def add_adapter(model: Any, lora: LoraConfig, adapter: str | None, seed: int) -> Any:
+    """Freeze `model` and put the adapter's layers into it. Returns peft's wrapper, which can save and merge."""
+    import peft
+
+    torch.manual_seed(seed)
+    try:
+        if adapter:
+            return peft.PeftModel.from_pretrained(model, adapter, is_trainable=True, torch_device="cpu")
+        config = peft.LoraConfig(
+            r=lora.rank,
+            lora_alpha=lora.alpha or 2 * lora.rank,
+            target_modules=lora.targets or "all-linear",
+            task_type="CAUSAL_LM",
+        )
+        return peft.get_peft_model(model, config)
+    except (ValueError, RuntimeError) as error:
+        setting = f"model.adapter={adapter}" if adapter else f"lora.targets={lora.targets}"
+        raise UserError(f"{setting} does not fit this model: {' '.join(str(error).splitlines()[:2])}") from None
+
+
+def quantization_options(compute_dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
+    if not find_spec("bitsandbytes"):
+        raise UserError("lora.quantize needs bitsandbytes: pip install bitsandbytes")
+    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=compute_dtype)
+    return {"quantization_config": config, "device_map": {"": device}}

@@ -1,0 +1,104 @@
+"""A Hugging Face causal language model, seen as a function from responses to their log-probabilities."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gspo_trainer.policy.attention import IMPLEMENTATION
+from gspo_trainer.policy.head import LogitTransform, chunked_logprobs
+from gspo_trainer.policy.linear import LiveTokens, adopt_linear_layers
+from gspo_trainer.policy.packing import live_tokens, packed_layout, padded_layout, response_mask
+from gspo_trainer.types import Piece
+
+
+@dataclass(frozen=True)
+class Shortcuts:
+    """The fast paths in use. With none, everything goes through the model's own forward and cache."""
+
+    chunked_head: bool = False
+    shared_prompt: bool = False
+    shared_cache: bool = False
+
+
+class Policy(nn.Module):
+    def __init__(self, model: Any, compute_dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__()
+        # Never in training mode: dropout would make the ratio differ from 1 with unchanged weights.
+        self.model = model.eval()
+        self.compute_dtype = compute_dtype
+        self.device = device
+        self.shortcuts = Shortcuts()
+        self.transform = LogitTransform.of(model.config.get_text_config())
+        self._own_attention = model.config._attn_implementation
+        self._live = LiveTokens()
+        adopt_linear_layers(model, self._live)
+        for module in self.head.modules():
+            vars(module)["in_fp32"] = True
+
+    @property
+    def head(self) -> nn.Linear:
+        return self.model.get_output_embeddings()
+
+    @property
+    def layers(self) -> list[nn.Module]:
+        """The repeated blocks: the unit of sharding and of activation checkpointing."""
+        names = self.model._no_split_modules or ()
+        return [module for module in self.model.modules() if any(c.__name__ in names for c in type(module).__mro__)]
+
+    def trained_weights(self) -> dict[str, nn.Parameter]:
+        return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
+
+    def compute_weights(self) -> set[nn.Parameter]:
+        """Weights that only ever act in the compute type: the matrices inside the layers."""
+        return {w for layer in self.layers for w in layer.parameters() if w.ndim > 1 and w.is_floating_point()}
+
+    def use(self, shortcuts: Shortcuts) -> None:
+        if shortcuts.shared_prompt != self.shortcuts.shared_prompt:
+            self.model.set_attn_implementation(IMPLEMENTATION if shortcuts.shared_prompt else self._own_attention)
+        self.shortcuts = shortcuts
+
+    def autocast(self) -> torch.autocast:
+        """Products run in the compute type. Embeddings, norms, the residual stream and the head stay in fp32."""
+        half = self.compute_dtype != torch.float32
+        return torch.autocast(self.device.type, self.compute_dtype if half else None, enabled=half, cache_enabled=False)
+
+    def hidden_states(self, **inputs: Any) -> Tensor:
+        """The input of the head, as [rows * tokens, width]."""
+        with self.autocast():
+            return self.model.base_model(**inputs, use_cache=False).last_hidden_state.flatten(0, 1)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.transform.apply_(self.head(hidden))
+
+    def forward(self, pieces: Sequence[Piece], temperature: float) -> Tensor:
+        """log pi(y_it) as [responses, longest response], with 0 past each response's end."""
+        layout = (packed_layout if self.shortcuts.shared_prompt else padded_layout)(pieces, self.device)
+        responses = [response for piece in pieces for response in piece.responses]
+        targets = torch.tensor([token for response in responses for token in response.ids], device=self.device)
+        if self.shortcuts.chunked_head:
+            hidden = self.hidden_states(**layout.inputs).index_select(0, layout.predictors)
+            logprobs = chunked_logprobs(hidden, targets, self.head, self.transform.at(temperature))
+        else:
+            with self.autocast():
+                logits = self.model(**layout.inputs, use_cache=False).logits
+            logits = logits.flatten(0, 1).index_select(0, layout.predictors).float()
+            logprobs = (logits / temperature).log_softmax(-1).gather(1, targets[:, None]).squeeze(1)
+        mask = response_mask(responses, self.device)
+        return logprobs.new_zeros(mask.shape).masked_scatter(mask, logprobs)
+
+    def backward(self, loss: Tensor, pieces: Sequence[Piece], live_responses: Sequence[bool]) -> None:
+        """`loss.backward()`, for a loss that depends on the live responses only.
+
+        No token attends to another response's tokens, so the others have a gradient of exactly 0
+        in every layer, and the matrix products can leave them out.
+        """
+        if self.shortcuts.shared_prompt and not all(live_responses):
+            live = live_tokens(pieces, live_responses)
+            self._live.index, self._live.total = live.nonzero().squeeze(1).to(self.device), len(live)
+        try:
+            loss.backward()
+        finally:
+            self._live.index = None

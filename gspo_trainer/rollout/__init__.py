@@ -1,0 +1,1 @@
+"""Sampling responses from the old policy."""

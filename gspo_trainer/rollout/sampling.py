@@ -1,0 +1,82 @@
+"""Drawing tokens. Each response has its own stream of random numbers, so batching cannot change it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from gspo_trainer.errors import RunError
+from gspo_trainer.types import Request, Response, Sampling
+
+BLOCK = 256
+
+
+class NonFiniteLogits(RunError):
+    def __init__(self) -> None:
+        super().__init__(
+            "The model's logits are not finite. In fp16 the model may overflow: set model.precision=bf16 or fp32. "
+            "Otherwise its weights are broken or training has diverged: lower optim.lr."
+        )
+
+
+def inverse_cdf(probabilities: Tensor, uniforms: Tensor) -> Tensor:
+    """For each row, the first token whose cumulative probability exceeds the row's number in [0, 1).
+
+    It finds a block of tokens, then the token in it. Both running sums are short enough to take in
+    float64, so rare tokens keep their share however large the vocabulary.
+    """
+    if spare := -probabilities.shape[1] % BLOCK:
+        probabilities = F.pad(probabilities, (0, spare))
+    blocks = probabilities.unflatten(1, (-1, BLOCK))
+    block, remainder = _locate(blocks.sum(-1), uniforms[:, None])
+    offset, _ = _locate(blocks.take_along_dim(block[:, :, None], 1).squeeze(1), remainder)
+    return (block * BLOCK + offset).squeeze(1)
+
+
+def _locate(masses: Tensor, fraction: Tensor) -> tuple[Tensor, Tensor]:
+    """The bin that holds `fraction` of each row's mass, and how far into that bin it lies."""
+    masses = masses.double()
+    ends = masses.cumsum(-1)
+    point = fraction.clamp(0, 1 - 1e-15) * ends[:, -1:]
+    index = torch.searchsorted(ends, point, right=True).clamp_(max=masses.shape[1] - 1)
+    return index, 1 - (ends.gather(1, index) - point) / masses.gather(1, index)
+
+
+@dataclass(eq=False)
+class Draft:
+    """A response while it is being sampled."""
+
+    random: np.random.Generator
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+
+    def finished(self, sampling: Sampling) -> bool:
+        return self.ids[-1] in sampling.stop_ids or len(self.ids) == sampling.max_new_tokens
+
+
+def start_drafts(request: Request) -> list[Draft]:
+    return [Draft(np.random.default_rng(seed)) for seed in request.seeds]
+
+
+def extend_drafts(drafts: Sequence[Draft], logits: Tensor, temperature: float) -> None:
+    """Add a token to each draft, from the plain softmax of its row of logits."""
+    logits = logits.float()
+    logprobs = (logits if temperature in (0, 1) else logits / temperature).log_softmax(-1)
+    if temperature == 0:
+        tokens = logits.argmax(-1)
+    else:
+        uniforms = torch.tensor([draft.random.random() for draft in drafts], dtype=torch.float64, device=logits.device)
+        tokens = inverse_cdf(logprobs.exp(), uniforms).clamp_(max=logits.shape[1] - 1)
+    chosen = logprobs.gather(1, tokens[:, None]).squeeze(1).tolist()
+    if not np.isfinite(chosen).all():
+        raise NonFiniteLogits
+    for draft, token, logprob in zip(drafts, tokens.tolist(), chosen, strict=True):
+        draft.ids.append(token)
+        draft.logprobs.append(logprob)
+
+
+def finish_drafts(drafts: Sequence[Draft], sampling: Sampling) -> list[Response]:
+    return [Response(draft.ids, draft.logprobs, draft.ids[-1] not in sampling.stop_ids) for draft in drafts]
