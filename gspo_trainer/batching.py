@@ -1,0 +1,93 @@
+"""Splits a step's groups into minibatches, each minibatch over the ranks, and each share into micro-batches."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, groupby, pairwise
+from typing import NamedTuple
+
+from gspo_trainer.types import Group, MicroBatch, Piece, Response
+
+
+class Minibatch(NamedTuple):
+    micro_batches: list[MicroBatch]  # this rank's
+    size: int  # responses on all ranks, with or without a pass: the denominator of the objective
+
+
+class _Item(NamedTuple):
+    group: int
+    prompt_ids: list[int]
+    response: Response
+    advantage: float
+
+
+def minibatch_ranges(groups: int, minibatches: int) -> list[range]:
+    """Consecutive groups, in counts that differ by at most one, the larger first."""
+    size, larger = divmod(groups, minibatches)
+    starts = [index * size + min(index, larger) for index in range(minibatches + 1)]
+    return [range(start, stop) for start, stop in pairwise(starts)]
+
+
+@dataclass(frozen=True)
+class Batcher:
+    minibatches: int
+    micro_batch_tokens: int
+    shared_prompt: bool
+    skip_zero_advantage: bool
+    rank: int = 0
+    ranks: int = 1
+    in_lockstep: bool = False  # under FSDP every rank must run equally many passes
+
+    def plan(self, groups: Sequence[Group], advantages: Sequence[Sequence[float]]) -> list[Minibatch]:
+        """Every rank works out the same plan, and keeps its own part."""
+        plan = []
+        for members in minibatch_ranges(len(groups), self.minibatches):
+            items = [
+                _Item(index, groups[index].prompt.ids, response, advantage)
+                for index in members
+                for response, advantage in zip(groups[index].responses, advantages[index], strict=True)
+            ]
+            needed = [item for item in items if item.advantage != 0 or not self.skip_zero_advantage]
+            by_rank = [self._micro_batches(share) for share in self._shares(needed)]
+            own = by_rank[self.rank]
+            if self.in_lockstep:
+                own += [_filler() for _ in range(max(map(len, by_rank)) - len(own))]
+            plan.append(Minibatch(own, len(items)))
+        return plan
+
+    def _shares(self, items: list[_Item]) -> list[list[_Item]]:
+        """Consecutive runs of about equal tokens, so that at most one group is split between two ranks."""
+        costs = [self._cost(item, before) for before, item in zip([None, *items], items, strict=False)]
+        shares: list[list[_Item]] = [[] for _ in range(self.ranks)]
+        total = sum(costs)
+        for item, cost, end in zip(items, costs, accumulate(costs), strict=True):
+            shares[int((end - cost / 2) / total * self.ranks)].append(item)
+        return shares
+
+    def _cost(self, item: _Item, before: _Item | None) -> int:
+        prompt_is_there = self.shared_prompt and before is not None and before.group == item.group
+        return len(item.response.ids) + (0 if prompt_is_there else len(item.prompt_ids))
+
+    def _micro_batches(self, items: list[_Item]) -> list[MicroBatch]:
+        """Fill each up to the budget. A sequence that exceeds the budget by itself gets a pass of its own."""
+        runs: list[list[_Item]] = []
+        tokens = 0
+        for item in items:
+            if runs and self.shared_prompt:
+                tokens += self._cost(item, runs[-1][-1])
+            elif runs:  # every row is padded to the longest
+                tokens = max(tokens // len(runs[-1]), self._cost(item, None)) * (len(runs[-1]) + 1)
+            if not runs or tokens > self.micro_batch_tokens:
+                runs.append([])
+                tokens = self._cost(item, None)
+            runs[-1].append(item)
+        return [_micro_batch(run) for run in runs]
+
+
+def _micro_batch(items: list[_Item]) -> MicroBatch:
+    by_group = [list(members) for _, members in groupby(items, key=lambda item: item.group)]
+    pieces = [Piece(members[0].prompt_ids, [item.response for item in members]) for members in by_group]
+    return MicroBatch(pieces, [item.advantage for item in items])
+
+
+def _filler() -> MicroBatch:
+    return MicroBatch([Piece([0], [Response([0, 0], [0.0, 0.0], False)])], [0.0], filler=True)

@@ -1,0 +1,152 @@
+"""The figures of a step. docs/metrics.md defines each."""
+
+import math
+import resource
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from statistics import fmean, pstdev
+
+import torch
+from torch import Tensor
+
+from gspo_trainer.config import GspoConfig
+from gspo_trainer.gspo import Terms, bounded_exp, token_mean
+from gspo_trainer.policy.packing import sampler_logprobs
+from gspo_trainer.types import Group, Metrics, MicroBatch, ScoredGroup
+
+
+def mean(values: Iterable[float | None]) -> float | None:
+    """Of the values that exist."""
+    present = [value for value in values if value is not None]
+    return fmean(present) if present else None
+
+
+def rollout_metrics(groups: Sequence[ScoredGroup]) -> Metrics:
+    scores = [score for group in groups for score in group.scores]
+    responses = [response for group in groups for response in group.responses]
+    totals = [score.total for score in scores if score.total is not None]
+    lengths = [len(response.ids) for response in responses]
+    extras = sorted({name for score in scores for name in score.extras})
+    return {
+        "reward/mean": mean(totals),
+        "reward/std": pstdev(totals) if totals else None,
+        "reward/flat_share": mean(group.flat for group in groups),
+        "reward/unscored_share": 1 - len(totals) / len(scores),
+        **{f"rewards/{name}": mean(score.parts[name] for score in scores) for name in scores[0].parts},
+        **{f"rewards/{name}": mean(score.extras.get(name) for score in scores) for name in extras},
+        "length/mean": mean(lengths),
+        "length/max": max(lengths),
+        "length/truncated_share": mean(response.truncated for response in responses),
+        "policy/entropy": -math.fsum(sum(response.sampler_logprobs) for response in responses) / sum(lengths),
+    }
+
+
+class UpdateTally:
+    """Sums and maxima over passes, which combine across micro-batches and ranks however the work was split."""
+
+    def __init__(self) -> None:
+        self.sums: dict[str, float] = defaultdict(float)
+        self.maxima: dict[str, float] = {}
+
+    def add(self, **amounts: Tensor | float) -> None:
+        for name, amount in amounts.items():
+            self.sums[name] += amount.item() if isinstance(amount, Tensor) else amount
+
+    def _raise_to(self, **values: float) -> None:
+        for name, value in values.items():
+            self.maxima[name] = max(self.maxima.get(name, -math.inf), value)
+
+    @torch.no_grad()
+    def add_pass(self, loss: Tensor, terms: Terms, token_log_ratios: Tensor, mask: Tensor) -> None:
+        log_ratios = token_mean(token_log_ratios, mask).double()
+        ratios = bounded_exp(log_ratios)
+        self.add(
+            loss=loss,
+            responses=len(mask),
+            tokens=mask.sum(),
+            clipped_low=token_mean(terms.clipped_low.double(), mask).sum(),
+            clipped_high=token_mean(terms.clipped_high.double(), mask).sum(),
+            clipped_tokens=(terms.clipped_low | terms.clipped_high).sum(),
+            ratio=ratios.sum(),
+            log_ratio_squared=log_ratios.square().sum(),
+        )
+        self._raise_to(ratio=ratios.max().item(), negated_ratio=-ratios.min().item())
+
+    def add_sampler_gap(self, batch: MicroBatch, old_logprobs: Tensor) -> None:
+        if not batch.filler:
+            gaps = old_logprobs - sampler_logprobs(batch.responses, old_logprobs.device)
+            self.add(gap=gaps.abs().sum(), gap_tokens=sum(len(response.ids) for response in batch.responses))
+            self._raise_to(gap=gaps.abs().max().item())
+
+    def merge(self, other: "UpdateTally") -> None:
+        self.add(**other.sums)
+        self._raise_to(**other.maxima)
+
+    @classmethod
+    def total(cls, tallies: Iterable["UpdateTally"]) -> "UpdateTally":
+        combined = cls()
+        for tally in tallies:
+            combined.merge(tally)
+        return combined
+
+    def _per(self, amount: str, count: str) -> float | None:
+        return self.sums[amount] / self.sums[count] if self.sums[count] else None
+
+    def metrics(self, groups: Sequence[Group], config: GspoConfig, norms: Sequence[float | None]) -> Metrics:
+        lengths = [len(response.ids) for group in groups for response in group.responses] * config.epochs
+        mean_square = self._per("log_ratio_squared", "responses")
+        metrics: Metrics = {
+            "loss": self.sums["loss"] / len(lengths),
+            "clip/low": self.sums["clipped_low"] / len(lengths),
+            "clip/high": self.sums["clipped_high"] / len(lengths),
+            "clip/tokens": self.sums["clipped_tokens"] / sum(lengths),
+            "ratio/mean": self._per("ratio", "responses"),
+            "ratio/min": -self.maxima["negated_ratio"] if "ratio" in self.maxima else None,
+            "ratio/max": self.maxima.get("ratio"),
+            "ratio/log_rms": None if mean_square is None else math.sqrt(mean_square),
+            "sampler/gap": self._per("gap", "gap_tokens"),
+            "sampler/gap_max": self.maxima.get("gap"),
+            "optim/grad_norm": mean(norms),
+            "optim/skipped": norms.count(None),
+            "tokens/trained": int(self.sums["tokens"]),
+        }
+        if config.kl_coef:
+            metrics["policy/kl"] = self.sums["kl"] / len(lengths)
+        return metrics
+
+
+class Stopwatch:
+    """Wall-clock seconds of one step, by phase."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._start = time.perf_counter()
+        self.seconds: dict[str, float] = defaultdict(float)
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+        self.seconds[name] += time.perf_counter() - start
+
+    def metrics(self, sampled_tokens: int) -> Metrics:
+        elapsed = time.perf_counter() - self._start
+        return {
+            **{f"time/{name}": seconds for name, seconds in self.seconds.items()},
+            "time/step": elapsed,
+            "tokens/sampled": sampled_tokens,
+            "speed/tokens_per_second": sampled_tokens / elapsed,
+            "speed/sampling_tokens_per_second": sampled_tokens / self.seconds["sample"],
+        }
+
+
+def peak_memory_gb(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 2**30
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak / (2**30 if sys.platform == "darwin" else 2**20)

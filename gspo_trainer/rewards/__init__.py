@@ -1,0 +1,1 @@
+"""Loading and running rewards, and the built-in ones."""

@@ -1,0 +1,1 @@
+"""Where a run reports to: the console, JSONL files and wandb."""
