@@ -1,0 +1,114 @@
+"""Rows of JSONL, JSON, CSV, TSV and text files, each with its place in the file.
+
+Arrow's readers give a column one type, which turns `007` into 7, `7` into 7.0 and `2024-01-01`
+into a timestamp. These readers keep every value as it was written.
+"""
+
+import csv
+import json
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+from gspo_trainer.errors import UserError
+
+Rows = Iterator[tuple[str, dict[str, Any]]]
+MAX_CELL_CHARACTERS = 1 << 30
+
+
+def read_rows(path: Path) -> Rows:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            for place, row in READERS[path.suffix.lower()](file):
+                yield f"{path}, {place}", row
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from None
+    except ValueError as error:
+        raise UserError(f"{path}, {error}") from None
+
+
+def _text(file: TextIO) -> Rows:
+    for number, line in enumerate(file, 1):
+        if line.strip():
+            yield f"line {number}", {"prompt": line.removesuffix("\n")}
+
+
+def _json_lines(file: TextIO) -> Rows:
+    for number, line in enumerate(file, 1):
+        if line.strip():
+            try:
+                row = json.loads(line)
+            except json.JSONDecodeError as error:
+                raise ValueError(f"line {number}: not a line of valid JSON ({error.msg}, column {error.colno}).") from None
+            yield _object(f"line {number}", row)
+
+
+def _json(file: TextIO) -> Rows:
+    try:
+        document = json.load(file)
+    except json.JSONDecodeError as error:
+        if error.msg != "Extra data":
+            raise ValueError(f"line {error.lineno}: not valid JSON ({error.msg}).") from None
+        file.seek(0)  # `Dataset.to_json` writes one object a line, whatever the file is called
+        yield from _json_lines(file)
+        return
+    for number, row in enumerate(document if isinstance(document, list) else [document], 1):
+        yield _object(f"item {number}", row)
+
+
+def _object(place: str, row: Any) -> tuple[str, dict[str, Any]]:
+    if not isinstance(row, dict):
+        raise ValueError(f'{place}: expected an object such as {{"prompt": "..."}}, but found {row!r:.60}.')
+    return place, row
+
+
+def _csv(file: TextIO) -> Rows:
+    # Only the header decides: prompts are full of commas and semicolons.
+    header = next((line for line in file if line.strip()), "")
+    file.seek(0)
+    return _delimited(file, max(",;\t|", key=header.count))
+
+
+def _delimited(file: TextIO, delimiter: str) -> Rows:
+    csv.field_size_limit(MAX_CELL_CHARACTERS)
+    reader = csv.reader(file, delimiter=delimiter, strict=True)
+    header: list[str] = []
+    line = 0
+    try:
+        for cells in reader:
+            place, line = f"line {line + 1}", reader.line_num
+            if not any(map(str.strip, cells)):
+                continue
+            if not header:
+                header = _header(place, cells)
+            elif len(cells) < len(header) or any(map(str.strip, cells[len(header) :])):
+                raise ValueError(
+                    f"{place}: {len(cells)} cells, but the header has {len(header)} ({', '.join(header)}). "
+                    f"The header must come first, and a cell that holds {delimiter!r} must be in double quotes."
+                )
+            else:
+                yield place, {name: cell for name, cell in zip(header, cells, strict=False) if name}
+    except csv.Error as error:
+        raise ValueError(
+            f'line {line + 1}: bad quoting ({error}). Put the whole cell in double quotes, and write each " in it as "".'
+        ) from None
+
+
+def _header(place: str, cells: list[str]) -> list[str]:
+    names = [cell.strip() for cell in cells]
+    while not names[-1]:
+        names.pop()
+    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
+        raise ValueError(f"{place}: the header names the column '{repeated[0]}' twice.")
+    return names
+
+
+READERS: dict[str, Callable[[TextIO], Rows]] = {
+    ".jsonl": _json_lines,
+    ".ndjson": _json_lines,
+    ".json": _json,
+    ".csv": _csv,
+    ".tsv": lambda file: _delimited(file, "\t"),
+    ".txt": _text,
+}

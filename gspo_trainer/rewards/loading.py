@@ -1,0 +1,119 @@
+"""From an entry of `rewards` to the callable that it names. Imports no torch: worker processes run this too."""
+
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from gspo_trainer.config import RewardEntry
+from gspo_trainer.errors import UserError, suggestion
+
+BUILTINS = {
+    "exact_match": "gspo_trainer.rewards.text:exact_match",
+    "judge": "gspo_trainer.rewards.judge:Judge",
+    "last_number": "gspo_trainer.rewards.text:last_number",
+    "length": "gspo_trainer.rewards.text:length",
+    "math": "gspo_trainer.rewards.maths:math",
+    "regex": "gspo_trainer.rewards.text:regex",
+    "reward_model": "gspo_trainer.rewards.reward_model:RewardModel",
+    "think_format": "gspo_trainer.rewards.text:think_format",
+}
+RESPONSE_FIELDS = ("completion", "prompt", "prompt_text", "completion_ids", "truncated", "step", "max_new_tokens")
+
+
+class Unscored(NamedTuple):
+    """In place of a score: there is none, for this reason."""
+
+    reason: str
+
+
+def load_reward(entry: RewardEntry) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """The callable, and the `args` to pass on each call. A class or factory is called with `args` once instead."""
+    location, _, attribute = BUILTINS.get(entry.fn, entry.fn).rpartition(":")
+    if not location:
+        hint = f" Name the function, as in {entry.fn}:score." if entry.fn.endswith(".py") else suggestion(entry.fn, BUILTINS)
+        raise UserError(
+            f"Unknown reward '{entry.fn}'.{hint} Give file.py:function, module:function or one of {', '.join(BUILTINS)}."
+        )
+    try:
+        module = _import(location)
+        target = getattr(module, attribute, None)
+        if not callable(target):
+            functions = [name for name, value in vars(module).items() if callable(value)]
+            raise UserError(f"Reward '{entry.fn}': {location} has no function '{attribute}'.{suggestion(attribute, functions)}")
+        _check_args(entry, target)
+        if _may_be_factory(target, entry.args) and callable(made := target(**entry.args)):
+            return made, {}
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"Reward '{entry.fn}' failed to load:\n{users_traceback(error)}") from None
+    return target, entry.args
+
+
+def named_parameters(function: Callable[..., Any]) -> dict[str, bool]:
+    """Each parameter's name, and whether it is required."""
+    parameters = inspect.signature(function).parameters.values()
+    return {p.name: p.default is p.empty for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+
+
+def takes_any_keyword(function: Callable[..., Any]) -> bool:
+    return any(p.kind is p.VAR_KEYWORD for p in inspect.signature(function).parameters.values())
+
+
+def is_async(function: Callable[..., Any]) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
+def users_traceback(error: BaseException) -> str:
+    """The error's traceback, without the frames that only lead to the user's code."""
+    report = traceback.TracebackException.from_exception(error)
+    ours = (str(Path(__file__).parent), "<frozen", str(Path(importlib.__file__).parent))
+    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(ours)]
+    return "".join(report.format()).rstrip()
+
+
+def _check_args(entry: RewardEntry, target: Callable[..., Any]) -> None:
+    parameters = named_parameters(target)
+    for name in entry.args:
+        if name not in parameters and not takes_any_keyword(target):
+            raise UserError(f"Reward '{entry.fn}' takes no argument '{name}'.{suggestion(name, parameters)}")
+    if entry.fn in BUILTINS and not parameters.keys() & RESPONSE_FIELDS:
+        for name, required in parameters.items():
+            if required and name not in entry.args:
+                raise UserError(f"Reward '{entry.fn}' needs '{name}', as in {{fn: {entry.fn}, args: {{{name}: ...}}}}")
+
+
+def _may_be_factory(target: Callable[..., Any], args: dict[str, Any]) -> bool:
+    if inspect.isclass(target):
+        return True
+    parameters = named_parameters(target)
+    asks_for_response = parameters.keys() & {*RESPONSE_FIELDS, "completions", "solution_str"}
+    asks_for_column = any(required and name not in args for name, required in parameters.items())
+    return not (asks_for_response or asks_for_column or takes_any_keyword(target) or is_async(target))
+
+
+def _import(location: str) -> ModuleType:
+    if not location.endswith(".py"):
+        if os.getcwd() not in sys.path:  # an installed script does not have it
+            sys.path.append(os.getcwd())
+        return importlib.import_module(location)
+    path = Path(location).resolve()
+    if not path.is_file():
+        raise UserError(f"There is no reward file {location}")
+    # A name of its own, so that a file called math.py or rewards.py hides no other module.
+    name = f"gspo_reward_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
+    if name not in sys.modules:
+        sys.path.append(str(path.parent))  # for the file's own imports
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec and spec.loader
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[name])
+    return sys.modules[name]

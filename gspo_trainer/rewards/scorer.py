@@ -1,0 +1,154 @@
+"""Runs every reward on every response, checks what comes back, and adds it up."""
+
+import asyncio
+import inspect
+import math
+import os
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from gspo_trainer.config import RewardEntry, ScoringConfig
+from gspo_trainer.data.rows import Row
+from gspo_trainer.errors import UserError
+from gspo_trainer.rewards.forms import Moment, Reward, Sample
+from gspo_trainer.rewards.loading import Unscored, users_traceback
+from gspo_trainer.rewards.workers import Raised, WorkerPool, run_calls
+from gspo_trainer.types import Group, Score, ScoredGroup
+
+TRUNCATED = "truncated, with scoring.skip_truncated on"
+MAX_DEFAULT_WORKERS = 8
+
+
+class Scorer:
+    def __init__(self, entries: Sequence[RewardEntry], config: ScoringConfig) -> None:
+        self.config = config
+        self.rewards = [Reward(entry) for entry in entries]
+        self._loop = asyncio.new_event_loop()  # one for the whole run: async clients bind to it
+        self._pool: WorkerPool | None = None
+
+    def start_workers(self) -> None:
+        """Early, so that they load while the model does."""
+        entries = [reward.entry for reward in self.rewards if not reward.batched]
+        cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        size = min(max(cores, 1), MAX_DEFAULT_WORKERS) if self.config.workers is None else self.config.workers
+        if entries and size:
+            self._pool = WorkerPool(entries, size, self.config.concurrency, self.config.timeout)
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.close()
+        self._loop.close()
+
+    def check_row(self, row: Row) -> None:
+        for reward in self.rewards:
+            reward.check_row(row)
+
+    def unusable_answers(self, placed_rows: Iterable[tuple[str, Row]]) -> list[str]:
+        """A line for each row whose gold answer a built-in reward cannot read."""
+        tests = [(r.entry.name, test) for r in self.rewards if (test := getattr(r.function, "can_use_answer", None))]
+        return [
+            f"{place}: '{name}' cannot read the answer {row['answer']!r:.60}"
+            for place, row in (placed_rows if tests else [])
+            for name, can_use in tests
+            if not can_use(row["answer"])
+        ]
+
+    def score(self, groups: Sequence[Group], moment: Moment, training: bool) -> list[ScoredGroup]:
+        samples = [Sample(g.prompt, *pair) for g in groups for pair in zip(g.responses, g.completions, strict=True)]
+        skip_truncated = training and self.config.skip_truncated
+        wanted = {number: s for number, s in enumerate(samples) if not (skip_truncated and s.response.truncated)}
+        results = [self._run(reward, wanted, moment) for reward in self.rewards]
+        skipped = Score(None, {reward.entry.name: None for reward in self.rewards}, TRUNCATED)
+        scores = (
+            self._combine([result[number] for result in results], sample) if number in wanted else skipped
+            for number, sample in enumerate(samples)
+        )
+        return [ScoredGroup(g.prompt, g.responses, g.completions, [next(scores) for _ in g.responses]) for g in groups]
+
+    def require_mostly_scored(self, groups: Sequence[ScoredGroup]) -> None:
+        reasons = Counter(score.unscored_because for group in groups for score in group.scores)
+        del reasons[TRUNCATED]
+        attempted = reasons.total()
+        del reasons[None]
+        if reasons.total() > self.config.max_unscored * attempted:
+            causes = "".join(f"\n  {count} x {reason}" for reason, count in reasons.most_common(3))
+            raise UserError(
+                f"{reasons.total()} of {attempted} responses could not be scored, "
+                f"more than scoring.max_unscored={self.config.max_unscored:g} allows:{causes}"
+            )
+
+    def _run(self, reward: Reward, samples: dict[int, Sample], moment: Moment) -> dict[int, Any]:
+        if reward.batched:
+            return dict(zip(samples, self._run_batch(reward, list(samples.values()), moment), strict=True)) if samples else {}
+        calls = {number: reward.arguments(sample, moment) for number, sample in samples.items()}
+        results: dict[int, Any] = {}
+        if self._pool:
+            results = self._pool.run(reward.entry.name, calls, reward.is_async)
+        else:
+            limits = self.config.concurrency, self.config.timeout
+            self._loop.run_until_complete(run_calls(reward.function, calls, *limits, results.__setitem__))
+        for number, result in results.items():
+            if isinstance(result, Raised):
+                raise UserError(f"The reward '{reward.entry.name}' raised:\n{result.traceback}\n{_shown(samples[number])}")
+        return results
+
+    def _run_batch(self, reward: Reward, samples: list[Sample], moment: Moment) -> list[Any]:
+        name, logged = reward.entry.name, dict[str, float]()
+        try:
+            values = reward.function(**reward.batch_arguments(samples, moment, logged.__setitem__))
+            if inspect.isawaitable(values):
+                values = self._loop.run_until_complete(values)
+        except UserError:
+            raise
+        except Exception as error:
+            hint = ""
+            if "string indices" in str(error) and not samples[0].prompt.messages:
+                hint = "\nIf it expects chat messages, set data.chat=true."
+            raise UserError(
+                f"The reward '{name}' raised:\n{users_traceback(error)}\n"
+                f"It was given {len(samples)} responses. The first:\n{_shown(samples[0])}{hint}"
+            ) from None
+        values = values.tolist() if hasattr(values, "tolist") else values
+        count = len(values) if isinstance(values, list | tuple) else None
+        if count != len(samples) or any(isinstance(value, str) for value in values):
+            got = f"{values!r:.60}" if count is None else f"{count} values ({values!r:.60})"
+            raise UserError(f"The reward '{name}' returned {got} for {len(samples)} responses; it must return a number for each.")
+        return [logged | {"score": value} if logged and not isinstance(value, Mapping) else value for value in values]
+
+    def _combine(self, results: Sequence[Any], sample: Sample) -> Score:
+        parts: dict[str, float | None] = {}
+        extras, terms, failures = {}, [], []
+        for reward, result in zip(self.rewards, results, strict=True):
+            name = reward.entry.name
+            if isinstance(result, Mapping) and "score" in result:  # verl's way of reporting more figures
+                numbers = {key: value for key, value in result.items() if key != "score" and hasattr(value, "__float__")}
+                extras |= {f"{name}/{key}": float(value) for key, value in numbers.items() if math.isfinite(value)}
+                result = result["score"]
+            parts[name] = value = None if isinstance(result, Unscored) else _number(name, result, sample)
+            if value is not None:
+                terms.append(reward.entry.weight * value)
+            elif not reward.entry.weight:
+                continue  # only watched
+            elif isinstance(result, Unscored):
+                failures.append(f"'{name}': {result.reason}")
+            elif not reward.batched:  # to TRL, None means that a reward is not meant for this row
+                failures.append(f"'{name}' returned None or NaN")
+        if failures or not terms:
+            reason = failures[0] if failures else f"{', '.join(map(repr, parts))} returned None or NaN"
+            return Score(None, parts, reason, extras)
+        return Score(math.fsum(terms), parts, None, extras)
+
+
+def _number(name: str, result: Any, sample: Sample) -> float | None:
+    if result is None:
+        return None
+    if hasattr(result, "__float__") and math.prod(getattr(result, "shape", ())) == 1 and not isinstance(result, str):
+        value = float(result.item() if hasattr(result, "item") else result)
+        if not math.isinf(value):
+            return None if math.isnan(value) else value
+    raise UserError(f"The reward '{name}' returned {result!r:.60}; it must return a finite number or None.\n{_shown(sample)}")
+
+
+def _shown(sample: Sample) -> str:
+    return f"Prompt: {sample.prompt.content!r:.500}\nResponse: {sample.completion!r:.2000}"
