@@ -1,0 +1,37 @@
+"""Puts a model together, in the one order that works: load, adapt, snapshot, place, probe."""
+
+from typing import Any, NamedTuple
+
+from gspo_trainer.config import LoraConfig, ModelConfig
+from gspo_trainer.distributed import Ranks
+from gspo_trainer.policy.loading import DTYPES, checkpoint_activations, choose_precision, load_model, place
+from gspo_trainer.policy.lora import add_adapter, quantization_options
+from gspo_trainer.policy.policy import Policy
+from gspo_trainer.policy.source import ModelSource
+from gspo_trainer.probe import probe
+from gspo_trainer.rollout.snapshot import Snapshot
+
+
+class Assembly(NamedTuple):
+    policy: Policy
+    snapshot: Snapshot
+    precision: str
+    plain_because: str | None  # why a fast path that was asked for is off
+
+
+def assemble(source: ModelSource, settings: ModelConfig, lora: LoraConfig, seed: int, ranks: Ranks) -> Assembly:
+    precision = choose_precision(settings.precision, ranks.device)
+    options: dict[str, Any] = quantization_options(DTYPES[precision], ranks.device) if lora.quantize else {}
+    model = load_model(source, **options)
+    if lora.rank or settings.adapter:
+        add_adapter(model, lora, settings.adapter, seed)
+    policy = Policy(model, DTYPES[precision], ranks.device)
+    snapshot = Snapshot(policy)
+    place(policy, ranks)
+    if settings.activation_checkpointing:
+        checkpoint_activations(policy.layers)
+    if not settings.fast_paths:
+        return Assembly(policy, snapshot, precision, None)
+    shortcuts, failure = probe(snapshot)
+    snapshot.use(shortcuts)
+    return Assembly(policy, snapshot, precision, failure)
