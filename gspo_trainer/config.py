@@ -98,6 +98,7 @@ class GspoConfig:
     minibatches: int = key(4, "Optimizer steps that one pass over a rollout is split into", at_least=1)
     epochs: int = key(1, "Passes over each rollout", at_least=1)
     kl_coef: float = key(0.0, "Weight of the KL penalty to the starting policy", at_least=0)
+    router_coef: float = key(0.0, "Weight of a mixture-of-experts model's load-balancing loss", at_least=0)
 
     def clip_range(self) -> tuple[float, float]:
         low, high = (0.2, 0.27) if self.objective == "grpo" else (3e-4, 4e-4)
