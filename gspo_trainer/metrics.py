@@ -14,6 +14,7 @@ from torch import Tensor
 
 from gspo_trainer.config import GspoConfig
 from gspo_trainer.gspo import Terms, bounded_exp, token_mean
+from gspo_trainer.policy.experts import Routing, changed_choices
 from gspo_trainer.policy.packing import sampler_logprobs
 from gspo_trainer.types import Group, Metrics, MicroBatch, ScoredGroup
 
@@ -75,11 +76,16 @@ class UpdateTally:
         )
         self._raise_to(ratio=ratios.max().item(), negated_ratio=-ratios.min().item())
 
-    def add_sampler_gap(self, batch: MicroBatch, old_logprobs: Tensor) -> None:
-        if not batch.filler:
-            gaps = old_logprobs - sampler_logprobs(batch.responses, old_logprobs.device)
+    def add_sampler_gap(self, batch: MicroBatch) -> None:
+        if batch.old_logprobs is not None and not batch.filler:
+            gaps = batch.old_logprobs - sampler_logprobs(batch.responses, batch.old_logprobs.device)
             self.add(gap=gaps.abs().sum(), gap_tokens=sum(len(response.ids) for response in batch.responses))
             self._raise_to(gap=gaps.abs().max().item())
+
+    def add_churn(self, routings: Sequence[Routing], old_choices: Sequence[Tensor]) -> None:
+        pairs = zip(routings, old_choices, strict=True)
+        changed = torch.cat([changed_choices(routing.choices, old).flatten() for routing, old in pairs])
+        self.add(changed_choices=changed.sum(), choices=len(changed))
 
     def merge(self, other: "UpdateTally") -> None:
         self.add(**other.sums)
@@ -95,7 +101,9 @@ class UpdateTally:
     def _per(self, amount: str, count: str) -> float | None:
         return self.sums[amount] / self.sums[count] if self.sums[count] else None
 
-    def metrics(self, groups: Sequence[Group], config: GspoConfig, norms: Sequence[float | None]) -> Metrics:
+    def metrics(
+        self, groups: Sequence[Group], config: GspoConfig, norms: Sequence[float | None], has_experts: bool
+    ) -> Metrics:
         lengths = [len(response.ids) for group in groups for response in group.responses] * config.epochs
         mean_square = self._per("log_ratio_squared", "responses")
         metrics: Metrics = {
@@ -115,6 +123,10 @@ class UpdateTally:
         }
         if config.kl_coef:
             metrics["policy/kl"] = self.sums["kl"] / len(lengths)
+        if config.router_coef:
+            metrics["moe/router_loss"] = self.sums["router_loss"] / len(lengths)
+        if has_experts:
+            metrics["moe/expert_churn"] = self._per("changed_choices", "choices")
         return metrics
 
 

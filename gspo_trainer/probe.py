@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from gspo_trainer.errors import UserError
+from gspo_trainer.policy.linear import Linear
 from gspo_trainer.policy.packing import response_mask, sampler_logprobs
 from gspo_trainer.policy.policy import Policy, Shortcuts
 from gspo_trainer.rollout.native import sample
@@ -17,6 +18,8 @@ from gspo_trainer.types import Piece, Request, Response, Sampling
 
 TEMPERATURE = 1.5
 NARROW_WINDOW = 5
+# A fault shows on any tokens. Rounding can tip a near tie between two experts on some, so a miss is tried again.
+TRIALS = 3
 # The largest error allowed in a log-probability, as a share of their spread.
 TOLERANCE, QUANTIZED_TOLERANCE = 1e-3, 0.1
 
@@ -36,38 +39,46 @@ def probe(snapshot: Snapshot) -> Finding:
 
 
 def _best_shortcuts(policy: Policy) -> Finding:
-    pieces = _trial_pieces(policy.model.get_input_embeddings().weight.shape[0])
-    expected = _logprobs(policy, Shortcuts(), pieces)
-    quantized = getattr(policy.model, "is_quantized", False)
-    limit = (QUANTIZED_TOLERANCE if quantized else TOLERANCE) * expected.std().item() + 1e-5
+    trials = [_trial_pieces(policy.model.get_input_embeddings().weight.shape[0], seed) for seed in range(TRIALS)]
+    expected = _logprobs(policy, Shortcuts(), trials[0])
     if not expected.isfinite().all():
         raise UserError("The model's own forward gives logits that are not finite in fp32: its weights are broken.")
+    quantized = getattr(policy.model, "is_quantized", False)
+    limit = (QUANTIZED_TOLERANCE if quantized else TOLERANCE) * expected.std().item() + 1e-5
+    if all(_lookahead(policy, pieces) > limit for pieces in trials):
+        raise UserError("The model is not a causal language model: its predictions depend on later tokens.")
+    # A new adapter on the head changes nothing yet, so no trial would show that it is left out.
+    if type(policy.head) is not Linear:
+        return Finding(Shortcuts(), "the chunked head needs a plain linear output layer, with no adapter")
 
-    def mismatch(shortcuts: Shortcuts) -> float:
-        if shortcuts.shared_cache:
-            return _sampling_error(policy, shortcuts, pieces)
-        return (_logprobs(policy, shortcuts, pieces) - expected).abs().max().item()
-
-    head_only = Shortcuts(chunked_head=True)
+    head_only, everything = Shortcuts(chunked_head=True), Shortcuts(True, True, True)
     # The plain sampler needs the model's own attention, so the last two stand or fall together.
-    for name, trial, fallback in [
+    for name, shortcuts, fallback in [
         ("the chunked head", head_only, Shortcuts()),
         ("the shared-prompt pass", Shortcuts(chunked_head=True, shared_prompt=True), head_only),
-        ("the shared key/value cache", Shortcuts(True, True, True), head_only),
+        ("the shared key/value cache", everything, head_only),
     ]:
+        if fault := _fault(policy, shortcuts, trials, limit):
+            return Finding(fallback, f"{name} {fault}")
+    return Finding(everything, None)
+
+
+def _fault(policy: Policy, shortcuts: Shortcuts, trials: list[list[Piece]], limit: float) -> str | None:
+    measure = _sampling_error if shortcuts.shared_cache else _scoring_error
+    for pieces in trials:
         try:
-            error = mismatch(trial)
+            error = measure(policy, shortcuts, pieces)
         except torch.OutOfMemoryError:
             raise
         except Exception as failure:  # a model can refuse a shortcut in any way at all
-            return Finding(fallback, f"{name} does not run on this model ({type(failure).__name__})")
-        if not error <= limit:
-            return Finding(fallback, f"{name} differs from the model's own forward by {error:.1e} in log-probability")
-    return Finding(Shortcuts(True, True, True), None)
+            return f"does not run on this model ({type(failure).__name__})"
+        if error <= limit:
+            return None
+    return f"differs from the model's own forward by {error:.1e} in log-probability"
 
 
-def _trial_pieces(vocabulary: int) -> list[Piece]:
-    generator = torch.Generator().manual_seed(0)
+def _trial_pieces(vocabulary: int, seed: int) -> list[Piece]:
+    generator = torch.Generator().manual_seed(seed)
 
     def tokens(count: int) -> list[int]:
         return torch.randint(vocabulary, (count,), generator=generator).tolist()
@@ -76,6 +87,18 @@ def _trial_pieces(vocabulary: int) -> list[Piece]:
         Piece(tokens(prompt), [Response(tokens(length), [], False) for length in lengths])
         for prompt, lengths in [(7, (3, 8)), (3, (6, 1))]
     ]
+
+
+def _lookahead(policy: Policy, pieces: list[Piece]) -> float:
+    """How far the tokens that follow a response's start move its log-probs."""
+    start = pieces[0].responses[0].ids
+    continued = [Response(start + piece.prompt_ids[:3], [], False) for piece in pieces]
+    one, other = _logprobs(policy, Shortcuts(), [Piece(pieces[0].prompt_ids, continued)]).view(2, -1)
+    return (one - other)[: len(start)].abs().max().item()
+
+
+def _scoring_error(policy: Policy, shortcuts: Shortcuts, pieces: list[Piece]) -> float:
+    return (_logprobs(policy, shortcuts, pieces) - _logprobs(policy, Shortcuts(), pieces)).abs().max().item()
 
 
 def _logprobs(policy: Policy, shortcuts: Shortcuts, pieces: list[Piece]) -> Tensor:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import tiny
 
 WINDOW = 6  # shorter than the tests' sequences
+EXPERTS = 4
 
 
 class Family(NamedTuple):
@@ -25,10 +26,10 @@ FAMILIES = {
     "qwen2": Family("Qwen2", {"tie_word_embeddings": True}),
     "qwen3": Family("Qwen3", {"head_dim": 16}),
     "qwen3_moe": Family(
-        "Qwen3-MoE", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}, experts=True
+        "Qwen3-MoE", {"num_experts": EXPERTS, "num_experts_per_tok": 2, "moe_intermediate_size": 16}, experts=True
     ),
     "mixtral": Family(
-        "Mixtral", {"num_local_experts": 4, "num_experts_per_tok": 2, "router_jitter_noise": 0.5}, experts=True
+        "Mixtral", {"num_local_experts": EXPERTS, "num_experts_per_tok": 2, "router_jitter_noise": 0.5}, experts=True
     ),
     "mistral": Family("Mistral", {"sliding_window": WINDOW}),
     # Caps this low bend a tiny model's scores and logits.
@@ -51,7 +52,7 @@ FAMILIES = {
             "qk_nope_head_dim": 8,
             "v_head_dim": 8,
             "first_k_dense_replace": 1,
-            "n_routed_experts": 8,
+            "n_routed_experts": EXPERTS,
             "num_experts_per_tok": 2,
             "n_group": 2,
             "topk_group": 1,

@@ -108,7 +108,9 @@ class PackedAttention:
             filled += real.numel()
         self._output_index = output_index.to(device)
 
-    def __call__(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+    def __call__(
+        self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
+    ) -> Tensor:
         outputs = []
         for number, block in enumerate(self._blocks):
             q, k, v = _gather(query, block.query_index), _gather(key, block.key_index), _gather(value, block.key_index)

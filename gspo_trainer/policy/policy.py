@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from gspo_trainer.policy.attention import IMPLEMENTATION
 from gspo_trainer.policy.head import LogitTransform, chunked_logprobs
 from gspo_trainer.policy.linear import LiveTokens, adopt_linear_layers
-from gspo_trainer.policy.packing import live_tokens, packed_layout, padded_layout, response_mask
+from gspo_trainer.policy.packing import Layout, live_tokens, packed_layout, padded_layout, response_mask
 from gspo_trainer.types import Piece
 
 
@@ -73,9 +73,12 @@ class Policy(nn.Module):
     def logits(self, hidden: Tensor) -> Tensor:
         return self.transform.apply_(self.head(hidden))
 
+    def layout(self, pieces: Sequence[Piece]) -> Layout:
+        return (packed_layout if self.shortcuts.shared_prompt else padded_layout)(pieces, self.device)
+
     def forward(self, pieces: Sequence[Piece], temperature: float) -> Tensor:
         """log pi(y_it) as [responses, longest response], with 0 past each response's end."""
-        layout = (packed_layout if self.shortcuts.shared_prompt else padded_layout)(pieces, self.device)
+        layout = self.layout(pieces)
         responses = [response for piece in pieces for response in piece.responses]
         targets = torch.tensor([token for response in responses for token in response.ids], device=self.device)
         if self.shortcuts.chunked_head:

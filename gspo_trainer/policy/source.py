@@ -54,11 +54,9 @@ class ModelSource:
         if "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {}):
             return
         saved_as = (config.architectures or [""])[0]
-        # BERT and its kin have a causal class too, but their checkpoints attend both ways.
+        # BERT and its kin have a causal class too, but their checkpoints attend both ways. The probe finds the rest.
         other_task = saved_as.endswith(("MaskedLM", "Classification", "QuestionAnswering", "PreTraining"))
-        encoder = getattr(config, "is_encoder_decoder", False) or (
-            "bert" in config.model_type and not getattr(config, "is_decoder", False)
-        )
+        encoder = getattr(config, "is_encoder_decoder", False)
         if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or other_task or encoder:
             raise UserError(
                 f"model.name={self.name} is a {saved_as or config.model_type}, not a causal language model. "

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from gspo_trainer.policy.policy import Policy
-from gspo_trainer.rollout.shared import Budget, sample_shared
 from gspo_trainer.rollout.plain import sample_plain
+from gspo_trainer.rollout.shared import Budget, sample_shared
 from gspo_trainer.rollout.snapshot import Snapshot
 from gspo_trainer.types import Request, Response, Sampling
 

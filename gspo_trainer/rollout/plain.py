@@ -1,5 +1,6 @@
 """The plain engine: one sequence a row, through the model's own forward and cache."""
 
+import inspect
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -32,7 +33,7 @@ def _decode(
     policy: Policy, ids: Tensor, drafts: Sequence[Draft], sampling: Sampling, on_finished: Callable[[int], None]
 ) -> None:
     caches: dict[str, Any] = {}
-    last_only = {"logits_to_keep": 1} if policy.model._supports_logits_to_keep() else {}
+    last_only = {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(policy.model.forward).parameters else {}
     while True:
         with policy.autocast():
             output = policy.model(input_ids=ids, use_cache=True, **caches, **last_only)

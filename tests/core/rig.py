@@ -67,13 +67,13 @@ def change(model, start):
 
 
 class Rig:
-    def __init__(self, folder, precision="fp32", lora_rank=0, **settings):
+    def __init__(self, folder, precision="fp32", lora_rank=0, lora_targets=(), **settings):
         self.folder = folder
         settings = ModelConfig(name=folder, precision=precision, **settings)
         self.source = ModelSource(settings)
-        self.policy, self.snapshot, self.precision, self.plain_because = assemble(
-            self.source, settings, LoraConfig(rank=lora_rank), 0, RANKS
-        )
+        assembly = assemble(self.source, settings, LoraConfig(rank=lora_rank, targets=list(lora_targets)), 0, RANKS)
+        self.policy, self.snapshot = assembly.policy, assembly.snapshot
+        self.precision, self.plain_because = assembly.precision, assembly.plain_because
         self.model = self.policy.model
         for name, weight in self.model.named_parameters():
             if "lora_B" in name:  # a new adapter does nothing, which would hide its faults
