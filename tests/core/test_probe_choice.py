@@ -1,0 +1,87 @@
+"""The probe chooses by what a model does, and a model that is no causal LM is refused."""
+
+import oracle
+import pytest
+import tiny
+import torch
+import zoo
+from rig import Rig, closed_form_update, rows
+from transformers import AutoConfig
+
+from gspo_trainer.errors import UserError
+from gspo_trainer.policy import attention, head
+from gspo_trainer.policy.policy import Shortcuts
+from gspo_trainer.rollout import cache
+
+HEAD_ONLY = Shortcuts(chunked_head=True)
+
+
+def assert_falls_back(rig, shortcuts, reason):
+    assert rig.policy.shortcuts == shortcuts
+    assert reason in rig.plain_because
+    groups, advantages = rig.sample(), [[1.0, -0.5, -0.2]] * 4
+    moved, metrics = rig.update(groups, advantages)
+    assert metrics["sampler/gap_max"] < 2e-5
+    assert oracle.relative_error(moved, closed_form_update(rig.twin(), [rows(groups, advantages)])[0]) < 2e-5
+
+
+@pytest.mark.parametrize("model_type", ["gemma2", "granite", "cohere"])
+def test_a_head_that_misses_a_logit_transform_is_caught(zoo_folder, monkeypatch, model_type):
+    monkeypatch.setattr(head.LogitTransform, "of", lambda config: head.LogitTransform(1.0, None))
+    assert_falls_back(Rig(zoo_folder(model_type)), Shortcuts(), "the chunked head differs")
+
+
+def test_attention_that_misses_a_window_far_longer_than_the_trial_is_caught(tmp_path, monkeypatch):
+    options = attention.AttentionOptions
+    monkeypatch.setattr(attention, "AttentionOptions", lambda scale, window, softcap: options(scale, None, softcap))
+    rig = Rig(zoo.save(tmp_path, "mistral", sliding_window=200))
+    assert rig.model.config.sliding_window == 200
+    assert_falls_back(rig, HEAD_ONLY, "the shared-prompt pass differs")
+
+
+def test_a_cache_that_shows_its_padding_is_caught(zoo_folder, monkeypatch):
+    monkeypatch.setattr(cache, "NEVER", 0)
+    assert_falls_back(Rig(zoo_folder("llama")), HEAD_ONLY, "the shared key/value cache differs")
+
+
+def test_a_fault_smaller_than_bf16_noise_is_caught_in_a_bf16_run(zoo_folder, monkeypatch):
+    monkeypatch.setattr(head.LogitTransform, "of", lambda config: head.LogitTransform(1.002, None))
+    assert Rig(zoo_folder("llama"), "bf16").policy.shortcuts == Shortcuts()
+
+
+def test_a_model_with_attention_sinks_takes_the_plain_path(tmp_path):
+    settings = {"head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": zoo.WINDOW}
+    assert_falls_back(Rig(tiny.save(tmp_path, "gpt_oss", **settings)), HEAD_ONLY, "the shared-prompt pass differs")
+
+
+def test_an_adapter_on_the_head_is_trained(zoo_folder):
+    rig = Rig(zoo_folder("llama"), lora_rank=4, lora_targets=["q_proj", "lm_head"])
+    assert_falls_back(rig, Shortcuts(), "plain linear output layer")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "architecture"),
+    [
+        ("bert", "BertForMaskedLM"),
+        ("bart", "BartForConditionalGeneration"),
+        ("vit", "ViTModel"),
+        ("llama", "LlamaForSequenceClassification"),
+    ],
+)
+def test_another_kind_of_model_is_refused_before_its_weights_load(tmp_path, model_type, architecture):
+    AutoConfig.for_model(model_type, architectures=[architecture]).save_pretrained(tmp_path)
+    with pytest.raises(UserError, match=f"is a {architecture}, not a causal language model"):
+        Rig(str(tmp_path))
+
+
+def test_a_model_that_attends_both_ways_is_refused(tmp_path):
+    with pytest.raises(UserError, match="not a causal language model: its predictions depend on later tokens"):
+        Rig(tiny.save(tmp_path, "bert", is_decoder=False))
+
+
+def test_broken_weights_are_refused(tmp_path):
+    folder, model = tiny.save(tmp_path), tiny.model()
+    model.model.norm.weight.data[0] = torch.nan
+    model.save_pretrained(folder)
+    with pytest.raises(UserError, match="weights are broken"):
+        Rig(folder)
