@@ -1,4 +1,4 @@
-from gspo_trainer.cli import train_command
+from gspo_trainer.cli.commands import train_command
 
 if __name__ == "__main__":
     train_command()

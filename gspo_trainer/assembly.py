@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from gspo_trainer.config import LoraConfig, ModelConfig
 from gspo_trainer.distributed import Ranks
-from gspo_trainer.policy.loading import DTYPES, checkpoint_activations, choose_precision, load_model, place
+from gspo_trainer.policy.loading import DTYPES, checkpoint_activations, choose_precision, fingerprint, load_model, place
 from gspo_trainer.policy.lora import add_adapter, quantization_options
 from gspo_trainer.policy.policy import Policy
 from gspo_trainer.policy.source import ModelSource
@@ -16,22 +16,28 @@ class Assembly(NamedTuple):
     policy: Policy
     snapshot: Snapshot
     precision: str
+    fingerprint: str  # of the starting weights
     plain_because: str | None  # why a fast path that was asked for is off
 
 
-def assemble(source: ModelSource, settings: ModelConfig, lora: LoraConfig, seed: int, ranks: Ranks) -> Assembly:
+def assemble(
+    source: ModelSource, settings: ModelConfig, lora: LoraConfig, seed: int, ranks: Ranks, trainable: bool = True
+) -> Assembly:
     precision = choose_precision(settings.precision, ranks.device)
     options: dict[str, Any] = quantization_options(DTYPES[precision], ranks.device) if lora.quantize else {}
     model = load_model(source, **options)
+    start = fingerprint(model)
     if lora.rank or settings.adapter:
         add_adapter(model, lora, settings.adapter, seed)
+    if not trainable:
+        model.requires_grad_(False)
     policy = Policy(model, DTYPES[precision], ranks.device)
     snapshot = Snapshot(policy)
     place(policy, ranks)
     if settings.activation_checkpointing:
         checkpoint_activations(policy.layers)
     if not settings.fast_paths:
-        return Assembly(policy, snapshot, precision, None)
+        return Assembly(policy, snapshot, precision, start, None)
     shortcuts, failure = probe(snapshot)
     snapshot.use(shortcuts)
-    return Assembly(policy, snapshot, precision, failure)
+    return Assembly(policy, snapshot, precision, start, failure)

@@ -23,9 +23,7 @@ class ModelConfig:
     revision: str | None = key(None, "Branch, tag or commit on the Hub")
     trust_remote_code: bool = key(False, "Run Python code that comes with the model")
     adapter: str | None = key(None, "Hub id or folder of a LoRA adapter to continue training")
-    precision: str = key(
-        "auto", "Compute type; trained weights stay fp32", choices=("auto", "fp32", "bf16", "fp16")
-    )
+    precision: str = key("auto", "Compute type; trained weights stay fp32", choices=("auto", "fp32", "bf16", "fp16"))
     fast_paths: bool = key(True, "`false` runs everything through the model's own forward and cache", free=True)
     activation_checkpointing: bool = key(False, "Recompute each layer in the backward pass, to save memory", free=True)
 
@@ -47,14 +45,18 @@ class DataConfig:
     split: str = key("train", "Split to train on, where the source has splits")
     eval_split: str | None = key(None, "Split to evaluate on, of `eval_path` or else of `path`")
     holdout: float = key(
-        0.05, "With no held-out data, the share of prompts kept back (at most 1,000); from 1 up, their number", at_least=0
+        0.05,
+        "With no held-out data, the share of prompts kept back (at most 1,000); from 1 up, their number",
+        at_least=0,
     )
     prompt_column: str = key("prompt", "Column that holds text or chat messages")
     answer_column: str = key("answer", "Column that rewards receive as `answer`")
     prompt_template: str | None = key(None, "Builds the prompt from columns, as in `Question: {question}`")
     system_prompt: str | None = key(None, "System message for prompts that have none")
     chat: Any = key(
-        "auto", "`auto` applies the chat template if there is one; `false` sends raw text", choices=("auto", True, False)
+        "auto",
+        "`auto` applies the chat template if there is one; `false` sends raw text",
+        choices=("auto", True, False),
     )
     chat_template_kwargs: dict[str, Any] = key({}, "Options for the chat template, such as `enable_thinking`")
     max_prompt_tokens: int | None = key(None, "Drop longer prompts; the model's context always limits them", at_least=1)
@@ -116,7 +118,9 @@ class OptimConfig:
     max_grad_norm: float = key(1.0, "Gradient clipping; 0 turns it off", at_least=0)
     schedule: str = key("constant", "Learning rate after the warm-up", choices=("constant", "linear", "cosine"))
     warmup_steps: int = key(0, "Steps over which the learning rate rises linearly", at_least=0)
-    micro_batch_tokens: int = key(2048, "Tokens a forward pass; changes memory and rounding only", at_least=1, free=True)
+    micro_batch_tokens: int = key(
+        2048, "Tokens a forward pass; changes memory and rounding only", at_least=1, free=True
+    )
 
 
 @dataclass
@@ -126,7 +130,9 @@ class EvalConfig:
     temperature: float | None = key(
         None, "0 is greedy; unset means greedy for one sample, else `rollout.temperature`", at_least=0, free=True
     )
-    max_prompts: int | None = key(None, "Use only the first so many held-out prompts; 0 for none", at_least=0, free=True)
+    max_prompts: int | None = key(
+        None, "Use only the first so many held-out prompts; 0 for none", at_least=0, free=True
+    )
     pass_threshold: float = key(1.0, "A response passes, for pass@k, with at least this reward", free=True)
 
 
@@ -169,7 +175,9 @@ class Config:
     output_dir: str | None = key(None, "Run folder; unset means a new one under `runs/`", free=True)
     seed: int = key(0, "Decides the prompt order, the samples and a new adapter's weights", at_least=0)
     steps: int = key(100, "A step is one rollout and its minibatch updates", at_least=1, free=True)
-    rewards: Any = key(None, "One entry or a list: a built-in, `file.py:function`, `module:function` or a mapping. Required")
+    rewards: Any = key(
+        None, "One entry or a list: a built-in, `file.py:function`, `module:function` or a mapping. Required"
+    )
     model: ModelConfig = field(default_factory=ModelConfig)
     lora: LoraConfig = field(default_factory=LoraConfig)
     data: DataConfig = field(default_factory=DataConfig)

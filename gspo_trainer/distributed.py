@@ -1,8 +1,9 @@
 """Ranks, and all that passes between them. The only importer of Accelerate and torch.distributed."""
 
+import atexit
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -15,7 +16,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 from gspo_trainer.config import DistributedConfig
-from gspo_trainer.errors import UserError
+from gspo_trainer.errors import RankLost, UserError
 
 T = TypeVar("T")
 BUCKET_BYTES = 64 << 20
@@ -86,12 +87,13 @@ class Ranks:
             dist.all_reduce(square)
         return square.sqrt().item()
 
-    def local_rows(self, tensor: Tensor) -> slice:
-        """The rows of a tensor that this rank holds."""
-        if not isinstance(tensor, DTensor):
-            return slice(None)
-        start = min(self.rank * -(-len(tensor) // self.count), len(tensor))
-        return slice(start, start + len(tensor.to_local()))
+
+def local_rows(tensor: Tensor) -> slice:
+    """The rows of a tensor that this rank holds."""
+    if not isinstance(tensor, DTensor):
+        return slice(None)
+    start = min(dist.get_rank() * -(-len(tensor) // dist.get_world_size()), len(tensor))
+    return slice(start, start + len(tensor.to_local()))
 
 
 def local_part(tensor: Tensor) -> Tensor:
@@ -120,8 +122,22 @@ def buckets(tensors: Iterable[Tensor], limit_bytes: int) -> Iterator[list[Tensor
         yield bucket
 
 
-def leave() -> None:
-    if dist.is_initialized():
+@contextmanager
+def joined(config: DistributedConfig) -> Iterator[Ranks]:
+    """The process group outlives this context, because a sweep under torchrun cannot form it twice."""
+    try:
+        yield Ranks(config)
+    except RuntimeError as error:
+        if isinstance(error, dist.DistError) or "gloo/transport" in str(error):
+            reason = str(error).partition("\n")[0]
+            raise RankLost(f"Lost contact with another rank; its own message has the cause. ({reason:.200})") from None
+        raise
+
+
+@atexit.register
+def _leave() -> None:
+    # After a failure the others may be inside a collective, and NCCL would wait for them.
+    if dist.is_initialized() and dist.get_backend() == "gloo":
         dist.destroy_process_group()
 
 

@@ -16,6 +16,10 @@ class UserError(RunError):
     exit_status = 2
 
 
+class RankLost(RunError):
+    """Another rank has failed. This is a consequence, and never the first cause."""
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known word, or nothing if none is near."""
     nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0.6)

@@ -44,6 +44,11 @@ class Optimizer:
         # Allocated now, so that a model that is too large fails before the first rollout.
         self.moments = {kind: {name: torch.zeros_like(w) for name, w in weights.items()} for kind in kinds}
 
+    def resume(self, counters: OptimizerCounters) -> None:
+        if not self._scale_loss:  # the precision may have changed
+            counters.loss_scale = 1.0
+        self.counters = counters
+
     def step(self, accumulate: Callable[[float], None], lr: float) -> float | None:
         """Update with the gradient that `accumulate(loss_scale)` leaves, and return its norm; None if skipped."""
         counters = self.counters

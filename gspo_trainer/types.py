@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 Messages = list[dict[str, Any]]
 Metrics = dict[str, float | None]
+SampleRow = dict[str, Any]  # a line of samples.jsonl
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,15 @@ class MicroBatch:
         return [response for piece in self.pieces for response in piece.responses]
 
 
+@dataclass
+class Progress:
+    """How far a run is. Prompts and random numbers follow from the step, so this is the data position too."""
+
+    step: int = 0
+    # The step's metrics, until its evaluation is over and its row is written.
+    unlogged: Metrics | None = field(default_factory=dict)
+
+
 class Engine(Protocol):
     def generate(
         self, requests: Sequence[Request], sampling: Sampling, on_finished: Callable[[int], None]
@@ -101,5 +111,14 @@ class Engine(Protocol):
         """
 
 
-class Tracker(Protocol):
-    def log(self, step: int, metrics: Metrics, samples: Sequence[dict[str, Any]]) -> None: ...
+class Tracker:
+    """Hears what happens in a run, on rank 0. For a step: its samples, any evaluation, then its row."""
+
+    def log_samples(self, step: int, rows: Sequence[SampleRow]) -> None:
+        """Every response that the step trained on."""
+
+    def log_held_out(self, step: int, rows: Sequence[SampleRow]) -> None:
+        """A response to each of the first few held-out prompts."""
+
+    def log_metrics(self, step: int, metrics: Metrics) -> None:
+        """The step's row of figures."""

@@ -6,10 +6,12 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict, fields
+from pathlib import Path
 from typing import Any, cast
 
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
 
 from gspo_trainer.config import Config, RewardEntry, settings
 from gspo_trainer.errors import UserError, suggestion
@@ -17,13 +19,14 @@ from gspo_trainer.errors import UserError, suggestion
 KEYS = {name: declared for name, _, declared in settings(Config())}
 SECTIONS = {name.partition(".")[0] for name in KEYS if "." in name}
 BOUNDS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
+OPEN_KEYS = ("rewards", "data.chat_template_kwargs")  # they hold keys that the schema does not know
 REQUIRED = {"model.name": "Qwen/Qwen3-0.6B", "data.path": "prompts.jsonl", "rewards": "my.py:score"}
 
 
 def parse_config(values: Mapping[str, Any]) -> Config:
     check_keys(values)
     try:
-        merged = OmegaConf.merge(OmegaConf.structured(Config), _escaped(dict(values)))
+        merged = OmegaConf.merge(OmegaConf.structured(Config), escaped(dict(values)))
         config = cast(Config, OmegaConf.to_object(merged))
     except OmegaConfBaseException as error:
         raise explain(error) from None
@@ -38,11 +41,29 @@ def parse_config(values: Mapping[str, Any]) -> Config:
 
 
 def to_yaml(config: Config) -> str:
-    return OmegaConf.to_yaml(OmegaConf.create(_escaped(asdict(config))))
+    return OmegaConf.to_yaml(OmegaConf.create(escaped(asdict(config))))
+
+
+def read_yaml(path: Path) -> dict[Any, Any]:
+    """The file's settings, with interpolations left as they are."""
+    try:
+        values = OmegaConf.to_container(OmegaConf.load(path))
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except (OSError, YAMLError, OmegaConfBaseException) as error:
+        raise UserError(f"Cannot read {path}: {error}") from None
+    if not isinstance(values, dict):
+        raise UserError(f"{path} must hold keys with values, as in 'steps: 100', and not a list.")
+    return values
+
+
+def from_yaml(path: Path) -> Config:
+    """The inverse of `to_yaml`."""
+    return parse_config(cast(dict[str, Any], OmegaConf.to_container(OmegaConf.create(read_yaml(path)), resolve=True)))
 
 
 def check_key(name: str) -> None:
-    if name in KEYS or name in SECTIONS or any(name.startswith(f"{key}.") for key in _OPEN_KEYS):
+    if name in KEYS or name in SECTIONS or any(name.startswith(f"{key}.") for key in OPEN_KEYS):
         return
     leaf = name.rpartition(".")[2]
     elsewhere = [key for key in KEYS if key.rpartition(".")[2] == leaf]
@@ -52,14 +73,13 @@ def check_key(name: str) -> None:
     raise UserError(f"Unknown key '{name}'.{hint or ' Add --help to list the keys.'}")
 
 
-_OPEN_KEYS = ("rewards", "data.chat_template_kwargs")
-
-
 def check_keys(values: Mapping[str, Any]) -> None:
     for name, value in values.items():
         if "." in str(name):
             section, _, rest = str(name).partition(".")
-            raise UserError(f"'{name}' cannot be dotted in a file: write '{section}:' with '{rest}:' indented below it.")
+            raise UserError(
+                f"'{name}' cannot be dotted in a file: write '{section}:' with '{rest}:' indented below it."
+            )
         check_key(str(name))
         if name in SECTIONS:
             if not isinstance(value, Mapping):
@@ -91,7 +111,9 @@ def _reward_entry(item: Any) -> RewardEntry:
         raise UserError(f"rewards: {item!r} is not a built-in's name, file.py:function, module:function or a mapping.")
     allowed = [declared.name for declared in fields(RewardEntry)]
     for name in item.keys() - set(allowed):
-        raise UserError(f"rewards: unknown key '{name}'.{suggestion(str(name), allowed)} An entry has {', '.join(allowed)}.")
+        raise UserError(
+            f"rewards: unknown key '{name}'.{suggestion(str(name), allowed)} An entry has {', '.join(allowed)}."
+        )
     fn, weight, args = item.get("fn"), item.get("weight", 1.0), item.get("args") or {}
     if not isinstance(fn, str):
         raise UserError(f"rewards: the entry {item} needs 'fn', the function to call.")
@@ -132,10 +154,10 @@ def _check_combinations(config: Config) -> None:
         check_key(name)
 
 
-def _escaped(value: Any) -> Any:
+def escaped(value: Any) -> Any:
     """Text that is already resolved must not be read as an interpolation a second time."""
     if isinstance(value, dict):
-        return {name: _escaped(item) for name, item in value.items()}
+        return {name: escaped(item) for name, item in value.items()}
     if isinstance(value, list):
-        return [_escaped(item) for item in value]
+        return [escaped(item) for item in value]
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value

@@ -1,5 +1,6 @@
 """From a model's files to a `Policy` on its device, one layer at a time."""
 
+import hashlib
 from functools import partial
 from typing import Any
 
@@ -48,6 +49,17 @@ def _restore_constants(model: Any, source: ModelSource) -> None:
     for name, buffer in model.named_buffers():
         if name not in saved and name in constants:
             buffer.data = constants[name].to(buffer.device)
+
+
+def fingerprint(model: nn.Module) -> str:
+    """Tells one set of weights from another by a few values of each vector and of the embeddings.
+
+    Other matrices are left out, so that it is the same with and without quantization.
+    """
+    embeddings = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+    weights = [weight for _, weight in sorted(model.named_parameters()) if weight.ndim == 1 or weight in embeddings]
+    values = [weight.detach().flatten()[:: weight.numel() // 16 + 1].float().tolist() for weight in weights]
+    return hashlib.sha256(repr(values).encode()).hexdigest()
 
 
 def place(policy: Policy, ranks: Ranks) -> None:

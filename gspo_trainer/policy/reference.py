@@ -9,7 +9,7 @@ from gspo_trainer.distributed import local_part
 
 
 class Reference:
-    """A copy of the trained weights alone, as they were at the start: just the adapter under LoRA, a shard under FSDP."""
+    """A copy of the trained weights as they were at the start: just the adapter under LoRA, a shard under FSDP."""
 
     def __init__(self, trained_weights: Iterable[Tensor]) -> None:
         self._pairs = [(weight, local_part(weight).clone()) for weight in trained_weights]

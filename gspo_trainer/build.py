@@ -1,0 +1,153 @@
+"""From a config to the objects of a run. The only place that picks implementations."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from gspo_trainer.assembly import Assembly, assemble
+from gspo_trainer.batching import Batcher
+from gspo_trainer.checkpoint import Checkpoints
+from gspo_trainer.collect import Collector, Responder
+from gspo_trainer.config import Config
+from gspo_trainer.data.prompts import Prompts, load_prompts
+from gspo_trainer.data.rows import RowReader
+from gspo_trainer.distributed import Ranks
+from gspo_trainer.errors import UserError
+from gspo_trainer.evaluate import Evaluator
+from gspo_trainer.interrupts import StopRequest
+from gspo_trainer.learner import Learner
+from gspo_trainer.optimizer import Optimizer
+from gspo_trainer.policy.cpu import keep_freed_memory
+from gspo_trainer.policy.lora import check_adapter
+from gspo_trainer.policy.reference import Reference
+from gspo_trainer.policy.source import ModelSource
+from gspo_trainer.rewards.scorer import Scorer
+from gspo_trainer.rollout.native import NativeEngine
+from gspo_trainer.rollout.shared import Budget, default_cache_bytes
+from gspo_trainer.run_folder import RunFolder
+from gspo_trainer.tracking.console import Display
+from gspo_trainer.tracking.jsonl import JsonlLogs
+from gspo_trainer.tracking.summary import setup_lines
+from gspo_trainer.types import Sampling, Tracker
+from gspo_trainer.validation import reward_entries
+
+GOLD_ANSWERS_CHECKED = 2000  # of each kind of prompt; math-verify needs milliseconds for one
+
+
+@dataclass
+class Task:
+    """All that can be loaded and checked before the model's weights are."""
+
+    source: ModelSource
+    scorer: Scorer
+    training: Prompts
+    held_out: Prompts
+
+
+def load_task(config: Config, display: Display, cleanup: ExitStack) -> Task:
+    display.start_phase("loading the rewards and the data", 0)
+    scorer = cleanup.enter_context(closing(Scorer(reward_entries(config.rewards), config.scoring)))
+    source = ModelSource(config.model)
+    if config.model.adapter:
+        check_adapter(config.model.adapter, config.lora)
+    reader = RowReader(config.data, source.tokenizer)
+    training, held_out = load_prompts(reader, _prompt_token_limit(config, source), scorer.check_row, display.warn)
+    held_out = held_out.where(slice(config.eval.max_prompts))
+    scorer.start_workers()
+    for prompts in (training, held_out):
+        _report_unusable_answers(scorer, prompts, display.warn)
+    return Task(source, scorer, training, held_out)
+
+
+def _prompt_token_limit(config: Config, source: ModelSource) -> int | None:
+    context, new_tokens = source.context_length, config.rollout.max_new_tokens
+    if context and new_tokens >= context:
+        raise UserError(f"rollout.max_new_tokens={new_tokens} leaves no room for a prompt: the context is {context}.")
+    return min(filter(None, [config.data.max_prompt_tokens, context and context - new_tokens]), default=None)
+
+
+def _report_unusable_answers(scorer: Scorer, prompts: Prompts, warn: Callable[[str], None]) -> None:
+    checked = min(len(prompts), GOLD_ANSWERS_CHECKED)
+    if unusable := scorer.unusable_answers(prompts.placed_rows(checked)):
+        report = f"{len(unusable)} of the {checked} answers checked cannot be scored against:\n  " + "\n  ".join(
+            unusable[:3]
+        )
+        if len(unusable) > scorer.config.max_unscored * checked:
+            raise UserError(f"{report}\nCheck data.answer_column, or choose another reward.")
+        warn(report)
+
+
+def load_policy(config: Config, task: Task, ranks: Ranks, display: Display, trainable: bool = True) -> Assembly:
+    display.start_phase("loading the model", 0)
+    keep_freed_memory(ranks.device)
+    assembly = assemble(task.source, config.model, config.lora, config.seed, ranks, trainable)
+    for line in setup_lines(config, assembly, ranks, len(task.training), len(task.held_out)):
+        display.say(line)
+    return assembly
+
+
+def build_responder(
+    config: Config, task: Task, assembly: Assembly, ranks: Ranks, display: Display, stop: StopRequest
+) -> Responder:
+    cache_gb = config.rollout.cache_gb
+    cache_bytes = int(cache_gb * 2**30) if cache_gb else default_cache_bytes(ranks.device)
+    engine = NativeEngine(
+        assembly.snapshot, Budget(config.rollout.max_rows, cache_bytes, config.optim.micro_batch_tokens)
+    )
+    return Responder(engine, task.source.tokenizer, task.scorer, ranks, stop, display.start_phase)
+
+
+def build_collector(config: Config, task: Task, responder: Responder) -> Collector:
+    return Collector(config.rollout, responder, task.training, task.source.stop_ids, config.seed, config.steps)
+
+
+def build_evaluator(config: Config, task: Task, responder: Responder) -> Evaluator:
+    temperature = config.eval.temperature
+    if temperature is None:
+        temperature = 0 if config.eval.samples == 1 else config.rollout.temperature
+    sampling = Sampling(config.rollout.max_new_tokens, temperature, task.source.stop_ids)
+    return Evaluator(config.eval, responder, task.held_out, sampling, config.seed, config.steps)
+
+
+def build_learner(config: Config, assembly: Assembly, ranks: Ranks) -> Learner:
+    """Before a checkpoint is restored: the reference is whatever the weights are now."""
+    policy, gspo = assembly.policy, config.gspo
+    weights = policy.trained_weights()
+    batcher = Batcher(
+        gspo.minibatches,
+        config.optim.micro_batch_tokens,
+        shared_prompt=policy.shortcuts.shared_prompt,
+        skip_zero_advantage=not (gspo.kl_coef or gspo.router_coef),
+        rank=ranks.rank,
+        ranks=ranks.count,
+        in_lockstep=ranks.sharded,
+    )
+    return Learner(
+        gspo,
+        policy,
+        Reference(weights.values()) if gspo.kl_coef else None,
+        Optimizer(config.optim, weights, ranks, scale_loss=assembly.precision == "fp16"),
+        batcher,
+        ranks,
+        config.rollout.temperature,
+        config.steps,
+        recompute_old_logprobs=assembly.precision != "fp32" or config.lora.quantize,
+    )
+
+
+def build_checkpoints(config: Config, task: Task, assembly: Assembly, learner: Learner) -> Checkpoints:
+    fingerprints = {"model.name": assembly.fingerprint, "data.path": task.training.fingerprint()}
+    folder = RunFolder(Path(str(config.output_dir)))
+    return Checkpoints(config.checkpoint, folder, learner.optimizer, learner.ranks, fingerprints)
+
+
+def build_trackers(config: Config, folder: RunFolder, display: Display, cleanup: ExitStack) -> list[Tracker]:
+    trackers: list[Tracker] = [JsonlLogs(folder, config.log.sample_groups), display]
+    if config.wandb.project and config.wandb.mode != "disabled":
+        from gspo_trainer.tracking.wandb_run import WandbRun  # slow to import, and it starts a service
+
+        remote = WandbRun(config, folder, display.warn)
+        cleanup.push(lambda kind, *_: remote.close(failed=kind is not None))
+        trackers.append(remote)
+    return trackers

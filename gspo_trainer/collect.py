@@ -1,0 +1,119 @@
+"""From prompts to scored groups: each rank samples and scores its share, and all ranks get all groups."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gspo_trainer.config import RolloutConfig
+from gspo_trainer.data.prompts import Prompts
+from gspo_trainer.distributed import Ranks
+from gspo_trainer.interrupts import Interrupted, StopRequest
+from gspo_trainer.metrics import Stopwatch, mean, rollout_metrics
+from gspo_trainer.rewards.forms import Moment
+from gspo_trainer.rewards.scorer import Scorer
+from gspo_trainer.types import Engine, Group, Metrics, Prompt, Request, Response, Sampling, ScoredGroup
+
+TRAINING, EVALUATION = 0, 1  # separate random streams, so that evaluating never changes what training samples
+
+# (the phase's name, how much there is to do) -> a function that hears how much more is done
+StartPhase = Callable[[str, int], Callable[[int], None]]
+
+
+class Ask(NamedTuple):
+    prompt: Callable[[], Prompt]  # only the rank that samples it reads and tokenizes it
+    seeds: list[int]
+
+
+def response_seeds(count: int, *place: int) -> list[int]:
+    """They depend on where a group stands in the run, and not on ranks, batching or restarts."""
+    return np.random.SeedSequence(place).generate_state(count, np.uint64).tolist()
+
+
+@dataclass
+class Responder:
+    engine: Engine
+    tokenizer: Any
+    scorer: Scorer
+    ranks: Ranks
+    stop: StopRequest
+    start_phase: StartPhase
+
+    def respond(
+        self, asks: Sequence[Ask], sampling: Sampling, moment: Moment, clock: Stopwatch, training: bool
+    ) -> list[ScoredGroup]:
+        """All ranks call this together, and all raise `Interrupted` if one has had a signal."""
+        own: list[ScoredGroup] = []
+        with suppress(Interrupted):
+            with clock.phase("sample"):
+                groups = self._sample(asks[self.ranks.rank :: self.ranks.count], sampling, training)
+            with clock.phase("score"):
+                self.start_phase("scoring", 0)
+                own = self.scorer.score(groups, moment, training)
+        numbers, shares = zip(*self.ranks.gather((self.stop.number, own)), strict=True)
+        if any(numbers):
+            raise Interrupted(max(numbers))
+        scored = [shares[index % self.ranks.count][index // self.ranks.count] for index in range(len(asks))]
+        self.scorer.require_mostly_scored(scored)
+        return scored
+
+    def _sample(self, asks: Sequence[Ask], sampling: Sampling, training: bool) -> list[Group]:
+        advance = self.start_phase("sampling" if training else "evaluating", sum(len(ask.seeds) for ask in asks))
+
+        def on_finished(count: int) -> None:
+            advance(count)
+            self.stop.honour()
+
+        prompts = [ask.prompt() for ask in asks]
+        requests = [Request(prompt.ids, ask.seeds) for prompt, ask in zip(prompts, asks, strict=True)]
+        sampled = zip(prompts, self.engine.generate(requests, sampling, on_finished), strict=True)
+        return [Group(prompt, responses, [self._text(each) for each in responses]) for prompt, responses in sampled]
+
+    def _text(self, response: Response) -> str:
+        ids = response.ids if response.truncated else response.ids[:-1]
+        return self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+
+class Rollout(NamedTuple):
+    groups: list[ScoredGroup]
+    metrics: Metrics
+    sampled_tokens: int
+
+
+@dataclass
+class Collector:
+    config: RolloutConfig
+    responder: Responder
+    prompts: Prompts
+    stop_ids: frozenset[int]
+    seed: int
+    steps: int
+
+    def collect(self, step: int, clock: Stopwatch) -> Rollout:
+        """The metrics describe the first draw, because a refill keeps only prompts of middling difficulty."""
+        groups = self._draw(step, 0, range(self.config.prompts), clock)
+        metrics, drawn = rollout_metrics(groups), list(groups)
+        for attempt in range(1, self.config.refill_rounds + 1):
+            if flat := [position for position, group in enumerate(groups) if group.flat]:
+                for position, group in zip(flat, self._draw(step, attempt, flat, clock), strict=True):
+                    groups[position] = group
+                    drawn.append(group)
+        if self.config.refill_rounds:
+            metrics["refill/groups"] = len(drawn) - len(groups)
+            metrics["refill/flat_share"] = mean(group.flat for group in groups)
+        return Rollout(groups, metrics, sum(len(response.ids) for group in drawn for response in group.responses))
+
+    def _draw(self, step: int, attempt: int, positions: Sequence[int], clock: Stopwatch) -> list[ScoredGroup]:
+        config = self.config
+        asks = [
+            Ask(
+                partial(self.prompts.draw, self.seed, attempt, (step - 1) * config.prompts + position),
+                response_seeds(config.group_size, TRAINING, step, attempt, position, self.seed),
+            )
+            for position in positions
+        ]
+        sampling = Sampling(config.max_new_tokens, config.temperature, self.stop_ids)
+        return self.responder.respond(asks, sampling, Moment(step, self.steps, config.max_new_tokens), clock, True)

@@ -1,0 +1,55 @@
+"""`gspo-eval`: score a model, a run or a checkpoint on the held-out prompts."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+from gspo_trainer import build
+from gspo_trainer.checkpoint import WEIGHTS, keyed, load_tensors
+from gspo_trainer.config import Config, LoraConfig
+from gspo_trainer.errors import UserError
+from gspo_trainer.interrupts import StopRequest
+from gspo_trainer.jobs.rank import as_rank
+from gspo_trainer.run_folder import CHECKPOINT_STATE, EXPORT_MARKER, RunFolder, find_checkpoint, read_record
+from gspo_trainer.tracking.summary import evaluation_table
+from gspo_trainer.tracking.text import counted
+from gspo_trainer.validation import from_yaml
+
+
+def run_evaluation(config: Config, as_json: bool) -> None:
+    config, checkpoint = _model_to_score(config)
+    with as_rank(config, stderr=as_json) as (ranks, display, cleanup):
+        task = build.load_task(config, display, cleanup)
+        if not len(task.held_out):
+            raise UserError("There are no held-out prompts. Set data.eval_path, data.eval_split or data.holdout.")
+        assembly = build.load_policy(config, task, ranks, display, trainable=checkpoint is not None)
+        if checkpoint:
+            display.say(f"Weights  {checkpoint}")
+            load_tensors(checkpoint, keyed(WEIGHTS, assembly.policy.trained_weights()))
+        responder = build.build_responder(config, task, assembly, ranks, display, StopRequest())
+        evaluator = build.build_evaluator(config, task, responder)
+        metrics = evaluator.evaluate(0).metrics
+        temperature = evaluator.sampling.temperature
+        manner = f"at temperature {temperature:g}" if temperature else "greedy"
+        display.say(f"Sampling {counted(config.eval.samples, 'response')} a prompt, {manner}\n")
+        display.console.print(evaluation_table(metrics))
+    if as_json and ranks.is_main:
+        about = {"model": str(checkpoint or config.model.name), "prompts": len(task.held_out)}
+        print(json.dumps(about | {"samples": config.eval.samples, "temperature": temperature} | metrics), flush=True)
+
+
+def _model_to_score(config: Config) -> tuple[Config, Path | None]:
+    """The config without what only training needs, and the checkpoint to load over its model, if any."""
+    config = replace(config, distributed=replace(config.distributed, strategy="ddp"))
+    model, path = config.model, Path(str(config.model.name))
+    run = RunFolder(path)
+    if run.is_run and (run.final_step or 0) >= max(run.saved_steps(), default=1):
+        path = run.final
+        model = replace(model, name=str(path))
+    if RunFolder(path).is_run or (path / CHECKPOINT_STATE).exists():
+        checkpoint = find_checkpoint(path)
+        trained = from_yaml(checkpoint / "config.yaml")
+        return replace(config, model=replace(trained.model, precision=model.precision), lora=trained.lora), checkpoint
+    if (path / EXPORT_MARKER).exists() and read_record(path / EXPORT_MARKER)["merged_adapter"] == model.adapter:
+        model = replace(model, adapter=None)  # or it would act twice
+    return replace(config, model=model, lora=LoraConfig(quantize=config.lora.quantize)), None

@@ -1,0 +1,174 @@
+"""Starts the ranks of a job, or fits in with the launcher that started this one. Imports torch only to count GPUs."""
+
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+from gspo_trainer.config import Config
+from gspo_trainer.errors import RankLost, RunError, UserError
+from gspo_trainer.interrupts import Interrupted, StopRequest, handling_signals, stop_at_once
+
+Job = Callable[[Config], None]
+
+# What `accelerate launch` can ask for and we would not do, with what to use instead.
+NOT_HONOURED = {
+    "ACCELERATE_USE_DEEPSPEED": ("DeepSpeed", "distributed.strategy=fsdp"),
+    "ACCELERATE_USE_MEGATRON_LM": ("Megatron-LM", "distributed.strategy=fsdp"),
+    "ACCELERATE_USE_PARALLELISM_CONFIG": ("tensor or context parallelism", "distributed.strategy=fsdp"),
+    "ACCELERATE_DYNAMO_BACKEND": ("a dynamo backend", "dynamo_backend=no"),
+    "ACCELERATE_GRADIENT_ACCUMULATION_STEPS": ("gradient accumulation steps", "optim.micro_batch_tokens"),
+    "FSDP_OFFLOAD_PARAMS": ("CPU offload", "more ranks, or lora.rank"),
+}
+
+
+def adopt_launcher_settings(config: Config) -> None:
+    """Take over what `accelerate launch` was told, or refuse it."""
+    asked = {name: value.lower() for name, value in os.environ.items()}
+    for name, (what, instead) in NOT_HONOURED.items():
+        if asked.get(name, "no") not in ("no", "false", "1" if name.endswith("STEPS") else "0"):
+            raise UserError(f"Accelerate is set to use {what} ({name}), which gspo-train does not. Use {instead}.")
+    precision = asked.get("ACCELERATE_MIXED_PRECISION", "no")
+    if precision != "no":
+        if precision not in ("bf16", "fp16") or config.model.precision not in ("auto", precision):
+            raise UserError(
+                f"Accelerate is set to {precision}. Set its mixed_precision to no, and use model.precision."
+            )
+        config.model.precision = precision
+    if asked.get("ACCELERATE_USE_FSDP") == "true":
+        if config.distributed.strategy == "ddp":
+            raise UserError("Accelerate is set to use FSDP, but distributed.strategy is ddp. Change one of them.")
+        if asked.get("FSDP_VERSION", "2") != "2" or asked.get("FSDP_RESHARD_AFTER_FORWARD", "true") != "true":
+            raise UserError(
+                "gspo-train shards fully, with FSDP2. Set fsdp_version: 2 and fsdp_reshard_after_forward: true."
+            )
+        config.distributed.strategy = "fsdp"
+        config.model.activation_checkpointing |= asked.get("FSDP_ACTIVATION_CHECKPOINTING") == "true"
+    if "WORLD_SIZE" in asked and config.distributed.processes not in ("auto", int(asked["WORLD_SIZE"])):
+        raise UserError(
+            f"distributed.processes={config.distributed.processes}, but the launcher started {asked['WORLD_SIZE']}. "
+            "Set distributed.processes=auto."
+        )
+
+
+def launch(job: Job, config: Config) -> None:
+    """Run `job` on every rank. Raises the first cause of a failure."""
+    count = 1 if "WORLD_SIZE" in os.environ else _ranks_to_start(config)
+    if count == 1:
+        job(config)
+    else:
+        _supervise(job, config, count)
+
+
+def _ranks_to_start(config: Config) -> int:
+    wanted = config.distributed.processes
+    on_cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("true", "1")
+    if wanted == "auto" and "ACCELERATE_MIXED_PRECISION" in os.environ:  # `accelerate launch` chose one process
+        if on_cpu:
+            print(
+                "accelerate launch starts one process on a CPU. For more, set distributed.processes.", file=sys.stderr
+            )
+        return 1
+    import torch
+
+    gpus = 0 if on_cpu else torch.cuda.device_count()
+    if wanted != "auto" and 0 < gpus < wanted:
+        raise UserError(f"distributed.processes={wanted}, but only {gpus} GPUs are visible.")
+    return max(gpus, 1) if wanted == "auto" else wanted
+
+
+def _supervise(job: Job, config: Config, count: int) -> None:
+    context = multiprocessing.get_context("spawn")
+    shared = _local_environment(count)
+    running: dict[Any, tuple[int, Any]] = {}
+    stop = StopRequest()
+
+    def pass_on(number: int, frame: Any) -> None:
+        stop(number, frame)
+        for _, process in running.values():
+            process.terminate()
+
+    outcomes: list[BaseException] = []
+    try:
+        for rank in range(count):
+            receiver, sender = context.Pipe(duplex=False)
+            environment = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+            process = context.Process(target=_run_rank, args=(job, config, environment, sender))
+            process.start()
+            sender.close()
+            running[receiver] = rank, process
+        with handling_signals(pass_on):
+            # After a failure of one rank the others are killed. Those that were interrupted are saving, and get time.
+            while running and all(isinstance(outcome, Interrupted | RankLost) for outcome in outcomes):
+                if not (ended := wait(list(running), timeout=30 if _lost(outcomes) else None)):
+                    break
+                outcomes += filter(None, [_outcome(receiver, *running.pop(receiver)) for receiver in ended])
+    finally:
+        for _, process in running.values():
+            process.kill()
+            process.join()
+    for outcome in sorted(outcomes, key=lambda each: isinstance(each, Interrupted) + 2 * isinstance(each, RankLost)):
+        raise Interrupted(stop.number or outcome.number, str(outcome)) if isinstance(outcome, Interrupted) else outcome
+
+
+def _lost(outcomes: list[BaseException]) -> bool:
+    return any(isinstance(outcome, RankLost) for outcome in outcomes)
+
+
+def _outcome(receiver: Any, rank: int, process: Any) -> BaseException | None:
+    try:
+        outcome = receiver.recv()
+    except EOFError:
+        process.join()
+        if process.exitcode == -signal.SIGTERM:  # before it had a handler
+            return RunError("Interrupted while starting.")
+        how = f"was killed by {signal.Signals(-process.exitcode).name}" if process.exitcode < 0 else "exited early"
+        hint = " The system does that when it runs out of memory." if process.exitcode == -signal.SIGKILL else ""
+        return RunError(f"Rank {rank} {how}.{hint}")
+    process.join(timeout=10)
+    process.kill()
+    return outcome
+
+
+def _local_environment(count: int) -> dict[str, str]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    defaults = {"OMP_NUM_THREADS": str(max(1, cores // count))}
+    if sys.platform == "linux":
+        defaults["GLOO_SOCKET_IFNAME"] = "lo"
+    place = {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "WORLD_SIZE": str(count),
+        "LOCAL_WORLD_SIZE": str(count),
+    }
+    return {name: os.environ.get(name, value) for name, value in defaults.items()} | place
+
+
+def _run_rank(job: Job, config: Config, environment: dict[str, str], sender: Connection) -> None:
+    os.environ.update(environment)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal sends it to all; the supervisor passes it on once
+    threading.Thread(target=_die_with_supervisor, daemon=True).start()
+    outcome: BaseException | None = None
+    try:
+        with handling_signals(stop_at_once):
+            job(config)
+    except (RunError, Interrupted) as error:
+        outcome = error
+    except Exception:
+        outcome = RunError(f"Rank {environment['RANK']} failed:\n{traceback.format_exc()}")
+    sender.send(outcome)
+
+
+def _die_with_supervisor() -> None:
+    supervisor = multiprocessing.parent_process()
+    assert supervisor
+    supervisor.join()
+    os.kill(os.getpid(), signal.SIGKILL)

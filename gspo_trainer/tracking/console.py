@@ -1,0 +1,98 @@
+"""What a run prints: one plain line a step and, in a terminal, a live view below those lines."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import partial
+from statistics import fmean
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TextColumn
+from rich.text import Text
+
+from gspo_trainer.tracking.text import figure, inert, one_line, with_error
+from gspo_trainer.types import Metrics, SampleRow, Tracker
+
+BARS = "▁▂▃▄▅▆▇█"
+TREND_WIDTH = 40
+
+
+class Display(Tracker):
+    def __init__(self, steps: int, quiet: bool = False, stderr: bool = False) -> None:
+        self.console = Console(quiet=quiet, stderr=stderr, markup=False, highlight=False, emoji=False)
+        self.phase = "starting"
+        self._steps = steps
+        self._bars = Progress(SpinnerColumn(), TextColumn("{task.description}"), BarColumn(), TaskProgressColumn())
+        self._overall = self._bars.add_task("", total=steps, visible=False)
+        self._phase_bar = self._bars.add_task(self.phase, total=None)
+        self._rewards: list[float] = []
+        self._seconds: list[float] = []
+        self._extremes: list[tuple[str, SampleRow]] = []
+
+    def say(self, text: str, style: str | None = None) -> None:
+        self.console.print(inert(text), style=style, soft_wrap=True)
+
+    def warn(self, text: str) -> None:
+        self.say(f"Warning: {text}", "yellow")
+
+    @contextmanager
+    def live(self) -> Iterator[None]:
+        if self.console.is_interactive and not self.console.quiet:
+            with Live(console=self.console, get_renderable=self._view, transient=True, refresh_per_second=4):
+                yield
+        else:
+            yield
+
+    def start_phase(self, name: str, total: int) -> Callable[[int], None]:
+        self.phase = name
+        self._bars.remove_task(self._phase_bar)
+        self._phase_bar = self._bars.add_task(name, total=total or None)
+        return partial(self._bars.advance, self._phase_bar)
+
+    def log_samples(self, step: int, rows: Sequence[SampleRow]) -> None:
+        scored = sorted((row for row in rows if row["reward"] is not None), key=lambda row: row["reward"])
+        self._extremes = [("best", scored[-1]), ("worst", scored[0])] if scored else []
+
+    def log_metrics(self, step: int, metrics: Metrics) -> None:
+        self.say(step_line(step, self._steps, metrics))
+        if (reward := metrics.get("reward/mean")) is not None:
+            self._rewards.append(reward)
+        if seconds := metrics.get("time/step"):
+            self._seconds.append(seconds)
+            left = timedelta(seconds=round(fmean(self._seconds[-20:]) * (self._steps - step)))
+            description = f"step {step}/{self._steps}, {left} left"
+            self._bars.update(self._overall, description=description, completed=step, visible=True)
+
+    def _view(self) -> RenderableType:
+        lines = [Text("")]
+        if self._rewards:
+            lines.append(Text(f"reward {self._rewards[0]:.3f} {trend(self._rewards)} {self._rewards[-1]:.3f}", "cyan"))
+        for label, row in self._extremes:
+            start = f"{label:5} {row['reward']:6.3f}  "
+            lines.append(Text(start + one_line(row["completion"], max(20, self.console.width - len(start))), "dim"))
+        return Group(*lines, self._bars)
+
+
+def trend(values: Sequence[float]) -> str:
+    width = -(-len(values) // TREND_WIDTH)
+    means = [fmean(values[start : start + width]) for start in range(0, len(values), width)]
+    low, span = min(means), max(means) - min(means) or 1
+    return "".join(BARS[round((value - low) / span * (len(BARS) - 1))] for value in means)
+
+
+def step_line(step: int, steps: int, metrics: Metrics) -> str:
+    parts = [f"step {step:>{len(str(steps))}}/{steps}"]
+    if "time/step" in metrics:
+        parts += [
+            f"reward {figure(metrics['reward/mean'])}",
+            f"flat {figure(metrics['reward/flat_share'], '4.0%')}",
+            f"length {figure(metrics['length/mean'], '.0f')}",
+            f"entropy {figure(metrics['policy/entropy'], '.2f')}",
+            f"clipped {(metrics['clip/low'] or 0) + (metrics['clip/high'] or 0):3.0%}",
+            *([f"KL {figure(metrics['policy/kl'])}"] if "policy/kl" in metrics else []),
+            f"{figure(metrics['time/step'], '.1f')} s",
+        ]
+    if "eval/reward" in metrics:
+        parts.append(f"held-out {with_error(metrics, 'eval/reward')}")
+    return "  ".join(parts)

@@ -1,0 +1,73 @@
+"""What is printed before and after the work: the batch plan, the result of a run, the table of an evaluation."""
+
+from collections.abc import Iterator
+
+from rich.table import Table
+from rich.text import Text
+
+from gspo_trainer.assembly import Assembly
+from gspo_trainer.batching import minibatch_ranges
+from gspo_trainer.config import Config
+from gspo_trainer.distributed import Ranks
+from gspo_trainer.run_folder import HELD_OUT, METRICS, RunFolder
+from gspo_trainer.tracking.text import counted, figure, inert, one_line, prompt_text, with_error
+from gspo_trainer.types import Metrics
+
+
+def setup_lines(config: Config, assembly: Assembly, ranks: Ranks, training: int, held_out: int) -> Iterator[str]:
+    policy = assembly.policy
+    weights, trained = (
+        sum(w.numel() for w in each) for each in (policy.parameters(), policy.trained_weights().values())
+    )
+    adapter = f", {trained / 1e6:,.1f}M trained by LoRA" if 0 < trained < weights else ""
+    spread = f", {ranks.count} ranks with {'FSDP' if ranks.sharded else 'DDP'}" if ranks.count > 1 else ""
+    size = "4-bit base" if config.lora.quantize else f"{weights / 1e6:,.1f}M weights"
+    yield f"Model    {config.model.name}: {size}{adapter}; {assembly.precision} on {ranks.device.type}{spread}"
+    if assembly.plain_because:
+        yield f"Taking the plain path, which is exact but slower: {assembly.plain_because}."
+    yield f"Data     {counted(training, 'training prompt')}, {held_out:,} held out"
+
+
+def batch_plan(config: Config, training_prompts: int) -> Iterator[str]:
+    rollout, gspo = config.rollout, config.gspo
+    sizes = sorted(
+        {len(members) * rollout.group_size for members in minibatch_ranges(rollout.prompts, gspo.minibatches)}
+    )
+    low, high = gspo.clip_range()
+    yield (
+        f"Rollout  {counted(rollout.prompts, 'prompt')} x {rollout.group_size} responses "
+        f"of up to {counted(rollout.max_new_tokens, 'token')}, for {counted(config.steps, 'step')} "
+        f"({config.steps * rollout.prompts / training_prompts:.2g} passes over the prompts)"
+    )
+    yield (
+        f"Updates  {gspo.minibatches * gspo.epochs} a step, each on {' or '.join(map(str, sizes))} responses, "
+        f"{config.optim.micro_batch_tokens:,} tokens a pass; {gspo.objective}, clip {low:g} / {high:g}"
+    )
+    if gspo.minibatches * gspo.epochs == 1:
+        yield "With one update a step the ratio is always 1, so the clip cannot act. Raise gspo.minibatches to use it."
+
+
+def run_result(folder: RunFolder) -> Iterator[str]:
+    """From the logs, so that it covers the whole of a resumed run."""
+    scores = [row for row in folder.rows(METRICS) if "eval/reward" in row]
+    if len(scores) > 1:
+        first, last = scores[0], scores[-1]
+        yield f"Held-out reward: {with_error(first, 'eval/reward')} before, {with_error(last, 'eval/reward')} after"
+        rows = list(folder.rows(HELD_OUT))
+        shown = [[row for row in rows if row["step"] == score["step"]] for score in (first, last)]
+        for before, after in list(zip(*shown, strict=False))[:1]:  # the first prompt, not a flattering one
+            yield f"Prompt: {one_line(prompt_text(after['prompt']), 300)}"
+            for label, row in (("Before", before), ("After", after)):
+                yield f"{label} (reward {figure(row['reward'], '.3g')}): {one_line(row['completion'], 400)}"
+    yield f"Model: {folder.final}"
+
+
+def evaluation_table(metrics: Metrics) -> Table:
+    table = Table(box=None, pad_edge=False)
+    table.add_column("")
+    table.add_column("mean", justify="right")
+    table.add_column("standard error", justify="right")
+    for name, value in metrics.items():
+        if f"{name}/stderr" in metrics:
+            table.add_row(Text(inert(name.removeprefix("eval/"))), figure(value), figure(metrics[f"{name}/stderr"]))
+    return table

@@ -1,0 +1,34 @@
+"""Figures and untrusted text, made fit for a terminal. Imports no torch."""
+
+import re
+from typing import Any
+
+# Control characters can drive a terminal, and direction overrides can reorder what stands beside them.
+CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def inert(text: str) -> str:
+    return CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def one_line(text: str, limit: int) -> str:
+    text = inert(" ".join(text.split()))
+    return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[5 - limit // 2 :]}"
+
+
+def prompt_text(prompt: Any) -> str:
+    """A row's prompt, which is text or chat messages."""
+    return prompt if isinstance(prompt, str) else "\n".join(f"{each['role']}: {each['content']}" for each in prompt)
+
+
+def figure(value: float | None, style: str = ".3f") -> str:
+    return "-" if value is None else format(value, style)
+
+
+def with_error(metrics: dict[str, Any], name: str) -> str:
+    error = metrics.get(f"{name}/stderr")
+    return figure(metrics.get(name)) + ("" if error is None else f" +/- {error:.3f}")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

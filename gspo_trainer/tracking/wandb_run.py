@@ -1,0 +1,86 @@
+"""Weights & Biases. It is a copy of what the run folder holds, so its failures are warnings."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any
+
+import wandb
+
+from gspo_trainer.config import Config
+from gspo_trainer.run_folder import RunFolder
+from gspo_trainer.tracking.jsonl import logged_groups
+from gspo_trainer.tracking.text import prompt_text
+from gspo_trainer.types import Metrics, SampleRow, Tracker
+
+CONNECT_SECONDS, UPLOAD_SECONDS = 30, 120
+
+
+class WandbRun(Tracker):
+    def __init__(self, config: Config, folder: RunFolder, warn: Callable[[str], None]) -> None:
+        self._warn = warn
+        self._sample_groups = config.log.sample_groups
+        self._tables: dict[str, wandb.Table] = {}
+        self._run: Any = None
+        with self._failing_softly():
+            try:
+                self._run = _start(config, folder, config.wandb.mode)
+            except wandb.Error as error:
+                wandb.teardown()
+                self._run = _start(config, folder, "offline")
+                reason = str(error).partition("\n")[0]
+                warn(
+                    f"wandb is logging offline ({reason}). Upload later with: wandb sync {folder.path}/wandb/offline-*"
+                )
+            # wandb's own step may never go back, but a resumed run repeats the steps after its checkpoint.
+            self._run.define_metric("*", step_metric="step")
+
+    def log_samples(self, step: int, rows: Sequence[SampleRow]) -> None:
+        self._add_table("samples", step, logged_groups(rows, self._sample_groups))
+
+    def log_held_out(self, step: int, rows: Sequence[SampleRow]) -> None:
+        self._add_table("eval/samples", step, rows)
+
+    def log_metrics(self, step: int, metrics: Metrics) -> None:
+        if self._run:
+            present = {name: value for name, value in metrics.items() if value is not None}
+            with self._failing_softly():
+                self._run.log({"step": step, **present, **self._tables})
+        self._tables = {}
+
+    def close(self, failed: bool) -> None:
+        if self._run:
+            with self._failing_softly():
+                self._run.finish(exit_code=int(failed))
+
+    def _add_table(self, name: str, step: int, rows: Sequence[SampleRow]) -> None:
+        if self._run and rows:
+            columns = ["group", "completion", "finish_reason", "reward"]
+            data = [[step, prompt_text(row["prompt"]), *(row[column] for column in columns)] for row in rows]
+            with self._failing_softly():
+                self._tables[name] = wandb.Table(columns=["step", "prompt", *columns], data=data)
+
+    @contextmanager
+    def _failing_softly(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._run = None
+            self._warn(f"wandb failed, and the run goes on without it: {error}")
+
+
+def _start(config: Config, folder: RunFolder, mode: Any) -> Any:
+    return wandb.init(
+        project=config.wandb.project,
+        entity=config.wandb.entity,
+        name=config.wandb.name or folder.path.name,
+        mode=mode,
+        id=folder.run_id,
+        resume="allow",
+        dir=folder.path,
+        config=asdict(config),
+        allow_val_change=True,
+        settings=wandb.Settings(
+            silent=True, console="off", init_timeout=CONNECT_SECONDS, login_timeout=1, finish_timeout=UPLOAD_SECONDS
+        ),
+    )

@@ -1,0 +1,75 @@
+"""The training loop."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from gspo_trainer.checkpoint import Checkpoints
+from gspo_trainer.collect import Collector, StartPhase
+from gspo_trainer.distributed import Ranks
+from gspo_trainer.evaluate import Evaluator
+from gspo_trainer.gspo import group_advantages
+from gspo_trainer.interrupts import Interrupted
+from gspo_trainer.learner import Learner
+from gspo_trainer.metrics import Stopwatch, peak_memory_gb
+from gspo_trainer.tracking.samples import held_out_rows, training_rows
+from gspo_trainer.types import Progress, ScoredGroup, Tracker
+
+
+@dataclass
+class Run:
+    steps: int
+    collector: Collector
+    learner: Learner
+    evaluator: Evaluator
+    checkpoints: Checkpoints
+    trackers: Sequence[Tracker]  # empty except on rank 0
+    ranks: Ranks
+    start_phase: StartPhase
+
+
+def train(run: Run, progress: Progress) -> None:
+    try:
+        conclude_step(run, progress)  # step 0, or one whose evaluation was interrupted
+        for step in range(progress.step + 1, run.steps + 1):
+            clock = Stopwatch(run.ranks.device)
+            groups, metrics, tokens = run.collector.collect(step, clock)  # snapshot, sample, score
+            advantages = [advantages_of(group) for group in groups]
+            with clock.phase("update"):
+                updates = run.learner.config.minibatches * run.learner.config.epochs
+                metrics |= run.learner.update(step, groups, advantages, run.start_phase("updating", updates))
+            metrics |= clock.metrics(tokens) | {
+                "memory/peak_gb": max(run.ranks.gather(peak_memory_gb(run.ranks.device)))
+            }
+            rows = training_rows(groups, advantages, run.learner.config.minibatches)
+            for tracker in run.trackers:
+                tracker.log_samples(step, rows)
+            progress.step, progress.unlogged = step, metrics
+            conclude_step(run, progress)
+    except Interrupted:  # raised only while sampling, when the weights are those of a whole step
+        run.checkpoints.save(progress)
+        raise
+    run.checkpoints.save(progress)
+
+
+def advantages_of(group: ScoredGroup) -> list[float]:
+    rewards = [torch.nan if score.total is None else score.total for score in group.scores]
+    return group_advantages(torch.tensor(rewards, dtype=torch.float64)).tolist()
+
+
+def conclude_step(run: Run, progress: Progress) -> None:
+    """Evaluate if it is time to, write the step's row, and save if it is time to."""
+    step, metrics = progress.step, progress.unlogged
+    if metrics is None:
+        return
+    if run.evaluator.is_due(step):
+        evaluation = run.evaluator.evaluate(step)
+        metrics = metrics | evaluation.metrics
+        for tracker in run.trackers:
+            tracker.log_held_out(step, held_out_rows(evaluation.groups))
+    for tracker in run.trackers if metrics else []:
+        tracker.log_metrics(step, metrics)
+    progress.unlogged = None
+    if run.checkpoints.is_due(step):
+        run.checkpoints.save(progress)
