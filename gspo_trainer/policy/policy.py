@@ -46,7 +46,9 @@ class Policy(nn.Module):
     def layers(self) -> list[nn.Module]:
         """The repeated blocks: the unit of sharding and of activation checkpointing."""
         names = self.model._no_split_modules or ()
-        return [module for module in self.model.modules() if any(c.__name__ in names for c in type(module).__mro__)]
+        blocks = [module for module in self.model.modules() if any(c.__name__ in names for c in type(module).__mro__)]
+        nested = {inner for block in blocks for inner in block.modules() if inner is not block}
+        return [block for block in blocks if block not in nested]
 
     def trained_weights(self) -> dict[str, nn.Parameter]:
         return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}

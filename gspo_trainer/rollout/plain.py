@@ -19,7 +19,7 @@ def sample_plain(
 ) -> list[list[Response]]:
     """Only prompts of equal length share a batch: not every kind of layer can be told to ignore padding."""
     drafts = [start_drafts(request) for request in requests]
-    by_length = defaultdict(list)
+    by_length: dict[int, list[tuple[list[int], Draft]]] = defaultdict(list)
     for request, group in zip(requests, drafts, strict=True):
         by_length[len(request.prompt_ids)] += [(request.prompt_ids, draft) for draft in group]
     for rows in by_length.values():

@@ -54,6 +54,12 @@ def test_a_model_with_attention_sinks_takes_the_plain_path(tmp_path):
     assert_falls_back(Rig(tiny.save(tmp_path, "gpt_oss", **settings)), HEAD_ONLY, "the shared-prompt pass differs")
 
 
+def test_a_model_with_no_attention_and_nested_blocks_takes_the_plain_path(tmp_path):
+    rig = Rig(tiny.save(tmp_path, "mamba"))
+    assert rig.policy.layers == list(rig.model.base_model.layers)
+    assert_falls_back(rig, HEAD_ONLY, "the shared-prompt pass differs")
+
+
 def test_an_adapter_on_the_head_is_trained(zoo_folder):
     rig = Rig(zoo_folder("llama"), lora_rank=4, lora_targets=["q_proj", "lm_head"])
     assert_falls_back(rig, Shortcuts(), "plain linear output layer")
