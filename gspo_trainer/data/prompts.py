@@ -1,24 +1,20 @@
 """The training and held-out prompts. The batch for a step is a pure function of the seed and the step."""
 
 import hashlib
-import json
-from array import array
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import islice
 
 import numpy as np
 
 from gspo_trainer.config import DataConfig
-from gspo_trainer.data.rows import BadRow, Row, RowReader
+from gspo_trainer.data.lengths import LengthCheck
+from gspo_trainer.data.rows import BadRow, MissingColumn, Row, RowReader
 from gspo_trainer.data.tables import Table, open_table
 from gspo_trainer.errors import UserError
 from gspo_trainer.types import Prompt
 
 MAX_HOLDOUT_SHARE_PROMPTS = 1000
-# Room for what a chat template may add to one message, beyond what it added to the first prompt.
-TEMPLATE_TOKENS_A_MESSAGE = 64
 
 
 @dataclass(frozen=True)
@@ -71,22 +67,24 @@ def load_prompts(
         return _scan(open_table(path, split, *options), reader, token_limit, check_row)
 
     train, train_fits = scan(str(config.path), config.split)
-    if config.eval_path or config.eval_split:
+    if config.eval_split and not (config.eval_path or train.table.has_splits):
+        note(f"{config.path} has no splits, so data.holdout applies instead of data.eval_split.")
+    if config.eval_path or (config.eval_split and train.table.has_splits):
         held_out, held_out_fits = scan(config.eval_path or str(config.path), config.eval_split)
         if shared := int(np.isin(held_out.hashes, train.hashes).sum()):
-            note(f"{shared} of {len(held_out)} held-out prompts also occur in training, so held-out scores may flatter.")
+            note(f"{shared} of {len(held_out)} held-out prompts also occur in training, which may flatter the scores.")
     else:
         # Split before dropping, so that every model is evaluated on the same prompts.
         first_rows = _holdout_rows(train.hashes, config)
         held_out, held_out_fits = train.where(first_rows), train_fits[first_rows]
         rest = ~np.isin(train.hashes, held_out.hashes)
         train, train_fits = train.where(rest), train_fits[rest]
+    if not train_fits.any():
+        raise UserError(
+            f"Every training prompt is over {token_limit} tokens, the limit that data.max_prompt_tokens, "
+            "rollout.max_new_tokens and the model's context leave."
+        )
     for kind, fits in (("training", train_fits), ("held-out", held_out_fits)):
-        if len(fits) and not fits.any():
-            raise UserError(
-                f"Every {kind} prompt is over {token_limit} tokens, the limit that data.max_prompt_tokens, "
-                "rollout.max_new_tokens and the model's context leave."
-            )
         if not fits.all():
             note(f"Dropped {int((~fits).sum())} of {len(fits)} {kind} prompts that are over {token_limit} tokens.")
     return train.where(train_fits), held_out.where(held_out_fits)
@@ -105,31 +103,24 @@ def _holdout_rows(hashes: np.ndarray, config: DataConfig) -> np.ndarray:
 def _scan(
     table: Table, reader: RowReader, token_limit: int | None, check_row: Callable[[Row], None]
 ) -> tuple[Prompts, np.ndarray]:
-    """Check and hash every row, and say which fit.
-
-    A token is at least one byte, so only prompts with about as many bytes as the limit need tokenizing.
-    """
+    """Check and hash every row, and say which fit."""
     hashes = bytearray()
-    too_long = array("q")
-    template_tokens = None
-    rows = enumerate(table)
-    while chunk := list(islice(rows, 1000)):
-        doubtful = {}
-        for index, row in chunk:
-            try:
-                content = reader.content(row)
-                check_row(reader.with_answer(row))
-                encoded = (content if isinstance(content, str) else json.dumps(content, default=str)).encode()
-                if template_tokens is None:
-                    template_tokens = len(reader.tokenize([reader.render("a")])[0])
-                messages = 1 if isinstance(content, str) else len(content)
-                if token_limit and len(encoded) + template_tokens + messages * TEMPLATE_TOKENS_A_MESSAGE > token_limit:
-                    doubtful[index] = reader.render(content)
-            except (BadRow, UnicodeEncodeError) as error:
-                raise UserError(f"{table.place(index)}: {error}") from None
-            hashes += hashlib.blake2b(encoded, digest_size=8).digest()
-        if doubtful and token_limit:
-            encodings = zip(doubtful, reader.tokenize(list(doubtful.values())), strict=True)
-            too_long.extend(index for index, ids in encodings if len(ids) > token_limit)
-    all_rows = np.arange(len(table))
-    return Prompts(table, reader, all_rows, np.frombuffer(hashes, dtype="<u8")), ~np.isin(all_rows, too_long)
+    lengths = LengthCheck(reader, token_limit)
+    for index, row in enumerate(table):
+        try:
+            content = reader.content(row)
+            check_row(reader.with_answer(row))
+            # Without roles, so that a text and the same text as a user's message count as one prompt.
+            text = content if isinstance(content, str) else "\0".join([message["content"] for message in content])
+            encoded = text.encode()
+            lengths.add(index, content, len(encoded))
+        except BadRow as error:
+            headed = isinstance(error, MissingColumn) and table.name.lower().endswith((".csv", ".tsv"))
+            hint = " The file's first line must be the header." if headed else ""
+            raise UserError(f"{table.place(index)}: {error}{hint}") from None
+        except UnicodeEncodeError as error:
+            raise UserError(f"{table.place(index)}: the prompt is not valid Unicode ({error.reason}).") from None
+        hashes += hashlib.blake2b(encoded, digest_size=8).digest()
+    fits = np.ones(len(table), dtype=bool)
+    fits[lengths.too_long()] = False
+    return Prompts(table, reader, np.arange(len(table)), np.frombuffer(hashes, dtype="<u8")), fits

@@ -1,11 +1,11 @@
 """Any source of rows as a `Table`: an Arrow dataset mapped from disk, whose rows become objects only when read."""
 
 import glob
-import hashlib
 import json
+import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,46 +13,62 @@ import datasets
 from datasets.exceptions import DatasetGenerationError
 
 from gspo_trainer.data.arithmetic import arithmetic_rows
-from gspo_trainer.data.text_files import READERS, read_rows
+from gspo_trainer.data.cache import BLOCK_ROWS, cached_rows
+from gspo_trainer.data.text_files import READERS
 from gspo_trainer.errors import UserError
 
 BUILTIN = "builtin:arithmetic"
 SUFFIXES = (*READERS, ".parquet")
-CACHE_VERSION = 1  # raise it when the text readers change what they give
 
 
 @dataclass(frozen=True)
 class Table:
     name: str
     dataset: Any
-    as_json: bool = False  # each row is kept as JSON text, beside its place in its file
+    has_splits: bool = False  # its source holds named splits, of which this is one
 
     def __len__(self) -> int:
         return len(self.dataset)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        row = self.dataset[index]
-        return json.loads(row["json"]) if self.as_json else row
+        return self.dataset[index]
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        for batch in self.dataset.with_format("arrow").iter(1000):
-            yield from map(json.loads, batch["json"].to_pylist()) if self.as_json else self._decoded(batch)
-
-    def _decoded(self, batch: Any) -> list[dict[str, Any]]:
-        columns = self.dataset.features.decode_batch(batch.to_pydict())
-        return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+        for batch in self.dataset.with_format("arrow").iter(1000):  # far quicker than the dataset's own iterator
+            columns = self.dataset.features.decode_batch(batch.to_pydict())
+            yield from (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
 
     def place(self, index: int) -> str:
-        return self.dataset[index]["place"] if self.as_json else f"{self.name}, row {index + 1}"
+        return f"{self.name}, row {index + 1}"
+
+
+class TextTable(Table):
+    """Its dataset is the one that `cached_rows` writes."""
+
+    def __len__(self) -> int:
+        full_blocks = len(self.dataset) - 1
+        return 0 if full_blocks < 0 else full_blocks * BLOCK_ROWS + len(self._block(full_blocks))
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return self._block(index // BLOCK_ROWS)[index % BLOCK_ROWS][1]
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        for text in self.dataset.data["block"]:
+            yield from [row for _, row in json.loads(text.as_py())]
+
+    def place(self, index: int) -> str:
+        return self._block(index // BLOCK_ROWS)[index % BLOCK_ROWS][0]
+
+    def _block(self, number: int) -> list[Any]:
+        return json.loads(self.dataset.data["block"][number].as_py())
 
 
 def open_table(path: str, split: str | None, subset: str | None = None, revision: str | None = None) -> Table:
     """`split=None` asks for held-out data: the test or validation split, or the only one."""
     try:
-        table = _open(path, split, subset, revision)
+        table = _open(os.path.expanduser(path), split, subset, revision)
     except DatasetGenerationError as error:
-        cause = error.__cause__
-        raise (cause if isinstance(cause, UserError) else UserError(f"Cannot read {path}: {cause}")) from None
+        raise UserError(f"Cannot read {path}: {error.__cause__}") from None
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot read {path}: {error}") from None
     if not len(table):
@@ -68,16 +84,22 @@ def _open(path: str, split: str | None, subset: str | None, revision: str | None
         return _from_files(path, [local])
     if (local / "state.json").exists() or (local / "dataset_dict.json").exists():
         saved = datasets.load_from_disk(path)
-        return Table(path, saved[_choose_split(path, list(saved), split)] if isinstance(saved, dict) else saved)
+        saved.reset_format()  # a saved format would turn cells into tensors
+        if isinstance(saved, dict):
+            return Table(path, saved[_choose_split(path, list(saved), split)], has_splits=True)
+        return Table(path, saved)
     if local.is_dir():
+        if subset and not (local / "README.md").exists():  # only a dataset card declares subsets
+            return _open(str(local / subset) if (local / subset).is_dir() else path, split, None, None)
         by_split = datasets.load_dataset_builder(path, subset).config.data_files
-        return _from_files(path, [Path(file) for file in by_split[_choose_split(path, list(by_split), split)]])
+        files = [Path(file) for file in by_split[_choose_split(path, list(by_split), split)]]
+        return replace(_from_files(path, files), has_splits=True)
     if re.search(r"[*?[]", path):
         return _from_files(path, sorted(map(Path, glob.glob(path, recursive=True))))
     if local.suffix.lower() in SUFFIXES or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", path):
         raise UserError(f"There is no file or folder {path}")
     split = split or _choose_split(path, datasets.get_dataset_split_names(path, subset, revision=revision), None)
-    return Table(path, datasets.load_dataset(path, subset, split=split, revision=revision))
+    return Table(path, datasets.load_dataset(path, subset, split=split, revision=revision), has_splits=True)
 
 
 def _choose_split(path: str, present: list[str], wanted: str | None) -> str:
@@ -95,25 +117,12 @@ def _from_files(name: str, files: list[Path]) -> Table:
     if not files:
         raise UserError(f"No file matches {name}")
     if suffixes == {".parquet"}:
-        return Table(name, datasets.Dataset.from_parquet([glob.escape(str(file)) for file in files]))
+        patterns = [glob.escape(str(file)) for file in files]
+        # Without a batch size it reads a row group at once, which may be the whole file.
+        return Table(name, datasets.Dataset.from_parquet(patterns, batch_size=10_000))
     if not suffixes <= READERS.keys():
         raise UserError(
             f"Cannot read {name} ({', '.join(sorted(suffixes))}): data files must all be .parquet, "
             f"or all among {', '.join(READERS)}."
         )
-    if not any(next(read_rows(file), None) for file in files):
-        raise UserError(f"{name} has no rows.")
-    stamps = [(str(file.resolve()), file.stat().st_size, file.stat().st_ctime_ns) for file in files]
-    dataset = datasets.Dataset.from_generator(
-        _json_rows,
-        features=datasets.Features(place=datasets.Value("string"), json=datasets.Value("large_string")),
-        gen_kwargs={"files": tuple(files)},
-        fingerprint=hashlib.sha256(repr((CACHE_VERSION, stamps)).encode()).hexdigest()[:32],
-    )
-    return Table(name, dataset, as_json=True)
-
-
-def _json_rows(files: tuple[Path, ...]) -> Iterator[dict[str, str]]:
-    for file in files:
-        for place, row in read_rows(file):
-            yield {"place": place, "json": json.dumps(row)}
+    return TextTable(name, datasets.Dataset.from_file(str(cached_rows(files))))

@@ -6,6 +6,7 @@ into a timestamp. These readers keep every value as it was written.
 
 import csv
 import json
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -18,10 +19,11 @@ MAX_CELL_CHARACTERS = 1 << 30
 
 
 def read_rows(path: Path) -> Rows:
+    prefix = f"{path}, "
     try:
         with path.open(encoding="utf-8-sig") as file:
             for place, row in READERS[path.suffix.lower()](file):
-                yield f"{path}, {place}", row
+                yield prefix + place, row
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from None
     except ValueError as error:
@@ -31,7 +33,7 @@ def read_rows(path: Path) -> Rows:
 def _text(file: TextIO) -> Rows:
     for number, line in enumerate(file, 1):
         if line.strip():
-            yield f"line {number}", {"prompt": line.removesuffix("\n")}
+            yield f"line {number}", {"prompt": line.rstrip()}
 
 
 def _json_lines(file: TextIO) -> Rows:
@@ -40,7 +42,8 @@ def _json_lines(file: TextIO) -> Rows:
             try:
                 row = json.loads(line)
             except json.JSONDecodeError as error:
-                raise ValueError(f"line {number}: not a line of valid JSON ({error.msg}, column {error.colno}).") from None
+                hint = " If the file is one JSON document, name it .json." if line.strip() in ("[", "{") else ""
+                raise ValueError(f"line {number}: not valid JSON ({error.msg}, column {error.colno}).{hint}") from None
             yield _object(f"line {number}", row)
 
 
@@ -63,26 +66,24 @@ def _object(place: str, row: Any) -> tuple[str, dict[str, Any]]:
     return place, row
 
 
-def _csv(file: TextIO) -> Rows:
+def _delimited(file: TextIO, usual_delimiter: str) -> Rows:
     # Only the header decides: prompts are full of commas and semicolons.
-    header = next((line for line in file if line.strip()), "")
+    first = next((line for line in file if line.strip()), "")
+    names = re.sub(r'"[^"]*"', "", first)
+    delimiter = "\t" if "\t" in names else max(usual_delimiter + ",;|", key=names.count)
     file.seek(0)
-    return _delimited(file, max(",;\t|", key=header.count))
-
-
-def _delimited(file: TextIO, delimiter: str) -> Rows:
     csv.field_size_limit(MAX_CELL_CHARACTERS)
-    reader = csv.reader(file, delimiter=delimiter, strict=True)
+    reader = csv.reader(file, delimiter=delimiter, skipinitialspace=f"{delimiter} " in names, strict=True)
     header: list[str] = []
     line = 0
     try:
         for cells in reader:
             place, line = f"line {line + 1}", reader.line_num
-            if not any(map(str.strip, cells)):
+            if not "".join(cells).strip():
                 continue
             if not header:
-                header = _header(place, cells)
-            elif len(cells) < len(header) or any(map(str.strip, cells[len(header) :])):
+                header = [] if cells[0] == "sep=" else _header(place, cells)  # Excel's note of the delimiter
+            elif len(cells) < len(header) or "".join(cells[len(header) :]).strip():
                 raise ValueError(
                     f"{place}: {len(cells)} cells, but the header has {len(header)} ({', '.join(header)}). "
                     f"The header must come first, and a cell that holds {delimiter!r} must be in double quotes."
@@ -91,7 +92,8 @@ def _delimited(file: TextIO, delimiter: str) -> Rows:
                 yield place, {name: cell for name, cell in zip(header, cells, strict=False) if name}
     except csv.Error as error:
         raise ValueError(
-            f'line {line + 1}: bad quoting ({error}). Put the whole cell in double quotes, and write each " in it as "".'
+            f"line {line + 1}: bad quoting ({error}). "
+            'Put the whole cell in double quotes, and write each " in it as "".'
         ) from None
 
 
@@ -108,7 +110,7 @@ READERS: dict[str, Callable[[TextIO], Rows]] = {
     ".jsonl": _json_lines,
     ".ndjson": _json_lines,
     ".json": _json,
-    ".csv": _csv,
+    ".csv": lambda file: _delimited(file, ","),
     ".tsv": lambda file: _delimited(file, "\t"),
     ".txt": _text,
 }
