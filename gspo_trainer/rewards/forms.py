@@ -1,11 +1,11 @@
 """The three ways a reward can be written (native, TRL's and verl's), and the arguments that each gets."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from gspo_trainer.config import RewardEntry
-from gspo_trainer.data.rows import BadRow, Row, find_column, missing_column
+from gspo_trainer.data.rows import BadRow, Row, find_column, missing_column, verl_ground_truth
 from gspo_trainer.rewards.loading import RESPONSE_FIELDS, is_async, load_reward, named_parameters, takes_any_keyword
 from gspo_trainer.types import Prompt, Response
 
@@ -25,6 +25,12 @@ class Sample(NamedTuple):
     completion: str
 
 
+def _is_trl_form(parameters: Collection[str], takes_any_keyword: bool) -> bool:
+    """TRL's length rewards name no `completions`, but like all of its rewards they take `**kwargs`."""
+    named = {*parameters} & {*RESPONSE_FIELDS, "prompts", "solution_str"}
+    return "completions" in parameters or (takes_any_keyword and bool(named) and named <= {"prompts", "completion_ids"})
+
+
 class Reward:
     def __init__(self, entry: RewardEntry) -> None:
         self.entry = entry
@@ -32,29 +38,32 @@ class Reward:
         self._parameters = named_parameters(self.function)
         self._takes_all = takes_any_keyword(self.function)
         self.is_async = is_async(self.function)
-        self.batched = "completions" in self._parameters
+        self.batched = _is_trl_form(self._parameters, self._takes_all)
         self._verl = "solution_str" in self._parameters
-        fields = (*RESPONSE_FIELDS, *(TRL_FIELDS if self.batched else VERL_FIELDS if self._verl else ()))
-        self._columns = [name for name in self._parameters if name not in fields and name not in self.args]
+        self._own_fields = (*(TRL_FIELDS if self.batched else VERL_FIELDS if self._verl else ()), *RESPONSE_FIELDS)
+        self._columns = [name for name in self._parameters if name not in (*self._own_fields, *self.args)]
         self._required = [name for name in self._columns if self._parameters[name]]
         for name in getattr(self.function, "template_columns", []):  # the judge names them in its template
             self._columns.append(name)
             self._required.append(name)
-        if self._verl and self._parameters.get("ground_truth"):
+        if self._verl and self._parameters.get("ground_truth") and "ground_truth" not in self.args:
             self._required.append("answer")
 
     def check_row(self, row: Row) -> None:
         for name in self._required:
             if find_column(name, row) is None:
-                advice = "Set data.answer_column." if name == "answer" else f"It can also ask for {', '.join(RESPONSE_FIELDS)}."
-                raise BadRow(f"the reward '{self.entry.name}' asks for '{name}', but there is {missing_column(name, row)} {advice}")
+                others = f"It can also ask for a key of its args, or for {', '.join(self._own_fields)}."
+                raise BadRow(
+                    f"the reward '{self.entry.name}' asks for '{name}', but there is {missing_column(name, row)} "
+                    f"{'Set data.answer_column.' if name == 'answer' else others}"
+                )
 
     def arguments(self, sample: Sample, moment: Moment) -> dict[str, Any]:
         """For one call of a native or verl reward."""
         row = sample.prompt.row
         offered = self._fields(sample, moment)
         if self._verl:
-            verl = {"solution_str": sample.completion, "ground_truth": row.get("answer")}
+            verl = {"solution_str": sample.completion, "ground_truth": verl_ground_truth(row, row.get("answer"))}
             verl |= {"data_source": row.get("data_source"), "extra_info": row.get("extra_info") or {}}
             # verl passes these four and no more, so `**kwargs` gets no others.
             offered = {name: value for name, value in offered.items() if name in self._parameters} | verl

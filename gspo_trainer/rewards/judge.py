@@ -3,6 +3,7 @@
 import asyncio
 import os
 import re
+from json import JSONDecodeError
 from typing import Any
 
 import openai
@@ -40,17 +41,21 @@ class Judge:
     ) -> None:
         if "{completion}" not in template:
             raise UserError("judge: the template must contain {completion}.")
+        if not base_url.startswith(("http://", "https://")):
+            raise UserError("judge: base_url must start with http:// or https://, as in http://localhost:8000/v1")
         if "@" in base_url.partition("://")[2].partition("/")[0]:
             raise UserError("judge: base_url is saved with the run, so it cannot hold a password. Use api_key_env.")
         if concurrency < 1 or max_score <= 0:
             raise UserError("judge: concurrency and max_score must be above 0.")
         self._key = os.environ.get(api_key_env, "").strip()
-        self._client = openai.AsyncOpenAI(base_url=base_url, api_key=self._key or "none", max_retries=retries, timeout=timeout)
+        self._client = openai.AsyncOpenAI(
+            base_url=base_url, api_key=self._key or "none", max_retries=retries, timeout=timeout
+        )
         self._request = {"model": model, "temperature": 0, "extra_body": request}
         self._template, self._max_score, self._key_name = template, max_score, api_key_env
         self._slots = asyncio.Semaphore(concurrency)
 
-    async def __call__(self, prompts: list[Any], completions: list[Any], **columns: Any) -> list[float | Unscored]:
+    async def __call__(self, /, prompts: list[Any], completions: list[Any], **columns: Any) -> list[float | Unscored]:
         questions = []
         for index, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
             values = {name: column[index] for name, column in columns.items() if isinstance(column, list)}
@@ -78,11 +83,16 @@ class Judge:
                 reply = await self._client.chat.completions.create(**request)
         except (openai.AuthenticationError, openai.PermissionDeniedError) as error:
             # The server's own words may quote the key.
-            raise UserError(f"judge: the endpoint refused the key in ${self._key_name} (HTTP {error.status_code}).") from None
-        except openai.APIError as error:
+            problem = "refused the key in" if self._key else "needs a key in"
+            raise UserError(f"judge: the endpoint {problem} ${self._key_name} (HTTP {error.status_code}).") from None
+        except (openai.APIError, JSONDecodeError) as error:
             reason = str(error).replace(self._key, "[key]") if self._key else str(error)
             return Unscored(f"the request to {self._client.base_url} failed: {reason:.200}")
-        score = read_verdict((reply.choices[0].message.content or "") if reply.choices else "")
+        if not getattr(reply, "choices", None):
+            return Unscored(f"the reply of {self._client.base_url} is not a chat completion")
+        if reply.choices[0].finish_reason == "length":  # a number in half a verdict is not its score
+            return Unscored("the verdict was cut off: raise max_tokens in the judge's args.request")
+        score = read_verdict(reply.choices[0].message.content or "")
         if score is None or not 0 <= score <= self._max_score:
             return Unscored(f"the verdict holds no score from 0 to {self._max_score:g}")
         return score / self._max_score

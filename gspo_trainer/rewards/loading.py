@@ -38,22 +38,24 @@ def load_reward(entry: RewardEntry) -> tuple[Callable[..., Any], dict[str, Any]]
     """The callable, and the `args` to pass on each call. A class or factory is called with `args` once instead."""
     location, _, attribute = BUILTINS.get(entry.fn, entry.fn).rpartition(":")
     if not location:
-        hint = f" Name the function, as in {entry.fn}:score." if entry.fn.endswith(".py") else suggestion(entry.fn, BUILTINS)
+        is_file = entry.fn.endswith(".py")
+        hint = f" Name the function, as in {entry.fn}:score." if is_file else suggestion(entry.fn, BUILTINS)
         raise UserError(
-            f"Unknown reward '{entry.fn}'.{hint} Give file.py:function, module:function or one of {', '.join(BUILTINS)}."
+            f"Unknown reward '{entry.fn}'.{hint} Give file.py:name, module:name or one of {', '.join(BUILTINS)}."
         )
     try:
         module = _import(location)
         target = getattr(module, attribute, None)
         if not callable(target):
             functions = [name for name, value in vars(module).items() if callable(value)]
-            raise UserError(f"Reward '{entry.fn}': {location} has no function '{attribute}'.{suggestion(attribute, functions)}")
+            hint = suggestion(attribute, functions)
+            raise UserError(f"Reward '{entry.fn}': {location} has no function '{attribute}'.{hint}")
         _check_args(entry, target)
         if _may_be_factory(target, entry.args) and callable(made := target(**entry.args)):
             return made, {}
     except UserError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise UserError(f"Reward '{entry.fn}' failed to load:\n{users_traceback(error)}") from None
     return target, entry.args
 
@@ -105,7 +107,7 @@ def _import(location: str) -> ModuleType:
         if os.getcwd() not in sys.path:  # an installed script does not have it
             sys.path.append(os.getcwd())
         return importlib.import_module(location)
-    path = Path(location).resolve()
+    path = Path(location).expanduser().resolve()
     if not path.is_file():
         raise UserError(f"There is no reward file {location}")
     # A name of its own, so that a file called math.py or rewards.py hides no other module.
@@ -115,5 +117,9 @@ def _import(location: str) -> ModuleType:
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec and spec.loader
         sys.modules[name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(sys.modules[name])
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]  # or the next job of a sweep would find it half run
+            raise
     return sys.modules[name]

@@ -1,5 +1,6 @@
 """The built-in `reward_model`: any Hugging Face sequence classifier."""
 
+import os
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ class RewardModel:
         output: str | None = None,
         include_prompt: bool = True,
         chat: bool = True,
+        pair: bool = False,
         max_length: int | None = None,
         batch_size: int = 16,
         device: str | None = None,
@@ -29,10 +31,12 @@ class RewardModel:
     ) -> None:
         if output not in (None, "probability", "logit"):
             raise UserError(f"reward_model: output must be probability or logit, not '{output}'.")
-        self._device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        if batch_size < 1 or (pair and not include_prompt):
+            raise UserError("reward_model: batch_size must be at least 1, and pair needs include_prompt.")
+        self._device = _device(device)
         options = {"revision": revision, "trust_remote_code": trust_remote_code}
         try:
-            self._tokenizer = AutoTokenizer.from_pretrained(model, truncation_side="left", padding_side="right", **options)
+            self._tokenizer = AutoTokenizer.from_pretrained(model, **options)
             dtype = torch.float32 if self._device.type == "cpu" else "auto"
             classifier, report = AutoModelForSequenceClassification.from_pretrained(
                 model, dtype=dtype, use_safetensors=True, output_loading_info=True, **options
@@ -41,12 +45,14 @@ class RewardModel:
             raise UserError(f"reward_model: cannot load {model}: {str(error).splitlines()[0]}") from None
         if report["missing_keys"]:
             raise UserError(f"reward_model: {model} is not a trained sequence classifier; its head would be random.")
+        self._tokenizer.truncation_side, self._tokenizer.padding_side = "left", "right"
         self._model = classifier.to(self._device).eval()
         config = classifier.config
         self._label = _label_index(config, label)
         self._output = output or ("logit" if config.num_labels == 1 else "probability")
         self._include_prompt = include_prompt
-        self._chat = chat and bool(self._tokenizer.chat_template)
+        self._pair = pair
+        self._chat = chat and not pair and bool(self._tokenizer.chat_template)
         limits = [max_length, self._tokenizer.model_max_length, getattr(config, "max_position_embeddings", None)]
         self._max_length = min(1 << 30, *filter(None, limits))
         # A decoder finds its last token by the config's pad id, so it can be batched only if the two agree.
@@ -56,7 +62,8 @@ class RewardModel:
     @torch.no_grad()
     def __call__(self, prompts: list[Any], completions: list[Any]) -> list[float]:
         texts = [self._text(prompt, completion) for prompt, completion in zip(prompts, completions, strict=True)]
-        order = sorted(range(len(texts)), key=lambda index: len(texts[index]))  # like lengths need little padding
+        # Like lengths need little padding.
+        order = sorted(range(len(texts)), key=lambda index: len("".join(texts[index])))
         scores = torch.empty(len(texts))
         for start in range(0, len(order), self._batch_size):
             batch = order[start : start + self._batch_size]
@@ -71,9 +78,13 @@ class RewardModel:
             scores[batch] = self._read(self._model(**inputs.to(self._device)).logits.float()).cpu()
         return scores.tolist()
 
-    def _text(self, prompt: Any, completion: Any) -> str:
+    def _text(self, prompt: Any, completion: Any) -> str | tuple[str, str]:
         response = completion if isinstance(completion, str) else completion[0]["content"]
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        if messages[-1]["role"] == "assistant":  # the response continues that message
+            messages, response = messages[:-1], messages[-1]["content"] + response
+        if self._pair:
+            return "\n\n".join(message["content"] for message in messages), response
         messages = [*(messages if self._include_prompt else []), {"role": "assistant", "content": response}]
         if self._chat:
             return self._tokenizer.apply_chat_template(messages, tokenize=False)
@@ -86,6 +97,20 @@ class RewardModel:
             independent = logits.shape[1] == 1 or self._model.config.problem_type == "multi_label_classification"
             logits = logits.sigmoid() if independent else logits.softmax(-1)
         return logits[:, self._label]
+
+
+def _device(name: str | None) -> torch.device:
+    gpus = torch.cuda.device_count()
+    try:
+        device = torch.device(name or ("cuda" if gpus else "cpu"))
+    except RuntimeError:
+        raise UserError(f"reward_model: device must be such as cpu, cuda or cuda:1, not '{name}'.") from None
+    if device.type != "cuda":
+        return device
+    if (device.index or 0) >= gpus:
+        raise UserError(f"reward_model: there is no device '{name}'; {gpus} GPUs are visible.")
+    # A bare "cuda" means the current GPU, which changes when the rank takes its own.
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % gpus if device.index is None else device.index)
 
 
 def _label_index(config: Any, label: str | int | None) -> int:

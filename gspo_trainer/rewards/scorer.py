@@ -11,9 +11,10 @@ from typing import Any
 from gspo_trainer.config import RewardEntry, ScoringConfig
 from gspo_trainer.data.rows import Row
 from gspo_trainer.errors import UserError
+from gspo_trainer.rewards.calls import Raised, run_calls
 from gspo_trainer.rewards.forms import Moment, Reward, Sample
 from gspo_trainer.rewards.loading import Unscored, users_traceback
-from gspo_trainer.rewards.workers import Raised, WorkerPool, run_calls
+from gspo_trainer.rewards.workers import WorkerPool
 from gspo_trainer.types import Group, Score, ScoredGroup
 
 TRUNCATED = "truncated, with scoring.skip_truncated on"
@@ -33,7 +34,7 @@ class Scorer:
         cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         size = min(max(cores, 1), MAX_DEFAULT_WORKERS) if self.config.workers is None else self.config.workers
         if entries and size:
-            self._pool = WorkerPool(entries, size, self.config.concurrency, self.config.timeout)
+            self._pool = WorkerPool(entries, size, self.config)
 
     def close(self) -> None:
         if self._pool:
@@ -46,7 +47,8 @@ class Scorer:
 
     def unusable_answers(self, placed_rows: Iterable[tuple[str, Row]]) -> list[str]:
         """A line for each row whose gold answer a built-in reward cannot read."""
-        tests = [(r.entry.name, test) for r in self.rewards if (test := getattr(r.function, "can_use_answer", None))]
+        readers = [reward for reward in self.rewards if "answer" not in reward.args]
+        tests = [(r.entry.name, test) for r in readers if (test := getattr(r.function, "can_use_answer", None))]
         return [
             f"{place}: '{name}' cannot read the answer {row['answer']!r:.60}"
             for place, row in (placed_rows if tests else [])
@@ -80,17 +82,22 @@ class Scorer:
 
     def _run(self, reward: Reward, samples: dict[int, Sample], moment: Moment) -> dict[int, Any]:
         if reward.batched:
-            return dict(zip(samples, self._run_batch(reward, list(samples.values()), moment), strict=True)) if samples else {}
+            return (
+                dict(zip(samples, self._run_batch(reward, list(samples.values()), moment), strict=True))
+                if samples
+                else {}
+            )
         calls = {number: reward.arguments(sample, moment) for number, sample in samples.items()}
         results: dict[int, Any] = {}
         if self._pool:
             results = self._pool.run(reward.entry.name, calls, reward.is_async)
         else:
-            limits = self.config.concurrency, self.config.timeout
-            self._loop.run_until_complete(run_calls(reward.function, calls, *limits, results.__setitem__))
+            run_calls(reward.function, calls, self.config, self._loop, results.__setitem__)
         for number, result in results.items():
             if isinstance(result, Raised):
-                raise UserError(f"The reward '{reward.entry.name}' raised:\n{result.traceback}\n{_shown(samples[number])}")
+                raise UserError(
+                    f"The reward '{reward.entry.name}' raised:\n{result.traceback}\n{_shown(samples[number])}"
+                )
         return results
 
     def _run_batch(self, reward: Reward, samples: list[Sample], moment: Moment) -> list[Any]:
@@ -113,29 +120,33 @@ class Scorer:
         count = len(values) if isinstance(values, list | tuple) else None
         if count != len(samples) or any(isinstance(value, str) for value in values):
             got = f"{values!r:.60}" if count is None else f"{count} values ({values!r:.60})"
-            raise UserError(f"The reward '{name}' returned {got} for {len(samples)} responses; it must return a number for each.")
+            raise UserError(
+                f"The reward '{name}' returned {got} for {len(samples)} responses; it must return a number for each."
+            )
         return [logged | {"score": value} if logged and not isinstance(value, Mapping) else value for value in values]
 
     def _combine(self, results: Sequence[Any], sample: Sample) -> Score:
         parts: dict[str, float | None] = {}
-        extras, terms, failures = {}, [], []
+        extras: dict[str, float] = {}
+        terms, failures = [], []
         for reward, result in zip(self.rewards, results, strict=True):
             name = reward.entry.name
             if isinstance(result, Mapping) and "score" in result:  # verl's way of reporting more figures
-                numbers = {key: value for key, value in result.items() if key != "score" and hasattr(value, "__float__")}
-                extras |= {f"{name}/{key}": float(value) for key, value in numbers.items() if math.isfinite(value)}
+                figures = {f"{name}/{key}": _as_float(value) for key, value in result.items() if key != "score"}
+                extras |= {key: value for key, value in figures.items() if value is not None and math.isfinite(value)}
                 result = result["score"]
             parts[name] = value = None if isinstance(result, Unscored) else _number(name, result, sample)
+            if not reward.entry.weight:
+                continue  # only watched
             if value is not None:
                 terms.append(reward.entry.weight * value)
-            elif not reward.entry.weight:
-                continue  # only watched
             elif isinstance(result, Unscored):
                 failures.append(f"'{name}': {result.reason}")
             elif not reward.batched:  # to TRL, None means that a reward is not meant for this row
                 failures.append(f"'{name}' returned None or NaN")
-        if failures or not terms:
-            reason = failures[0] if failures else f"{', '.join(map(repr, parts))} returned None or NaN"
+        weighted = [repr(reward.entry.name) for reward in self.rewards if reward.entry.weight]
+        if failures or (weighted and not terms):
+            reason = failures[0] if failures else f"{', '.join(weighted)} returned None or NaN"
             return Score(None, parts, reason, extras)
         return Score(math.fsum(terms), parts, None, extras)
 
@@ -143,11 +154,19 @@ class Scorer:
 def _number(name: str, result: Any, sample: Sample) -> float | None:
     if result is None:
         return None
-    if hasattr(result, "__float__") and math.prod(getattr(result, "shape", ())) == 1 and not isinstance(result, str):
-        value = float(result.item() if hasattr(result, "item") else result)
-        if not math.isinf(value):
-            return None if math.isnan(value) else value
-    raise UserError(f"The reward '{name}' returned {result!r:.60}; it must return a finite number or None.\n{_shown(sample)}")
+    value = _as_float(result)
+    if value is not None and not math.isinf(value):
+        return None if math.isnan(value) else value
+    raise UserError(
+        f"The reward '{name}' returned {result!r:.60}; it must return a finite number or None.\n{_shown(sample)}"
+    )
+
+
+def _as_float(result: Any) -> float | None:
+    """A number of any library, or an array of one, as a float."""
+    if isinstance(result, str) or not hasattr(result, "__float__") or math.prod(getattr(result, "shape", ())) != 1:
+        return None
+    return float(result.item() if hasattr(result, "item") else result)
 
 
 def _shown(sample: Sample) -> str:

@@ -1,6 +1,7 @@
 """Built-in rewards that only look at the text."""
 
 import re
+import unicodedata
 from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
@@ -15,8 +16,13 @@ def after_thinking(text: str) -> str:
     return text.rpartition("</think>")[2]
 
 
+def without_exponent(text: str) -> str:
+    """A number as Python and spreadsheets abbreviate it (1e-05, 1.2E+03), written out. Other text is unchanged."""
+    return f"{Decimal(text):f}" if re.fullmatch(r"-?\d(?:\.\d+)?[eE][+-]\d\d", text) else text
+
+
 def _last_number(text: Any) -> Decimal | None:
-    numbers = NUMBER.findall(str(text).replace("\N{MINUS SIGN}", "-"))
+    numbers = NUMBER.findall(without_exponent(str(text).strip()).replace("\N{MINUS SIGN}", "-"))
     return Decimal(numbers[-1].replace(",", "")) if numbers else None
 
 
@@ -30,14 +36,17 @@ def exact_match(completion: str, answer: Any, ignore_case: bool = False) -> floa
     """1 if the response, after any thinking and without surrounding space, is the answer or one of a list of them."""
 
     def normal(text: Any) -> str:
-        return str(text).strip().casefold() if ignore_case else str(text).strip()
+        composed = unicodedata.normalize("NFC", str(text).strip())  # an accent can be saved in two ways
+        return composed.casefold() if ignore_case else composed
 
     accepted = _accepted(answer)
     return float(normal(after_thinking(completion)) in map(normal, accepted)) if accepted else None
 
 
 def _accepted(answer: Any) -> list[Any]:
-    return [item for item in (answer if isinstance(answer, list) else [answer]) if item is not None and str(item).strip()]
+    return [
+        item for item in (answer if isinstance(answer, list) else [answer]) if item is not None and str(item).strip()
+    ]
 
 
 vars(last_number)["can_use_answer"] = lambda answer: _last_number(answer) is not None

@@ -1,102 +1,56 @@
-"""Per-response rewards in worker processes: a process is the only thing that a deadline can really end.
+"""Per-response rewards in worker processes: a process is the only thing that a deadline can really end."""
 
-Each worker leads its own process group, so that killing it also ends whatever the reward started.
-"""
-
-import asyncio
-import inspect
-import multiprocessing
-import os
-import signal
-import threading
+import subprocess
+import sys
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from multiprocessing.connection import Connection, wait
-from typing import Any, NamedTuple
+from multiprocessing.connection import Pipe, wait
+from typing import Any
 
-from gspo_trainer.config import RewardEntry
+from gspo_trainer.config import RewardEntry, ScoringConfig
 from gspo_trainer.errors import UserError
-from gspo_trainer.rewards.loading import Unscored, load_reward, users_traceback
+from gspo_trainer.rewards.calls import Calls, Raised, overdue
+from gspo_trainer.rewards.loading import Unscored
 
-Calls = dict[int, dict[str, Any]]  # keyword arguments, by the number of the response
 ASYNC_GRACE_SECONDS = 1.0  # lets a worker's own cancellation come first, which spares the other calls
-
-
-class Raised(NamedTuple):
-    """In place of a score: the reward raised this."""
-
-    traceback: str
-
-
-def overdue(timeout: float) -> Unscored:
-    return Unscored(f"no result within scoring.timeout={timeout:g} seconds")
-
-
-async def run_calls(
-    function: Callable[..., Any], calls: Calls, concurrency: int, timeout: float, report: Callable[[int, Any], None]
-) -> None:
-    slots = asyncio.Semaphore(concurrency)
-
-    async def run(number: int) -> None:
-        deadline = None
-        async with slots:
-            try:
-                result = function(**calls[number])
-                if inspect.isawaitable(result):
-                    async with asyncio.timeout(timeout) as deadline:
-                        result = await result
-                report(number, result)
-            except (Exception, SystemExit) as error:
-                report(number, overdue(timeout) if deadline and deadline.expired() else Raised(users_traceback(error)))
-
-    await asyncio.gather(*map(run, calls))
-
-
-def _serve(connection: Connection, entries: Sequence[RewardEntry], concurrency: int, timeout: float) -> None:
-    os.setsid()
-    signal.signal(signal.SIGTERM, lambda *_: None)  # a scheduler signals every process; the trainer decides
-    threading.Thread(target=_die_with_parent, daemon=True).start()
-    functions = {entry.name: load_reward(entry)[0] for entry in entries}
-    connection.send(None)
-    with asyncio.Runner() as runner, suppress(EOFError):
-        while True:
-            name, calls = connection.recv()
-            runner.run(run_calls(functions[name], calls, concurrency, timeout, lambda *sent: connection.send(sent)))
-
-
-def _die_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent
-    parent.join()
-    os.killpg(0, signal.SIGKILL)
+# A new interpreter: a fork inherits CUDA and OpenMP in a broken state, and `multiprocessing` imports the
+# trainer's main module again.
+LAUNCH = (
+    "import sys; socket, *sys.path[:] = sys.argv[1:]; del sys.argv[1:]; "
+    "from gspo_trainer.rewards.worker_process import main; main(int(socket))"
+)
 
 
 class _Worker:
-    def __init__(self, *settings: Any) -> None:
-        context = multiprocessing.get_context("spawn")  # a fork would inherit CUDA and OpenMP in a broken state
-        self.connection, far_end = context.Pipe()
-        self._process = context.Process(target=_serve, args=(far_end, *settings))
-        self._process.start()
-        far_end.close()
+    def __init__(self, entries: Sequence[RewardEntry], config: ScoringConfig) -> None:
+        self.connection, far_end = Pipe()
+        with far_end:
+            command = [sys.executable, "-u", "-c", LAUNCH, str(far_end.fileno()), *sys.path]
+            # In a session of its own, so that Ctrl-C reaches only the trainer.
+            self._guard = subprocess.Popen(
+                command, stdin=subprocess.PIPE, pass_fds=[far_end.fileno()], start_new_session=True
+            )
+        self.send((entries, config))
         self.loaded = False
         self.calls: Calls = {}
         self.alone = True  # it was given a single call
         self.deadline = 0.0
 
+    def send(self, message: Any) -> None:
+        with suppress(ConnectionError):  # the next read finds that it died
+            self.connection.send(message)
+
     def kill(self) -> None:
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid or 0, signal.SIGKILL)
-        self._process.kill()
-        self._process.join()
+        self._guard.communicate(b"\n")
         self.connection.close()
 
 
 class WorkerPool:
-    def __init__(self, entries: Sequence[RewardEntry], size: int, concurrency: int, timeout: float) -> None:
-        self._settings = (entries, concurrency, timeout)
-        self._timeout = timeout
+    def __init__(self, entries: Sequence[RewardEntry], size: int, config: ScoringConfig) -> None:
+        self._settings = (entries, config)
+        self._timeout = config.timeout
         self._workers = [_Worker(*self._settings) for _ in range(size)]
 
     def run(self, name: str, calls: Calls, is_async: bool) -> dict[int, Any]:
@@ -112,7 +66,7 @@ class WorkerPool:
                 if jobs and worker.loaded and not worker.calls:
                     worker.calls = jobs.popleft()
                     worker.alone, worker.deadline = len(worker.calls) == 1, time.monotonic() + allowance
-                    worker.connection.send((name, worker.calls))
+                    worker.send((name, worker.calls))
             deadlines = [worker.deadline for worker in self._workers if worker.calls]
             patience = max(0, min(deadlines) - time.monotonic()) if deadlines else None
             readable = wait([worker.connection for worker in self._workers], patience)
@@ -138,7 +92,9 @@ class WorkerPool:
         worker.kill()
         self._workers.remove(worker)
         if not worker.loaded:
-            raise UserError("A reward could not be loaded in a worker process. scoring.workers=0 runs it in the trainer.")
+            raise UserError(
+                "A reward could not be loaded in a worker process. scoring.workers=0 runs it in the trainer."
+            )
         self._workers.append(_Worker(*self._settings))
         if worker.alone:
             results.update(dict.fromkeys(worker.calls, outcome))
