@@ -1,12 +1,15 @@
 """Puts a model together, in the one order that works: load, adapt, snapshot, place, probe."""
 
+import gc
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from gspo_trainer.config import LoraConfig, ModelConfig
 from gspo_trainer.distributed import Ranks
-from gspo_trainer.policy.loading import DTYPES, checkpoint_activations, choose_precision, fingerprint, load_model, place
+from gspo_trainer.policy.loading import checkpoint_activations, fingerprint, load_model, place
 from gspo_trainer.policy.lora import add_adapter, quantization_options
 from gspo_trainer.policy.policy import Policy
+from gspo_trainer.policy.precision import DTYPES, fits_fp16
 from gspo_trainer.policy.source import ModelSource
 from gspo_trainer.probe import probe
 from gspo_trainer.rollout.snapshot import Snapshot
@@ -21,9 +24,14 @@ class Assembly(NamedTuple):
 
 
 def assemble(
-    source: ModelSource, settings: ModelConfig, lora: LoraConfig, seed: int, ranks: Ranks, trainable: bool = True
+    source: ModelSource,
+    settings: ModelConfig,
+    lora: LoraConfig,
+    seed: int,
+    ranks: Ranks,
+    precision: str,
+    trainable: bool = True,
 ) -> Assembly:
-    precision = choose_precision(settings.precision, ranks.device)
     options: dict[str, Any] = quantization_options(DTYPES[precision], ranks.device) if lora.quantize else {}
     model = load_model(source, **options)
     start = fingerprint(model)
@@ -41,3 +49,16 @@ def assemble(
     shortcuts, failure = probe(snapshot)
     snapshot.use(shortcuts)
     return Assembly(policy, snapshot, precision, start, failure)
+
+
+def first_that_fits(
+    precisions: Sequence[str], assemble_in: Callable[[str], Assembly], prompt_ids: Sequence[int], ranks: Ranks
+) -> Assembly:
+    """A model that overflows is loaded afresh, because its frozen weights are already rounded to fp16."""
+    for precision in precisions[:-1]:
+        assembly = assemble_in(precision)
+        if all(ranks.gather(fits_fp16(assembly.policy, prompt_ids))):
+            return assembly
+        del assembly
+        gc.collect()
+    return assemble_in(precisions[-1])

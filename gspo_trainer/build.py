@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 
-from gspo_trainer.assembly import Assembly, assemble
+from gspo_trainer.assembly import Assembly, assemble, first_that_fits
 from gspo_trainer.batching import Batcher
 from gspo_trainer.checkpoint import Checkpoints
 from gspo_trainer.collect import Collector, Responder
@@ -20,12 +20,14 @@ from gspo_trainer.learner import Learner
 from gspo_trainer.optimizer import Optimizer
 from gspo_trainer.policy.cpu import keep_freed_memory
 from gspo_trainer.policy.lora import check_adapter
+from gspo_trainer.policy.precision import precisions_to_try
 from gspo_trainer.policy.reference import Reference
 from gspo_trainer.policy.source import ModelSource
 from gspo_trainer.rewards.scorer import Scorer
 from gspo_trainer.rollout.native import NativeEngine
 from gspo_trainer.rollout.shared import Budget, default_cache_bytes
 from gspo_trainer.run_folder import RunFolder
+from gspo_trainer.tracking.advice import Adviser
 from gspo_trainer.tracking.console import Display
 from gspo_trainer.tracking.jsonl import JsonlLogs
 from gspo_trainer.tracking.summary import setup_lines
@@ -81,7 +83,11 @@ def _report_unusable_answers(scorer: Scorer, prompts: Prompts, warn: Callable[[s
 def load_policy(config: Config, task: Task, ranks: Ranks, display: Display, trainable: bool = True) -> Assembly:
     display.start_phase("loading the model", 0)
     keep_freed_memory(ranks.device)
-    assembly = assemble(task.source, config.model, config.lora, config.seed, ranks, trainable)
+    precisions = precisions_to_try(config.model.precision, ranks.device)
+    assemble_in = partial(assemble, task.source, config.model, config.lora, config.seed, ranks, trainable=trainable)
+    assembly = first_that_fits(precisions, assemble_in, task.training[0].ids, ranks)
+    if assembly.precision != precisions[0]:
+        display.say(f"This model overflows fp16, so model.precision=auto takes {assembly.precision}.")
     for line in setup_lines(config, assembly, ranks, len(task.training), len(task.held_out)):
         display.say(line)
     return assembly
@@ -138,12 +144,18 @@ def build_learner(config: Config, assembly: Assembly, ranks: Ranks) -> Learner:
 
 def build_checkpoints(config: Config, task: Task, assembly: Assembly, learner: Learner) -> Checkpoints:
     fingerprints = {"model.name": assembly.fingerprint, "data.path": task.training.fingerprint()}
-    folder = RunFolder(Path(str(config.output_dir)))
+    folder = RunFolder(str(config.output_dir))
     return Checkpoints(config.checkpoint, folder, learner.optimizer, learner.ranks, fingerprints)
 
 
-def build_trackers(config: Config, folder: RunFolder, display: Display, cleanup: ExitStack) -> list[Tracker]:
-    trackers: list[Tracker] = [JsonlLogs(folder, config.log.sample_groups), display]
+def build_trackers(
+    config: Config, folder: RunFolder, precision: str, display: Display, cleanup: ExitStack
+) -> list[Tracker]:
+    trackers: list[Tracker] = [
+        JsonlLogs(folder, config.log.sample_groups),
+        display,
+        Adviser(config, precision, display.warn),
+    ]
     if config.wandb.project and config.wandb.mode != "disabled":
         from gspo_trainer.tracking.wandb_run import WandbRun  # slow to import, and it starts a service
 

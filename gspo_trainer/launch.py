@@ -14,6 +14,7 @@ from typing import Any
 from gspo_trainer.config import Config
 from gspo_trainer.errors import RankLost, RunError, UserError
 from gspo_trainer.interrupts import Interrupted, StopRequest, handling_signals, stop_at_once
+from gspo_trainer.validation import check_combinations
 
 Job = Callable[[Config], None]
 
@@ -50,6 +51,7 @@ def adopt_launcher_settings(config: Config) -> None:
             )
         config.distributed.strategy = "fsdp"
         config.model.activation_checkpointing |= asked.get("FSDP_ACTIVATION_CHECKPOINTING") == "true"
+        check_combinations(config)
     if "WORLD_SIZE" in asked and config.distributed.processes not in ("auto", int(asked["WORLD_SIZE"])):
         raise UserError(
             f"distributed.processes={config.distributed.processes}, but the launcher started {asked['WORLD_SIZE']}. "

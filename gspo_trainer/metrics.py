@@ -79,7 +79,9 @@ class UpdateTally:
     def add_sampler_gap(self, batch: MicroBatch) -> None:
         if batch.old_logprobs is not None and not batch.filler:
             gaps = batch.old_logprobs - sampler_logprobs(batch.responses, batch.old_logprobs.device)
-            self.add(gap=gaps.abs().sum(), gap_tokens=sum(len(response.ids) for response in batch.responses))
+            lengths = gaps.new_tensor([len(response.ids) for response in batch.responses])
+            self.add(gap=gaps.abs().sum(), gap_tokens=lengths.sum())
+            self.add(sequence_gap_squared=(gaps.sum(1) / lengths).square().sum(), gap_responses=len(lengths))
             self._raise_to(gap=gaps.abs().max().item())
 
     def add_churn(self, routings: Sequence[Routing], old_choices: Sequence[Tensor]) -> None:
@@ -101,11 +103,14 @@ class UpdateTally:
     def _per(self, amount: str, count: str) -> float | None:
         return self.sums[amount] / self.sums[count] if self.sums[count] else None
 
+    def _root_mean(self, squares: str, count: str) -> float | None:
+        mean_square = self._per(squares, count)
+        return None if mean_square is None else math.sqrt(mean_square)
+
     def metrics(
         self, groups: Sequence[Group], config: GspoConfig, norms: Sequence[float | None], has_experts: bool
     ) -> Metrics:
         lengths = [len(response.ids) for group in groups for response in group.responses] * config.epochs
-        mean_square = self._per("log_ratio_squared", "responses")
         metrics: Metrics = {
             "loss": self.sums["loss"] / len(lengths),
             "clip/low": self.sums["clipped_low"] / len(lengths),
@@ -114,9 +119,10 @@ class UpdateTally:
             "ratio/mean": self._per("ratio", "responses"),
             "ratio/min": -self.maxima["negated_ratio"] if "ratio" in self.maxima else None,
             "ratio/max": self.maxima.get("ratio"),
-            "ratio/log_rms": None if mean_square is None else math.sqrt(mean_square),
+            "ratio/log_rms": self._root_mean("log_ratio_squared", "responses"),
             "sampler/gap": self._per("gap", "gap_tokens"),
             "sampler/gap_max": self.maxima.get("gap"),
+            "sampler/sequence_gap": self._root_mean("sequence_gap_squared", "gap_responses"),
             "optim/grad_norm": mean(norms),
             "optim/skipped": norms.count(None),
             "tokens/trained": int(self.sums["tokens"]),

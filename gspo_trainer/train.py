@@ -7,14 +7,13 @@ import torch
 
 from gspo_trainer.checkpoint import Checkpoints
 from gspo_trainer.collect import Collector, StartPhase
-from gspo_trainer.distributed import Ranks
 from gspo_trainer.evaluate import Evaluator
 from gspo_trainer.gspo import group_advantages
 from gspo_trainer.interrupts import Interrupted
 from gspo_trainer.learner import Learner
 from gspo_trainer.metrics import Stopwatch, peak_memory_gb
 from gspo_trainer.tracking.samples import held_out_rows, training_rows
-from gspo_trainer.types import Progress, ScoredGroup, Tracker
+from gspo_trainer.types import Metrics, Progress, ScoredGroup, Tracker
 
 
 @dataclass
@@ -25,7 +24,6 @@ class Run:
     evaluator: Evaluator
     checkpoints: Checkpoints
     trackers: Sequence[Tracker]  # empty except on rank 0
-    ranks: Ranks
     start_phase: StartPhase
 
 
@@ -33,24 +31,29 @@ def train(run: Run, progress: Progress) -> None:
     try:
         conclude_step(run, progress)  # step 0, or one whose evaluation was interrupted
         for step in range(progress.step + 1, run.steps + 1):
-            clock = Stopwatch(run.ranks.device)
-            groups, metrics, tokens = run.collector.collect(step, clock)  # snapshot, sample, score
-            advantages = [advantages_of(group) for group in groups]
-            with clock.phase("update"):
-                updates = run.learner.config.minibatches * run.learner.config.epochs
-                metrics |= run.learner.update(step, groups, advantages, run.start_phase("updating", updates))
-            metrics |= clock.metrics(tokens) | {
-                "memory/peak_gb": max(run.ranks.gather(peak_memory_gb(run.ranks.device)))
-            }
-            rows = training_rows(groups, advantages, run.learner.config.minibatches)
+            groups, advantages, metrics = take_step(step, run.collector, run.learner, run.start_phase)
             for tracker in run.trackers:
-                tracker.log_samples(step, rows)
+                tracker.log_samples(step, training_rows(groups, advantages, run.learner.config.minibatches))
             progress.step, progress.unlogged = step, metrics
             conclude_step(run, progress)
     except Interrupted:  # raised only while sampling, when the weights are those of a whole step
         run.checkpoints.save(progress)
         raise
     run.checkpoints.save(progress)
+
+
+def take_step(
+    step: int, collector: Collector, learner: Learner, start_phase: StartPhase
+) -> tuple[list[ScoredGroup], list[list[float]], Metrics]:
+    ranks = learner.ranks
+    clock = Stopwatch(ranks.device)
+    groups, metrics, tokens = collector.collect(step, clock)  # snapshot, sample, score
+    advantages = [advantages_of(group) for group in groups]
+    with clock.phase("update"):
+        on_update = start_phase("updating", learner.config.minibatches * learner.config.epochs)
+        metrics |= learner.update(step, groups, advantages, on_update)
+    metrics |= clock.metrics(tokens) | {"memory/peak_gb": max(ranks.gather(peak_memory_gb(ranks.device)))}
+    return groups, advantages, metrics
 
 
 def advantages_of(group: ScoredGroup) -> list[float]:

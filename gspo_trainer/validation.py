@@ -36,7 +36,7 @@ def parse_config(values: Mapping[str, Any]) -> Config:
         if not operator.attrgetter(name)(config):
             raise UserError(f"{name} is required, as in {name}={example}")
     reward_entries(config.rewards)
-    _check_combinations(config)
+    check_combinations(config)
     return config
 
 
@@ -137,7 +137,7 @@ def _check_value(name: str, value: Any, rules: Mapping[str, Any]) -> None:
             raise UserError(f"{name} must be {rule.replace('_', ' ')} {rules[rule]}, not {value}.")
 
 
-def _check_combinations(config: Config) -> None:
+def check_combinations(config: Config) -> None:
     processes, lora = config.distributed.processes, config.lora
     if processes != "auto" and (type(processes) is not int or processes < 1):
         raise UserError(f"distributed.processes must be auto or a whole number from 1, not '{processes}'.")
@@ -150,6 +150,8 @@ def _check_combinations(config: Config) -> None:
         raise UserError("eval.samples above 1 needs eval.temperature above 0: greedy responses are all the same.")
     if lora.quantize and not (lora.rank or config.model.adapter):
         raise UserError("lora.quantize freezes the base, so it needs lora.rank above 0 or model.adapter.")
+    if lora.quantize and config.distributed.strategy == "fsdp":
+        raise UserError("lora.quantize works on one device and with DDP: 4-bit weights cannot be sharded.")
     for name in config.checkpoint.allow_changes:
         check_key(name)
 

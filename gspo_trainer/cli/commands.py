@@ -1,4 +1,4 @@
-"""`gspo-train`, `gspo-eval` and `gspo-export`."""
+"""`gspo-train`, `gspo-eval`, `gspo-check` and `gspo-export`."""
 
 import argparse
 import os
@@ -43,6 +43,13 @@ def eval_command(argv: Sequence[str] | None = None) -> None:
         options, jobs = _parse(parser, argv, folder_is_model=True)
         for config in jobs:
             launch(partial(_call, "gspo_trainer.jobs.evaluation:run_evaluation", as_json=options.json), config)
+
+
+def check_command(argv: Sequence[str] | None = None) -> None:
+    parser = _parser("gspo-check", "Try a config on this hardware without training, and say what to change.")
+    with _reporting_failures():
+        for config in _parse(parser, argv)[1]:
+            launch(partial(_call, "gspo_trainer.jobs.checking:run_check"), config)
 
 
 def export_command(argv: Sequence[str] | None = None) -> None:

@@ -19,7 +19,7 @@ from omegaconf.errors import OmegaConfBaseException
 from gspo_trainer.cli.files import CONFIGS, Layer, anchor_paths
 from gspo_trainer.config import Config
 from gspo_trainer.errors import UserError
-from gspo_trainer.validation import KEYS, OPEN_KEYS, check_key, explain, parse_config
+from gspo_trainer.validation import KEYS, OPEN_KEYS, SECTIONS, check_key, check_keys, explain, parse_config
 
 PRIMARY = "_gspo_job"
 
@@ -68,6 +68,8 @@ def _override(text: str, sweep: bool) -> str:
     if key.startswith("hydra") or target.startswith("~"):
         return text
     check_key(key)
+    if key in SECTIONS and not value.startswith("{"):
+        check_keys({key: value})
     target = f"++{key}" if key.startswith(OPEN_KEYS) else key
     is_text = key in KEYS and KEYS[key].type in (str, str | None) and value != "null"
     try:

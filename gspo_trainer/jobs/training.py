@@ -65,14 +65,14 @@ def _train(
     trackers = []
     if ranks.is_main:
         folder.start(config, log_sizes)
-        trackers = build.build_trackers(config, folder, display, cleanup)
+        trackers = build.build_trackers(config, folder, assembly.precision, display, cleanup)
     stop = StopRequest()
     responder = build.build_responder(config, task, assembly, ranks, display, stop)
     collector, evaluator = (
         build.build_collector(config, task, responder),
         build.build_evaluator(config, task, responder),
     )
-    run = Run(config.steps, collector, learner, evaluator, checkpoints, trackers, ranks, display.start_phase)
+    run = Run(config.steps, collector, learner, evaluator, checkpoints, trackers, display.start_phase)
     try:
         with handling_signals(stop):
             train(run, progress)

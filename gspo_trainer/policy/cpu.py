@@ -42,8 +42,6 @@ def _has_onednn() -> bool:
 
 @cache
 def _product_dtype(dtype: torch.dtype) -> torch.dtype:
-    if dtype == torch.bfloat16:
-        return dtype if _has_onednn() and torch.ops.mkldnn._is_mkldnn_bf16_supported() else torch.float32
-    if dtype == torch.float16:
-        return dtype if _has_onednn() and torch.ops.mkldnn._is_mkldnn_fp16_supported() else torch.float32
-    return dtype
+    """oneDNN also accepts half precision where it must emulate it, which is slower than fp32."""
+    has_unit = {torch.bfloat16: torch.cpu._is_avx512_bf16_supported, torch.float16: torch.cpu._is_amx_fp16_supported}
+    return dtype if dtype not in has_unit or (_has_onednn() and has_unit[dtype]()) else torch.float32

@@ -14,14 +14,6 @@ from gspo_trainer.errors import UserError
 from gspo_trainer.policy.policy import Policy
 from gspo_trainer.policy.source import ModelSource
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-def choose_precision(precision: str, device: torch.device) -> str:
-    if precision != "auto":
-        return precision
-    return "fp32" if device.type == "cpu" else "fp16"
-
 
 def load_model(source: ModelSource, dtype: torch.dtype | str = "auto", **options: Any) -> Any:
     """The model on the host. In the files' own type, its weights are mapped from them and not copied."""

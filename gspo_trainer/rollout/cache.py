@@ -116,9 +116,10 @@ class SharedCache:
             if options.window not in biases:
                 position = start + offset[:, None]
                 biases[options.window] = visibility_bias(position, key_positions, options.window, torch.float32)
-            queries = (query[:, :, 0] * options.scale).unflatten(1, (key.shape[1], -1))
-            scores = torch.cat([times_prompt(queries, prompt_keys.mT), product(queries, own_keys.mT)], dim=-1)
-            weights = attention_weights(scores, biases[options.window], options.softcap)
+            # In fp32, as fused kernels keep them: a score in the thousands would lose its decimals.
+            queries = (query[:, :, 0].float() * options.scale).unflatten(1, (key.shape[1], -1))
+            scores = torch.cat([times_prompt(queries, prompt_keys.float().mT), queries @ own_keys.float().mT], dim=-1)
+            weights = attention_weights(scores, biases[options.window], options.softcap).to(value.dtype)
             on_prompt, on_own = weights.split([prompt_tokens, own_tokens], dim=-1)
             return (times_prompt(on_prompt, prompt_values) + product(on_own, own_values)).flatten(1, 2)[:, None]
 

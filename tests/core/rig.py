@@ -71,7 +71,8 @@ class Rig:
         self.folder = folder
         settings = ModelConfig(name=folder, precision=precision, **settings)
         self.source = ModelSource(settings)
-        assembly = assemble(self.source, settings, LoraConfig(rank=lora_rank, targets=list(lora_targets)), 0, RANKS)
+        lora = LoraConfig(rank=lora_rank, targets=list(lora_targets))
+        assembly = assemble(self.source, settings, lora, 0, RANKS, precision)
         self.policy, self.snapshot = assembly.policy, assembly.snapshot
         self.precision, self.plain_because = assembly.precision, assembly.plain_because
         self.model = self.policy.model

@@ -58,6 +58,7 @@ def test_update_figures_combine_over_ranks_and_count_skipped_responses():
             "ratio/log_rms": math.log(2),
             "sampler/gap": None,
             "sampler/gap_max": None,
+            "sampler/sequence_gap": None,
             "optim/grad_norm": 3,
             "optim/skipped": 1,
             "tokens/trained": 4,

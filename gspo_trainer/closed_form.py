@@ -1,0 +1,55 @@
+"""The learner's gradient against the paper's closed form, on the user's own model and responses."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import cycle
+
+import torch
+
+from gspo_trainer.batching import Minibatch
+from gspo_trainer.config import GspoConfig
+from gspo_trainer.learner import Learner
+from gspo_trainer.policy.policy import Shortcuts
+from gspo_trainer.types import Group, MicroBatch, Piece
+
+# Wide, so that rounding cannot decide a clip. Each case is (A, log s); the second and fifth are clipped.
+CLIP = 0.2
+CASES = [(1.0, 0.0), (0.7, 0.5), (-0.5, 0.5), (0.4, -0.5), (-0.8, -0.5), (-0.3, 0.1)]
+
+
+def gradient_error(learner: Learner, groups: Sequence[Group]) -> float:
+    """|fast - closed form| / |closed form| over all trained weights. All ranks call this with the same groups.
+
+    The advantages and old log-probs are made up, so that it works on flat groups and covers both clips.
+    """
+    policy, temperature = learner.policy, learner.temperature
+    pieces = [Piece(group.prompt.ids, group.responses[:3]) for group in groups[:2]]
+    singles = [Piece(piece.prompt_ids, [response]) for piece in pieces for response in piece.responses]
+    cases = [case for case, _ in zip(cycle(CASES), singles, strict=False)]
+    scale = min(learner.optimizer.counters.loss_scale, 256.0)
+
+    fast, olds = policy.shortcuts, []
+    policy.use(Shortcuts())
+    try:
+        for single, (advantage, log_ratio) in zip(singles, cases, strict=True):
+            logprobs = policy([single], temperature)[0]
+            olds.append(logprobs.detach() - log_ratio)
+            ratio = torch.tensor(log_ratio).exp().item()
+            indicator = (advantage > 0 and ratio <= 1 + CLIP) or (advantage < 0 and ratio >= 1 - CLIP)
+            (indicator * advantage * ratio * logprobs.mean() * (scale / len(singles))).backward()
+    finally:
+        policy.use(fast)
+    expected = _gradient_norm(learner)
+
+    # The learner descends on -J, so what it adds cancels dJ. No second copy of the gradient is needed.
+    old_logprobs = torch.nn.utils.rnn.pad_sequence(olds, batch_first=True)
+    batch = MicroBatch(pieces, [advantage for advantage, _ in cases], old_logprobs=old_logprobs)
+    bare = replace(learner, config=GspoConfig(clip_low=CLIP, clip_high=CLIP))
+    bare.accumulate(Minibatch([batch], len(singles)), [], scale)
+    error = _gradient_norm(learner) / expected
+    policy.zero_grad()
+    return error
+
+
+def _gradient_norm(learner: Learner) -> float:
+    return learner.ranks.norm([weight.grad for weight in learner.optimizer.weights.values() if weight.grad is not None])

@@ -1,0 +1,127 @@
+"""Measures how far half-precision rounding moves log s, against the change that one real update makes.
+
+    python scripts/precision_noise.py GSM8K_TRAIN.jsonl --tokens 64
+
+It samples responses, takes one AdamW step in fp32, and computes log s across that step in each precision.
+The noise is the difference from fp32's log s.
+"""
+
+import argparse
+import copy
+import json
+import time
+from collections.abc import Iterator
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from gspo_trainer.assembly import Assembly, assemble
+from gspo_trainer.batching import Batcher
+from gspo_trainer.config import DataConfig, DistributedConfig, GspoConfig, LoraConfig, ModelConfig, OptimConfig
+from gspo_trainer.data.rows import RowReader
+from gspo_trainer.distributed import Ranks
+from gspo_trainer.gspo import Clip, clipped_surrogate
+from gspo_trainer.jobs.rank import quiet_libraries
+from gspo_trainer.learner import Learner
+from gspo_trainer.optimizer import Optimizer
+from gspo_trainer.policy.cpu import keep_freed_memory, product
+from gspo_trainer.policy.policy import Policy
+from gspo_trainer.policy.precision import DTYPES
+from gspo_trainer.policy.source import ModelSource
+from gspo_trainer.rollout.native import NativeEngine
+from gspo_trainer.rollout.shared import Budget
+from gspo_trainer.types import Group, Piece, Request, Sampling
+
+Variant = tuple[str, str, str]  # the type of the products, of the residual stream and of the head
+CLIP = Clip(*GspoConfig().clip_range())
+
+
+def sample(assembly: Assembly, source: ModelSource, options: argparse.Namespace) -> list[Group]:
+    reader = RowReader(DataConfig(prompt_column="question"), source.tokenizer)
+    with open(options.data, encoding="utf-8") as file:
+        prompts = [reader.prompt(json.loads(line)) for line in islice(file, options.prompts)]
+    requests = [Request(prompt.ids, list(range(8 * index, 8 * index + 8))) for index, prompt in enumerate(prompts)]
+    sampling = Sampling(options.tokens, 1.0, frozenset() if options.never_stop else source.stop_ids)
+    sampled = NativeEngine(assembly.snapshot, Budget(256, 4 << 30, 2048)).generate(requests, sampling)
+    return [Group(prompt, responses, []) for prompt, responses in zip(prompts, sampled, strict=True)]
+
+
+def update(policy: Policy, groups: list[Group], ranks: Ranks) -> None:
+    """On the first group, as the first of a step's minibatches would."""
+    optimizer = Optimizer(OptimConfig(), policy.trained_weights(), ranks, scale_loss=False)
+    batcher = Batcher(1, 2048, policy.shortcuts.shared_prompt, True)
+    learner = Learner(GspoConfig(minibatches=1), policy, None, optimizer, batcher, ranks, 1.0, 1, False)
+    learner.update(1, groups[:1], [[1.0, -1.0] * 4])
+
+
+@torch.no_grad()
+def mean_logprobs(exact: Policy, groups: list[Group]) -> Iterator[tuple[Variant, Tensor, float]]:
+    """For each variant, every response's mean log-prob and the seconds taken. Heads share a pass through the layers."""
+    for products, stream in [("fp32", "fp32"), *((half, each) for half in ("bf16", "fp16") for each in (half, "fp32"))]:
+        policy = copy.deepcopy(exact)
+        policy.compute_dtype = DTYPES[products]
+        for weight in policy.parameters():
+            weight.data = weight.data.to(DTYPES[stream])
+        start = time.perf_counter()
+        layouts = [policy.layout([Piece(group.prompt.ids, group.responses)]) for group in groups]
+        hidden = torch.cat([policy.hidden_states(**layout.inputs)[layout.predictors] for layout in layouts]).float()
+        hidden.sum().item()  # waits for a GPU
+        body_seconds = time.perf_counter() - start
+        responses = [response for group in groups for response in group.responses]
+        for head in dict.fromkeys([products, "fp32"] if stream == products else ["fp32"]):
+            start = time.perf_counter()
+            weight = exact.head.weight.to(DTYPES[head])
+            means = [
+                (exact.transform.apply_(product(rows.to(weight.dtype), weight.T).float()).log_softmax(-1))[
+                    range(len(rows)), response.ids
+                ].mean()
+                for rows, response in zip(hidden.split([len(each.ids) for each in responses]), responses, strict=True)
+            ]
+            yield (products, stream, head), torch.stack(means).cpu(), body_seconds + time.perf_counter() - start
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", help="JSONL with a 'question' column")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--prompts", type=int, default=4, help="each gets 8 responses")
+    parser.add_argument("--tokens", type=int, default=64)
+    parser.add_argument("--never-stop", action="store_true", help="make every response --tokens long")
+    options = parser.parse_args()
+    quiet_libraries()
+    ranks, settings = Ranks(DistributedConfig()), ModelConfig(name=options.model)
+    keep_freed_memory(ranks.device)
+    source = ModelSource(settings)
+    assembly = assemble(source, settings, LoraConfig(), 0, ranks, "fp32")
+    groups = sample(assembly, source, options)
+    before = {variant: values for variant, values, _ in mean_logprobs(assembly.policy, groups)}
+    update(assembly.policy, groups, ranks)
+    after = {
+        variant: (values - before[variant], seconds)
+        for variant, values, seconds in mean_logprobs(assembly.policy, groups)
+    }
+
+    truth, _ = after["fp32", "fp32", "fp32"]
+    lengths = [len(response.ids) for group in groups for response in group.responses]
+    print(f"{len(lengths)} responses of {sum(lengths) / len(lengths):.0f} tokens on {ranks.device.type}.", end=" ")
+    print(f"The true log s has an rms of {rms(truth):.1e}.\n")
+    print("| Products | Residual stream | Head | Noise in log s (rms) | Clip decisions as in fp32 | Seconds a pass |")
+    print("|---|---|---|---|---|---|")
+    for variant, (log_s, seconds) in after.items():
+        agreement = (clipped(log_s) == clipped(truth)).float().mean()
+        print(f"| {' | '.join(variant)} | {rms(log_s - truth):.1e} | {agreement:.0%} | {seconds:.1f} |")
+
+
+def rms(values: Tensor) -> float:
+    return values.square().mean().sqrt().item()
+
+
+def clipped(log_s: Tensor) -> Tensor:
+    """For a positive and for a negative advantage."""
+    _, low, high = clipped_surrogate(log_s.double().exp(), torch.tensor([[1.0], [-1.0]]), CLIP)
+    return low | high
+
+
+if __name__ == "__main__":
+    main()
