@@ -107,6 +107,13 @@ class UpdateTally:
         mean_square = self._per(squares, count)
         return None if mean_square is None else math.sqrt(mean_square)
 
+    def sampler_gaps(self) -> Metrics:
+        return {
+            "sampler/gap": self._per("gap", "gap_tokens"),
+            "sampler/gap_max": self.maxima.get("gap"),
+            "sampler/sequence_gap": self._root_mean("sequence_gap_squared", "gap_responses"),
+        }
+
     def metrics(
         self, groups: Sequence[Group], config: GspoConfig, norms: Sequence[float | None], has_experts: bool
     ) -> Metrics:
@@ -120,9 +127,7 @@ class UpdateTally:
             "ratio/min": -self.maxima["negated_ratio"] if "ratio" in self.maxima else None,
             "ratio/max": self.maxima.get("ratio"),
             "ratio/log_rms": self._root_mean("log_ratio_squared", "responses"),
-            "sampler/gap": self._per("gap", "gap_tokens"),
-            "sampler/gap_max": self.maxima.get("gap"),
-            "sampler/sequence_gap": self._root_mean("sequence_gap_squared", "gap_responses"),
+            **self.sampler_gaps(),
             "optim/grad_norm": mean(norms),
             "optim/skipped": norms.count(None),
             "tokens/trained": int(self.sums["tokens"]),

@@ -36,7 +36,10 @@ def signalling(completions, answer, trainer_state):
     if here and rank in ([], [os.environ.get("RANK")]):
         if name == "raise":
             raise ValueError("the first cause")
-        os.kill(os.getpid(), signal.Signals[name])
+        if name == "Ctrl-C":  # a terminal signals the whole process group
+            os.killpg(0, signal.SIGINT)
+        else:
+            os.kill(os.getpid(), signal.Signals[name])
     return [mixed(*pair) for pair in zip(completions, answer)]
 '''
 CONFIG = """

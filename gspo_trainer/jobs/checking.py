@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from gspo_trainer import build
 from gspo_trainer.assembly import Assembly
-from gspo_trainer.closed_form import gradient_error
 from gspo_trainer.config import Config
 from gspo_trainer.errors import RunError
+from gspo_trainer.exactness import gradient_error, sampler_gaps
 from gspo_trainer.interrupts import StopRequest
 from gspo_trainer.jobs.rank import as_rank
 from gspo_trainer.tracking.advice import flat_advice, noise_advice, truncation_advice
@@ -45,7 +45,8 @@ def run_check(config: Config) -> None:
         responder = build.build_responder(config, task, assembly, ranks, display, StopRequest())
         groups, _, metrics = take_step(1, build.build_collector(config, task, responder), learner, display.start_phase)
         _show_group(groups[0], display)
-        display.start_phase("comparing gradients", 0)
+        display.start_phase("comparing with the closed form", 0)
+        metrics |= sampler_gaps(learner, groups)
         error = gradient_error(learner, groups)
         findings = [*_signal(config, metrics), *_exactness(config, assembly, metrics, error), _cost(config, metrics)]
         for finding in findings:

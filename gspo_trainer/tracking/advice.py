@@ -35,8 +35,8 @@ def noise_advice(noise: float, config: Config, precision: str) -> str | None:
         return None
     better = {"bf16": "Set model.precision=fp16 or fp32, or widen", "fp16": "Set model.precision=fp32, or widen"}
     return (
-        f"Rounding in {precision} moves log s by about {noise:.1e}, more than the clip range of {limit:g}, so it decides "
-        f"many clips. {better.get(precision, 'Widen')} gspo.clip_low and gspo.clip_high."
+        f"Rounding in {precision} moves log s by about {noise:.1e}, more than the clip range of {limit:g}, "
+        f"so it decides many clips. {better.get(precision, 'Widen')} gspo.clip_low and gspo.clip_high."
     )
 
 

@@ -57,9 +57,10 @@ def test_a_broken_backward_pass_is_a_fault_and_the_advice_cures_it(project, caps
     assert check(capsys, "model.fast_paths=false")[0]["gradient"] == "ok"
 
 
-def test_a_cache_that_breaks_only_when_rows_finish_is_a_fault(project, capsys, monkeypatch):
+@pytest.mark.parametrize("setting", ["seed=0", "rewards={fn:regex,args:{pattern:XYZ}}"], ids=["mixed", "all flat"])
+def test_a_cache_that_breaks_only_when_rows_finish_is_a_fault(project, capsys, monkeypatch, setting):
     monkeypatch.setattr(SharedCache, "move_rows", lambda *given: None)
-    verdicts, _ = check(capsys, status=1)
+    verdicts, _ = check(capsys, setting, status=1)
     assert (verdicts["fast paths"], verdicts["gradient"], verdicts["sampler"]) == ("ok", "ok", "FAULT")
 
 
@@ -72,12 +73,13 @@ def test_rounding_beyond_the_clip_range_is_said_once(project, capsys):
     assert "Rounding" not in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("scale", "chosen"), [(1, "fp16"), (1e5, "bf16")])
+@pytest.mark.parametrize(("scale", "chosen"), [(1, "fp16"), (1e3, "bf16")])
 def test_auto_leaves_fp16_for_a_model_that_overflows_it(project, capsys, monkeypatch, scale, chosen):
     monkeypatch.setattr(build, "precisions_to_try", lambda *given: ["fp16", "bf16"])  # as on a GPU
     folder = tiny.save("scaled")
     model = AutoModelForCausalLM.from_pretrained(folder)
-    with torch.no_grad():
+    with torch.no_grad():  # the weights fit fp16, and their product does not
+        model.model.layers[1].mlp.up_proj.weight *= scale
         model.model.layers[1].mlp.down_proj.weight *= scale
     model.save_pretrained(folder)
     run = project.train("run", "model.name=scaled", "model.precision=auto", "lora.rank=2")

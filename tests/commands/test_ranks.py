@@ -1,8 +1,6 @@
 """Real processes, joined by gloo on loopback."""
 
 import json
-import os
-import signal
 import socket
 import sys
 import time
@@ -25,8 +23,8 @@ def free_port():
         return str(probe.getsockname()[1])
 
 
-def compare_with_one_rank(project, ranks, cases):
-    """Runs the settings of each case with both strategies, all in one launch of torchrun."""
+def train_with_both_strategies(project, ranks, cases):
+    """All in one launch of torchrun. Returns each run with its case's name."""
     runs = [
         (f"{name}-{strategy}", name, [*settings.split(), f"distributed.strategy={strategy}", AUTO])
         for name, settings in cases.items()
@@ -38,10 +36,14 @@ def compare_with_one_rank(project, ranks, cases):
     launched = project.start_command([*torchrun, f"--master-port={free_port()}", *script], **LOOPBACK)
     output = output_of(launched)
     assert output.count(f"{ranks} ranks with ") == output.count("step 3/3") == len(runs)
+    return [(name, project.run(folder)) for folder, name, _ in runs]
+
+
+def compare_with_one_rank(project, ranks, cases):
     expected = {name: project.train(name, *settings.split()) for name, settings in cases.items()}
-    for folder, name, _ in runs:
-        print("comparing", folder)
-        assert_same_up_to_rounding(project.run(folder), expected[name])
+    for name, run in train_with_both_strategies(project, ranks, cases):
+        print("comparing", run.path.name)
+        assert_same_up_to_rounding(run, expected[name])
 
 
 @pytest.fixture(autouse=True)
@@ -59,6 +61,7 @@ def test_two_ranks_give_the_one_rank_run(project):
             "lora": "lora.rank=4 gspo.kl_coef=0.1 model.activation_checkpointing=true",
             "a_rank_with_no_group": "rollout.prompts=1 gspo.minibatches=1 gspo.epochs=2 rollout.refill_rounds=1",
             "unused_experts": f"model.name={experts} rollout.group_size=2 rollout.max_new_tokens=3",
+            "router_loss": f"model.name={experts} gspo.router_coef=0.1",
             "tied_head_on_the_plain_path": f"model.name={tiny.save('gpt2', 'gpt2')} model.fast_paths=false",
             "qlora": "lora.rank=4 lora.quantize=true",
         },
@@ -68,6 +71,17 @@ def test_two_ranks_give_the_one_rank_run(project):
 def test_three_ranks_give_the_one_rank_run(project):
     # An adapter of rank 2 leaves the third rank an empty shard.
     compare_with_one_rank(project, 3, {"full": "gspo.kl_coef=0.1 rollout.group_size=5", "lora": "lora.rank=2"})
+
+
+def test_half_precision_on_two_ranks_follows_the_one_rank_run(project):
+    """Rounding may change a later token or clip, so this compares the first step, with a clip that cannot act."""
+    common = "gspo.clip_low=0.9 gspo.clip_high=9 rollout.max_new_tokens=4"
+    cases = {"full": f"model.precision=fp16 {common}", "lora": f"model.precision=bf16 lora.rank=4 {common}"}
+    expected = {name: project.train(name, *settings.split()).metrics[1] for name, settings in cases.items()}
+    for name, run in train_with_both_strategies(project, 2, cases):
+        for metric in ("reward/mean", "optim/grad_norm", "optim/loss_scale"):
+            assert run.metrics[1][metric] == pytest.approx(expected[name][metric], rel=0.02)
+        assert not any(row["optim/skipped"] for row in run.metrics[1:])
 
 
 def test_two_machines_of_which_one_is_late_make_one_run(project):
@@ -88,11 +102,9 @@ def test_two_machines_of_which_one_is_late_make_one_run(project):
 
 def test_ctrl_c_saves_two_fsdp_ranks_and_one_rank_continues(project):
     settings = ["optim.name=adamw", "optim.lr=1e-4", "optim.eps=1e-3", "gspo.kl_coef=0.1", "eval.max_prompts=0"]
-    process = project.start("run", *settings, "steps=10000", "distributed.processes=2", "distributed.strategy=fsdp")
-    log = project.folder / "run" / "metrics.jsonl"
-    wait_for(lambda: log.exists() and log.stat().st_size, process)
-    os.killpg(process.pid, signal.SIGINT)  # as a terminal does
-    output = output_of(process, 130)
+    settings.append("rewards=rewards.py:signalling")
+    sharded = ["steps=10000", "distributed.processes=2", "distributed.strategy=fsdp"]
+    output = output_of(project.start("run", *settings, *sharded, SIGNAL_AT="3 Ctrl-C 0 0"), 130)
     step = project.run("run").metrics[-1]["step"]
     assert output.count(f"Saved step {step}.") == 1 and "Traceback" not in output
     steps = f"steps={step + 2}"

@@ -150,6 +150,15 @@ def test_truncated_responses_can_be_left_unscored(project):
     assert all(row["advantage"] == 0 for row in samples if row["reward"] is None)
 
 
+def test_none_and_nan_are_unscored_and_stay_out_of_their_groups_mean(project):
+    source = "def score(completions): return [1, None, 0, float('nan')] * (len(completions) // 4)"
+    (project.folder / "gaps.py").write_text(source)
+    run = project.train("run", "steps=1", "rewards=gaps.py:score", "eval.max_prompts=0")
+    assert [row["reward"] for row in run.samples] == [1, None, 0, None] * 5
+    assert [row["advantage"] for row in run.samples] == pytest.approx([0.5**0.5, 0, -(0.5**0.5), 0] * 5, abs=1e-5)
+    assert (run.metrics[0]["reward/mean"], run.metrics[0]["reward/unscored_share"]) == (0.5, 0.5)
+
+
 def test_small_updates_to_a_bf16_checkpoint_reach_the_export(project):
     model = tiny.save(project.folder / "half", dtype=torch.bfloat16)
     settings = ["model.precision=bf16", "optim.name=adamw", "optim.lr=1e-6", "steps=5", "gspo.minibatches=2"]

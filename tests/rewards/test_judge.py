@@ -16,6 +16,7 @@ import tiny
 import torch
 from reward_setup import MOMENT, group, ours, running, scores, totals
 
+from gspo_trainer.cli.commands import train_command
 from gspo_trainer.data.rows import BadRow
 from gspo_trainer.errors import UserError
 from gspo_trainer.rewards.judge import read_verdict
@@ -112,6 +113,17 @@ def test_the_request_holds_the_filled_template_the_options_and_the_key(server):
     (request,) = server.requests
     assert request["messages"] == [{"role": "user", "content": "user: why?|{answer}|7|5"}]
     assert (request["model"], request["max_tokens"], request["authorization"]) == ("m", 9, f"Bearer {KEY}")
+
+
+def test_the_key_never_reaches_the_run_folder(server, project, capsys):
+    server.respond = lambda question: verdict(f"Score: {len(question) % 10}")
+    config = {"defaults": ["config"], "steps": 1, "rewards": judge(server.server_port)}
+    (project.folder / "judged.yaml").write_text(json.dumps(config | {"wandb": {"project": "p", "mode": "offline"}}))
+    train_command(["judged.yaml", "output_dir=run"])
+    assert {request["authorization"] for request in server.requests} == {f"Bearer {KEY}"}
+    written = [path.read_bytes() for path in (project.folder / "run").rglob("*") if path.is_file()]
+    assert any(b"TEST_JUDGE_KEY" in content for content in written)
+    assert not any(KEY.encode() in content for content in written) and KEY not in str(capsys.readouterr())
 
 
 @pytest.mark.parametrize(("retries", "total"), [(2, 0.7), (1, None)])

@@ -1,4 +1,4 @@
-"""The learner's gradient against the paper's closed form, on the user's own model and responses."""
+"""On the user's own model and responses: the gradient against the closed form, and the sampler against the trainer."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,8 +9,9 @@ import torch
 from gspo_trainer.batching import Minibatch
 from gspo_trainer.config import GspoConfig
 from gspo_trainer.learner import Learner
+from gspo_trainer.metrics import UpdateTally
 from gspo_trainer.policy.policy import Shortcuts
-from gspo_trainer.types import Group, MicroBatch, Piece
+from gspo_trainer.types import Group, Metrics, MicroBatch, Piece
 
 # Wide, so that rounding cannot decide a clip. Each case is (A, log s); the second and fifth are clipped.
 CLIP = 0.2
@@ -53,3 +54,15 @@ def gradient_error(learner: Learner, groups: Sequence[Group]) -> float:
 
 def _gradient_norm(learner: Learner) -> float:
     return learner.ranks.norm([weight.grad for weight in learner.optimizer.weights.values() if weight.grad is not None])
+
+
+@torch.no_grad()
+def sampler_gaps(learner: Learner, groups: Sequence[Group]) -> Metrics:
+    """Over every response, where a step measures only some of those that get a pass."""
+    batcher = replace(learner.batcher, minibatches=1, skip_zero_advantage=False)
+    (everything,) = batcher.plan(groups, [[0.0] * len(group.responses) for group in groups])
+    tally = UpdateTally()
+    for batch in everything.micro_batches:
+        batch.old_logprobs = learner.policy(batch.pieces, learner.temperature)
+        tally.add_sampler_gap(batch)
+    return UpdateTally.total(learner.ranks.gather(tally)).sampler_gaps()

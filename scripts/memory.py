@@ -1,0 +1,117 @@
+"""The memory that a rank needs, by the formula of docs/scaling.md.
+
+python scripts/memory.py              the table for 0.5B, 7B and 30B models
+python scripts/memory.py --measure    the formula beside real runs of the quickstart's model, on a CPU
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+import psutil
+
+GB = 2**30
+HEAD_CHUNKS = 3 * 4 * 2**24  # logits, probabilities and their gradient
+
+
+class Shape(NamedTuple):
+    name: str
+    layers: int
+    width: int
+    query_width: int
+    key_width: int
+    mlp_width: int  # that one token passes through
+    mlp_copies: int  # experts over experts a token
+    embeddings: int  # weights, the head's included
+
+    @property
+    def matrices(self) -> int:
+        attention = 2 * self.width * (self.query_width + self.key_width)
+        return self.layers * (attention + 3 * self.width * self.mlp_width * self.mlp_copies)
+
+
+class Setting(NamedTuple):
+    ranks: int = 1  # above 1 means FSDP: under DDP each rank needs what one does
+    lora: bool = False
+    compute_bytes: int = 2
+    checkpointing: bool = True
+    pass_tokens: int = 2048
+    cache_tokens: int = 256 * 512
+    on_cpu: bool = False
+
+
+SMOL = Shape("SmolLM2-135M", 30, 576, 576, 192, 1536, 1, 49152 * 576)
+SMALL = Shape("Qwen2.5-0.5B", 24, 896, 896, 128, 4864, 1, 151936 * 896)
+MEDIUM = Shape("Qwen2.5-7B", 28, 3584, 3584, 512, 18944, 1, 2 * 152064 * 3584)
+LARGE = Shape("Qwen3-30B-A3B", 48, 2048, 4096, 512, 8 * 768, 16, 2 * 151936 * 2048)
+
+
+def needed(shape: Shape, setting: Setting) -> tuple[float, float]:
+    """Bytes while sampling, and while updating. An adapter is counted as 1% of the matrices."""
+    c, ranks, matrices, embeddings = setting.compute_bytes, setting.ranks, shape.matrices, shape.embeddings
+    trained = matrices / 100 if setting.lora else matrices + embeddings
+    snapshot = c * matrices + 4 * embeddings
+    held = (12 * trained + (snapshot if setting.lora else 0)) / ranks
+    copied = snapshot if ranks > 1 else 0 if setting.lora or c == 4 else c * matrices
+    if setting.on_cpu:
+        copied += snapshot  # repacked for oneDNN
+    cache = setting.cache_tokens * 2 * c * shape.layers * shape.key_width
+    a_layer = 16 * shape.width + c * (5 * shape.width + 5 * shape.query_width + 4 * shape.mlp_width)
+    a_token = 4 * shape.width * shape.layers + a_layer if setting.checkpointing else a_layer * shape.layers
+    gathered = (4 if setting.lora else 8) * (embeddings + 2 * matrices / shape.layers) if ranks > 1 else 0
+    updating = held + 4 * trained / ranks + gathered + setting.pass_tokens * a_token + HEAD_CHUNKS
+    return held + copied + cache, updating
+
+
+def print_table() -> None:
+    print("| Model | Trains | Ranks | Sampling, GB | Updating, GB |\n|---|---|---|---|---|")
+    for shape, sharded in [(SMALL, []), (MEDIUM, [4, 8]), (LARGE, [16, 64])]:
+        for setting in [*(Setting(ranks) for ranks in [1, *sharded]), Setting(lora=True)]:
+            ranks = f"{setting.ranks}, FSDP" if setting.ranks > 1 else "1, or DDP"
+            figures = " | ".join(f"{size / GB:.0f}" for size in needed(shape, setting))
+            print(f"| {shape.name} | {'LoRA' if setting.lora else 'All weights'} | {ranks} | {figures} |")
+
+
+def private_peak(command: list[str]) -> int:
+    """Of the largest process. Mapped files, which ranks share and the system can drop, are left out."""
+    process = psutil.Popen(command, stdout=subprocess.DEVNULL, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+    peak = 0
+    while process.poll() is None:
+        with suppress(psutil.NoSuchProcess):
+            for memory in [each.memory_info() for each in [process, *process.children()]]:
+                peak = max(peak, memory.rss - memory.shared)
+        time.sleep(0.05)
+    if process.returncode:
+        sys.exit(f"Failed: {' '.join(command)}")
+    return peak
+
+
+def measure() -> None:
+    idle = private_peak([sys.executable, "-c", "import gspo_trainer.jobs.training, time; time.sleep(1)"])
+    print(f"The libraries alone take {idle / GB:.2f} GB, which is subtracted.\n")
+    print("| Run | Formula, GB | Measured, GB |\n|---|---|---|")
+    # Few groups are flat under the `length` reward, so the passes are full.
+    run = "quickstart steps=1 eval.max_prompts=0 rollout.prompts=4 gspo.minibatches=2 rollout.max_new_tokens=48"
+    run += " optim.micro_batch_tokens=256 rewards={fn:length,args:{soft_limit:1}}"
+    base = Setting(compute_bytes=4, checkpointing=False, pass_tokens=256, cache_tokens=4 * (40 + 8 * 48), on_cpu=True)
+    for name, settings, setting in [
+        ("All weights", "", base),
+        ("All weights, checkpointing", "model.activation_checkpointing=true", base._replace(checkpointing=True)),
+        ("LoRA", "lora.rank=4", base._replace(lora=True)),
+        ("All weights, 2 ranks, FSDP", "distributed.processes=2 distributed.strategy=fsdp", base._replace(ranks=2)),
+    ]:
+        with tempfile.TemporaryDirectory() as scratch:
+            arguments = [*run.split(), *settings.split(), f"output_dir={scratch}"]
+            peak = private_peak([sys.executable, "-m", "gspo_trainer", *arguments])
+        print(f"| {name} | {max(needed(SMOL, setting)) / GB:.2f} | {(peak - idle) / GB:.2f} |", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--measure", action="store_true")
+    measure() if parser.parse_args().measure else print_table()
