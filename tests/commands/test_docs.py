@@ -1,0 +1,40 @@
+"""The reference pages say what the code does."""
+
+import re
+import runpy
+from pathlib import Path
+
+import zoo
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+
+
+def test_the_config_page_is_the_schema():
+    script = runpy.run_path(str(ROOT / "scripts" / "config_table.py"))
+    assert script["PAGE"].read_text() == script["updated_page"](), "Run scripts/config_table.py"
+
+
+def test_the_metrics_page_lists_exactly_what_a_run_can_log(project):
+    settings = "steps=1 gspo.kl_coef=0.1 gspo.router_coef=0.1 rollout.refill_rounds=1 eval.samples=2"
+    run = project.train("run", f"model.name={zoo.save('experts', 'mixtral')}", *settings.split())
+    logged = {re.sub(r"@\d+", "@K", name).replace("mixed", "NAME") for name in run.rows("metrics")[-1]}
+    first_cells = re.findall(r"(?m)^\| (`.*?) \|", (ROOT / "docs" / "metrics.md").read_text())
+    listed = set(re.findall(r"`(.*?)`", " ".join(first_cells)))
+    assert listed | {f"{name}/stderr" for name in listed if name.startswith("eval/")} == logged
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    for page in PAGES:
+        for target, heading in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            path = page.parent / target if target else page
+            assert path.exists(), (page.name, target)
+            if heading:
+                titles = re.findall(r"(?m)^#+ (.*)", path.read_text())
+                assert heading in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+
+
+def test_every_test_that_a_page_names_exists():
+    source = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
+    named = {name for page in PAGES for name in re.findall(r"`(test_\w+)`", page.read_text())}
+    assert named and not {name for name in named if f"def {name}(" not in source}
