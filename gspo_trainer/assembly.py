@@ -2,11 +2,12 @@
 
 import gc
 from collections.abc import Callable, Sequence
+from dataclasses import astuple
 from typing import Any, NamedTuple
 
 from gspo_trainer.config import LoraConfig, ModelConfig
 from gspo_trainer.distributed import Ranks
-from gspo_trainer.policy.loading import checkpoint_activations, fingerprint, load_model, place
+from gspo_trainer.policy.loading import checkpoint_activations, load_model, place
 from gspo_trainer.policy.lora import add_adapter, quantization_options
 from gspo_trainer.policy.policy import Policy
 from gspo_trainer.policy.precision import DTYPES, fits_fp16
@@ -19,7 +20,6 @@ class Assembly(NamedTuple):
     policy: Policy
     snapshot: Snapshot
     precision: str
-    fingerprint: str  # of the starting weights
     plain_because: str | None  # why a fast path that was asked for is off
 
 
@@ -34,7 +34,6 @@ def assemble(
 ) -> Assembly:
     options: dict[str, Any] = quantization_options(DTYPES[precision], ranks.device) if lora.quantize else {}
     model = load_model(source, **options)
-    start = fingerprint(model)
     if lora.rank or settings.adapter:
         add_adapter(model, lora, settings.adapter, seed)
     if not trainable:
@@ -45,10 +44,11 @@ def assemble(
     if settings.activation_checkpointing:
         checkpoint_activations(policy.layers)
     if not settings.fast_paths:
-        return Assembly(policy, snapshot, precision, start, None)
-    shortcuts, failure = probe(snapshot)
+        return Assembly(policy, snapshot, precision, None)
+    # Ranks must agree, because the path decides how they split a minibatch.
+    shortcuts, failure = min(ranks.gather(probe(snapshot)), key=lambda found: astuple(found.shortcuts))
     snapshot.use(shortcuts)
-    return Assembly(policy, snapshot, precision, start, failure)
+    return Assembly(policy, snapshot, precision, failure)
 
 
 def first_that_fits(
@@ -57,8 +57,10 @@ def first_that_fits(
     """A model that overflows is loaded afresh, because its frozen weights are already rounded to fp16."""
     for precision in precisions[:-1]:
         assembly = assemble_in(precision)
-        if all(ranks.gather(fits_fp16(assembly.policy, prompt_ids))):
+        with assembly.snapshot.taken(for_decoding=False) as sampler:  # it runs fused experts in fp16 too
+            fits = fits_fp16(sampler, prompt_ids)
+        if all(ranks.gather(fits)):
             return assembly
-        del assembly
+        del assembly, sampler
         gc.collect()
     return assemble_in(precisions[-1])

@@ -19,6 +19,7 @@ from gspo_trainer.interrupts import StopRequest
 from gspo_trainer.learner import Learner
 from gspo_trainer.optimizer import Optimizer
 from gspo_trainer.policy.cpu import keep_freed_memory
+from gspo_trainer.policy.fingerprint import fingerprints
 from gspo_trainer.policy.lora import check_adapter
 from gspo_trainer.policy.precision import precisions_to_try
 from gspo_trainer.policy.reference import Reference
@@ -142,10 +143,10 @@ def build_learner(config: Config, assembly: Assembly, ranks: Ranks) -> Learner:
     )
 
 
-def build_checkpoints(config: Config, task: Task, assembly: Assembly, learner: Learner) -> Checkpoints:
-    fingerprints = {"model.name": assembly.fingerprint, "data.path": task.training.fingerprint()}
+def build_checkpoints(config: Config, task: Task, learner: Learner) -> Checkpoints:
+    sources = fingerprints(config.model) | {"data.path": task.training.fingerprint()}
     folder = RunFolder(str(config.output_dir))
-    return Checkpoints(config.checkpoint, folder, learner.optimizer, learner.ranks, fingerprints)
+    return Checkpoints(config.checkpoint, folder, learner.optimizer, learner.ranks, sources)
 
 
 def build_trackers(

@@ -70,7 +70,7 @@ class Checkpoints:
             return
         path = self.folder.checkpoints / f"step-{progress.step}"
         try:
-            if self._saved and self._saved.step == progress.step:  # its evaluation was interrupted, and is now done
+            if self._saved and self._saved.step == progress.step:  # saved before its evaluation, which is now done
                 self._write_state(path / CHECKPOINT_STATE, progress)
             else:
                 self._write_tensors(partial_path(path))

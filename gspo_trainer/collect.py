@@ -11,6 +11,7 @@ import numpy as np
 from gspo_trainer.config import RolloutConfig
 from gspo_trainer.data.prompts import Prompts
 from gspo_trainer.distributed import Ranks
+from gspo_trainer.errors import ScoringFailed, UserError
 from gspo_trainer.interrupts import Interrupted, StopRequest
 from gspo_trainer.metrics import Stopwatch, mean, rollout_metrics
 from gspo_trainer.rewards.forms import Moment
@@ -45,17 +46,23 @@ class Responder:
     def respond(
         self, asks: Sequence[Ask], sampling: Sampling, moment: Moment, clock: Stopwatch, training: bool
     ) -> list[ScoredGroup]:
-        """All ranks call this together, and all raise `Interrupted` if one has had a signal."""
+        """All ranks call this together, and all raise if one has had a signal or a reward has failed on one."""
         own: list[ScoredGroup] = []
+        failure = None
         with suppress(Interrupted):
             with clock.phase("sample"):
                 groups = self._sample(asks[self.ranks.rank :: self.ranks.count], sampling, training)
             with clock.phase("score"):
                 self.start_phase("scoring", 0)
-                own = self.scorer.score(groups, moment, training)
-        numbers, shares = zip(*self.ranks.gather((self.stop.number, own)), strict=True)
+                try:
+                    own = self.scorer.score(groups, moment, training)
+                except UserError as error:
+                    failure = str(error)
+        numbers, failures, shares = zip(*self.ranks.gather((self.stop.number, failure, own)), strict=True)
         if any(numbers):
             raise Interrupted(max(numbers))
+        if any(failures):
+            raise ScoringFailed(next(filter(None, failures)))
         scored = [shares[index % self.ranks.count][index // self.ranks.count] for index in range(len(asks))]
         self.scorer.require_mostly_scored(scored)
         return scored

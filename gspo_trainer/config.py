@@ -192,6 +192,18 @@ class Config:
     wandb: WandbConfig = field(default_factory=WandbConfig)
 
 
+BUILTIN_REWARDS = {
+    "exact_match": "gspo_trainer.rewards.text:exact_match",
+    "judge": "gspo_trainer.rewards.judge:Judge",
+    "last_number": "gspo_trainer.rewards.text:last_number",
+    "length": "gspo_trainer.rewards.text:length",
+    "math": "gspo_trainer.rewards.maths:math",
+    "regex": "gspo_trainer.rewards.text:regex",
+    "reward_model": "gspo_trainer.rewards.reward_model:RewardModel",
+    "think_format": "gspo_trainer.rewards.text:think_format",
+}
+
+
 @dataclass
 class RewardEntry:
     """One item of `rewards`, in its long form."""

@@ -129,8 +129,8 @@ def joined(config: DistributedConfig) -> Iterator[Ranks]:
         yield Ranks(config)
     except RuntimeError as error:
         if isinstance(error, dist.DistError) or "gloo/transport" in str(error):
-            reason = str(error).partition("\n")[0]
-            raise RankLost(f"Lost contact with another rank; its own message has the cause. ({reason:.200})") from None
+            # In full: when no rank has failed by itself, NCCL's later lines hold the cause.
+            raise RankLost(f"Lost contact with another rank. Its message, or this, has the cause:\n{error}") from None
         raise
 
 

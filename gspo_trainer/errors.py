@@ -16,6 +16,10 @@ class UserError(RunError):
     exit_status = 2
 
 
+class ScoringFailed(UserError):
+    """Raised on all ranks together, while the weights are those of a whole step, so the run can save first."""
+
+
 class RankLost(RunError):
     """Another rank has failed. This is a consequence, and never the first cause."""
 

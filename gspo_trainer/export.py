@@ -10,7 +10,8 @@ from transformers import GenerationConfig
 
 from gspo_trainer.checkpoint import WEIGHTS, keyed, load_tensors
 from gspo_trainer.errors import RunError, UserError
-from gspo_trainer.policy.loading import fingerprint, load_model
+from gspo_trainer.policy.fingerprint import fingerprints
+from gspo_trainer.policy.loading import load_model
 from gspo_trainer.policy.lora import add_adapter
 from gspo_trainer.policy.source import ModelSource
 from gspo_trainer.run_folder import (
@@ -32,7 +33,7 @@ def export(checkpoint: Path, target: Path) -> None:
     model = load_model(source, torch.float32)
     adapted = None
     if config.lora.rank or config.model.adapter:
-        if fingerprint(model) != state["fingerprints"]["model.name"]:
+        if fingerprints(config.model)["model.name"] != state["fingerprints"]["model.name"]:
             raise UserError(f"{source.name} has changed since the adapter in {checkpoint} was trained on it.")
         adapted = add_adapter(model, config.lora, config.model.adapter, config.seed)
     load_tensors(checkpoint, keyed(WEIGHTS, {name: w for name, w in model.named_parameters() if w.requires_grad}))

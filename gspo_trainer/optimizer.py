@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -29,6 +29,7 @@ def learning_rate(config: OptimConfig, step: int, steps: int) -> float:
 class OptimizerCounters:
     updates: int = 0
     skipped_in_a_row: int = 0
+    scales_loss: bool = False
     loss_scale: float = 1.0
     updates_at_this_scale: int = 0
 
@@ -37,17 +38,16 @@ class Optimizer:
     def __init__(self, config: OptimConfig, weights: dict[str, nn.Parameter], ranks: Ranks, scale_loss: bool) -> None:
         self.config = config
         self.weights = weights
-        self.counters = OptimizerCounters(loss_scale=INITIAL_LOSS_SCALE if scale_loss else 1.0)
+        self.counters = OptimizerCounters(scales_loss=scale_loss, loss_scale=INITIAL_LOSS_SCALE if scale_loss else 1.0)
         self._ranks = ranks
-        self._scale_loss = scale_loss
         kinds = ("exp_avg", "exp_avg_sq") if config.name == "adamw" else ()
         # Allocated now, so that a model that is too large fails before the first rollout.
         self.moments = {kind: {name: torch.zeros_like(w) for name, w in weights.items()} for kind in kinds}
 
     def resume(self, counters: OptimizerCounters) -> None:
-        if not self._scale_loss:  # the precision may have changed
-            counters.loss_scale = 1.0
-        self.counters = counters
+        """After a change to or from fp16, the loss scale starts afresh."""
+        same_kind = counters.scales_loss == self.counters.scales_loss
+        self.counters = counters if same_kind else replace(self.counters, updates=counters.updates)
 
     def step(self, accumulate: Callable[[float], None], lr: float) -> float | None:
         """Update with the gradient that `accumulate(loss_scale)` leaves, and return its norm; None if skipped."""
@@ -105,14 +105,15 @@ class Optimizer:
         if had_gradient:  # an all-flat minibatch says nothing about overflow
             counters.skipped_in_a_row = 0
             counters.updates_at_this_scale += 1
-        if self._scale_loss and counters.updates_at_this_scale >= LOSS_SCALE_GROWTH_INTERVAL:
+        if counters.scales_loss and counters.updates_at_this_scale >= LOSS_SCALE_GROWTH_INTERVAL:
             counters.loss_scale *= 2
             counters.updates_at_this_scale = 0
 
     def _count_skip(self) -> None:
-        self.counters.skipped_in_a_row += 1
-        if self._scale_loss:
-            self.counters.loss_scale = INITIAL_LOSS_SCALE  # the scale was not the cause
-        if self.counters.skipped_in_a_row >= MAX_SKIPS_IN_A_ROW:
-            advice = "The model overflows fp16: set model.precision=bf16" if self._scale_loss else "Lower optim.lr"
+        counters = self.counters
+        counters.skipped_in_a_row += 1
+        if counters.scales_loss:
+            counters.loss_scale = INITIAL_LOSS_SCALE  # the scale was not the cause
+        if counters.skipped_in_a_row >= MAX_SKIPS_IN_A_ROW:
+            advice = "The model overflows fp16: set model.precision=bf16" if counters.scales_loss else "Lower optim.lr"
             raise RunError(f"The gradient was not finite in {MAX_SKIPS_IN_A_ROW} updates in a row. {advice}.")

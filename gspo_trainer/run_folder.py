@@ -7,6 +7,7 @@ import secrets
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -99,7 +100,8 @@ class RunFolder:
 
     def start(self, config: Config, log_sizes: dict[str, int]) -> None:
         """Record the config, and drop what was written after the checkpoint that the run starts from."""
-        write_atomically(self.config_file, to_yaml(config))
+        strict = replace(config.checkpoint, allow_changes=[])  # the permission was for this command only
+        write_atomically(self.config_file, to_yaml(replace(config, checkpoint=strict)))
         for log in LOGS:
             with (self.path / log).open("ab") as file:
                 file.truncate(min(file.tell(), log_sizes.get(log, 0)))

@@ -7,6 +7,7 @@ import torch
 
 from gspo_trainer.checkpoint import Checkpoints
 from gspo_trainer.collect import Collector, StartPhase
+from gspo_trainer.errors import ScoringFailed
 from gspo_trainer.evaluate import Evaluator
 from gspo_trainer.gspo import group_advantages
 from gspo_trainer.interrupts import Interrupted
@@ -36,7 +37,7 @@ def train(run: Run, progress: Progress) -> None:
                 tracker.log_samples(step, training_rows(groups, advantages, run.learner.config.minibatches))
             progress.step, progress.unlogged = step, metrics
             conclude_step(run, progress)
-    except Interrupted:  # raised only while sampling, when the weights are those of a whole step
+    except (Interrupted, ScoringFailed):  # raised only in a rollout, when the weights are those of a whole step
         run.checkpoints.save(progress)
         raise
     run.checkpoints.save(progress)
@@ -67,6 +68,8 @@ def conclude_step(run: Run, progress: Progress) -> None:
     if metrics is None:
         return
     if run.evaluator.is_due(step):
+        if run.checkpoints.is_due(step) or step == run.steps:
+            run.checkpoints.save(progress)  # first, so that a crash in the evaluation costs no training
         evaluation = run.evaluator.evaluate(step)
         metrics = metrics | evaluation.metrics
         for tracker in run.trackers:

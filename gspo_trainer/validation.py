@@ -13,7 +13,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
-from gspo_trainer.config import Config, RewardEntry, settings
+from gspo_trainer.config import BUILTIN_REWARDS, Config, RewardEntry, settings
 from gspo_trainer.errors import UserError, suggestion
 
 KEYS = {name: declared for name, _, declared in settings(Config())}
@@ -117,6 +117,10 @@ def _reward_entry(item: Any) -> RewardEntry:
     fn, weight, args = item.get("fn"), item.get("weight", 1.0), item.get("args") or {}
     if not isinstance(fn, str):
         raise UserError(f"rewards: the entry {item} needs 'fn', the function to call.")
+    if fn not in BUILTIN_REWARDS and not fn.rpartition(":")[0]:
+        hint = f" Name the function, as in {fn}:score." if fn.endswith(".py") else suggestion(fn, BUILTIN_REWARDS)
+        known = ", ".join(BUILTIN_REWARDS)
+        raise UserError(f"Unknown reward '{fn}'.{hint} Give file.py:name, module:name or one of {known}.")
     if not isinstance(weight, int | float) or not math.isfinite(weight):
         raise UserError(f"rewards: the weight of '{fn}' must be a finite number, not {weight!r}.")
     if not isinstance(args, dict):

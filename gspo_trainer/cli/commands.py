@@ -16,7 +16,7 @@ from gspo_trainer.config import Config, settings
 from gspo_trainer.errors import RunError, UserError
 from gspo_trainer.interrupts import Interrupted, handling_signals, stop_at_once
 from gspo_trainer.launch import adopt_launcher_settings, launch
-from gspo_trainer.run_folder import RunFolder, find_checkpoint, new_output_dir
+from gspo_trainer.run_folder import CHECKPOINT_STATE, RunFolder, find_checkpoint, new_output_dir
 from gspo_trainer.tracking.text import inert
 
 
@@ -24,6 +24,11 @@ def train_command(argv: Sequence[str] | None = None) -> None:
     parser = _parser("gspo-train", "Train a causal language model with GSPO.")
     with _reporting_failures():
         options, jobs = _parse(parser, argv)
+        if options.source and (Path(options.source) / CHECKPOINT_STATE).exists():
+            raise UserError(
+                f"{options.source} is a checkpoint. Give the run's folder, which continues from its newest one. "
+                "To go back, remove the later checkpoints and final/; to start a new run from it, use gspo-export."
+            )
         _assign_folders(jobs, Path(options.source or "run").stem)
         needed = [RunFolder(str(config.output_dir)).needs_training(config) for config in jobs]
         for config, is_needed in zip(jobs, needed, strict=True):

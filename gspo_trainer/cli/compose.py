@@ -29,20 +29,20 @@ def compose(stack: Sequence[Layer], overrides: Sequence[str], flags: Sequence[st
     sweep = any(flag in ("-m", "--multirun") for flag in flags)
     overrides = [_override(text, sweep) for text in overrides]
     _register(stack, replace_rewards=any(text.startswith("++rewards=") for text in overrides))
-    jobs: list[Config] = []
+    jobs: list[Layer] = []
 
     @hydra.main(config_path=str(CONFIGS), config_name=PRIMARY, version_base="1.3")
     def collect(composed: DictConfig) -> None:
         values = cast(Layer, OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
         anchor_paths(values, [Path()])
-        jobs.append(parse_config(values))
+        jobs.append(values)
 
     with tempfile.TemporaryDirectory() as scratch, _command_line([*flags, *overrides, f"hydra.sweep.dir='{scratch}'"]):
         try:
             collect()
         except (HydraException, OmegaConfBaseException) as error:
             raise _explained(error) from None
-    return jobs
+    return [parse_config(values) for values in jobs]
 
 
 def _register(stack: Sequence[Layer], replace_rewards: bool) -> None:
@@ -70,6 +70,8 @@ def _override(text: str, sweep: bool) -> str:
     check_key(key)
     if key in SECTIONS and not value.startswith("{"):
         check_keys({key: value})
+    if key in KEYS and KEYS[key].type == list[str] and not value.startswith("["):
+        raise UserError(f"{key} takes a list, as in '{key}=[{value}]'.")
     target = f"++{key}" if key.startswith(OPEN_KEYS) else key
     is_text = key in KEYS and KEYS[key].type in (str, str | None) and value != "null"
     try:

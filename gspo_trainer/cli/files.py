@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from gspo_trainer.errors import UserError, suggestion
-from gspo_trainer.run_folder import RunFolder
+from gspo_trainer.run_folder import EXPORT_MARKER, RunFolder
 from gspo_trainer.validation import SECTIONS, check_keys, escaped, read_yaml
 
 PACKAGE = Path(__file__).parent.parent
@@ -29,6 +29,8 @@ def find_config(name: str, folder: Path = Path()) -> Path:
     path = folder / Path(name).expanduser()
     if name in recipes():
         return CONFIGS / f"{name}.yaml"
+    if (path / EXPORT_MARKER).exists():
+        path = path.absolute().parent  # a run's final model stands for the run
     for candidate in (path, path / "config.yaml", Path(f"{path}.yaml"), Path(f"{path}.yml")):
         if candidate.is_file():
             return candidate

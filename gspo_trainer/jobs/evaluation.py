@@ -17,11 +17,14 @@ from gspo_trainer.validation import from_yaml
 
 
 def run_evaluation(config: Config, as_json: bool) -> None:
+    leak = _leak_warning(config)
     config, checkpoint = _model_to_score(config)
     with as_rank(config, stderr=as_json) as (ranks, display, cleanup):
         task = build.load_task(config, display, cleanup)
         if not len(task.held_out):
             raise UserError("There are no held-out prompts. Set data.eval_path, data.eval_split or data.holdout.")
+        if leak:
+            display.warn(leak)
         assembly = build.load_policy(config, task, ranks, display, trainable=checkpoint is not None)
         if checkpoint:
             display.say(f"Weights  {checkpoint}")
@@ -38,18 +41,35 @@ def run_evaluation(config: Config, as_json: bool) -> None:
         print(json.dumps(about | {"samples": config.eval.samples, "temperature": temperature} | metrics), flush=True)
 
 
+def _leak_warning(config: Config) -> str | None:
+    """A share of the training file is held out from a run only if it is the share that the run itself kept back."""
+    path, data = Path(str(config.model.name)), config.data
+    for run in map(RunFolder, [path, *path.parents[:2]]):
+        if run.is_run and run.config_file.exists() and not (data.eval_path or data.eval_split):
+            own = from_yaml(run.config_file).data
+            split_keys = ("holdout", "prompt_template", "eval_path", "eval_split")
+            changed = [f"data.{key}" for key in split_keys if getattr(own, key) != getattr(data, key)]
+            if own.path == data.path and changed:
+                return (
+                    f"{changed[0]} is not the run's own, so it may have trained on these prompts. Set data.eval_path."
+                )
+    return None
+
+
 def _model_to_score(config: Config) -> tuple[Config, Path | None]:
     """The config without what only training needs, and the checkpoint to load over its model, if any."""
     config = replace(config, distributed=replace(config.distributed, strategy="ddp"))
     model, path = config.model, Path(str(config.model.name))
     run = RunFolder(path)
     if run.is_run and (run.final_step or 0) >= max(run.saved_steps(), default=1):
-        path = run.final
-        model = replace(model, name=str(path))
+        # A QLoRA run trained an adapter over 4-bit weights, which only its checkpoint reproduces.
+        path = path if run.saved_steps() and from_yaml(run.config_file).lora.quantize else run.final
     if RunFolder(path).is_run or (path / CHECKPOINT_STATE).exists():
         checkpoint = find_checkpoint(path)
         trained = from_yaml(checkpoint / "config.yaml")
         return replace(config, model=replace(trained.model, precision=model.precision), lora=trained.lora), checkpoint
-    if (path / EXPORT_MARKER).exists() and read_record(path / EXPORT_MARKER)["merged_adapter"] == model.adapter:
-        model = replace(model, adapter=None)  # or it would act twice
-    return replace(config, model=model, lora=LoraConfig(quantize=config.lora.quantize)), None
+    if not (path / EXPORT_MARKER).exists():
+        return replace(config, lora=LoraConfig(quantize=config.lora.quantize)), None
+    # A merged adapter must not act twice, and quantizing would round most of it away.
+    adapter = None if read_record(path / EXPORT_MARKER)["merged_adapter"] == model.adapter else model.adapter
+    return replace(config, model=replace(model, name=str(path), adapter=adapter), lora=LoraConfig()), None

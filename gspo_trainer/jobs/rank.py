@@ -1,6 +1,7 @@
 """What every job sets up around its work."""
 
 import logging
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,6 +15,7 @@ from gspo_trainer.distributed import Ranks, joined
 from gspo_trainer.errors import RunError
 from gspo_trainer.tracking.console import Display
 
+NO_MEMORY = re.compile("allocate memory|out of memory|ALLOC_FAILED")  # from the CPU, CUDA and cuBLAS
 OUT_OF_MEMORY = """Out of memory while {phase}. What to change:
   for sampling:  lower rollout.cache_gb, rollout.max_rows or rollout.max_new_tokens
   for updating:  lower optim.micro_batch_tokens, or set model.activation_checkpointing=true
@@ -30,7 +32,7 @@ def as_rank(config: Config, stderr: bool = False) -> Iterator[tuple[Ranks, Displ
             with display.live():
                 yield ranks, display, cleanup
         except (RuntimeError, MemoryError) as error:
-            if isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate memory" in str(error):
+            if isinstance(error, torch.OutOfMemoryError | MemoryError) or NO_MEMORY.search(str(error)):
                 raise RunError(OUT_OF_MEMORY.format(phase=display.phase)) from None
             raise
 

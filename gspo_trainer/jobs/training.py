@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 from gspo_trainer import build
 from gspo_trainer.config import Config
 from gspo_trainer.distributed import Ranks
-from gspo_trainer.errors import UserError
+from gspo_trainer.errors import ScoringFailed, UserError
 from gspo_trainer.export import export_final
 from gspo_trainer.interrupts import Interrupted, StopRequest, handling_signals
 from gspo_trainer.jobs.rank import as_rank
@@ -57,7 +57,7 @@ def _train(
 ) -> None:
     assembly = build.load_policy(config, task, ranks, display)
     learner = build.build_learner(config, assembly, ranks)
-    checkpoints = build.build_checkpoints(config, task, assembly, learner)
+    checkpoints = build.build_checkpoints(config, task, learner)
     progress, log_sizes = checkpoints.restore()
     for line in batch_plan(config, len(task.training)):
         display.say(line)
@@ -77,6 +77,11 @@ def _train(
         with handling_signals(stop):
             train(run, progress)
     except Interrupted as signalled:
-        saved = f"Saved step {progress.step}" if progress.step else "No step had ended"
-        resume = f"gspo-train {shlex.quote(str(folder.path))}"
-        raise Interrupted(signalled.number, f"Interrupted. {saved}. To continue: {resume}") from None
+        raise Interrupted(signalled.number, f"Interrupted. {_way_on(progress.step, folder)}") from None
+    except ScoringFailed as error:
+        raise ScoringFailed(f"{error}\n{_way_on(progress.step, folder)}") from None
+
+
+def _way_on(step: int, folder: RunFolder) -> str:
+    saved = f"Saved step {step}" if step else "No step had ended"
+    return f"{saved}. To continue: gspo-train {shlex.quote(str(folder.path))}"

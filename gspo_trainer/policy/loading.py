@@ -1,6 +1,5 @@
 """From a model's files to a `Policy` on its device, one layer at a time."""
 
-import hashlib
 from functools import partial
 from typing import Any
 
@@ -16,7 +15,7 @@ from gspo_trainer.policy.source import ModelSource
 
 
 def load_model(source: ModelSource, dtype: torch.dtype | str = "auto", **options: Any) -> Any:
-    """The model on the host. In the files' own type, its weights are mapped from them and not copied."""
+    """The model on the host. In the files' own type, its weights are mapped from them, but for fused experts."""
     if getattr(source.config.get_text_config(), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # the default, SDPA, leaves the soft cap out
     with source.explaining_failure():
@@ -41,17 +40,6 @@ def _restore_constants(model: Any, source: ModelSource) -> None:
     for name, buffer in model.named_buffers():
         if name not in saved and name in constants:
             buffer.data = constants[name].to(buffer.device)
-
-
-def fingerprint(model: nn.Module) -> str:
-    """Tells one set of weights from another by a few values of each vector and of the embeddings.
-
-    Other matrices are left out, so that it is the same with and without quantization.
-    """
-    embeddings = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
-    weights = [weight for _, weight in sorted(model.named_parameters()) if weight.ndim == 1 or weight in embeddings]
-    values = [weight.detach().flatten()[:: weight.numel() // 16 + 1].float().tolist() for weight in weights]
-    return hashlib.sha256(repr(values).encode()).hexdigest()
 
 
 def place(policy: Policy, ranks: Ranks) -> None:

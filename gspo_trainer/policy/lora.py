@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 from huggingface_hub import file_exists
+from torch import nn
 from transformers import BitsAndBytesConfig
+from transformers.pytorch_utils import Conv1D
 
 from gspo_trainer.config import LoraConfig
 from gspo_trainer.errors import UserError
@@ -38,17 +40,25 @@ def add_adapter(model: Any, lora: LoraConfig, adapter: str | None, seed: int) ->
     torch.manual_seed(seed)
     try:
         if adapter:
-            return peft.PeftModel.from_pretrained(model, adapter, is_trainable=True, torch_device="cpu")
-        config = peft.LoraConfig(
-            r=lora.rank,
-            lora_alpha=lora.alpha or 2 * lora.rank,
-            target_modules=lora.targets or "all-linear",
-            task_type="CAUSAL_LM",
-        )
-        return peft.get_peft_model(model, config)
+            adapted = peft.PeftModel.from_pretrained(model, adapter, is_trainable=True, torch_device="cpu")
+        else:
+            targets, alpha = lora.targets or _linear_layers(model), lora.alpha or 2 * lora.rank
+            config = peft.LoraConfig(r=lora.rank, lora_alpha=alpha, target_modules=targets, task_type="CAUSAL_LM")
+            adapted = peft.get_peft_model(model, config)
     except (ValueError, RuntimeError) as error:
         setting = f"model.adapter={adapter}" if adapter else f"lora.targets={lora.targets}"
         raise UserError(f"{setting} does not fit this model: {' '.join(str(error).splitlines()[:2])}") from None
+    saved = adapted.active_peft_config
+    if not saved.target_parameters and any(weight.ndim == 3 for weight in model.parameters()):
+        # peft shortens the names to the likes of "down_proj", and on loading would take that for fused experts too.
+        saved.target_modules = set(adapted.base_model.targeted_module_names)
+    return adapted
+
+
+def _linear_layers(model: Any) -> list[str]:
+    """peft's "all-linear" would take routers and fused experts too, whose adapters it merges in every pass."""
+    head = model.get_output_embeddings()
+    return [name for name, each in model.named_modules() if isinstance(each, nn.Linear | Conv1D) and each is not head]
 
 
 def quantization_options(compute_dtype: torch.dtype, device: torch.device) -> dict[str, Any]:

@@ -12,19 +12,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from gspo_trainer.config import RewardEntry
+from gspo_trainer.config import BUILTIN_REWARDS, RewardEntry
 from gspo_trainer.errors import UserError, suggestion
 
-BUILTINS = {
-    "exact_match": "gspo_trainer.rewards.text:exact_match",
-    "judge": "gspo_trainer.rewards.judge:Judge",
-    "last_number": "gspo_trainer.rewards.text:last_number",
-    "length": "gspo_trainer.rewards.text:length",
-    "math": "gspo_trainer.rewards.maths:math",
-    "regex": "gspo_trainer.rewards.text:regex",
-    "reward_model": "gspo_trainer.rewards.reward_model:RewardModel",
-    "think_format": "gspo_trainer.rewards.text:think_format",
-}
 RESPONSE_FIELDS = ("completion", "prompt", "prompt_text", "completion_ids", "truncated", "step", "max_new_tokens")
 
 
@@ -36,13 +26,7 @@ class Unscored(NamedTuple):
 
 def load_reward(entry: RewardEntry) -> tuple[Callable[..., Any], dict[str, Any]]:
     """The callable, and the `args` to pass on each call. A class or factory is called with `args` once instead."""
-    location, _, attribute = BUILTINS.get(entry.fn, entry.fn).rpartition(":")
-    if not location:
-        is_file = entry.fn.endswith(".py")
-        hint = f" Name the function, as in {entry.fn}:score." if is_file else suggestion(entry.fn, BUILTINS)
-        raise UserError(
-            f"Unknown reward '{entry.fn}'.{hint} Give file.py:name, module:name or one of {', '.join(BUILTINS)}."
-        )
+    location, _, attribute = BUILTIN_REWARDS.get(entry.fn, entry.fn).rpartition(":")
     try:
         module = _import(location)
         target = getattr(module, attribute, None)
@@ -87,7 +71,7 @@ def _check_args(entry: RewardEntry, target: Callable[..., Any]) -> None:
     for name in entry.args:
         if name not in parameters and not takes_any_keyword(target):
             raise UserError(f"Reward '{entry.fn}' takes no argument '{name}'.{suggestion(name, parameters)}")
-    if entry.fn in BUILTINS and not parameters.keys() & RESPONSE_FIELDS:
+    if entry.fn in BUILTIN_REWARDS and not parameters.keys() & RESPONSE_FIELDS:
         for name, required in parameters.items():
             if required and name not in entry.args:
                 raise UserError(f"Reward '{entry.fn}' needs '{name}', as in {{fn: {entry.fn}, args: {{{name}: ...}}}}")

@@ -10,7 +10,7 @@ from typing import Any
 
 from gspo_trainer.config import RewardEntry, ScoringConfig
 from gspo_trainer.data.rows import Row
-from gspo_trainer.errors import UserError
+from gspo_trainer.errors import ScoringFailed, UserError
 from gspo_trainer.rewards.calls import Raised, run_calls
 from gspo_trainer.rewards.forms import Moment, Reward, Sample
 from gspo_trainer.rewards.loading import Unscored, users_traceback
@@ -75,7 +75,7 @@ class Scorer:
         del reasons[None]
         if reasons.total() > self.config.max_unscored * attempted:
             causes = "".join(f"\n  {count} x {reason}" for reason, count in reasons.most_common(3))
-            raise UserError(
+            raise ScoringFailed(
                 f"{reasons.total()} of {attempted} responses could not be scored, "
                 f"more than scoring.max_unscored={self.config.max_unscored:g} allows:{causes}"
             )

@@ -38,8 +38,8 @@ class Snapshot:
     def taken(self, for_decoding: bool = True) -> Iterator[Policy]:
         """The policy as it is now. All ranks enter together, and no update may run inside.
 
-        A weight that is already whole and of the right type is shared, not copied. An adapter is
-        never merged: in half precision that would round most of it away.
+        A weight that is already whole and of the right type is shared, not copied. Adapters are
+        left unmerged: in half precision that would round most of it away.
         """
         linear_layers = [module for module in self._old.modules() if isinstance(module, Linear)]
         try:

@@ -1,7 +1,7 @@
 """What a run prints: one plain line a step and, in a terminal, a live view below those lines."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import partial
 from statistics import fmean
@@ -18,9 +18,16 @@ BARS = "▁▂▃▄▅▆▇█"
 TREND_WIDTH = 40
 
 
+class _LastingConsole(Console):
+    def on_broken_pipe(self) -> None:
+        """Fall silent and go on: Ctrl-C also ends the `tee` that reads this, and the run has yet to save."""
+        with suppress(SystemExit):
+            super().on_broken_pipe()
+
+
 class Display(Tracker):
     def __init__(self, steps: int, quiet: bool = False, stderr: bool = False) -> None:
-        self.console = Console(quiet=quiet, stderr=stderr, markup=False, highlight=False, emoji=False)
+        self.console = _LastingConsole(quiet=quiet, stderr=stderr, markup=False, highlight=False, emoji=False)
         self.phase = "starting"
         self._steps = steps
         self._bars = Progress(SpinnerColumn(), TextColumn("{task.description}"), BarColumn(), TaskProgressColumn())

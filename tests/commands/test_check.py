@@ -1,8 +1,6 @@
 import re
 
 import pytest
-import tiny
-import torch
 import zoo
 from transformers import AutoModelForCausalLM
 
@@ -73,16 +71,18 @@ def test_rounding_beyond_the_clip_range_is_said_once(project, capsys):
     assert "Rounding" not in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("scale", "chosen"), [(1, "fp16"), (1e3, "bf16")])
-def test_auto_leaves_fp16_for_a_model_that_overflows_it(project, capsys, monkeypatch, scale, chosen):
+@pytest.mark.parametrize(
+    ("model_type", "lora", "scale", "chosen"),
+    [("llama", 2, 1, "fp16"), ("llama", 2, 1e3, "bf16"), ("mixtral", 0, 1, "fp16"), ("mixtral", 0, 1e3, "bf16")],
+)
+def test_auto_leaves_fp16_for_a_model_that_overflows_it(project, capsys, monkeypatch, model_type, lora, scale, chosen):
     monkeypatch.setattr(build, "precisions_to_try", lambda *given: ["fp16", "bf16"])  # as on a GPU
-    folder = tiny.save("scaled")
-    model = AutoModelForCausalLM.from_pretrained(folder)
-    with torch.no_grad():  # the weights fit fp16, and their product does not
-        model.model.layers[1].mlp.up_proj.weight *= scale
-        model.model.layers[1].mlp.down_proj.weight *= scale
-    model.save_pretrained(folder)
-    run = project.train("run", "model.name=scaled", "model.precision=auto", "lora.rank=2")
+    model = AutoModelForCausalLM.from_pretrained(zoo.save("scaled", model_type))
+    for name, weight in model.model.layers[1].mlp.named_parameters():
+        if "up_proj" in name or "down_proj" in name:
+            weight.data *= scale  # the weights fit fp16, and their product does not
+    model.save_pretrained("scaled")
+    run = project.train("run", "model.name=scaled", "model.precision=auto", f"lora.rank={lora}")
     printed = capsys.readouterr().out
     assert f"; {chosen} on " in printed and ("overflows fp16" in printed) == (chosen == "bf16")
     assert all(row["optim/skipped"] == 0 for row in run.metrics[1:])

@@ -49,12 +49,16 @@ def refusal(capsys, *arguments):
         ("rewards={fn:math,wieght:2}", "Did you mean 'weight'?"),
         ("rewards=[math", "Cannot read rewards=[math"),
         ("lora={rank:4,quantize:true} distributed.strategy=fsdp", "cannot be sharded"),
+        ("rewards=mth", "Did you mean 'math'?"),
+        ("rewards=my.py", "as in my.py:score"),
+        ("lora.targets=q_proj", "as in 'lora.targets=[q_proj]'"),
         ("rewards=null", "rewards is required"),
         ("gsm8k", "Give one recipe or file"),
     ],
 )
 def test_a_mistake_is_named(capsys, tmp_path, override, message):
-    assert message in refusal(capsys, "quickstart", *override.split())
+    printed = refusal(capsys, "quickstart", *override.split())
+    assert printed.startswith("Error: ") and message in printed
     assert not list(tmp_path.iterdir())
 
 

@@ -54,7 +54,21 @@ def test_a_model_a_run_and_a_checkpoint_score_as_they_did_in_training(project, c
     assert scores(capsys, "config.yaml", *sampled) == start
     assert scores(capsys, "config.yaml", *sampled, "model.name=run/checkpoints/step-2") == middle
     assert scores(capsys, "config.yaml", *sampled, "model.name=run/final") == end
-    assert scores(capsys, "run") == end
+    assert scores(capsys, "run") == scores(capsys, "run/final") == end
+
+
+def test_a_qlora_run_scores_as_it_did_in_training_and_its_export_is_not_quantized(project, capsys):
+    sampled = ["eval.samples=16", "rewards=rewards.py:vowels"]
+    run = project.train("run", *sampled, "lora.rank=4", "lora.quantize=true", "optim.lr=0.2")
+    assert scores(capsys, "run") == eval_part(run.metrics[-1])
+    assert scores(capsys, "run/final") == scores(capsys, "config.yaml", *sampled, "model.name=run/final")
+
+
+def test_another_held_out_share_than_the_runs_own_gets_a_warning(project, capsys):
+    project.train("run", "steps=1")
+    for holdout in (3, 10):
+        eval_command(["run", f"data.holdout={holdout}"])
+        assert ("may have trained on these prompts" in capsys.readouterr().out) == (holdout == 10)
 
 
 def test_one_sample_is_greedy_unless_a_temperature_is_given(project, capsys):

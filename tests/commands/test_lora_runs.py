@@ -2,8 +2,9 @@ import peft
 import pytest
 import tiny
 import torch
+import zoo
 from projects import assert_identical, assert_same_up_to_rounding
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 LORA = ("lora.rank=4", "optim.lr=0.2")
@@ -48,6 +49,41 @@ def test_the_reference_of_a_continued_adapter_includes_it_also_after_a_resume(pr
     torch.testing.assert_close(
         logits(AutoModelForCausalLM.from_pretrained(unmoved.path / "final")), logits(adapted.eval())
     )
+
+
+def change_one_tensor(file, name, change):
+    tensors = load_file(file)
+    key = next(key for key in tensors if name in key)
+    save_file(tensors | {key: change(tensors[key])}, file, {"format": "pt"})
+
+
+def test_a_changed_matrix_of_a_sharded_base_or_of_the_starting_adapter_is_refused(project, capsys):
+    save_adapter(project)
+    tiny.model().save_pretrained("base", max_shard_size="40KB")
+    tiny.tokenizer().save_pretrained("base")
+    settings = ["model.name=base", "model.adapter=sft"]
+    project.train("run", "steps=1", *settings)
+    change_one_tensor("sft/adapter_model.safetensors", "lora_B", lambda tensor: tensor + 1e-6)
+    assert project.exit_status("run", *settings) == 2
+    assert "model.adapter holds has changed" in capsys.readouterr().err
+    change_one_tensor(max((project.folder / "base").glob("model-*")), "proj", lambda tensor: tensor + 1e-6)
+    assert project.exit_status("run", *settings) == 2
+    assert "model.name holds has changed" in capsys.readouterr().err
+
+
+def test_a_base_saved_in_two_types_is_exported(project):
+    base = tiny.save("mixed", dtype=torch.bfloat16)
+    change_one_tensor("mixed/model.safetensors", "model.norm", lambda tensor: tensor.float() + 1e-4)
+    assert project.train("run", *LORA, "steps=1", f"model.name={base}").weights
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "deepseek_v3"])
+def test_fused_experts_and_routers_get_no_adapter_by_default_also_when_it_is_continued(project, model_type):
+    settings = ["steps=1", f"model.name={zoo.save('base', model_type, num_hidden_layers=4)}"]
+    project.train("first", *LORA, *settings)
+    project.train("second", "model.adapter=first/final/adapter", *settings)
+    first, second = (load_file(f"{run}/final/adapter/adapter_model.safetensors") for run in ("first", "second"))
+    assert first.keys() == second.keys() and not any(".experts." in key or ".gate." in key for key in first)
 
 
 def test_an_adapter_that_does_not_fit_is_refused(project, capsys):

@@ -100,6 +100,14 @@ def test_two_machines_of_which_one_is_late_make_one_run(project):
     assert_same_up_to_rounding(project.run(folder), project.train("one"))
 
 
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_the_shipped_accelerate_config_starts_two_ranks(project, strategy):
+    launcher = [*ACCELERATE, str(CONFIGS / f"accelerate/{strategy}.yaml"), f"--main_process_port={free_port()}"]
+    command = [*launcher, "-m", "gspo_trainer", *project.arguments("run", AUTO, "steps=1")]
+    output = output_of(project.start_command(command, ACCELERATE_USE_CPU="false", **LOOPBACK))
+    assert f"2 ranks with {strategy.upper()}" in output and project.run("run").weights
+
+
 def test_ctrl_c_saves_two_fsdp_ranks_and_one_rank_continues(project):
     settings = ["optim.name=adamw", "optim.lr=1e-4", "optim.eps=1e-3", "gspo.kl_coef=0.1", "eval.max_prompts=0"]
     settings.append("rewards=rewards.py:signalling")
@@ -121,6 +129,7 @@ def test_when_one_rank_fails_all_end_and_the_first_cause_is_shown(project, fault
     descendants = psutil.Process(process.pid).children(recursive=True)
     output = output_of(process, status)
     assert cause in output and "Lost contact" not in output
+    assert (project.folder / "run/checkpoints/step-1").exists() == (fault == "raise")
     _, alive = psutil.wait_procs(descendants, timeout=5)
     assert len(descendants) >= 4 and all(each.status() == psutil.STATUS_ZOMBIE for each in alive)
 

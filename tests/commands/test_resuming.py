@@ -47,11 +47,39 @@ def test_a_signal_saves_and_the_printed_command_continues(project, monkeypatch, 
     assert project.run("stopped").rows("eval_samples") == whole.rows("eval_samples")
 
 
+@pytest.mark.parametrize(("moment", "saved"), [("4 raise 20", 3), ("6 raise 3", 6)], ids=["training", "evaluating"])
+def test_a_failing_reward_costs_no_finished_step(project, monkeypatch, capsys, moment, saved):
+    monkeypatch.setenv("SIGNAL_AT", moment)
+    assert project.exit_status("failed", *SIGNALLING) == 2
+    message = capsys.readouterr().err
+    assert "the first cause" in message and f"Saved step {saved}." in message
+    monkeypatch.delenv("SIGNAL_AT")
+    assert_identical(project.train("failed", *SIGNALLING), project.train("whole", *SIGNALLING))
+
+
+def test_a_run_whose_output_nobody_reads_any_more_still_saves(project):
+    process = project.start("run", *SIGNALLING, SIGNAL_AT="3 SIGTERM 0")
+    process.stdout.close()
+    process.wait(timeout=900)
+    assert project.run("run").checkpoints == ["step-2"]
+
+
+def test_a_change_to_fp16_starts_loss_scaling_and_the_permission_is_not_kept(project, capsys):
+    project.train("run", "steps=1", "model.precision=bf16")
+    run = project.train("run", "steps=2", "model.precision=fp16", "checkpoint.allow_changes=[model.precision]")
+    assert run.metrics[1]["optim/loss_scale"] == 1 and run.metrics[2]["optim/loss_scale"] > 1000
+    for source, message in [("run", "model.precision: 'fp16' -> 'fp32'"), ("run/checkpoints/step-1", "a checkpoint")]:
+        with pytest.raises(SystemExit, match="2"):
+            train_command([source, "steps=3", "model.precision=fp32"])
+        assert message in capsys.readouterr().err
+
+
 def test_rows_after_the_checkpoint_are_neither_lost_nor_doubled(project, monkeypatch):
     settings = [*SIGNALLING, "checkpoint.every=2"]
     monkeypatch.setenv("SIGNAL_AT", "4 raise 0")
     assert project.exit_status("failed", *settings) == 2
     monkeypatch.delenv("SIGNAL_AT")
+    shutil.rmtree("failed/checkpoints/step-3")  # as a crash would have left it
     with (project.folder / "failed" / "metrics.jsonl").open("a") as log:
         log.write('{"step": 4, "rew')
     shutil.move("failed", "moved")
