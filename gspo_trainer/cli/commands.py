@@ -17,7 +17,7 @@ from gspo_trainer.errors import RunError, UserError
 from gspo_trainer.interrupts import Interrupted, handling_signals, stop_at_once
 from gspo_trainer.launch import adopt_launcher_settings, launch
 from gspo_trainer.run_folder import CHECKPOINT_STATE, RunFolder, find_checkpoint, new_output_dir
-from gspo_trainer.tracking.text import inert
+from gspo_trainer.tracking.text import escape_what_stdout_cannot_encode, inert
 
 
 def train_command(argv: Sequence[str] | None = None) -> None:
@@ -154,6 +154,7 @@ def _is_main() -> bool:
 
 @contextmanager
 def _reporting_failures() -> Iterator[None]:
+    escape_what_stdout_cannot_encode()
     try:
         with handling_signals(stop_at_once):
             yield

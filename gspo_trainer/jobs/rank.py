@@ -14,6 +14,7 @@ from gspo_trainer.config import Config
 from gspo_trainer.distributed import Ranks, joined
 from gspo_trainer.errors import RunError
 from gspo_trainer.tracking.console import Display
+from gspo_trainer.tracking.text import escape_what_stdout_cannot_encode
 
 NO_MEMORY = re.compile("allocate memory|out of memory|ALLOC_FAILED")  # from the CPU, CUDA and cuBLAS
 OUT_OF_MEMORY = """Out of memory while {phase}. What to change:
@@ -26,6 +27,7 @@ OUT_OF_MEMORY = """Out of memory while {phase}. What to change:
 def as_rank(config: Config, stderr: bool = False) -> Iterator[tuple[Ranks, Display, ExitStack]]:
     """This process's ranks, its display (silent but on rank 0), and a stack for what must be closed."""
     quiet_libraries()
+    escape_what_stdout_cannot_encode()
     with joined(config.distributed) as ranks, ExitStack() as cleanup:
         display = Display(config.steps, quiet=not ranks.is_main, stderr=stderr)
         try:

@@ -1,10 +1,17 @@
 """Figures and untrusted text, made fit for a terminal. Imports no torch."""
 
+import io
 import re
+import sys
 from typing import Any
 
 # Control characters can drive a terminal, and direction overrides can reorder what stands beside them.
 CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def escape_what_stdout_cannot_encode() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def inert(text: str) -> str:

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from dataclasses import asdict
@@ -89,6 +90,11 @@ def test_a_mistake_is_reported_before_torch_is_imported():
     assert result.returncode == 2
     assert "hydra" in imported and not imported & {"torch", "transformers", "datasets"}
     assert "Traceback" not in result.stderr
+
+
+def test_a_terminal_that_cannot_show_a_character_gets_an_escape():
+    command = [sys.executable, "-m", "gspo_trainer", "quickstart", "data.system_prompt=Grüße", "--cfg", "job"]
+    assert rb"Gr\xfc\xdfe" in subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"})
 
 
 def test_a_bare_command_lists_the_recipes(capsys):
