@@ -1,21 +1,26 @@
 """The memory that a rank needs, by the formula of docs/scaling.md.
 
 python scripts/memory.py              the table for 0.5B, 7B and 30B models
-python scripts/memory.py --measure    the formula beside real runs of the quickstart's model, on a CPU
+python scripts/memory.py --measure    the formula beside real runs of the quickstart's model, on a Linux CPU
 """
 
 import argparse
+import ctypes
+import importlib
 import os
+import re
 import subprocess
 import sys
 import tempfile
-import time
-from contextlib import suppress
+import threading
 from typing import NamedTuple
 
 import psutil
 
+from gspo_trainer.cli.commands import train_command
+
 GB = 2**30
+HEAP_FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
 HEAD_CHUNKS = 3 * 4 * 2**24  # logits, probabilities and their gradient
 
 
@@ -77,24 +82,32 @@ def print_table() -> None:
             print(f"| {shape.name} | {'LoRA' if setting.lora else 'All weights'} | {ranks} | {figures} |")
 
 
-def private_peak(command: list[str]) -> int:
-    """Of the largest process. Mapped files, which ranks share and the system can drop, are left out."""
-    process = psutil.Popen(command, stdout=subprocess.DEVNULL, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
-    peak = 0
-    while process.poll() is None:
-        with suppress(psutil.NoSuchProcess):
-            for memory in [each.memory_info() for each in [process, *process.children()]]:
-                peak = max(peak, memory.rss - memory.shared)
-        time.sleep(0.05)
-    if process.returncode:
-        sys.exit(f"Failed: {' '.join(command)}")
-    return peak
+class HeapFigures(ctypes.Structure):
+    """glibc's `struct mallinfo2`."""
+
+    _fields_ = [(name, ctypes.c_size_t) for name in HEAP_FIELDS.split()]
+
+
+def train_and_watch(arguments: list[str]) -> None:
+    """As one rank. Prints the peak bytes in use, and the peak private memory, above those of the libraries."""
+    importlib.import_module("gspo_trainer.jobs.training")
+    heap, process, finished = ctypes.PyDLL(None).mallinfo2, psutil.Process(), threading.Event()
+    heap.restype = HeapFigures
+    readings = []
+
+    def watch() -> None:
+        while not readings or not finished.wait(0.02):
+            figures, memory = heap(), process.memory_info()
+            readings.append((figures.uordblks + figures.hblkhd, memory.rss - memory.shared))
+
+    threading.Thread(target=watch, daemon=True).start()
+    train_command(arguments)
+    finished.set()
+    print("\npeaks", *(max(column) - column[0] for column in zip(*readings, strict=True)))
 
 
 def measure() -> None:
-    idle = private_peak([sys.executable, "-c", "import gspo_trainer.jobs.training, time; time.sleep(1)"])
-    print(f"The libraries alone take {idle / GB:.2f} GB, which is subtracted.\n")
-    print("| Run | Formula, GB | Measured, GB |\n|---|---|---|")
+    print("| Run | Formula, GB | In use, GB | Process, GB |\n|---|---|---|---|")
     # Few groups are flat under the `length` reward, so the passes are full.
     run = "quickstart steps=1 eval.max_prompts=0 rollout.prompts=4 gspo.minibatches=2 rollout.max_new_tokens=48"
     run += " optim.micro_batch_tokens=256 rewards={fn:length,args:{soft_limit:1}}"
@@ -103,15 +116,20 @@ def measure() -> None:
         ("All weights", "", base),
         ("All weights, checkpointing", "model.activation_checkpointing=true", base._replace(checkpointing=True)),
         ("LoRA", "lora.rank=4", base._replace(lora=True)),
-        ("All weights, 2 ranks, FSDP", "distributed.processes=2 distributed.strategy=fsdp", base._replace(ranks=2)),
+        ("All weights, 2 ranks, FSDP", "distributed.strategy=fsdp", base._replace(ranks=2)),
     ]:
+        torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={setting.ranks}", "--master-addr=127.0.0.1"]
         with tempfile.TemporaryDirectory() as scratch:
-            arguments = [*run.split(), *settings.split(), f"output_dir={scratch}"]
-            peak = private_peak([sys.executable, "-m", "gspo_trainer", *arguments])
-        print(f"| {name} | {max(needed(SMOL, setting)) / GB:.2f} | {(peak - idle) / GB:.2f} |", flush=True)
+            command = [sys.executable, *torchrun, __file__, *run.split(), *settings.split(), f"output_dir={scratch}"]
+            printed = subprocess.check_output(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, text=True)
+        peaks = [max(map(int, column)) for column in zip(*re.findall(r"peaks (\d+) (\d+)", printed), strict=True)]
+        print(f"| {name} |", *(f"{size / GB:.2f} |" for size in [max(needed(SMOL, setting)), *peaks]), flush=True)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--measure", action="store_true")
-    measure() if parser.parse_args().measure else print_table()
+    if "LOCAL_RANK" in os.environ:
+        train_and_watch(sys.argv[1:])
+    else:
+        parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+        parser.add_argument("--measure", action="store_true")
+        measure() if parser.parse_args().measure else print_table()

@@ -34,10 +34,11 @@ def batch_plan(config: Config, training_prompts: int) -> Iterator[str]:
         {len(members) * rollout.group_size for members in minibatch_ranges(rollout.prompts, gspo.minibatches)}
     )
     low, high = gspo.clip_range()
+    passes = config.steps * rollout.prompts / training_prompts
     yield (
         f"Rollout  {counted(rollout.prompts, 'prompt')} x {rollout.group_size} responses "
         f"of up to {counted(rollout.max_new_tokens, 'token')}, for {counted(config.steps, 'step')} "
-        f"({config.steps * rollout.prompts / training_prompts:.2g} passes over the prompts)"
+        f"({passes:{'.2g' if passes < 10 else ',.0f'}} passes over the prompts)"
     )
     yield (
         f"Updates  {gspo.minibatches * gspo.epochs} a step, each on {' or '.join(map(str, sizes))} responses, "
