@@ -43,8 +43,8 @@ class Study(NamedTuple):
     def series(self, arm: Arm, seed: int, metric: str) -> list[float]:
         return [row[metric] for row in RunFolder(self.path(arm, seed)).rows(METRICS) if row.get(metric) is not None]
 
-    def late_reward(self, arm: Arm) -> float:
-        rewards = self.series(arm, SEEDS[0], "reward/mean")
+    def late_reward(self, arm: Arm, seed: int = SEEDS[0]) -> float:
+        rewards = self.series(arm, seed, "reward/mean")
         return fmean(rewards[-len(rewards) // 3 :])
 
     def train(self, runs: Iterable[tuple[Arm, int]]) -> None:
@@ -79,9 +79,12 @@ def table_row(study: Study, arm: Arm) -> str:
         values = [value for seed in SEEDS for value in study.series(arm, seed, metric)]
         return format(fmean(values), style) if values else ""
 
+    def by_seed(values: list[float]) -> str:
+        return f"{fmean(values):.2f} ({', '.join(f'{value:.2f}' for value in values)})"
+
     held_out = [study.series(arm, seed, "eval/reward") for seed in SEEDS]
-    before, after = (fmean(scores[end] for scores in held_out) for end in (0, -1))
-    scores = f"{before:.2f} | {after:.2f} ({', '.join(f'{each[-1]:.2f}' for each in held_out)})"
+    late = by_seed([study.late_reward(arm, seed) for seed in SEEDS])
+    scores = f"{fmean(each[0] for each in held_out):.2f} | {by_seed([each[-1] for each in held_out])} | {late}"
     figures = [mean("clip/tokens", ".2%"), mean("moe/expert_churn", ".2%")]
     return f"| {' | '.join([*arm[:3], f'{arm.lr:g}', scores, *figures])} |"
 
@@ -99,6 +102,7 @@ def plot(study: Study, arms: list[Arm], path: Path) -> None:
                 steps, colour = np.arange(values.shape[1]) + 1, COLOURS[arm.objective, arm.precision]
                 axes.plot(steps, values.mean(0), color=colour, label=f"{arm.objective}, {arm.precision}")
                 axes.fill_between(steps, values.min(0), values.max(0), color=colour, alpha=0.15, linewidth=0)
+            axes.locator_params(axis="x", integer=True)
             axes.set(title=f"{task}: {title}", xlabel="step", visible=task == "moe" or "moe" not in metric)
     figure.legend(*grid[0][0].get_legend_handles_labels(), loc="center", bbox_to_anchor=(0.85, 0.75))
     figure.savefig(path, dpi=90)
@@ -114,8 +118,8 @@ def main() -> None:
     if not (study.folder / "toy" / "config.yaml").exists():
         subprocess.run([sys.executable, Path(__file__).with_name("toy_moe.py"), study.folder / "toy"], check=True)
     arms = [arm for task in RATES for arm in compare(study, task)]
-    print("\n| Task | Objective | Precision | Rate | Held-out before | After (each seed) | Tokens clipped | Churn |")
-    print("|---" * 8 + "|", *(table_row(study, arm) for arm in arms), sep="\n")
+    print("\n| Task | Objective | Precision | Rate | Held-out before | After | Late reward | Clipped | Churn |")
+    print("|---" * 9 + "|", *(table_row(study, arm) for arm in arms), sep="\n")
     plot(study, arms, options.plot)
 
 

@@ -2,8 +2,8 @@
 
     python scripts/precision_noise.py GSM8K_TRAIN.jsonl --tokens 64
 
-It samples responses, takes one AdamW step in fp32, and computes log s across that step in each precision.
-The noise is the difference from fp32's log s.
+It samples responses, takes one AdamW step in fp32 on another prompt's, as an earlier minibatch would, and computes
+log s across that step in each precision. The noise is the difference from fp32's log s.
 """
 
 import argparse
@@ -37,22 +37,29 @@ Variant = tuple[str, str, str]  # the type of the products, of the residual stre
 CLIP = Clip(*GspoConfig().clip_range())
 
 
-def sample(assembly: Assembly, source: ModelSource, options: argparse.Namespace) -> list[Group]:
+def sample(assembly: Assembly, source: ModelSource, data: str, rows: range, sampling: Sampling) -> list[Group]:
     reader = RowReader(DataConfig(prompt_column="question"), source.tokenizer)
-    with open(options.data, encoding="utf-8") as file:
-        prompts = [reader.prompt(json.loads(line)) for line in islice(file, options.prompts)]
-    requests = [Request(prompt.ids, list(range(8 * index, 8 * index + 8))) for index, prompt in enumerate(prompts)]
-    sampling = Sampling(options.tokens, 1.0, frozenset() if options.never_stop else source.stop_ids)
+    with open(data, encoding="utf-8") as file:
+        prompts = [reader.prompt(json.loads(line)) for line in islice(file, rows.start, rows.stop)]
+    requests = [Request(each.ids, list(range(8 * row, 8 * row + 8))) for row, each in zip(rows, prompts, strict=True)]
     sampled = NativeEngine(assembly.snapshot, Budget(256, 4 << 30, 2048)).generate(requests, sampling)
     return [Group(prompt, responses, []) for prompt, responses in zip(prompts, sampled, strict=True)]
 
 
 def update(policy: Policy, groups: list[Group], ranks: Ranks) -> None:
-    """On the first group, as the first of a step's minibatches would."""
     optimizer = Optimizer(OptimConfig(), policy.trained_weights(), ranks, scale_loss=False)
     batcher = Batcher(1, 2048, policy.shortcuts.shared_prompt, True)
     learner = Learner(GspoConfig(minibatches=1), policy, None, optimizer, batcher, ranks, 1.0, 1, False)
-    learner.update(1, groups[:1], [[1.0, -1.0] * 4])
+    learner.update(1, groups, [[1.0, -1.0] * 4])
+
+
+@torch.no_grad()
+def move_off_grid(policy: Policy) -> None:
+    """Spread the matrices' weights between bf16's values, as long training does."""
+    torch.manual_seed(0)
+    for weight in policy.parameters():
+        if weight.ndim > 1:
+            weight *= 1 + torch.empty_like(weight).uniform_(-(2**-8), 2**-8)
 
 
 @torch.no_grad()
@@ -69,7 +76,7 @@ def mean_logprobs(exact: Policy, groups: list[Group]) -> Iterator[tuple[Variant,
         hidden.sum().item()  # waits for a GPU
         body_seconds = time.perf_counter() - start
         responses = [response for group in groups for response in group.responses]
-        for head in dict.fromkeys([products, "fp32"] if stream == products else ["fp32"]):
+        for head in dict.fromkeys([products, "fp32"]):
             start = time.perf_counter()
             weight = exact.head.weight.to(DTYPES[head])
             means = [
@@ -88,15 +95,22 @@ def main() -> None:
     parser.add_argument("--prompts", type=int, default=4, help="each gets 8 responses")
     parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--never-stop", action="store_true", help="make every response --tokens long")
+    parser.add_argument("--off-grid", action="store_true", help="start as late in a run, not on bf16's values")
     options = parser.parse_args()
     quiet_libraries()
     ranks, settings = Ranks(DistributedConfig()), ModelConfig(name=options.model)
     keep_freed_memory(ranks.device)
     source = ModelSource(settings)
     assembly = assemble(source, settings, LoraConfig(), 0, ranks, "fp32")
-    groups = sample(assembly, source, options)
+    if options.off_grid:
+        move_off_grid(assembly.policy)
+    sampling = Sampling(options.tokens, 1.0, frozenset() if options.never_stop else source.stop_ids)
+    groups = sample(assembly, source, options.data, range(options.prompts), sampling)
+    other_row = range(options.prompts, options.prompts + 1)
+    earlier = sample(assembly, source, options.data, other_row, Sampling(64, 1.0, source.stop_ids))
+    matrices = [(weight, weight.detach().clone()) for weight in assembly.policy.compute_weights()]
     before = {variant: values for variant, values, _ in mean_logprobs(assembly.policy, groups)}
-    update(assembly.policy, groups, ranks)
+    update(assembly.policy, earlier, ranks)
     after = {
         variant: (values - before[variant], seconds)
         for variant, values, seconds in mean_logprobs(assembly.policy, groups)
@@ -105,7 +119,11 @@ def main() -> None:
     truth, _ = after["fp32", "fp32", "fp32"]
     lengths = [len(response.ids) for group in groups for response in group.responses]
     print(f"{len(lengths)} responses of {sum(lengths) / len(lengths):.0f} tokens on {ranks.device.type}.", end=" ")
-    print(f"The true log s has an rms of {rms(truth):.1e}.\n")
+    print(f"The true log s has an rms of {rms(truth):.1e}.")
+    for half in ("bf16", "fp16"):
+        changed = torch.cat([(new.to(DTYPES[half]) != old.to(DTYPES[half])).flatten() for new, old in matrices])
+        print(f"Rounded to {half}, {int(changed.count_nonzero()) / len(changed):.2%} of the matrices' weights changed.")
+    print()
     print("| Products | Residual stream | Head | Noise in log s (rms) | Clip decisions as in fp32 | Seconds a pass |")
     print("|---|---|---|---|---|---|")
     for variant, (log_s, seconds) in after.items():
