@@ -23,6 +23,11 @@ class Prompt:
     row: dict[str, Any]
 
 
+def prompt_text(prompt: str | Messages) -> str:
+    """A row's prompt, which is text or chat messages."""
+    return prompt if isinstance(prompt, str) else "\n".join(f"{each['role']}: {each['content']}" for each in prompt)
+
+
 @dataclass(frozen=True)
 class Sampling:
     max_new_tokens: int

@@ -44,15 +44,13 @@ def run_evaluation(config: Config, as_json: bool) -> None:
 def _leak_warning(config: Config) -> str | None:
     """A share of the training file is held out from a run only if it is the share that the run itself kept back."""
     path, data = Path(str(config.model.name)), config.data
-    for run in map(RunFolder, [path, *path.parents[:2]]):
-        if run.is_run and run.config_file.exists() and not (data.eval_path or data.eval_split):
-            own = from_yaml(run.config_file).data
-            split_keys = ("holdout", "prompt_template", "eval_path", "eval_split")
-            changed = [f"data.{key}" for key in split_keys if getattr(own, key) != getattr(data, key)]
-            if own.path == data.path and changed:
-                return (
-                    f"{changed[0]} is not the run's own, so it may have trained on these prompts. Set data.eval_path."
-                )
+    runs = [run for run in map(RunFolder, [path, *path.parents[:2]]) if run.is_run and run.config_file.exists()]
+    if data.eval_path or data.eval_split or not runs:
+        return None
+    own = from_yaml(runs[0].config_file).data
+    for key in ("holdout", "prompt_template", "eval_path", "eval_split"):
+        if own.path == data.path and getattr(own, key) != getattr(data, key):
+            return f"data.{key} is not the run's own, so it may have trained on these prompts. Set data.eval_path."
     return None
 
 

@@ -11,6 +11,7 @@ import openai
 from gspo_trainer.errors import UserError
 from gspo_trainer.rewards.loading import Unscored
 from gspo_trainer.rewards.text import after_thinking
+from gspo_trainer.types import prompt_text
 
 TEMPLATE = """Rate how well the response answers the prompt, from 0 (worst) to {max_score} (best).
 
@@ -59,7 +60,7 @@ class Judge:
         questions = []
         for index, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
             values = {name: column[index] for name, column in columns.items() if isinstance(column, list)}
-            values |= {"prompt": _as_text(prompt), "max_score": f"{self._max_score:g}"}
+            values |= {"prompt": prompt_text(prompt), "max_score": f"{self._max_score:g}"}
             values["completion"] = completion if isinstance(completion, str) else completion[0]["content"]
             questions.append(self._fill(values))
         outcomes = await asyncio.gather(*map(self._ask, questions), return_exceptions=True)
@@ -105,7 +106,3 @@ def read_verdict(verdict: str) -> float | None:
         return float(labelled[-1])
     numbers = re.findall(rf"({NUMBER})(?:\s*(?:/|out of)\s*{NUMBER})?", verdict)
     return float(numbers[0]) if len(numbers) == 1 else None
-
-
-def _as_text(prompt: Any) -> str:
-    return prompt if isinstance(prompt, str) else "\n".join(f"{item['role']}: {item['content']}" for item in prompt)

@@ -10,8 +10,8 @@ from gspo_trainer.batching import minibatch_ranges
 from gspo_trainer.config import Config
 from gspo_trainer.distributed import Ranks
 from gspo_trainer.run_folder import HELD_OUT, METRICS, RunFolder
-from gspo_trainer.tracking.text import counted, figure, inert, one_line, prompt_text, with_error
-from gspo_trainer.types import Metrics
+from gspo_trainer.tracking.text import counted, figure, inert, one_line, with_error
+from gspo_trainer.types import Metrics, prompt_text
 
 
 def setup_lines(config: Config, assembly: Assembly, ranks: Ranks, training: int, held_out: int) -> Iterator[str]:

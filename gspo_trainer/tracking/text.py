@@ -23,11 +23,6 @@ def one_line(text: str, limit: int) -> str:
     return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[5 - limit // 2 :]}"
 
 
-def prompt_text(prompt: Any) -> str:
-    """A row's prompt, which is text or chat messages."""
-    return prompt if isinstance(prompt, str) else "\n".join(f"{each['role']}: {each['content']}" for each in prompt)
-
-
 def figure(value: float | None, style: str = ".3f") -> str:
     return "-" if value is None else format(value, style)
 

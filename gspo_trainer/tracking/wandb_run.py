@@ -10,8 +10,7 @@ import wandb
 from gspo_trainer.config import Config
 from gspo_trainer.run_folder import RunFolder
 from gspo_trainer.tracking.jsonl import logged_groups
-from gspo_trainer.tracking.text import prompt_text
-from gspo_trainer.types import Metrics, SampleRow, Tracker
+from gspo_trainer.types import Metrics, SampleRow, Tracker, prompt_text
 
 CONNECT_SECONDS, UPLOAD_SECONDS = 30, 120
 
