@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from gspo_trainer.config import LoraConfig, ModelConfig
 from gspo_trainer.distributed import Ranks
+from gspo_trainer.kernel_probe import probe_kernels
 from gspo_trainer.policy.loading import checkpoint_activations, load_model, place
 from gspo_trainer.policy.lora import add_adapter, quantization_options
 from gspo_trainer.policy.policy import Policy
@@ -21,6 +22,7 @@ class Assembly(NamedTuple):
     snapshot: Snapshot
     precision: str
     plain_because: str | None  # why a fast path that was asked for is off
+    kernel_faults: Sequence[str] = ()
 
 
 def assemble(
@@ -48,7 +50,11 @@ def assemble(
     # Ranks must agree, because the path decides how they split a minibatch.
     shortcuts, failure = min(ranks.gather(probe(snapshot)), key=lambda found: astuple(found.shortcuts))
     snapshot.use(shortcuts)
-    return Assembly(policy, snapshot, precision, failure)
+    if ranks.device.type != "cuda" or not settings.gpu_kernels:
+        return Assembly(policy, snapshot, precision, failure)
+    kernels, faults = probe_kernels(snapshot)
+    snapshot.use(shortcuts, kernels)
+    return Assembly(policy, snapshot, precision, failure, faults)
 
 
 def first_that_fits(

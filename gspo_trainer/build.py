@@ -16,6 +16,7 @@ from gspo_trainer.distributed import Ranks
 from gspo_trainer.errors import UserError
 from gspo_trainer.evaluate import Evaluator
 from gspo_trainer.interrupts import StopRequest
+from gspo_trainer.kernel_probe import compile_and_compare
 from gspo_trainer.learner import Learner
 from gspo_trainer.optimizer import Optimizer
 from gspo_trainer.policy.cpu import keep_freed_memory
@@ -26,7 +27,7 @@ from gspo_trainer.policy.reference import Reference
 from gspo_trainer.policy.source import ModelSource
 from gspo_trainer.rewards.scorer import Scorer
 from gspo_trainer.rollout.native import NativeEngine
-from gspo_trainer.rollout.shared import Budget, default_cache_bytes
+from gspo_trainer.rollout.shared import Budget, default_burst, default_cache_bytes
 from gspo_trainer.run_folder import RunFolder
 from gspo_trainer.tracking.advice import Adviser
 from gspo_trainer.tracking.console import Display
@@ -89,6 +90,9 @@ def load_policy(config: Config, task: Task, ranks: Ranks, display: Display, trai
     assembly = first_that_fits(precisions, assemble_in, task.training[0].ids, ranks)
     if assembly.precision != precisions[0]:
         display.say(f"This model overflows fp16, so model.precision=auto takes {assembly.precision}.")
+    if config.model.compile:
+        display.start_phase("compiling", 0)
+        compile_and_compare(assembly.snapshot)
     for line in setup_lines(config, assembly, ranks, len(task.training), len(task.held_out)):
         display.say(line)
     return assembly
@@ -99,9 +103,8 @@ def build_responder(
 ) -> Responder:
     cache_gb = config.rollout.cache_gb
     cache_bytes = int(cache_gb * 2**30) if cache_gb else default_cache_bytes(ranks.device)
-    engine = NativeEngine(
-        assembly.snapshot, Budget(config.rollout.max_rows, cache_bytes, config.optim.micro_batch_tokens)
-    )
+    budget = Budget(config.rollout.max_rows, cache_bytes, config.optim.micro_batch_tokens, default_burst(ranks.device))
+    engine = NativeEngine(assembly.snapshot, budget)
     return Responder(engine, task.source.tokenizer, task.scorer, ranks, stop, display.start_phase)
 
 

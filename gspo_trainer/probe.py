@@ -11,8 +11,7 @@ from gspo_trainer.errors import UserError
 from gspo_trainer.policy.linear import Linear
 from gspo_trainer.policy.packing import response_mask, sampler_logprobs
 from gspo_trainer.policy.policy import Policy, Shortcuts
-from gspo_trainer.rollout.native import sample
-from gspo_trainer.rollout.shared import Budget
+from gspo_trainer.rollout.shared import Budget, decoder_for, default_burst, sample_shared
 from gspo_trainer.rollout.snapshot import Snapshot
 from gspo_trainer.types import Piece, Request, Response, Sampling
 
@@ -31,7 +30,7 @@ class Finding(NamedTuple):
 
 def probe(snapshot: Snapshot) -> Finding:
     """All ranks call this together."""
-    with snapshot.taken(for_decoding=False) as policy, _in_fp32(policy), _narrow_windows(policy):
+    with snapshot.taken(for_decoding=False) as policy, _in_fp32(policy), narrow_windows(policy):
         try:
             return _best_shortcuts(policy)
         finally:
@@ -39,7 +38,7 @@ def probe(snapshot: Snapshot) -> Finding:
 
 
 def _best_shortcuts(policy: Policy) -> Finding:
-    trials = [_trial_pieces(policy.model.get_input_embeddings().weight.shape[0], seed) for seed in range(TRIALS)]
+    trials = [trial_pieces(policy, seed) for seed in range(TRIALS)]
     expected = _logprobs(policy, Shortcuts(), trials[0])
     if not expected.isfinite().all():
         raise UserError("The model's own forward gives logits that are not finite in fp32: its weights are broken.")
@@ -77,7 +76,8 @@ def _fault(policy: Policy, shortcuts: Shortcuts, trials: list[list[Piece]], limi
     return f"differs from the model's own forward by {error:.1e} in log-probability"
 
 
-def _trial_pieces(vocabulary: int, seed: int) -> list[Piece]:
+def trial_pieces(policy: Policy, seed: int) -> list[Piece]:
+    vocabulary = policy.model.get_input_embeddings().weight.shape[0]
     generator = torch.Generator().manual_seed(seed)
 
     def tokens(count: int) -> list[int]:
@@ -107,13 +107,20 @@ def _logprobs(policy: Policy, shortcuts: Shortcuts, pieces: list[Piece]) -> Tens
     return policy(pieces, TEMPERATURE)[response_mask(responses, policy.device)]
 
 
+def trial_samples(policy: Policy, pieces: list[Piece], tokens: int) -> list[Piece]:
+    """The pieces' prompts with responses from the shared cache, decoded as this device will decode."""
+    requests = [Request(piece.prompt_ids, [0, 1]) for piece in pieces]
+    sampling, budget = Sampling(tokens, TEMPERATURE, frozenset()), Budget(4, 1 << 30, 64, default_burst(policy.device))
+    decoder = decoder_for(policy, requests, sampling, budget, [])
+    groups = sample_shared(decoder, requests, sampling, budget.prefill_tokens, lambda count: None)
+    return [Piece(piece.prompt_ids, group) for piece, group in zip(pieces, groups, strict=True)]
+
+
 def _sampling_error(policy: Policy, shortcuts: Shortcuts, pieces: list[Piece]) -> float:
     policy.use(shortcuts)
-    requests = [Request(piece.prompt_ids, [0, 1]) for piece in pieces]
-    groups = sample(policy, requests, Sampling(4, TEMPERATURE, frozenset()), Budget(4, 1 << 30, 64), lambda count: None)
-    sampled = [Piece(piece.prompt_ids, group) for piece, group in zip(pieces, groups, strict=True)]
-    claimed = sampler_logprobs([response for group in groups for response in group], policy.device).flatten()
-    return (claimed - _logprobs(policy, Shortcuts(), sampled)).abs().max().item()
+    sampled = trial_samples(policy, pieces, tokens=4)
+    claimed = sampler_logprobs([response for piece in sampled for response in piece.responses], policy.device)
+    return (claimed.flatten() - _logprobs(policy, Shortcuts(), sampled)).abs().max().item()
 
 
 @contextmanager
@@ -142,7 +149,7 @@ def _in_fp32(policy: Policy) -> Iterator[None]:
 
 
 @contextmanager
-def _narrow_windows(policy: Policy) -> Iterator[None]:
+def narrow_windows(policy: Policy) -> Iterator[None]:
     """Shrink attention windows until the trial outgrows them, to catch a model that applies one by mask alone."""
     with ExitStack() as undo:
         for holder in (policy.model.config.get_text_config(), *policy.modules()):

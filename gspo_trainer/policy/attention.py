@@ -8,6 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -29,7 +30,7 @@ class AttentionOptions(NamedTuple):
 Attend = Callable[[nn.Module, Tensor, Tensor, Tensor, AttentionOptions], Tensor]
 
 
-def _hand_over(
+def hand_over(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: None, *, attend: Attend, **kwargs: Any
 ) -> tuple[Tensor, None]:
     scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
@@ -39,7 +40,7 @@ def _hand_over(
         return attend(module, query.to(value.dtype), key.to(value.dtype), value, options), None
 
 
-AttentionInterface.register(IMPLEMENTATION, _hand_over)
+AttentionInterface.register(IMPLEMENTATION, hand_over)
 
 
 def visibility_bias(query_positions: Tensor, key_positions: Tensor, window: int | None, dtype: torch.dtype) -> Tensor:
@@ -114,16 +115,17 @@ class PackedAttention:
         outputs = []
         for number, block in enumerate(self._blocks):
             q, k, v = _gather(query, block.query_index), _gather(key, block.key_index), _gather(value, block.key_index)
-            # Fused kernels that take a mask want as many key heads as query heads.
-            k, v = (_repeat_heads(tensor, q.shape[1]) for tensor in (k, v))
+            if options.softcap or not q.is_cpu:  # a GPU's fused kernels that take a mask share no key heads
+                k, v = (_repeat_heads(tensor, q.shape[1]) for tensor in (k, v))
+            fused = partial(F.scaled_dot_product_attention, q, k, v, scale=options.scale, enable_gqa=q.is_cpu)
             window = options.window if options.window and options.window < k.shape[2] else None
             if options.softcap:
                 scores = (q * options.scale) @ k.mT
                 out = attention_weights(scores, self._bias(number, window, q.dtype), options.softcap) @ v
             elif block.square and not window:
-                out = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=options.scale)
+                out = fused(is_causal=True)
             else:
-                out = F.scaled_dot_product_attention(q, k, v, self._bias(number, window, q.dtype), scale=options.scale)
+                out = fused(self._bias(number, window, q.dtype))
             outputs.append(out.transpose(1, 2).flatten(0, 1))
         return torch.cat(outputs).index_select(0, self._output_index)[None]
 

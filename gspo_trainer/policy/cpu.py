@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
+SMALL = 1 << 14  # below so many values, setting a oneDNN product up for a new shape costs more than it saves
 
 
 def keep_freed_memory(device: torch.device) -> None:
@@ -22,7 +23,9 @@ def keep_freed_memory(device: torch.device) -> None:
 def product(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right`. A CPU with no half-precision unit gets the same roundings, much sooner, through fp32."""
     if left.is_cpu and left.dtype != _product_dtype(left.dtype):
-        return (left.float() @ right.float()).to(left.dtype)
+        return product(left.float(), right.float()).to(left.dtype)
+    if left.is_cpu and left.dtype == torch.float32 and right.ndim == 2 and left.numel() > SMALL and onednn_beats_mkl():
+        return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
     return left @ right
 
 
@@ -33,6 +36,12 @@ def frozen_product(weight: Tensor) -> Callable[[Tensor], Tensor]:
     dtype = _product_dtype(weight.dtype)
     packed = torch.ops.mkldnn._reorder_linear_weight(weight.to(dtype), 32)
     return lambda rows: torch.ops.mkldnn._linear_pointwise(rows.to(dtype), packed, None, "none", [], "").to(rows.dtype)
+
+
+@cache
+def onednn_beats_mkl() -> bool:
+    """MKL leaves an AMD processor's AVX-512 units unused. Chosen by rule, since a timing would vary between runs."""
+    return _has_onednn() and torch.cpu._is_avx512_supported() and "AMD" in torch.cpu.get_capabilities()["cpu_name"]
 
 
 @cache

@@ -32,7 +32,10 @@ class Linear(nn.Linear):
         elif torch.is_autocast_enabled(device):
             x = x.to(torch.get_autocast_dtype(device))
         with torch.autocast(device, enabled=False):
-            out = self.frozen(x) if self.frozen else _Product.apply(x, self.weight, self.live)
+            if torch.compiler.is_compiling():
+                out = x @ self.weight.to(x.dtype).T
+            else:
+                out = self.frozen(x) if self.frozen else _Product.apply(x, self.weight, self.live)
         return out if self.bias is None else out + self.bias.to(out.dtype)
 
 

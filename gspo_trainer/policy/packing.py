@@ -3,7 +3,7 @@
 A response's last token predicts nothing, so neither layout feeds it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from gspo_trainer.policy.attention import PackedAttention, Segment
+from gspo_trainer.policy.attention import Attend, PackedAttention, Segment
 from gspo_trainer.types import Piece, Response
 
 
@@ -21,7 +21,11 @@ class Layout:
     predictors: Tensor  # for each response token, the flattened input position whose output predicts it
 
 
-def packed_layout(pieces: Sequence[Piece], device: torch.device) -> Layout:
+def packed_layout(
+    pieces: Sequence[Piece],
+    device: torch.device,
+    attention: Callable[[Sequence[Segment], torch.device], Attend] = PackedAttention,
+) -> Layout:
     """Each prompt once, followed by its responses: P + G R tokens and no padding."""
     ids: list[int] = []
     positions: list[int] = []
@@ -42,7 +46,7 @@ def packed_layout(pieces: Sequence[Piece], device: torch.device) -> Layout:
     inputs = {
         "input_ids": torch.tensor([ids], device=device),
         "position_ids": torch.tensor([positions], device=device),
-        "attend": PackedAttention(segments, device),
+        "attend": attention(segments, device),
     }
     return Layout(inputs, torch.tensor(predictors, dtype=torch.long, device=device))
 

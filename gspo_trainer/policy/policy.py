@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gspo_trainer.policy.attention import IMPLEMENTATION
+from gspo_trainer.policy.attention import IMPLEMENTATION, PackedAttention
+from gspo_trainer.policy.cuda import FlashAttention, Kernels
 from gspo_trainer.policy.head import LogitTransform, chunked_logprobs
 from gspo_trainer.policy.linear import LiveTokens, adopt_linear_layers
 from gspo_trainer.policy.packing import Layout, live_tokens, packed_layout, padded_layout, response_mask
@@ -31,6 +32,8 @@ class Policy(nn.Module):
         self.compute_dtype = compute_dtype
         self.device = device
         self.shortcuts = Shortcuts()
+        self.kernels = Kernels()
+        self.compiled = False
         self.transform = LogitTransform.of(model.config.get_text_config())
         self._own_attention = model.config._attn_implementation
         self._live = LiveTokens()
@@ -76,7 +79,9 @@ class Policy(nn.Module):
         return self.transform.apply_(self.head(hidden))
 
     def layout(self, pieces: Sequence[Piece]) -> Layout:
-        return (packed_layout if self.shortcuts.shared_prompt else padded_layout)(pieces, self.device)
+        if not self.shortcuts.shared_prompt:
+            return padded_layout(pieces, self.device)
+        return packed_layout(pieces, self.device, FlashAttention if self.kernels.flash_attention else PackedAttention)
 
     def forward(self, pieces: Sequence[Piece], temperature: float) -> Tensor:
         """log pi(y_it) as [responses, longest response], with 0 past each response's end."""
@@ -85,7 +90,8 @@ class Policy(nn.Module):
         targets = torch.tensor([token for response in responses for token in response.ids], device=self.device)
         if self.shortcuts.chunked_head:
             hidden = self.hidden_states(**layout.inputs).index_select(0, layout.predictors)
-            logprobs = chunked_logprobs(hidden, targets, self.head, self.transform.at(temperature))
+            transform = self.transform.at(temperature)
+            logprobs = chunked_logprobs(hidden, targets, self.head, transform, self.kernels.split_head)
         else:
             with self.autocast():
                 logits = self.model(**layout.inputs, use_cache=False).logits

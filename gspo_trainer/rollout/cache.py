@@ -1,19 +1,21 @@
 """A preallocated key/value cache that holds each prompt once, and the attention that reads it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from gspo_trainer.policy.attention import NEVER, Attend, AttentionOptions, attention_weights, visibility_bias
+from gspo_trainer.policy.attention import NEVER, AttentionOptions, attention_weights, visibility_bias
 from gspo_trainer.policy.cpu import product
-from gspo_trainer.policy.packing import packed_layout
+from gspo_trainer.policy.cuda import wide_product
 from gspo_trainer.policy.policy import Policy
-from gspo_trainer.types import Piece
+from gspo_trainer.types import Piece, Response
 
 # For each attention layer, one token's key and value, as [heads, width].
 TokenStates = dict[nn.Module, tuple[Tensor, Tensor]]
+SHORTEST_SHARED_OPENING = 16
 
 
 class Capacity(NamedTuple):
@@ -22,6 +24,15 @@ class Capacity(NamedTuple):
     rows: int  # responses
     response_tokens: int
     group_size: int
+
+
+class Shape(NamedTuple):
+    """How much of the cache a decode step reads."""
+
+    rows: int
+    slots: int
+    prompt_tokens: int
+    own_tokens: int
 
 
 class Feed(NamedTuple):
@@ -42,8 +53,15 @@ def token_states(policy: Policy) -> TokenStates:
         states[layer] = key[0, :, 0], value[0, :, 0]
         return value.new_zeros(1, 1, query.shape[1], value.shape[-1])
 
-    policy.hidden_states(**packed_layout([Piece([0], [])], policy.device).inputs | {"attend": record})
+    policy.hidden_states(**policy.layout([Piece([0], [])]).inputs | {"attend": record})
     return states
+
+
+def shared_opening(prompts: Sequence[list[int]]) -> int:
+    """How many first tokens, such as a system prompt's or worked examples', one prefill computes for all prompts."""
+    columns = zip(*(prompt[:-1] for prompt in prompts), strict=False)
+    common = sum(1 for _ in takewhile(lambda tokens: len(set(tokens)) == 1, columns))
+    return common if len(prompts) > 1 and common >= SHORTEST_SHARED_OPENING else 0
 
 
 class SharedCache:
@@ -57,35 +75,61 @@ class SharedCache:
             }
 
         self._policy = policy
-        self._group_size = capacity.group_size
         self._prompts = allocate(capacity.slots, capacity.prompt_tokens)
         self._responses = allocate(capacity.rows, capacity.response_tokens)
+        self._read = torch.compile(_read, dynamic=True) if policy.compiled else _read
+
+    @property
+    def nbytes(self) -> int:
+        return sum(stored.nbytes for pair in (*self._prompts.values(), *self._responses.values()) for stored in pair)
 
     def prefill(self, prompts: Sequence[list[int]], slots: Sequence[int]) -> Tensor:
         """Store the prompts, in one packed pass, and return each one's logits for the first response token."""
-        device = self._policy.device
-        inputs = packed_layout([Piece(prompt, []) for prompt in prompts], device).inputs
+        pieces = [Piece(prompt, []) for prompt in prompts]
+        if opening := shared_opening(prompts):
+            # The rest of each prompt goes in as a response does, whose last token is not fed.
+            pieces = [Piece(prompts[0][:opening], [Response([*each[opening:], 0], [], False) for each in prompts])]
+        inputs = self._policy.layout(pieces).inputs
         lengths = torch.tensor([len(prompt) for prompt in prompts])
-        token_slots = torch.tensor(slots).repeat_interleave(lengths).to(device)
+        owner = torch.repeat_interleave(lengths)
+        position = torch.arange(len(owner)) - (lengths.cumsum(0) - lengths)[owner]
+        ends = opening + (lengths - opening).cumsum(0)  # of each prompt in the packed row
+        source = torch.where(position < opening, position, position + (ends - lengths)[owner])
+        slot, position, source = torch.stack([torch.tensor(slots)[owner], position, source]).to(self._policy.device)
 
         def store(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
             for stored, new in zip(self._prompts[layer], (key, value), strict=True):
-                stored[token_slots, :, inputs["position_ids"][0]] = new[0].transpose(0, 1)
+                stored[slot, :, position] = new[0].transpose(0, 1)[source]
             return inputs["attend"](layer, query, key, value, options)
 
         hidden = self._policy.hidden_states(**inputs | {"attend": store})
-        return self._policy.logits(hidden[lengths.cumsum(0).to(device) - 1])
+        return self._policy.logits(hidden[ends.to(self._policy.device) - 1])
 
-    def decode(self, feeds: Sequence[Feed]) -> Tensor:
-        """Feed one token to each row in use, and return the logits for the next."""
-        table = torch.tensor(feeds)
-        extent = Feed(*table.amax(0).tolist())
-        token, offset, slot, sample, prompt_length = table.to(self._policy.device).T
-        attend = self._decode_attention(offset, slot, sample, prompt_length, extent)
-        positions = (prompt_length + offset)[:, None]
-        return self._policy.logits(
-            self._policy.hidden_states(input_ids=token[:, None], position_ids=positions, attend=attend)
+    def decode(self, feeds: Tensor, seats: Tensor, shape: Shape) -> Tensor:
+        """Feed one token to each row, and return the logits for the next.
+
+        `feeds` is [the fields of `Feed`, rows]. `seats` [slots, group size] names the row of each response.
+        """
+        token, offset, slot, sample, prompt_length = feeds
+        row, in_prompt, in_response = (
+            torch.arange(size, device=feeds.device) for size in (shape.rows, shape.prompt_tokens, shape.own_tokens)
         )
+        start = prompt_length[:, None]
+        position = start + offset[:, None]
+        key_positions = torch.cat([torch.where(in_prompt < start, in_prompt, NEVER), start + in_response], dim=1)
+        biases: dict[int | None, Tensor] = {}
+        scoring = wide_product if self._policy.kernels.wide_scores else _widened_product
+
+        def attend(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+            prompt = [stored[: shape.slots, :, : shape.prompt_tokens] for stored in self._prompts[layer]]
+            own = [stored[: shape.rows, :, : shape.own_tokens] for stored in self._responses[layer]]
+            own[0][row, :, offset], own[1][row, :, offset] = key[:, :, 0], value[:, :, 0]
+            if options.window not in biases:
+                biases[options.window] = visibility_bias(position, key_positions, options.window, torch.float32)
+            return self._read(query, prompt, own, (seats, slot, sample), biases[options.window], options, scoring)
+
+        hidden = self._policy.hidden_states(input_ids=token[:, None], position_ids=position, attend=attend)
+        return self._policy.logits(hidden)
 
     def move_rows(self, sources: Sequence[int], targets: Sequence[int], tokens: int) -> None:
         source, target = torch.tensor([sources, targets], device=self._policy.device)
@@ -93,34 +137,34 @@ class SharedCache:
             for stored in pair:
                 stored[target, :, :tokens] = stored[source, :, :tokens]
 
-    def _decode_attention(
-        self, offset: Tensor, slot: Tensor, sample: Tensor, prompt_length: Tensor, extent: Feed
-    ) -> Attend:
-        """One softmax over a row's prompt and its own tokens. A slot's rows read its prompt in one product."""
-        rows, slots, prompt_tokens, own_tokens = len(slot), extent.slot + 1, extent.prompt_length, extent.offset + 1
-        row, in_prompt, in_response = (torch.arange(n, device=slot.device) for n in (rows, prompt_tokens, own_tokens))
-        start = prompt_length[:, None]
-        key_positions = torch.cat([torch.where(in_prompt < start, in_prompt, NEVER), start + in_response], dim=1)
-        biases: dict[int | None, Tensor] = {}
 
-        def times_prompt(by_row: Tensor, by_slot: Tensor) -> Tensor:
-            """[rows, heads, queries a head, a] x [slots, heads, a, b] -> [rows, heads, queries a head, b]"""
-            grid = by_row.new_zeros(slots, by_row.shape[1], self._group_size, *by_row.shape[2:])
-            grid[slot, :, sample] = by_row
-            return product(grid.flatten(2, 3), by_slot).unflatten(2, (self._group_size, -1))[slot, :, sample]
+Product = Callable[[Tensor, Tensor], Tensor]
 
-        def attend(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-            prompt_keys, prompt_values = (stored[:slots, :, :prompt_tokens] for stored in self._prompts[layer])
-            own_keys, own_values = (stored[:rows, :, :own_tokens] for stored in self._responses[layer])
-            own_keys[row, :, offset], own_values[row, :, offset] = key[:, :, 0], value[:, :, 0]
-            if options.window not in biases:
-                position = start + offset[:, None]
-                biases[options.window] = visibility_bias(position, key_positions, options.window, torch.float32)
-            # In fp32, as fused kernels keep them: a score in the thousands would lose its decimals.
-            queries = (query[:, :, 0].float() * options.scale).unflatten(1, (key.shape[1], -1))
-            scores = torch.cat([times_prompt(queries, prompt_keys.float().mT), queries @ own_keys.float().mT], dim=-1)
-            weights = attention_weights(scores, biases[options.window], options.softcap).to(value.dtype)
-            on_prompt, on_own = weights.split([prompt_tokens, own_tokens], dim=-1)
-            return (times_prompt(on_prompt, prompt_values) + product(on_own, own_values)).flatten(1, 2)[:, None]
 
-        return attend
+def _widened_product(left: Tensor, right: Tensor) -> Tensor:
+    return left.float() @ right.float()
+
+
+def _read(
+    query: Tensor,
+    prompt: Sequence[Tensor],
+    own: Sequence[Tensor],
+    seating: tuple[Tensor, Tensor, Tensor],
+    bias: Tensor,
+    options: AttentionOptions,
+    scoring: Product,
+) -> Tensor:
+    """One softmax over a row's prompt and its own tokens. A slot's rows read its prompt in one product."""
+    (prompt_keys, prompt_values), (own_keys, own_values), (seats, slot, sample) = prompt, own, seating
+
+    def times_prompt(multiply: Product, by_row: Tensor, by_slot: Tensor) -> Tensor:
+        """[rows, heads, queries a head, a] x [slots, heads, a, b] -> [rows, heads, queries a head, b]"""
+        grid = by_row.index_select(0, seats.flatten()).unflatten(0, seats.shape).transpose(1, 2)
+        return multiply(grid.flatten(2, 3), by_slot).unflatten(2, (seats.shape[1], -1))[slot, :, sample]
+
+    queries = query[:, :, 0].unflatten(1, (own_keys.shape[1], -1))
+    # In fp32, as fused kernels keep them: a score in the thousands would lose its decimals.
+    scores = torch.cat([times_prompt(scoring, queries, prompt_keys.mT), scoring(queries, own_keys.mT)], dim=-1)
+    weights = attention_weights(scores.mul_(options.scale), bias, options.softcap).to(query.dtype)
+    on_prompt, on_own = weights.split([prompt_keys.shape[2], own_keys.shape[2]], dim=-1)
+    return (times_prompt(product, on_prompt, prompt_values) + product(on_own, own_values)).flatten(1, 2)[:, None]

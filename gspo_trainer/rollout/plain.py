@@ -39,7 +39,7 @@ def _decode(
             output = policy.model(input_ids=ids, use_cache=True, **caches, **last_only)
         # The argument's name varies with the model and the library's version, but matches the output's.
         caches = {name: value for name, value in output.items() if isinstance(value, Cache)}
-        extend_drafts(drafts, output.logits[:, -1], sampling.temperature)
+        extend_drafts(drafts, output.logits[:, -1], sampling)
         going = [row for row, draft in enumerate(drafts) if not draft.finished(sampling)]
         on_finished(len(drafts) - len(going))
         if not going:

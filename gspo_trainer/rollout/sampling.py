@@ -1,5 +1,6 @@
 """Drawing tokens. Each response has its own stream of random numbers, so batching cannot change it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -11,7 +12,7 @@ from torch import Tensor
 from gspo_trainer.errors import RunError
 from gspo_trainer.types import Request, Response, Sampling
 
-BLOCK = 256
+BLOCK = 128  # divides most vocabularies, which then need no padding
 
 
 class NonFiniteLogits(RunError):
@@ -20,6 +21,14 @@ class NonFiniteLogits(RunError):
             "The model's logits are not finite. In fp16 the model may overflow: set model.precision=bf16 or fp32. "
             "Otherwise its weights are broken or training has diverged: lower optim.lr."
         )
+
+
+def draw(logits: Tensor, uniforms: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    """A token for each row, from the plain softmax of its logits, and that token's log-probability."""
+    logits = logits.float()
+    probabilities = (logits if temperature in (0, 1) else logits / temperature).softmax(-1)
+    tokens = inverse_cdf(probabilities, uniforms).clamp_(max=logits.shape[1] - 1) if temperature else logits.argmax(-1)
+    return tokens, probabilities.gather(1, tokens[:, None]).squeeze(1).log()
 
 
 def inverse_cdf(probabilities: Tensor, uniforms: Tensor) -> Tensor:
@@ -56,26 +65,27 @@ class Draft:
     def finished(self, sampling: Sampling) -> bool:
         return self.ids[-1] in sampling.stop_ids or len(self.ids) == sampling.max_new_tokens
 
+    def extend(self, tokens: Sequence[int], logprobs: Sequence[float], sampling: Sampling) -> None:
+        """Take the tokens up to the response's end."""
+        for token, logprob in zip(tokens, logprobs, strict=True):
+            if not math.isfinite(logprob):
+                raise NonFiniteLogits
+            self.ids.append(token)
+            self.logprobs.append(logprob)
+            if self.finished(sampling):
+                return
+
 
 def start_drafts(request: Request) -> list[Draft]:
     return [Draft(np.random.default_rng(seed)) for seed in request.seeds]
 
 
-def extend_drafts(drafts: Sequence[Draft], logits: Tensor, temperature: float) -> None:
-    """Add a token to each draft, from the plain softmax of its row of logits."""
-    logits = logits.float()
-    logprobs = (logits if temperature in (0, 1) else logits / temperature).log_softmax(-1)
-    if temperature == 0:
-        tokens = logits.argmax(-1)
-    else:
-        uniforms = torch.tensor([draft.random.random() for draft in drafts], dtype=torch.float64, device=logits.device)
-        tokens = inverse_cdf(logprobs.exp(), uniforms).clamp_(max=logits.shape[1] - 1)
-    chosen = logprobs.gather(1, tokens[:, None]).squeeze(1).tolist()
-    if not np.isfinite(chosen).all():
-        raise NonFiniteLogits
-    for draft, token, logprob in zip(drafts, tokens.tolist(), chosen, strict=True):
-        draft.ids.append(token)
-        draft.logprobs.append(logprob)
+def extend_drafts(drafts: Sequence[Draft], logits: Tensor, sampling: Sampling) -> None:
+    """Add a token to each draft, from its row of logits."""
+    uniforms = torch.tensor([draft.random.random() for draft in drafts], dtype=torch.float64, device=logits.device)
+    tokens, logprobs = draw(logits, uniforms, sampling.temperature)
+    for draft, token, logprob in zip(drafts, tokens.tolist(), logprobs.tolist(), strict=True):
+        draft.extend([token], [logprob], sampling)
 
 
 def finish_drafts(drafts: Sequence[Draft], sampling: Sampling) -> list[Response]:

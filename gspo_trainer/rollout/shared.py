@@ -1,13 +1,15 @@
-"""The fast engine: one prefill a prompt, finished rows leave, and waiting prompts take their place."""
+"""The fast engine's scheduler: one prefill a prompt, finished rows leave, and waiting prompts take their place."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from gspo_trainer.policy.policy import Policy
-from gspo_trainer.rollout.cache import Capacity, Feed, SharedCache, TokenStates, token_states
+from gspo_trainer.rollout.cache import Capacity, Feed, SharedCache, TokenStates, shared_opening, token_states
+from gspo_trainer.rollout.decoder import Decoder, rounded
 from gspo_trainer.rollout.sampling import Draft, extend_drafts, finish_drafts, start_drafts
 from gspo_trainer.types import Request, Response, Sampling
 
@@ -16,6 +18,17 @@ class Budget(NamedTuple):
     rows: int
     cache_bytes: int
     prefill_tokens: int
+    burst: int = 1  # decode steps between two looks at the tokens
+
+
+def default_cache_bytes(device: torch.device) -> int:
+    # A share of the total and not of what is free, so that a resumed run batches as the first one did.
+    return torch.cuda.get_device_properties(device).total_memory // 4 if device.type == "cuda" else 1 << 30
+
+
+def default_burst(device: torch.device) -> int:
+    """A GPU idles while the host looks, and hardly minds a spare row. For a CPU it is the other way round."""
+    return 16 if device.type == "cuda" else 1
 
 
 class _Row(NamedTuple):
@@ -28,36 +41,56 @@ class _Row(NamedTuple):
         return Feed(self.draft.ids[-1], len(self.draft.ids) - 1, self.slot, self.sample, self.prompt_length)
 
 
-def sample_shared(
-    policy: Policy, requests: Sequence[Request], sampling: Sampling, budget: Budget, on_finished: Callable[[int], None]
-) -> list[list[Response]]:
-    """`on_finished` hears, after every token, how many responses have just ended."""
+def decoder_for(
+    policy: Policy, requests: Sequence[Request], sampling: Sampling, budget: Budget, kept: list[Decoder]
+) -> Decoder:
+    """The decoder in `kept`, with its graphs, if it will do. Otherwise that is freed and a new one made."""
     states = token_states(policy)
     capacity = _capacity(requests, sampling, budget, states)
-    cache = SharedCache(policy, states, capacity)
+    if kept and kept[0].temperature == sampling.temperature:
+        longest = max(capacity.prompt_tokens, kept[0].capacity.prompt_tokens)
+        if kept[0].capacity == capacity._replace(prompt_tokens=longest):
+            return kept.pop()
+    kept.clear()
+    return Decoder(policy, states, capacity, sampling.temperature, budget.burst)
+
+
+def sample_shared(
+    decoder: Decoder,
+    requests: Sequence[Request],
+    sampling: Sampling,
+    prefill_tokens: int,
+    on_finished: Callable[[int], None],
+) -> list[list[Response]]:
+    """`on_finished` hears, after every burst, how many responses have just ended."""
+    capacity = decoder.capacity
     drafts = [start_drafts(request) for request in requests]
     waiting = deque(range(len(requests)))
     rows: list[_Row] = []
     while waiting or rows:
-        if admitted := _admit(waiting, rows, requests, capacity, budget.prefill_tokens):
-            logits = cache.prefill([requests[index].prompt_ids for index in admitted], list(admitted.values()))
-            logits = logits.repeat_interleave(capacity.group_size, dim=0)
-            stepped = [
+        if admitted := _admit(waiting, rows, requests, capacity, prefill_tokens):
+            logits = decoder.cache.prefill([requests[index].prompt_ids for index in admitted], list(admitted.values()))
+            started = [
                 _Row(draft, slot, sample, len(requests[index].prompt_ids))
                 for index, slot in admitted.items()
                 for sample, draft in enumerate(drafts[index])
             ]
-            rows += stepped
+            extend_drafts([row.draft for row in started], logits.repeat_interleave(capacity.group_size, 0), sampling)
+            rows += started
         else:
-            logits, stepped = cache.decode([row.feed() for row in rows]), rows
-        extend_drafts([row.draft for row in stepped], logits, sampling.temperature)
-        on_finished(_retire(rows, cache, sampling))
+            steps = min(decoder.burst, sampling.max_new_tokens - max(len(row.draft.ids) for row in rows))
+            uniforms = np.stack([row.draft.random.random(steps) for row in rows])
+            for row, tokens, logprobs in zip(rows, *decoder.run([row.feed() for row in rows], uniforms), strict=True):
+                row.draft.extend(tokens, logprobs, sampling)
+        on_finished(_retire(rows, decoder.cache, sampling))
     return [finish_drafts(group, sampling) for group in drafts]
 
 
 def _capacity(requests: Sequence[Request], sampling: Sampling, budget: Budget, states: TokenStates) -> Capacity:
     """As many whole groups as the budget allows, and never fewer than one."""
     group_size, longest = len(requests[0].seeds), max(len(request.prompt_ids) for request in requests)
+    if budget.burst > 1:
+        longest = rounded(longest, 128)
     tokens = budget.cache_bytes // sum(state.nbytes for pair in states.values() for state in pair)
     # Two slots for each group's worth of rows: a prompt stays until its slowest response ends.
     groups = min(tokens // (2 * longest + group_size * sampling.max_new_tokens), budget.rows // group_size)
@@ -70,9 +103,12 @@ def _admit(
 ) -> dict[int, int]:
     """Take the next requests that there is room for off the queue, and give each a slot."""
     room = min((capacity.rows - len(rows)) // capacity.group_size, len(waiting))
+    slots = sorted(set(range(capacity.slots)) - {row.slot for row in rows})[:room]
+    opening = shared_opening([requests[index].prompt_ids for index, _ in zip(waiting, slots, strict=False)])
+    prefill_tokens -= opening
     admitted: dict[int, int] = {}
-    for slot in sorted(set(range(capacity.slots)) - {row.slot for row in rows})[:room]:
-        prefill_tokens -= len(requests[waiting[0]].prompt_ids)
+    for slot in slots:
+        prefill_tokens -= len(requests[waiting[0]].prompt_ids) - opening
         if admitted and prefill_tokens < 0:
             break
         admitted[waiting.popleft()] = slot
@@ -91,8 +127,3 @@ def _retire(rows: list[_Row], cache: SharedCache, sampling: Sampling) -> int:
         rows[hole] = rows[mover]
     del rows[remaining:]
     return len(finished) - remaining
-
-
-def default_cache_bytes(device: torch.device) -> int:
-    # A share of the total and not of what is free, so that a resumed run batches as the first one did.
-    return torch.cuda.get_device_properties(device).total_memory // 4 if device.type == "cuda" else 1 << 30

@@ -3,13 +3,15 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from gspo_trainer.distributed import whole
+from gspo_trainer.distributed import local_part, whole
 from gspo_trainer.policy.cpu import frozen_product
+from gspo_trainer.policy.cuda import Kernels, split_factor, split_product
 from gspo_trainer.policy.linear import Linear
 from gspo_trainer.policy.policy import Policy, Shortcuts
 
@@ -29,10 +31,25 @@ class Snapshot:
             else:
                 stand_ins[id(weight)] = weight  # quantized, so frozen and never sharded
         self._old = copy.deepcopy(policy, stand_ins)
+        self._split_head = torch.empty(0)
+        self._tensors: list[Tensor] = [self._split_head, *(slot for slot, _ in self._slots.values())]
+        self.stays = False  # keep the weights after sampling, and refresh them where they lie
 
-    def use(self, shortcuts: Shortcuts) -> None:
-        self._policy.use(shortcuts)
-        self._old.use(shortcuts)
+    @property
+    def policies(self) -> tuple[Policy, Policy]:
+        return self._policy, self._old
+
+    def use(self, shortcuts: Shortcuts, kernels: Kernels | None = None) -> None:
+        for policy in self.policies:
+            policy.use(shortcuts)
+            policy.kernels = kernels or Kernels()
+
+    def addresses(self) -> list[int]:
+        return [tensor.data_ptr() for tensor in self._tensors]
+
+    def copied_bytes(self) -> int:
+        shared = {local_part(weight).data_ptr() for weight in self._policy.parameters()}
+        return sum(tensor.nbytes for tensor in self._tensors if tensor.data_ptr() not in shared)
 
     @contextmanager
     def taken(self, for_decoding: bool = True) -> Iterator[Policy]:
@@ -47,13 +64,23 @@ class Snapshot:
                 for name, weight in self._policy.named_parameters():
                     if name in self._slots:
                         slot, dtype = self._slots[name]
-                        slot.data = whole(weight, dtype)
-                for layer in linear_layers:
-                    if for_decoding and (layer.in_fp32 or layer.weight.dtype == self._old.compute_dtype):
+                        _refresh(slot, whole(weight, dtype))
+                for layer in linear_layers if for_decoding else []:
+                    if layer is self._old.head and self._old.kernels.split_head:
+                        _refresh(self._split_head, split_factor(layer.weight.T))
+                        layer.frozen = partial(split_product, right=self._split_head)
+                    elif layer.in_fp32 or layer.weight.dtype == self._old.compute_dtype:
                         layer.frozen = frozen_product(layer.weight)
                 yield self._old
         finally:
             for layer in linear_layers:
                 layer.frozen = None
-            for slot, _ in self._slots.values():
-                slot.data = torch.empty(0)
+            for tensor in [] if self.stays else self._tensors:
+                tensor.data = torch.empty(0)
+
+
+def _refresh(held: Tensor, fresh: Tensor) -> None:
+    if not held.numel():
+        held.data = fresh
+    elif held.data_ptr() != fresh.data_ptr():
+        held.copy_(fresh)

@@ -25,6 +25,8 @@ def setup_lines(config: Config, assembly: Assembly, ranks: Ranks, training: int,
     yield f"Model    {config.model.name}: {size}{adapter}; {assembly.precision} on {ranks.device.type}{spread}"
     if assembly.plain_because:
         yield f"Taking the plain path, which is exact but slower: {assembly.plain_because}."
+    if assembly.kernel_faults:
+        yield f"Leaving out a GPU kernel, which costs only speed: {'; '.join(assembly.kernel_faults)}."
     yield f"Data     {counted(training, 'training prompt')}, {held_out:,} held out"
 
 
