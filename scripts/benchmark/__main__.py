@@ -1,0 +1,110 @@
+"""Times whole steps of gspo-train and of TRL, in turn and in separate processes, on whichever device is there.
+
+python scripts/benchmark short --gsm8k train.jsonl --ablate
+python scripts/benchmark long --model random-0.5b --precision bf16 --steps 3 --set optim.micro_batch_tokens=8192
+
+docs/performance.md explains the workloads and the figures.
+"""
+
+import argparse
+import importlib
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import tables
+import torch
+import workloads
+from ablations import SAVINGS
+from workloads import GROUP_SIZE, MINIBATCHES, RANDOM_MODELS, WORKLOADS, Job
+
+
+def options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add = parser.add_argument
+    add("workload", choices=WORKLOADS)
+    add("--gsm8k", type=Path, help="GSM8K's training set as JSONL; a random model needs none")
+    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help=f"also: {', '.join(RANDOM_MODELS)}")
+    add("--precision", default="fp32", choices=("fp32", "bf16", "fp16"))
+    add("--prompts", type=int, help="a step, in place of the workload's")
+    add("--new-tokens", type=int, help="in place of the workload's")
+    add("--steps", type=int, default=2, help="of several, the first is a warm-up and is left out")
+    add("--trl", type=int, nargs="*", metavar="N", help="responses a pass to try TRL with; none leaves TRL out")
+    add("--set", nargs="+", default=[], metavar="KEY=VALUE", help="settings for gspo-train")
+    add("--as-installed", action="store_true", help="leave out TRL's run with our allocator setting")
+    savings = [*(saving.name for saving in SAVINGS), "allocator"]
+    add("--ablate", nargs="*", choices=savings, metavar="SAVING", help=f"undo all, or some of: {', '.join(savings)}")
+    chosen = parser.parse_args()
+    chosen.ablate = savings if chosen.ablate == [] else chosen.ablate or []
+    if chosen.model not in RANDOM_MODELS and not (chosen.gsm8k and chosen.gsm8k.is_file()):
+        parser.error("a real model needs --gsm8k, the path of GSM8K's train.jsonl")
+    chosen.prompts = chosen.prompts or WORKLOADS[chosen.workload][0]
+    minibatch = chosen.prompts * GROUP_SIZE // MINIBATCHES
+    if chosen.trl is None:
+        chosen.trl = [minibatch // 4, minibatch // 2, minibatch]
+    if chosen.prompts % MINIBATCHES or any(size < 1 or minibatch % size for size in chosen.trl):
+        parser.error(f"--prompts must be a multiple of {MINIBATCHES}, and each --trl must divide {minibatch}")
+    return chosen
+
+
+def prepare(chosen: argparse.Namespace, scratch: Path) -> Job:
+    _, new_tokens, reward = WORKLOADS[chosen.workload]
+    model, data = chosen.model, scratch / "prompts.jsonl"
+    if model in RANDOM_MODELS:
+        model = str(scratch / "model")
+        workloads.write_random_model(Path(model), chosen.model)
+        workloads.write_random_prompts(data, chosen.prompts)
+    else:
+        workloads.write_gsm8k_prompts(data, chosen.gsm8k, chosen.prompts, chosen.workload == "fewshot")
+    sizes = chosen.prompts, chosen.new_tokens or new_tokens
+    return Job(model, str(data), reward, *sizes, chosen.precision, chosen.steps, overrides=tuple(chosen.set))
+
+
+def in_new_process(side: str, job: Job) -> dict | None:
+    """None if it fails, as TRL does when a pass is too large for the device."""
+    result = Path(job.data).with_name("result.json")
+    command = [sys.executable, __file__, "--side", side, json.dumps(asdict(job)), result]
+    if subprocess.run(command, stdout=sys.stderr).returncode:
+        return None
+    return json.loads(result.read_text(encoding="utf-8"))
+
+
+def trl_runs(job: Job, sizes: list[int], with_allocator: bool) -> Iterator[tuple[str, dict]]:
+    """As installed at each size, and then at the fastest with our allocator setting."""
+    seconds = {}
+    for size in sizes:
+        if result := in_new_process("trl_side", replace(job, micro_batch=size, keep_freed_memory=False)):
+            seconds[size] = tables.timed(result)["time/step"]
+            yield f"TRL, {size} a pass", result
+    if seconds and with_allocator:
+        best = min(seconds, key=seconds.__getitem__)
+        if result := in_new_process("trl_side", replace(job, micro_batch=best)):
+            yield f"TRL, {best} a pass, our allocator setting", result
+
+
+def main() -> None:
+    chosen, on_cpu = options(), not torch.cuda.is_available()
+    with tempfile.TemporaryDirectory() as scratch:
+        job = prepare(chosen, Path(scratch))
+        rates, ours = in_new_process("floor", job), in_new_process("our_side", replace(job, ablate=chosen.ablate))
+        if not (rates and ours):
+            sys.exit(1)
+        tables.print_setting(chosen.workload, chosen.model, job, rates)
+        tables.print_floor(ours, rates)
+        tables.print_runs(ours, trl_runs(job, chosen.trl, on_cpu and not chosen.as_installed))
+        if chosen.ablate:
+            wanted = on_cpu and "allocator" in chosen.ablate
+            stock = in_new_process("our_side", replace(job, keep_freed_memory=False)) if wanted else None
+            tables.print_ablations(ours, stock)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--side"]:
+        side, job, result = sys.argv[2:]
+        Path(result).write_text(json.dumps(importlib.import_module(side).run(Job(**json.loads(job)))), encoding="utf-8")
+    else:
+        main()

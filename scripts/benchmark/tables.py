@@ -1,0 +1,61 @@
+"""The benchmark's output, in Markdown."""
+
+import os
+from collections.abc import Iterable
+from importlib.metadata import version
+from itertools import chain
+from statistics import fmean
+
+import torch
+from workloads import GROUP_SIZE, Job
+
+
+def timed(result: dict) -> dict[str, float]:
+    """The mean of each figure over the steps after the warm-up."""
+    steps = result["steps"][1:] or result["steps"]
+    complete = [name for name in steps[0] if all(step[name] is not None for step in steps)]
+    return {name: fmean(step[name] for step in steps) for name in complete}
+
+
+def print_setting(workload: str, model: str, job: Job, rates: dict) -> None:
+    cpu = f"{torch.get_num_threads()} of {os.cpu_count()} CPU threads ({torch.backends.cpu.get_cpu_capability()})"
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else cpu
+    print(f"{workload}: {model} in {job.precision}, {job.prompts} x {GROUP_SIZE} responses of up to {job.new_tokens}")
+    print(f"{device}; torch {version('torch')}, transformers {version('transformers')}")
+    print(f"Measured: {rates['flop_per_second'] / 1e9:,.0f} GFLOP/s, {rates['bytes_per_second'] / 1e9:,.0f} GB/s\n")
+
+
+def print_floor(ours: dict, rates: dict) -> None:
+    mean = timed(ours)
+    sample, update = (mean[f"flop/{phase}"] / rates["flop_per_second"] for phase in ("sample", "update"))
+    reading = mean["bytes/sample"] / rates["bytes_per_second"]
+    print(f"Arithmetic floor: {sample + update:.2f} s, {(sample + update) / mean['time/step']:.0%} of our step")
+    print(f"Updates run at {update / mean['time/update']:.0%} of the matrix rate")
+    print(f"Sampling takes {mean['time/sample'] / reading:.1f} times its memory-bandwidth floor of {reading:.2f} s")
+    peaks = [step["memory/peak_gb"] for step in ours["steps"]]
+    marks = sorted({1, min(10, len(peaks)), len(peaks)})
+    print("Peak memory:", ", ".join(f"{peaks[step - 1]:.2f} GB by step {step}" for step in marks), end="\n\n")
+
+
+def print_runs(ours: dict, others: Iterable[tuple[str, dict]]) -> None:
+    print("| Trainer | Step, s | Sample | Score | Update | Tokens | Sampled a second | Flat | Peak, GB | Ratio |")
+    print("|---" * 10 + "|")
+    for name, result in chain([("gspo-train", ours)], others):
+        mean = timed(result)
+        seconds = " | ".join(f"{mean[f'time/{phase}']:.1f}" for phase in ("step", "sample", "score", "update"))
+        print(
+            f"| {name} | {seconds} | {mean['tokens/sampled']:,.0f} | {mean['speed/sampling_tokens_per_second']:,.0f} "
+            f"| {mean['reward/flat_share']:.0%} | {result['steps'][-1]['memory/peak_gb']:.1f} "
+            f"| {mean['time/step'] / timed(ours)['time/step']:.1f} |",
+            flush=True,
+        )
+
+
+def print_ablations(ours: dict, stock_allocator: dict | None) -> None:
+    rows = list(ours["ablations"])
+    if stock_allocator:
+        seconds = timed(ours)["time/step"], timed(stock_allocator)["time/step"]
+        rows.append(("CPU", "Keeping freed memory", "step", *seconds))
+    print("\n| Holds on | Saving | Phase | With it, s | Without it, s |\n|---|---|---|---|---|")
+    for device, saving, phase, on, off in sorted(rows, key=lambda row: row[0] != "Any device"):
+        print(f"| {device} | {saving} | {phase} | {on:.1f} | {off:.1f} |")

@@ -1,0 +1,96 @@
+"""TRL's GRPO trainer, set up for GSPO and timed by the wall clock."""
+
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import workloads
+from datasets import Dataset
+from transformers import TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+from workloads import GROUP_SIZE, LEARNING_RATE, MINIBATCHES, Job
+
+from gspo_trainer.metrics import Stopwatch, peak_memory_gb
+from gspo_trainer.policy.cpu import keep_freed_memory
+
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+class StepTimer(TrainerCallback):
+    """One of our steps is `MINIBATCHES` of TRL's. Whatever is not sampling or scoring counts as updating."""
+
+    def __init__(self) -> None:
+        self.rows: list[dict] = []
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self.clock = Stopwatch(DEVICE)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if state.global_step % MINIBATCHES == 0:
+            with self.clock.phase("update"):  # waits for the GPU
+                pass
+            row = self.clock.metrics(self.tokens)
+            row["time/update"] = row["time/step"] - row["time/sample"] - row["time/score"]
+            self.rows.append(row | {"reward/flat_share": self.flat_share, "memory/peak_gb": peak_memory_gb(DEVICE)})
+            self.clock = Stopwatch(DEVICE)
+
+    def timed(self, phase: str, function: Callable) -> Callable:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            with self.clock.phase(phase):
+                return function(*args, **kwargs)
+
+        return wrapper
+
+    def batch_reward(self, score: Callable[[str, str], float]) -> Callable:
+        def reward(completions: list, completion_ids: list, answer: list[str], **_: Any) -> list[float]:
+            texts = [each if isinstance(each, str) else each[0]["content"] for each in completions]
+            scores = [float(score(*pair)) for pair in zip(texts, answer, strict=True)]
+            groups = torch.tensor(scores).view(-1, GROUP_SIZE)
+            self.flat_share = (groups.amin(1) == groups.amax(1)).float().mean().item()
+            self.tokens = sum(map(len, completion_ids))
+            return scores
+
+        return reward
+
+
+def run(job: Job) -> dict:
+    if job.keep_freed_memory:
+        keep_freed_memory(DEVICE)
+    responses, timer = job.prompts * GROUP_SIZE, StepTimer()
+    with tempfile.TemporaryDirectory() as scratch:
+        settings = GRPOConfig(
+            output_dir=scratch,
+            importance_sampling_level="sequence",
+            loss_type="grpo",
+            epsilon=3e-4,
+            epsilon_high=4e-4,
+            beta=0.0,
+            learning_rate=LEARNING_RATE,
+            lr_scheduler_type="constant",
+            optim="adamw_torch_fused",
+            num_generations=GROUP_SIZE,
+            max_completion_length=job.new_tokens,
+            generation_batch_size=responses,
+            per_device_train_batch_size=job.micro_batch,
+            gradient_accumulation_steps=responses // MINIBATCHES // job.micro_batch,
+            max_steps=job.steps * MINIBATCHES,
+            activation_checkpointing=False,
+            # As ours: fp32 weights, and products in the compute type.
+            model_init_kwargs={"dtype": torch.float32},
+            bf16=job.precision == "bf16",
+            fp16=job.precision == "fp16",
+            use_cpu=DEVICE.type == "cpu",
+            report_to="none",
+            save_strategy="no",
+            logging_strategy="no",
+            disable_tqdm=True,
+        )
+        rows = Dataset.from_json(job.data, cache_dir=scratch).repeat(job.steps)
+        settings.shuffle_dataset = False
+        reward = timer.batch_reward(getattr(workloads, job.reward))
+        trainer = GRPOTrainer(job.model, reward, settings, train_dataset=rows, callbacks=[timer])
+        trainer._generate = timer.timed("sample", trainer._generate)
+        trainer._calculate_rewards = timer.timed("score", trainer._calculate_rewards)
+        trainer.train()
+    return {"steps": timer.rows}

@@ -1,0 +1,98 @@
+"""What both trainers are given: a model, prompts, a reward and sizes."""
+
+import json
+import random
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from string import ascii_letters
+
+import torch
+from transformers import AutoModelForCausalLM, Qwen2Config, Qwen2Tokenizer
+
+from gspo_trainer.rewards.text import last_number
+
+GROUP_SIZE, MINIBATCHES, LEARNING_RATE = 8, 4, 1e-6
+SOLVED_EXAMPLES, RANDOM_PROMPT_TOKENS = 4, 128
+# name: (prompts a step, new tokens, reward)
+WORKLOADS = {
+    "short": (4, 128, "crc_parity"),
+    "fewshot": (4, 64, "crc_parity"),
+    "sparse": (4, 384, "correct"),
+    "long": (32, 512, "crc_parity"),
+}
+# name: (vocabulary, layers, width, MLP width, heads, key heads)
+RANDOM_MODELS = {
+    "random-tiny": (2048, 2, 64, 128, 4, 2),
+    "random-wide-vocabulary": (151_936, 2, 64, 128, 4, 2),
+    "random-0.5b": (151_936, 24, 896, 4864, 14, 2),
+    "random-1.5b": (151_936, 28, 1536, 8960, 12, 2),
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    """One trainer's run."""
+
+    model: str
+    data: str  # a JSONL file with exactly one step's prompts, so that neither trainer's shuffling matters
+    reward: str
+    prompts: int
+    new_tokens: int
+    precision: str
+    steps: int
+    keep_freed_memory: bool = True
+    micro_batch: int = 0  # TRL's, in responses
+    overrides: tuple[str, ...] = ()  # ours
+    ablate: tuple[str, ...] = ()
+
+
+def crc_parity(completion: str, answer: str) -> float:
+    return zlib.crc32(completion.encode()) % 2
+
+
+def correct(completion: str, answer: str) -> float | None:
+    return last_number(completion, answer)
+
+
+def write_gsm8k_prompts(target: Path, gsm8k: Path, count: int, fewshot: bool) -> None:
+    problems = [json.loads(line) for line in gsm8k.read_text(encoding="utf-8").splitlines()]
+    solved = "".join(f"Question: {p['question']}\nAnswer: {p['answer']}\n\n" for p in problems[-SOLVED_EXAMPLES:])
+    rows = [
+        {
+            "prompt": [{"role": "user", "content": f"{solved}Question: {p['question']}" if fewshot else p["question"]}],
+            "answer": p["answer"].rpartition("####")[2].strip(),
+        }
+        for p in problems[:count]
+    ]
+    _write_rows(target, rows)
+
+
+def write_random_prompts(target: Path, count: int) -> None:
+    draw = random.Random(0)
+    prompts = ["".join(draw.choices(ascii_letters, k=RANDOM_PROMPT_TOKENS)) for _ in range(count)]
+    _write_rows(target, [{"prompt": prompt, "answer": "0"} for prompt in prompts])
+
+
+def _write_rows(target: Path, rows: list[dict]) -> None:
+    target.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+
+
+def write_random_model(folder: Path, name: str) -> None:
+    """A Qwen2 of the named shape, with one token a letter and made-up words for the rest. It seldom stops."""
+    vocabulary, layers, width, mlp_width, heads, key_heads = RANDOM_MODELS[name]
+    config = Qwen2Config(
+        vocab_size=vocabulary,
+        num_hidden_layers=layers,
+        hidden_size=width,
+        intermediate_size=mlp_width,
+        num_attention_heads=heads,
+        num_key_value_heads=key_heads,
+        tie_word_embeddings=True,
+        pad_token_id=0,
+        eos_token_id=0,
+    )
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    words = ["<|endoftext|>", *ascii_letters, *(f"w{number}" for number in range(vocabulary))][:vocabulary]
+    Qwen2Tokenizer(vocab={word: index for index, word in enumerate(words)}, merges=[]).save_pretrained(folder)
