@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple
 
+import torch
+
+from gspo_trainer.policy.policy import Policy
 from gspo_trainer.types import Group, MicroBatch, Piece, Response
 
 
@@ -18,6 +21,15 @@ class _Item(NamedTuple):
     prompt_ids: list[int]
     response: Response
     advantage: float
+
+
+def default_micro_batch_tokens(policy: Policy) -> int:
+    """A CPU gains nothing from larger passes. A GPU needs them, or it waits for kernel launches."""
+    if policy.device.type != "cuda":
+        return 1536
+    # A token's activations in a layer are about 40 values for each unit of the model's width.
+    token_bytes = 40 * policy.compute_dtype.itemsize * policy.head.weight.shape[1] * max(1, len(policy.layers))
+    return min(max(2048, torch.cuda.get_device_properties(policy.device).total_memory // 5 // token_bytes), 16384)
 
 
 def minibatch_ranges(groups: int, minibatches: int) -> list[range]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from gspo_trainer.assembly import Assembly, assemble, first_that_fits
-from gspo_trainer.batching import Batcher
+from gspo_trainer.batching import Batcher, default_micro_batch_tokens
 from gspo_trainer.checkpoint import Checkpoints
 from gspo_trainer.collect import Collector, Responder
 from gspo_trainer.config import Config
@@ -103,9 +103,13 @@ def build_responder(
 ) -> Responder:
     cache_gb = config.rollout.cache_gb
     cache_bytes = int(cache_gb * 2**30) if cache_gb else default_cache_bytes(ranks.device)
-    budget = Budget(config.rollout.max_rows, cache_bytes, config.optim.micro_batch_tokens, default_burst(ranks.device))
+    budget = Budget(config.rollout.max_rows, cache_bytes, _pass_tokens(config, assembly), default_burst(ranks.device))
     engine = NativeEngine(assembly.snapshot, budget)
     return Responder(engine, task.source.tokenizer, task.scorer, ranks, stop, display.start_phase)
+
+
+def _pass_tokens(config: Config, assembly: Assembly) -> int:
+    return config.optim.micro_batch_tokens or default_micro_batch_tokens(assembly.policy)
 
 
 def build_collector(config: Config, task: Task, responder: Responder) -> Collector:
@@ -126,7 +130,7 @@ def build_learner(config: Config, assembly: Assembly, ranks: Ranks) -> Learner:
     weights = policy.trained_weights()
     batcher = Batcher(
         gspo.minibatches,
-        config.optim.micro_batch_tokens,
+        _pass_tokens(config, assembly),
         shared_prompt=policy.shortcuts.shared_prompt,
         skip_zero_advantage=not (gspo.kl_coef or gspo.router_coef),
         rank=ranks.rank,

@@ -120,8 +120,12 @@ class OptimConfig:
     max_grad_norm: float = key(1.0, "Gradient clipping; 0 turns it off", at_least=0)
     schedule: str = key("constant", "Learning rate after the warm-up", choices=("constant", "linear", "cosine"))
     warmup_steps: int = key(0, "Steps over which the learning rate rises linearly", at_least=0)
-    micro_batch_tokens: int = key(
-        2048, "Tokens a forward pass; changes memory and rounding only", at_least=1, free=True
+    micro_batch_tokens: int | None = key(
+        None,
+        "Tokens a forward pass; changes memory and rounding only. Unset means what fills a fifth of the GPU, "
+        "from 2,048 to 16,384, or 1,536 on a CPU",
+        at_least=1,
+        free=True,
     )
 
 

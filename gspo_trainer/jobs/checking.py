@@ -40,7 +40,7 @@ def run_check(config: Config) -> None:
         task = build.load_task(config, display, cleanup)
         assembly = build.load_policy(config, task, ranks, display)
         learner = build.build_learner(config, assembly, ranks)
-        for line in batch_plan(config, len(task.training)):
+        for line in batch_plan(config, len(task.training), learner.batcher.micro_batch_tokens):
             display.say(line)
         responder = build.build_responder(config, task, assembly, ranks, display, StopRequest())
         groups, _, metrics = take_step(1, build.build_collector(config, task, responder), learner, display.start_phase)

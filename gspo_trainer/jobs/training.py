@@ -59,7 +59,7 @@ def _train(
     learner = build.build_learner(config, assembly, ranks)
     checkpoints = build.build_checkpoints(config, task, learner)
     progress, log_sizes = checkpoints.restore()
-    for line in batch_plan(config, len(task.training)):
+    for line in batch_plan(config, len(task.training), learner.batcher.micro_batch_tokens):
         display.say(line)
     display.say(f"Folder   {folder.path}{f', resuming after step {progress.step}' if progress.step else ''}\n")
     trackers = []

@@ -30,7 +30,7 @@ def setup_lines(config: Config, assembly: Assembly, ranks: Ranks, training: int,
     yield f"Data     {counted(training, 'training prompt')}, {held_out:,} held out"
 
 
-def batch_plan(config: Config, training_prompts: int) -> Iterator[str]:
+def batch_plan(config: Config, training_prompts: int, pass_tokens: int) -> Iterator[str]:
     rollout, gspo = config.rollout, config.gspo
     sizes = sorted(
         {len(members) * rollout.group_size for members in minibatch_ranges(rollout.prompts, gspo.minibatches)}
@@ -44,7 +44,7 @@ def batch_plan(config: Config, training_prompts: int) -> Iterator[str]:
     )
     yield (
         f"Updates  {gspo.minibatches * gspo.epochs} a step, each on {' or '.join(map(str, sizes))} responses, "
-        f"{config.optim.micro_batch_tokens:,} tokens a pass; {gspo.objective}, clip {low:g} / {high:g}"
+        f"{pass_tokens:,} tokens a pass; {gspo.objective}, clip {low:g} / {high:g}"
     )
     if gspo.minibatches * gspo.epochs == 1:
         yield "With one update a step the ratio is always 1, so the clip cannot act. Raise gspo.minibatches to use it."
