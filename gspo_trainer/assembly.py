@@ -33,6 +33,7 @@ def assemble(
     ranks: Ranks,
     precision: str,
     trainable: bool = True,
+    by_layer: bool = False,
 ) -> Assembly:
     options: dict[str, Any] = quantization_options(DTYPES[precision], ranks.device) if lora.quantize else {}
     model = load_model(source, **options)
@@ -41,7 +42,7 @@ def assemble(
     if not trainable:
         model.requires_grad_(False)
     policy = Policy(model, DTYPES[precision], ranks.device)
-    snapshot = Snapshot(policy)
+    snapshot = Snapshot(policy, by_layer)
     place(policy, ranks)
     if settings.activation_checkpointing:
         checkpoint_activations(policy.layers)

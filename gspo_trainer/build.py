@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 
 from gspo_trainer.assembly import Assembly, assemble, first_that_fits
@@ -12,7 +12,7 @@ from gspo_trainer.collect import Collector, Responder
 from gspo_trainer.config import Config
 from gspo_trainer.data.prompts import Prompts, load_prompts
 from gspo_trainer.data.rows import RowReader
-from gspo_trainer.distributed import Ranks
+from gspo_trainer.distributed import Ranks, Team
 from gspo_trainer.errors import UserError
 from gspo_trainer.evaluate import Evaluator
 from gspo_trainer.interrupts import StopRequest
@@ -26,13 +26,18 @@ from gspo_trainer.policy.precision import precisions_to_try
 from gspo_trainer.policy.reference import Reference
 from gspo_trainer.policy.source import ModelSource
 from gspo_trainer.rewards.scorer import Scorer
+from gspo_trainer.rollout.freshness import STALE_GAPS, FreshnessCheck
 from gspo_trainer.rollout.native import NativeEngine
 from gspo_trainer.rollout.shared import Budget, default_burst, default_cache_bytes
-from gspo_trainer.run_folder import RunFolder
+from gspo_trainer.rollout.vllm_engine import VllmEngine
+from gspo_trainer.rollout.vllm_setup import require_vllm, start_vllm
+from gspo_trainer.run_folder import METRICS, RunFolder
 from gspo_trainer.tracking.advice import Adviser
 from gspo_trainer.tracking.console import Display
 from gspo_trainer.tracking.jsonl import JsonlLogs
+from gspo_trainer.tracking.report import Report
 from gspo_trainer.tracking.summary import setup_lines
+from gspo_trainer.tracking.tensorboard_log import TensorBoardLog, require_tensorboard
 from gspo_trainer.types import Sampling, Tracker
 from gspo_trainer.validation import reward_entries
 
@@ -49,7 +54,11 @@ class Task:
     held_out: Prompts
 
 
-def load_task(config: Config, display: Display, cleanup: ExitStack) -> Task:
+def load_task(config: Config, ranks: Ranks, display: Display, cleanup: ExitStack) -> Task:
+    if config.rollout.engine == "vllm":
+        require_vllm(config.vllm, ranks)
+    if config.log.tensorboard:
+        require_tensorboard()
     display.start_phase("loading the rewards and the data", 0)
     scorer = cleanup.enter_context(closing(Scorer(reward_entries(config.rewards), config.scoring)))
     source = ModelSource(config.model)
@@ -86,7 +95,9 @@ def load_policy(config: Config, task: Task, ranks: Ranks, display: Display, trai
     display.start_phase("loading the model", 0)
     keep_freed_memory(ranks.device)
     precisions = precisions_to_try(config.model.precision, ranks.device)
-    assemble_in = partial(assemble, task.source, config.model, config.lora, config.seed, ranks, trainable=trainable)
+    by_layer = ranks.sharded and config.rollout.engine == "vllm"
+    recipe = task.source, config.model, config.lora, config.seed, ranks
+    assemble_in = partial(assemble, *recipe, trainable=trainable, by_layer=by_layer)
     assembly = first_that_fits(precisions, assemble_in, task.training[0].ids, ranks)
     if assembly.precision != precisions[0]:
         display.say(f"This model overflows fp16, so model.precision=auto takes {assembly.precision}.")
@@ -99,13 +110,25 @@ def load_policy(config: Config, task: Task, ranks: Ranks, display: Display, trai
 
 
 def build_responder(
-    config: Config, task: Task, assembly: Assembly, ranks: Ranks, display: Display, stop: StopRequest
+    config: Config,
+    task: Task,
+    assembly: Assembly,
+    ranks: Ranks,
+    display: Display,
+    stop: StopRequest,
+    cleanup: ExitStack,
 ) -> Responder:
     cache_gb = config.rollout.cache_gb
     cache_bytes = int(cache_gb * 2**30) if cache_gb else default_cache_bytes(ranks.device)
     budget = Budget(config.rollout.max_rows, cache_bytes, _pass_tokens(config, assembly), default_burst(ranks.device))
-    engine = NativeEngine(assembly.snapshot, budget)
-    return Responder(engine, task.source.tokenizer, task.scorer, ranks, stop, display.start_phase)
+    shared = task.source.tokenizer, task.scorer, ranks, stop, display.start_phase
+    if config.rollout.engine == "native":
+        return Responder(NativeEngine(assembly.snapshot, budget), *shared)
+    display.start_phase("starting vLLM", 0)
+    vllm = start_vllm(config.vllm, task.source, assembly.policy, budget, ranks)
+    engine = cleanup.enter_context(closing(VllmEngine(vllm, assembly.policy, Team(ranks, config.vllm.tensor_parallel))))
+    limit = config.vllm.max_gap or STALE_GAPS[assembly.precision]
+    return Responder(engine, *shared, FreshnessCheck(assembly.policy, ranks, limit))
 
 
 def _pass_tokens(config: Config, assembly: Assembly) -> int:
@@ -128,6 +151,7 @@ def build_learner(config: Config, assembly: Assembly, ranks: Ranks) -> Learner:
     """Before a checkpoint is restored: the reference is whatever the weights are now."""
     policy, gspo = assembly.policy, config.gspo
     weights = policy.trained_weights()
+    sampler_is_exact = config.rollout.engine == "native" and assembly.precision == "fp32" and not config.lora.quantize
     batcher = Batcher(
         gspo.minibatches,
         _pass_tokens(config, assembly),
@@ -146,7 +170,7 @@ def build_learner(config: Config, assembly: Assembly, ranks: Ranks) -> Learner:
         ranks,
         config.rollout.temperature,
         config.steps,
-        recompute_old_logprobs=assembly.precision != "fp32" or config.lora.quantize,
+        recompute_old_logprobs=gspo.old_logprobs == "trainer" and not sampler_is_exact,
     )
 
 
@@ -159,15 +183,16 @@ def build_checkpoints(config: Config, task: Task, learner: Learner) -> Checkpoin
 def build_trackers(
     config: Config, folder: RunFolder, precision: str, display: Display, cleanup: ExitStack
 ) -> list[Tracker]:
-    trackers: list[Tracker] = [
-        JsonlLogs(folder, config.log.sample_groups),
-        display,
-        Adviser(config, precision, display.warn),
-    ]
+    report = Report(folder, config.eval.every, display.warn)
+    cleanup.callback(report.refresh)
+    adviser = Adviser(config.rollout, config.gspo, precision, folder.rows(METRICS), display.warn)
+    trackers = [JsonlLogs(folder, config.log.sample_groups), display, adviser, report]
+    if config.log.tensorboard:
+        trackers.append(cleanup.enter_context(closing(TensorBoardLog(folder.path / "tensorboard", display.warn))))
     if config.wandb.project and config.wandb.mode != "disabled":
         from gspo_trainer.tracking.wandb_run import WandbRun  # slow to import, and it starts a service
 
-        remote = WandbRun(config, folder, display.warn)
+        remote = WandbRun(config.wandb, asdict(config), config.log.sample_groups, folder, display.warn)
         cleanup.push(lambda kind, *_: remote.close(failed=kind is not None))
         trackers.append(remote)
     return trackers

@@ -42,6 +42,7 @@ class Responder:
     ranks: Ranks
     stop: StopRequest
     start_phase: StartPhase
+    check_engine: Callable[[Sequence[Group], float], None] = lambda groups, temperature: None
 
     def respond(
         self, asks: Sequence[Ask], sampling: Sampling, moment: Moment, clock: Stopwatch, training: bool
@@ -64,6 +65,7 @@ class Responder:
         if any(failures):
             raise ScoringFailed(next(filter(None, failures)))
         scored = [shares[index % self.ranks.count][index // self.ranks.count] for index in range(len(asks))]
+        self.check_engine(scored, sampling.temperature)
         self.scorer.require_mostly_scored(scored)
         return scored
 

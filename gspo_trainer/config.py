@@ -70,12 +70,25 @@ class RolloutConfig:
     group_size: int = key(8, "Responses a prompt (G)", at_least=2)
     max_new_tokens: int = key(512, "Longest response", at_least=1)
     temperature: float = key(1.0, "Of the sampler, the policy and the reference alike", above=0)
-    engine: str = key("native", "What samples", choices=("native",))
+    engine: str = key("native", "What samples", choices=("native", "vllm"), free=True)
     refill_rounds: int = key(0, "Times a step may draw new prompts to replace flat groups", at_least=0)
     max_rows: int = key(256, "Most responses that a rank decodes at once", at_least=1, free=True)
     cache_gb: float | None = key(
         None, "Key/value cache budget a rank; unset means a quarter of the GPU, or 1 on a CPU", above=0, free=True
     )
+
+
+@dataclass
+class VllmConfig:
+    tensor_parallel: int = key(1, "Ranks that share one copy of the model in vLLM", at_least=1, free=True)
+    max_gap: float | None = key(
+        None,
+        "Stop when vLLM's log-probs differ from the trainer's by more a token; "
+        "unset means 0.005 in fp32, 0.03 in fp16 and 0.15 in bf16",
+        above=0,
+        free=True,
+    )
+    args: dict[str, Any] = key({}, "Further arguments for `vllm.LLM`, such as `enforce_eager`", free=True)
 
 
 @dataclass
@@ -103,6 +116,10 @@ class GspoConfig:
     epochs: int = key(1, "Passes over each rollout", at_least=1)
     kl_coef: float = key(0.0, "Weight of the KL penalty to the starting policy", at_least=0)
     router_coef: float = key(0.0, "Weight of a mixture-of-experts model's load-balancing loss", at_least=0)
+    old_logprobs: str = key("trainer", "Whose log-probs stand for the old policy", choices=("trainer", "engine"))
+    importance_cap: float | None = key(
+        None, "Weigh each token's gradient by min(pi_old / pi_engine, this); unset means no weight", at_least=1
+    )
 
     def clip_range(self) -> tuple[float, float]:
         low, high = (0.2, 0.27) if self.objective == "grpo" else (3e-4, 4e-4)
@@ -164,6 +181,7 @@ class DistributedConfig:
 @dataclass
 class LogConfig:
     sample_groups: int = key(2, "Groups written to `samples.jsonl` a step; -1 writes all", at_least=-1, free=True)
+    tensorboard: bool = key(False, "Also write the metrics to `tensorboard/`. Needs the `tensorboard` extra", free=True)
 
 
 @dataclass
@@ -174,6 +192,12 @@ class WandbConfig:
     mode: str | None = key(
         None, "Unset leaves it to `WANDB_MODE`", choices=("online", "offline", "disabled"), free=True
     )
+
+
+@dataclass
+class HubConfig:
+    repo: str | None = key(None, "Upload `final/` to this Hugging Face repository; unset uploads nothing", free=True)
+    private: bool = key(True, "Whether a repository that does not exist yet is made private", free=True)
 
 
 @dataclass
@@ -188,6 +212,7 @@ class Config:
     lora: LoraConfig = field(default_factory=LoraConfig)
     data: DataConfig = field(default_factory=DataConfig)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
+    vllm: VllmConfig = field(default_factory=VllmConfig)
     scoring: ScoringConfig = field(default_factory=ScoringConfig)
     gspo: GspoConfig = field(default_factory=GspoConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
@@ -196,6 +221,7 @@ class Config:
     distributed: DistributedConfig = field(default_factory=DistributedConfig)
     log: LogConfig = field(default_factory=LogConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
+    hub: HubConfig = field(default_factory=HubConfig)
 
 
 BUILTIN_REWARDS = {
@@ -208,6 +234,7 @@ BUILTIN_REWARDS = {
     "reward_model": "gspo_trainer.rewards.reward_model:RewardModel",
     "think_format": "gspo_trainer.rewards.text:think_format",
 }
+GIVEN_REWARD = "<python>"  # starts the name of a function that was handed to `gspo_trainer.run`
 
 
 @dataclass

@@ -29,10 +29,14 @@ class Ranks:
         self.count = int(os.environ.get("WORLD_SIZE", 1))
         on_gpu = torch.cuda.is_available() and os.environ.get("ACCELERATE_USE_CPU", "").lower() not in ("true", "1")
         self.rank = 0
+        self.timeout = timedelta(minutes=config.timeout_minutes)
+        self.on_one_machine = self.count in (1, int(os.environ.get("LOCAL_WORLD_SIZE", 0)))
         if self.count > 1:
-            timeout = timedelta(minutes=config.timeout_minutes)
+            options: dict[str, Any] = {"backend": "nccl" if on_gpu else "gloo", "timeout": self.timeout}
+            if meeting_point := os.environ.get("GSPO_RENDEZVOUS"):  # from our own launcher
+                options |= {"init_method": meeting_point, "rank": int(os.environ["RANK"]), "world_size": self.count}
             # Without `cpu=True`, Accelerate lets each CPU process believe that it is the only one.
-            state = PartialState(cpu=not on_gpu, backend="nccl" if on_gpu else "gloo", timeout=timeout)
+            state = PartialState(cpu=not on_gpu, **options)
             if state.num_processes != self.count:
                 raise UserError(f"WORLD_SIZE is {self.count}, but Accelerate found {state.num_processes} ranks.")
             self.rank = state.process_index
@@ -46,11 +50,7 @@ class Ranks:
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
-        if self.count == 1:
-            return [value]
-        values: list[Any] = [None] * self.count
-        dist.all_gather_object(values, value)
-        return values
+        return _gather(value, self.count, None)
 
     def barrier(self) -> None:
         self.gather(None)
@@ -86,6 +86,24 @@ class Ranks:
         if self.sharded:
             dist.all_reduce(square)
         return square.sqrt().item()
+
+
+class Team:
+    """This rank's run of `size` consecutive ranks. All ranks build theirs together."""
+
+    def __init__(self, ranks: Ranks, size: int) -> None:
+        self.size, self.place = size, ranks.rank % size
+        self._group = dist.new_subgroups(size, timeout=ranks.timeout, backend="gloo")[0] if size > 1 else None
+
+    def gather(self, value: T) -> list[T]:
+        return _gather(value, self.size, self._group)
+
+
+def _gather(value: T, count: int, group: Any) -> list[T]:
+    values: list[Any] = [value] * count
+    if count > 1:
+        dist.all_gather_object(values, value, group)
+    return values
 
 
 def local_rows(tensor: Tensor) -> slice:
@@ -137,7 +155,7 @@ def joined(config: DistributedConfig) -> Iterator[Ranks]:
 @atexit.register
 def _leave() -> None:
     # After a failure the others may be inside a collective, and NCCL would wait for them.
-    if dist.is_initialized() and dist.get_backend() == "gloo":
+    if dist.is_initialized() and (dist.get_backend() == "gloo" or dist.get_world_size() == 1):
         dist.destroy_process_group()
 
 

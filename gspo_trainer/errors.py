@@ -16,8 +16,12 @@ class UserError(RunError):
     exit_status = 2
 
 
-class ScoringFailed(UserError):
+class RolloutFailed(RunError):
     """Raised on all ranks together, while the weights are those of a whole step, so the run can save first."""
+
+
+class ScoringFailed(RolloutFailed, UserError):
+    pass
 
 
 class RankLost(RunError):

@@ -23,6 +23,8 @@ from gspo_trainer.run_folder import (
     read_record,
     record,
 )
+from gspo_trainer.tracking.card import model_card
+from gspo_trainer.tracking.results import evaluations
 from gspo_trainer.validation import from_yaml
 
 
@@ -44,7 +46,10 @@ def export(checkpoint: Path, target: Path) -> None:
             adapted.save_pretrained(folder / "adapter", save_embedding_layers=False)
             model = _merged(adapted)
         _save(model, source, folder)
-        marker = record(step=state["progress"]["step"], merged_adapter=config.model.adapter)
+        step, run = state["progress"]["step"], RunFolder(checkpoint.absolute().parent.parent)
+        card = model_card(config, step, evaluations(run) if run.is_run else [])
+        (folder / "README.md").write_text(card, encoding="utf-8")
+        marker = record(step=step, merged_adapter=config.model.adapter)
         (folder / EXPORT_MARKER).write_text(marker, encoding="utf-8")
         publish(target)
     except (OSError, SafetensorError) as error:

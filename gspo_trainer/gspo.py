@@ -90,5 +90,10 @@ def kl_penalty(logprobs: Tensor, reference_logprobs: Tensor, mask: Tensor) -> Te
     return token_mean(bounded_exp(log_q) - log_q - 1, mask)
 
 
+def importance_weights(old_logprobs: Tensor, sampler_logprobs: Tensor, cap: float) -> Tensor:
+    """w_it = min(pi_old(y_it) / pi_sampler(y_it), cap), for a sampler that only approximates the old policy."""
+    return (old_logprobs - sampler_logprobs).exp().clamp(max=cap)
+
+
 Objective = Callable[[Tensor, Tensor, Tensor, Tensor, Clip], Terms]
 OBJECTIVES: dict[str, Objective] = {"gspo": gspo, "gspo_token": gspo_token, "grpo": grpo}

@@ -30,7 +30,7 @@ def probe_kernels(snapshot: Snapshot) -> tuple[Kernels, list[str]]:
     """The kernels that hold, and why any others do not. All ranks call this together."""
     passed, faults = {}, []
     with snapshot.taken(for_decoding=False) as policy:
-        for trial in _trials(policy):
+        for trial in _trials(policy, decodes=not snapshot.by_layer):
             try:
                 error = trial.error(policy)
                 fault = None if error <= trial.limit else f"differs from the plain path by {error:.1e}"
@@ -43,7 +43,7 @@ def probe_kernels(snapshot: Snapshot) -> tuple[Kernels, list[str]]:
     return Kernels(**passed), faults
 
 
-def _trials(policy: Policy) -> list[Trial]:
+def _trials(policy: Policy, decodes: bool) -> list[Trial]:
     half, shortcuts = policy.compute_dtype != torch.float32, policy.shortcuts
     room = fits_share(12 * policy.head.weight.numel(), policy.device, SPLIT_HEAD_SHARE)
     rounding = 8 * torch.finfo(policy.compute_dtype).eps
@@ -51,7 +51,7 @@ def _trials(policy: Policy) -> list[Trial]:
         (half and shortcuts.shared_cache, Trial("wide_scores", "the fp32-output product", _wide_error, 1e-5)),
         (half and shortcuts.chunked_head and room, Trial("split_head", "the split head", _split_error, 1e-4)),
         (half and shortcuts.shared_prompt, Trial("flash_attention", "flash attention", _flash_error, rounding)),
-        (shortcuts.shared_cache, Trial("cuda_graphs", "the CUDA graph", _graph_error, 1e-3)),
+        (decodes and shortcuts.shared_cache, Trial("cuda_graphs", "the CUDA graph", _graph_error, 1e-3)),
     ]
     return [trial for applies, trial in candidates if applies]
 

@@ -3,12 +3,13 @@
 import multiprocessing
 import os
 import signal
-import socket
 import sys
+import tempfile
 import threading
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
+from pathlib import Path
 from typing import Any
 
 from gspo_trainer.config import Config
@@ -65,7 +66,8 @@ def launch(job: Job, config: Config) -> None:
     if count == 1:
         job(config)
     else:
-        _supervise(job, config, count)
+        with tempfile.TemporaryDirectory() as scratch:
+            _supervise(job, config, count, _local_environment(count, Path(scratch)))
 
 
 def _ranks_to_start(config: Config) -> int:
@@ -85,9 +87,8 @@ def _ranks_to_start(config: Config) -> int:
     return max(gpus, 1) if wanted == "auto" else wanted
 
 
-def _supervise(job: Job, config: Config, count: int) -> None:
+def _supervise(job: Job, config: Config, count: int, shared: dict[str, str]) -> None:
     context = multiprocessing.get_context("spawn")
-    shared = _local_environment(count)
     running: dict[Any, tuple[int, Any]] = {}
     stop = StopRequest()
 
@@ -138,16 +139,15 @@ def _outcome(receiver: Any, rank: int, process: Any) -> BaseException | None:
     return outcome
 
 
-def _local_environment(count: int) -> dict[str, str]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+def _local_environment(count: int, scratch: Path) -> dict[str, str]:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     defaults = {"OMP_NUM_THREADS": str(max(1, cores // count))}
     if sys.platform == "linux":
-        defaults["GLOO_SOCKET_IFNAME"] = "lo"
+        defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     place = {
         "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(port),
+        # A file, because torch's TCP store listens on every address.
+        "GSPO_RENDEZVOUS": f"file://{scratch / 'ranks'}",
         "WORLD_SIZE": str(count),
         "LOCAL_WORLD_SIZE": str(count),
     }

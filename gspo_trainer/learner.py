@@ -11,7 +11,7 @@ from gspo_trainer.batching import Batcher, Minibatch
 from gspo_trainer.config import GspoConfig
 from gspo_trainer.distributed import Ranks
 from gspo_trainer.errors import UserError
-from gspo_trainer.gspo import OBJECTIVES, Clip, kl_penalty
+from gspo_trainer.gspo import OBJECTIVES, Clip, importance_weights, kl_penalty
 from gspo_trainer.metrics import UpdateTally
 from gspo_trainer.optimizer import Optimizer, learning_rate
 from gspo_trainer.policy.experts import balance_loss, find_routers, routed_forward
@@ -33,7 +33,7 @@ class Learner:
     ranks: Ranks
     temperature: float
     steps: int
-    # Only in fp32 does the sampler agree with the trainer to well within the clip range.
+    # Only the native sampler in fp32 agrees with the trainer to well within the clip range.
     recompute_old_logprobs: bool
     routers: list[nn.Module] = field(init=False)
 
@@ -131,11 +131,18 @@ class Learner:
             batch.old_logprobs = logprobs.detach()
         mask = response_mask(batch.responses, logprobs.device)
         objective, clip = OBJECTIVES[self.config.objective], Clip(*self.config.clip_range())
-        terms = objective(logprobs, batch.old_logprobs, logprobs.new_tensor(batch.advantages), mask, clip)
+        sampled = partial(sampler_logprobs, batch.responses, logprobs.device)
+        old_logprobs = sampled() if self.config.old_logprobs == "engine" else batch.old_logprobs
+        terms = objective(logprobs, old_logprobs, logprobs.new_tensor(batch.advantages), mask, clip)
         loss = -terms.objective.sum()
         if batch.reference_logprobs is not None:
             kl = kl_penalty(logprobs, batch.reference_logprobs, mask).sum()
             loss = loss + self.config.kl_coef * kl
             tally.add(kl=kl)
-        tally.add_pass(loss, terms, logprobs - batch.old_logprobs, mask)
-        return torch.autograd.grad(loss, logprobs)[0]
+        tally.add_pass(loss, terms, logprobs - old_logprobs, mask)
+        slope = torch.autograd.grad(loss, logprobs)[0]
+        if cap := self.config.importance_cap:
+            weights = importance_weights(old_logprobs, sampled(), cap)
+            tally.add(capped_tokens=(weights.eq(cap) & mask).sum())
+            slope *= weights
+        return slope

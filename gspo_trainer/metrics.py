@@ -134,6 +134,8 @@ class UpdateTally:
         }
         if config.kl_coef:
             metrics["policy/kl"] = self.sums["kl"] / len(lengths)
+        if config.importance_cap:
+            metrics["sampler/capped_share"] = self._per("capped_tokens", "tokens")
         if config.router_coef:
             metrics["moe/router_loss"] = self.sums["router_loss"] / len(lengths)
         if has_experts:

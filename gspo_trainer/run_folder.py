@@ -34,6 +34,7 @@ class RunFolder:
         self.config_file = self.path / "config.yaml"
         self.checkpoints = self.path / "checkpoints"
         self.final = self.path / "final"
+        self.report = self.path / "report.html"
 
     @property
     def is_run(self) -> bool:

@@ -19,7 +19,7 @@ from gspo_trainer.errors import UserError, suggestion
 KEYS = {name: declared for name, _, declared in settings(Config())}
 SECTIONS = {name.partition(".")[0] for name in KEYS if "." in name}
 BOUNDS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
-OPEN_KEYS = ("rewards", "data.chat_template_kwargs")  # they hold keys that the schema does not know
+OPEN_KEYS = ("rewards", "data.chat_template_kwargs", "vllm.args")  # they hold keys that the schema does not know
 REQUIRED = {"model.name": "Qwen/Qwen3-0.6B", "data.path": "prompts.jsonl", "rewards": "my.py:score"}
 
 
@@ -156,8 +156,20 @@ def check_combinations(config: Config) -> None:
         raise UserError("lora.quantize freezes the base, so it needs lora.rank above 0 or model.adapter.")
     if lora.quantize and config.distributed.strategy == "fsdp":
         raise UserError("lora.quantize works on one device and with DDP: 4-bit weights cannot be sharded.")
+    if config.gspo.importance_cap and config.gspo.old_logprobs == "engine":
+        raise UserError("With gspo.old_logprobs=engine the ratio already holds the gap. Leave gspo.importance_cap out.")
+    if config.rollout.engine == "vllm":
+        _check_for_vllm(config)
     for name in config.checkpoint.allow_changes:
         check_key(name)
+
+
+def _check_for_vllm(config: Config) -> None:
+    if config.lora.quantize:
+        raise UserError("lora.quantize needs rollout.engine=native: vLLM would hold the whole model unquantized.")
+    for name, value in (("rollout", config.rollout.temperature), ("eval", config.eval.temperature)):
+        if value and not 0.01 <= value <= 2:
+            raise UserError(f"vLLM samples at temperatures from 0.01 to 2, and {name}.temperature is {value:g}.")
 
 
 def escaped(value: Any) -> Any:

@@ -21,7 +21,7 @@ from gspo_trainer.cli.commands import train_command
 
 GB = 2**30
 HEAP_FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
-HEAD_CHUNKS = 3 * 4 * 2**24  # logits, probabilities and their gradient
+HEAD_CHUNKS = 3 * 4 * 2**24  # logits, probabilities and their gradient; a GPU takes chunks eight times as large
 
 
 class Shape(NamedTuple):
@@ -69,7 +69,8 @@ def needed(shape: Shape, setting: Setting) -> tuple[float, float]:
     a_layer = 16 * shape.width + c * (5 * shape.width + 5 * shape.query_width + 4 * shape.mlp_width)
     a_token = 4 * shape.width * shape.layers + a_layer if setting.checkpointing else a_layer * shape.layers
     gathered = (4 if setting.lora else 8) * (embeddings + 2 * matrices / shape.layers) if ranks > 1 else 0
-    updating = held + 4 * trained / ranks + gathered + setting.pass_tokens * a_token + HEAD_CHUNKS
+    chunks = HEAD_CHUNKS * (1 if setting.on_cpu else 8)
+    updating = held + 4 * trained / ranks + gathered + setting.pass_tokens * a_token + chunks
     return held + copied + cache, updating
 
 

@@ -14,6 +14,7 @@ from gspo_trainer.cli.compose import compose
 from gspo_trainer.cli.files import find_config, layers, recipes
 from gspo_trainer.config import Config, settings
 from gspo_trainer.errors import RunError, UserError
+from gspo_trainer.hub import check_hub_settings, push
 from gspo_trainer.interrupts import Interrupted, handling_signals, stop_at_once
 from gspo_trainer.launch import adopt_launcher_settings, launch
 from gspo_trainer.run_folder import CHECKPOINT_STATE, RunFolder, find_checkpoint, new_output_dir
@@ -29,16 +30,24 @@ def train_command(argv: Sequence[str] | None = None) -> None:
                 f"{options.source} is a checkpoint. Give the run's folder, which continues from its newest one. "
                 "To go back, remove the later checkpoints and final/; to start a new run from it, use gspo-export."
             )
-        _assign_folders(jobs, Path(options.source or "run").stem)
-        needed = [RunFolder(str(config.output_dir)).needs_training(config) for config in jobs]
-        for config, is_needed in zip(jobs, needed, strict=True):
-            if is_needed:
-                launch(partial(_call, "gspo_trainer.jobs.training:run_training"), config)
-            elif _is_main():
-                folder = RunFolder(str(config.output_dir))
-                print(
-                    f"This run finished at step {folder.final_step}; a larger steps extends it. Model: {folder.final}"
-                )
+        train_jobs(jobs, Path(options.source or "run").stem)
+
+
+def train_jobs(jobs: Sequence[Config], name: str) -> None:
+    """Every job's folder is checked before the first one starts. `name` names a new folder."""
+    _assign_folders(jobs, name)
+    needed = [RunFolder(str(config.output_dir)).needs_training(config) for config in jobs]
+    for config in jobs:
+        if config.hub.repo and _is_main():
+            check_hub_settings(config.hub)
+    for config, is_needed in zip(jobs, needed, strict=True):
+        folder = RunFolder(str(config.output_dir))
+        if is_needed:
+            launch(partial(_call, "gspo_trainer.jobs.training:run_training"), config)
+        elif _is_main():
+            print(f"This run finished at step {folder.final_step}; a larger steps extends it. Model: {folder.final}")
+        if config.hub.repo and _is_main():
+            print(f"Uploaded to {push(config.hub, folder.final)}")
 
 
 def eval_command(argv: Sequence[str] | None = None) -> None:

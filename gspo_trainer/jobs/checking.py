@@ -37,12 +37,12 @@ class Finding(NamedTuple):
 def run_check(config: Config) -> None:
     config = replace(config, optim=replace(config.optim, lr=0.0))
     with as_rank(config) as (ranks, display, cleanup):
-        task = build.load_task(config, display, cleanup)
+        task = build.load_task(config, ranks, display, cleanup)
         assembly = build.load_policy(config, task, ranks, display)
         learner = build.build_learner(config, assembly, ranks)
         for line in batch_plan(config, len(task.training), learner.batcher.micro_batch_tokens):
             display.say(line)
-        responder = build.build_responder(config, task, assembly, ranks, display, StopRequest())
+        responder = build.build_responder(config, task, assembly, ranks, display, StopRequest(), cleanup)
         groups, _, metrics = take_step(1, build.build_collector(config, task, responder), learner, display.start_phase)
         _show_group(groups[0], display)
         display.start_phase("comparing with the closed form", 0)
@@ -83,7 +83,7 @@ def _signal(config: Config, metrics: Metrics) -> Iterator[Finding]:
     rewards = f"mean {figure(metrics['reward/mean'])}, {flat:.0%} of groups flat, {unscored:.0%} of responses unscored"
     yield Finding("rewards", rewards, flat_advice(flat))
     lengths = f"{metrics['length/mean']:.0f} tokens on average, {truncated:.0%} truncated"
-    yield Finding("length", lengths, truncation_advice(truncated, config))
+    yield Finding("length", lengths, truncation_advice(truncated, config.rollout))
 
 
 def _exactness(config: Config, assembly: Assembly, metrics: Metrics, error: float) -> Iterator[Finding]:
@@ -99,12 +99,12 @@ def _exactness(config: Config, assembly: Assembly, metrics: Metrics, error: floa
     yield Finding("gradient", f"differs from the closed form by {error:.1e} of its norm", advice, wrong)
 
     gap, noise = metrics["sampler/gap"] or 0.0, metrics["sampler/sequence_gap"] or 0.0
-    wrong = not gap <= GAP_LIMITS[rounding]
+    wrong = config.rollout.engine == "native" and not gap <= GAP_LIMITS[rounding]  # vLLM is checked in every rollout
     fact = f"its log-probs differ from the trainer's by {gap:.1e} a token"
     yield Finding("sampler", fact, PLAIN_PATH if wrong else None, wrong)
     low, high = config.gspo.clip_range()
     fact = f"{noise:.1e} in log s, against a clip range of {low:g} / {high:g}"
-    yield Finding("rounding", fact, noise_advice(noise, config, assembly.precision))
+    yield Finding("rounding", fact, noise_advice(noise, config.gspo, assembly.precision))
 
 
 def _cost(config: Config, metrics: Metrics) -> Finding:

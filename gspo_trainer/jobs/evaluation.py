@@ -20,7 +20,7 @@ def run_evaluation(config: Config, as_json: bool) -> None:
     leak = _leak_warning(config)
     config, checkpoint = _model_to_score(config)
     with as_rank(config, stderr=as_json) as (ranks, display, cleanup):
-        task = build.load_task(config, display, cleanup)
+        task = build.load_task(config, ranks, display, cleanup)
         if not len(task.held_out):
             raise UserError("There are no held-out prompts. Set data.eval_path, data.eval_split or data.holdout.")
         if leak:
@@ -29,7 +29,7 @@ def run_evaluation(config: Config, as_json: bool) -> None:
         if checkpoint:
             display.say(f"Weights  {checkpoint}")
             load_tensors(checkpoint, keyed(WEIGHTS, assembly.policy.trained_weights()))
-        responder = build.build_responder(config, task, assembly, ranks, display, StopRequest())
+        responder = build.build_responder(config, task, assembly, ranks, display, StopRequest(), cleanup)
         evaluator = build.build_evaluator(config, task, responder)
         metrics = evaluator.evaluate(0).metrics
         temperature = evaluator.sampling.temperature
@@ -56,7 +56,8 @@ def _leak_warning(config: Config) -> str | None:
 
 def _model_to_score(config: Config) -> tuple[Config, Path | None]:
     """The config without what only training needs, and the checkpoint to load over its model, if any."""
-    config = replace(config, distributed=replace(config.distributed, strategy="ddp"))
+    if config.rollout.engine == "native":  # it samples from a whole copy, so shards would only add to that
+        config = replace(config, distributed=replace(config.distributed, strategy="ddp"))
     model, path = config.model, Path(str(config.model.name))
     run = RunFolder(path)
     if run.is_run and (run.final_step or 0) >= max(run.saved_steps(), default=1):

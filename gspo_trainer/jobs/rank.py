@@ -44,6 +44,7 @@ def quiet_libraries() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     datasets.disable_progress_bars()
-    for library in ("datasets", "huggingface_hub", "accelerate", "bitsandbytes"):
+    for library in ("datasets", "huggingface_hub", "accelerate", "bitsandbytes", "matplotlib"):
         logging.getLogger(library).setLevel(logging.ERROR)
-    warnings.filterwarnings("ignore", module=r"(torch|transformers|peft|datasets|accelerate|bitsandbytes)\b")
+    warnings.filterwarnings("ignore", module=r"(torch|transformers|peft|datasets|accelerate|bitsandbytes|vllm)\b")
+    warnings.filterwarnings("ignore", message="Glyph .* missing from")  # the browser sets a chart's text

@@ -9,10 +9,11 @@ from contextlib import ExitStack, suppress
 from gspo_trainer import build
 from gspo_trainer.config import Config
 from gspo_trainer.distributed import Ranks
-from gspo_trainer.errors import ScoringFailed, UserError
+from gspo_trainer.errors import RolloutFailed, UserError
 from gspo_trainer.export import export_final
 from gspo_trainer.interrupts import Interrupted, StopRequest, handling_signals
 from gspo_trainer.jobs.rank import as_rank
+from gspo_trainer.rewards.loading import given_rewards
 from gspo_trainer.run_folder import RunFolder
 from gspo_trainer.tracking.console import Display
 from gspo_trainer.tracking.summary import batch_plan, run_result
@@ -25,7 +26,7 @@ def run_training(config: Config) -> None:
     with as_rank(config) as (ranks, display, cleanup):
         config.output_dir = ranks.gather(config.output_dir)[0]  # a new folder's name differs between ranks
         folder = RunFolder(str(config.output_dir))
-        task = build.load_task(config, display, cleanup)
+        task = build.load_task(config, ranks, display, cleanup)
         if not _claim(config, folder, ranks, cleanup):
             return
         _train(config, task, folder, ranks, display, cleanup)
@@ -67,21 +68,21 @@ def _train(
         folder.start(config, log_sizes)
         trackers = build.build_trackers(config, folder, assembly.precision, display, cleanup)
     stop = StopRequest()
-    responder = build.build_responder(config, task, assembly, ranks, display, stop)
-    collector, evaluator = (
-        build.build_collector(config, task, responder),
-        build.build_evaluator(config, task, responder),
-    )
+    responder = build.build_responder(config, task, assembly, ranks, display, stop, cleanup)
+    collector = build.build_collector(config, task, responder)
+    evaluator = build.build_evaluator(config, task, responder)
     run = Run(config.steps, collector, learner, evaluator, checkpoints, trackers, display.start_phase)
     try:
         with handling_signals(stop):
             train(run, progress)
     except Interrupted as signalled:
         raise Interrupted(signalled.number, f"Interrupted. {_way_on(progress.step, folder)}") from None
-    except ScoringFailed as error:
-        raise ScoringFailed(f"{error}\n{_way_on(progress.step, folder)}") from None
+    except RolloutFailed as error:
+        raise type(error)(f"{error}\n{_way_on(progress.step, folder)}") from None
 
 
 def _way_on(step: int, folder: RunFolder) -> str:
     saved = f"Saved step {step}" if step else "No step had ended"
+    if given_rewards:
+        return f"{saved}. To continue, run it again with output_dir={folder.path}"
     return f"{saved}. To continue: gspo-train {shlex.quote(str(folder.path))}"

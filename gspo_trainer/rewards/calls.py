@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from gspo_trainer.config import ScoringConfig
@@ -15,6 +16,16 @@ class Raised(NamedTuple):
     """In place of a score: the reward raised this."""
 
     traceback: str
+
+
+class NestableLoop(asyncio.SelectorEventLoop):
+    """Runs on another thread where a loop, such as a notebook's, already occupies this one."""
+
+    def run_until_complete(self, future: Any) -> Any:
+        if asyncio._get_running_loop() is None:
+            return super().run_until_complete(future)
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(super().run_until_complete, future).result()
 
 
 def overdue(timeout: float) -> Unscored:

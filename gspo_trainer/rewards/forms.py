@@ -6,7 +6,14 @@ from typing import Any, NamedTuple
 
 from gspo_trainer.config import RewardEntry
 from gspo_trainer.data.rows import BadRow, Row, find_column, missing_column, verl_ground_truth
-from gspo_trainer.rewards.loading import RESPONSE_FIELDS, is_async, load_reward, named_parameters, takes_any_keyword
+from gspo_trainer.rewards.loading import (
+    RESPONSE_FIELDS,
+    given_rewards,
+    is_async,
+    load_reward,
+    named_parameters,
+    takes_any_keyword,
+)
 from gspo_trainer.types import Prompt, Response
 
 VERL_FIELDS = ("solution_str", "ground_truth", "data_source", "extra_info")
@@ -39,6 +46,7 @@ class Reward:
         self._takes_all = takes_any_keyword(self.function)
         self.is_async = is_async(self.function)
         self.batched = _is_trl_form(self._parameters, self._takes_all)
+        self.needs_worker = not (self.batched or entry.fn in given_rewards)
         self._verl = "solution_str" in self._parameters
         self._own_fields = (*(TRL_FIELDS if self.batched else VERL_FIELDS if self._verl else ()), *RESPONSE_FIELDS)
         self._columns = [name for name in self._parameters if name not in (*self._own_fields, *self.args)]

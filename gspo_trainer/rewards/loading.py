@@ -12,10 +12,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from gspo_trainer.config import BUILTIN_REWARDS, RewardEntry
+from gspo_trainer.config import BUILTIN_REWARDS, GIVEN_REWARD, RewardEntry
 from gspo_trainer.errors import UserError, suggestion
 
 RESPONSE_FIELDS = ("completion", "prompt", "prompt_text", "completion_ids", "truncated", "step", "max_new_tokens")
+given_rewards: dict[str, Callable[..., Any]] = {}  # they exist in this process only
 
 
 class Unscored(NamedTuple):
@@ -26,14 +27,8 @@ class Unscored(NamedTuple):
 
 def load_reward(entry: RewardEntry) -> tuple[Callable[..., Any], dict[str, Any]]:
     """The callable, and the `args` to pass on each call. A class or factory is called with `args` once instead."""
-    location, _, attribute = BUILTIN_REWARDS.get(entry.fn, entry.fn).rpartition(":")
     try:
-        module = _import(location)
-        target = getattr(module, attribute, None)
-        if not callable(target):
-            functions = [name for name, value in vars(module).items() if callable(value)]
-            hint = suggestion(attribute, functions)
-            raise UserError(f"Reward '{entry.fn}': {location} has no function '{attribute}'.{hint}")
+        target = _find(entry.fn)
         _check_args(entry, target)
         if _may_be_factory(target, entry.args) and callable(made := target(**entry.args)):
             return made, {}
@@ -42,6 +37,22 @@ def load_reward(entry: RewardEntry) -> tuple[Callable[..., Any], dict[str, Any]]
     except (Exception, SystemExit) as error:
         raise UserError(f"Reward '{entry.fn}' failed to load:\n{users_traceback(error)}") from None
     return target, entry.args
+
+
+def _find(name: str) -> Callable[..., Any]:
+    location, _, attribute = BUILTIN_REWARDS.get(name, name).rpartition(":")
+    if name.startswith(GIVEN_REWARD):
+        if name not in given_rewards:
+            raise UserError(
+                f"The reward '{attribute}' was a function given to gspo_trainer.run. Give it there again, or name it "
+                f"with rewards=file.py:{attribute} (to resume, add 'checkpoint.allow_changes=[rewards]')."
+            )
+        return given_rewards[name]
+    module = _import(location)
+    if not callable(target := getattr(module, attribute, None)):
+        functions = [other for other, value in vars(module).items() if callable(value)]
+        raise UserError(f"Reward '{name}': {location} has no function '{attribute}'.{suggestion(attribute, functions)}")
+    return target
 
 
 def named_parameters(function: Callable[..., Any]) -> dict[str, bool]:

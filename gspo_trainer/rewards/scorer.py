@@ -1,6 +1,5 @@
 """Runs every reward on every response, checks what comes back, and adds it up."""
 
-import asyncio
 import inspect
 import math
 import os
@@ -11,7 +10,7 @@ from typing import Any
 from gspo_trainer.config import RewardEntry, ScoringConfig
 from gspo_trainer.data.rows import Row
 from gspo_trainer.errors import ScoringFailed, UserError
-from gspo_trainer.rewards.calls import Raised, run_calls
+from gspo_trainer.rewards.calls import NestableLoop, Raised, run_calls
 from gspo_trainer.rewards.forms import Moment, Reward, Sample
 from gspo_trainer.rewards.loading import Unscored, users_traceback
 from gspo_trainer.rewards.workers import WorkerPool
@@ -25,12 +24,12 @@ class Scorer:
     def __init__(self, entries: Sequence[RewardEntry], config: ScoringConfig) -> None:
         self.config = config
         self.rewards = [Reward(entry) for entry in entries]
-        self._loop = asyncio.new_event_loop()  # one for the whole run: async clients bind to it
+        self._loop = NestableLoop()  # one for the whole run: async clients bind to it
         self._pool: WorkerPool | None = None
 
     def start_workers(self) -> None:
         """Early, so that they load while the model does."""
-        entries = [reward.entry for reward in self.rewards if not reward.batched]
+        entries = [reward.entry for reward in self.rewards if reward.needs_worker]
         cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         size = min(max(cores, 1), MAX_DEFAULT_WORKERS) if self.config.workers is None else self.config.workers
         if entries and size:
@@ -89,7 +88,7 @@ class Scorer:
             )
         calls = {number: reward.arguments(sample, moment) for number, sample in samples.items()}
         results: dict[int, Any] = {}
-        if self._pool:
+        if self._pool and reward.needs_worker:
             results = self._pool.run(reward.entry.name, calls, reward.is_async)
         else:
             run_calls(reward.function, calls, self.config, self._loop, results.__setitem__)

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -17,10 +17,15 @@ from gspo_trainer.policy.policy import Policy, Shortcuts
 
 
 class Snapshot:
-    """Build this before the policy is sharded: it copies the policy's modules, without their weights."""
+    """Build this before the policy is sharded: it copies the policy's modules, without their weights.
 
-    def __init__(self, policy: Policy) -> None:
+    With `by_layer` it holds only the layer that is running, so all ranks must run the same passes. That
+    serves the start-up probes on a model that no single device can hold.
+    """
+
+    def __init__(self, policy: Policy, by_layer: bool = False) -> None:
         self._policy = policy
+        self.by_layer = by_layer
         compute_weights = policy.compute_weights()
         self._slots: dict[str, tuple[nn.Parameter, torch.dtype]] = {}
         stand_ins: dict[int, Any] = {id(buffer): buffer for buffer in policy.buffers()}
@@ -60,11 +65,12 @@ class Snapshot:
         """
         linear_layers = [module for module in self._old.modules() if isinstance(module, Linear)]
         try:
-            with torch.no_grad():
-                for name, weight in self._policy.named_parameters():
-                    if name in self._slots:
-                        slot, dtype = self._slots[name]
-                        _refresh(slot, whole(weight, dtype))
+            with torch.no_grad(), ExitStack() as hooks:
+                streamed = self._old.layers if self.by_layer else []
+                in_layers = {slot for layer in streamed for slot in layer.parameters()}
+                self._fill(set(self._old.parameters()) - in_layers)
+                for block in streamed:
+                    hooks.enter_context(block.register_forward_pre_hook(partial(self._swap_in, in_layers)))
                 for layer in linear_layers if for_decoding else []:
                     if layer is self._old.head and self._old.kernels.split_head:
                         _refresh(self._split_head, split_factor(layer.weight.T))
@@ -77,6 +83,18 @@ class Snapshot:
                 layer.frozen = None
             for tensor in [] if self.stays else self._tensors:
                 tensor.data = torch.empty(0)
+
+    def _fill(self, wanted: set[nn.Parameter]) -> None:
+        for name, weight in self._policy.named_parameters():
+            if name in self._slots and self._slots[name][0] in wanted:
+                slot, dtype = self._slots[name]
+                _refresh(slot, whole(weight, dtype))
+
+    @torch.compiler.disable
+    def _swap_in(self, in_layers: set[nn.Parameter], layer: nn.Module, inputs: Any) -> None:
+        for slot in in_layers:
+            slot.data = torch.empty(0)
+        self._fill(set(layer.parameters()))
 
 
 def _refresh(held: Tensor, fresh: Tensor) -> None:

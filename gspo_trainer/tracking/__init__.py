@@ -1,1 +1,1 @@
-"""Where a run reports to: the console, JSONL files and wandb."""
+"""Where a run reports to: the console, the run folder, wandb and TensorBoard."""

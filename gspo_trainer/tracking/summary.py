@@ -9,7 +9,8 @@ from gspo_trainer.assembly import Assembly
 from gspo_trainer.batching import minibatch_ranges
 from gspo_trainer.config import Config
 from gspo_trainer.distributed import Ranks
-from gspo_trainer.run_folder import HELD_OUT, METRICS, RunFolder
+from gspo_trainer.run_folder import RunFolder
+from gspo_trainer.tracking.results import before_and_after, evaluations
 from gspo_trainer.tracking.text import counted, figure, inert, one_line, with_error
 from gspo_trainer.types import Metrics, prompt_text
 
@@ -23,6 +24,8 @@ def setup_lines(config: Config, assembly: Assembly, ranks: Ranks, training: int,
     spread = f", {ranks.count} ranks with {'FSDP' if ranks.sharded else 'DDP'}" if ranks.count > 1 else ""
     size = "4-bit base" if config.lora.quantize else f"{weights / 1e6:,.1f}M weights"
     yield f"Model    {config.model.name}: {size}{adapter}; {assembly.precision} on {ranks.device.type}{spread}"
+    if config.rollout.engine == "vllm":
+        yield f"Engine   vLLM, each copy on {counted(config.vllm.tensor_parallel, 'rank')}"
     if assembly.plain_because:
         yield f"Taking the plain path, which is exact but slower: {assembly.plain_because}."
     if assembly.kernel_faults:
@@ -51,17 +54,16 @@ def batch_plan(config: Config, training_prompts: int, pass_tokens: int) -> Itera
 
 
 def run_result(folder: RunFolder) -> Iterator[str]:
-    """From the logs, so that it covers the whole of a resumed run."""
-    scores = [row for row in folder.rows(METRICS) if "eval/reward" in row]
+    scores = evaluations(folder)
     if len(scores) > 1:
-        first, last = scores[0], scores[-1]
-        yield f"Held-out reward: {with_error(first, 'eval/reward')} before, {with_error(last, 'eval/reward')} after"
-        rows = list(folder.rows(HELD_OUT))
-        shown = [[row for row in rows if row["step"] == score["step"]] for score in (first, last)]
-        for before, after in list(zip(*shown, strict=False))[:1]:  # the first prompt, not a flattering one
+        first, last = (with_error(row, "eval/reward") for row in (scores[0], scores[-1]))
+        yield f"Held-out reward: {first} before, {last} after"
+    for before, after in before_and_after(folder)[:1]:  # the first prompt, not a flattering one
+        if after:
             yield f"Prompt: {one_line(prompt_text(after['prompt']), 300)}"
             for label, row in (("Before", before), ("After", after)):
                 yield f"{label} (reward {figure(row['reward'], '.3g')}): {one_line(row['completion'], 400)}"
+    yield f"Report: {folder.report}"
     yield f"Model: {folder.final}"
 
 

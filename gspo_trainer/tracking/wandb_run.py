@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
 from typing import Any
 
 import wandb
 
-from gspo_trainer.config import Config
+from gspo_trainer.config import WandbConfig
 from gspo_trainer.run_folder import RunFolder
 from gspo_trainer.tracking.jsonl import logged_groups
 from gspo_trainer.types import Metrics, SampleRow, Tracker, prompt_text
@@ -16,17 +15,24 @@ CONNECT_SECONDS, UPLOAD_SECONDS = 30, 120
 
 
 class WandbRun(Tracker):
-    def __init__(self, config: Config, folder: RunFolder, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        config: WandbConfig,
+        settings: dict[str, Any],
+        sample_groups: int,
+        folder: RunFolder,
+        warn: Callable[[str], None],
+    ) -> None:
         self._warn = warn
-        self._sample_groups = config.log.sample_groups
+        self._sample_groups = sample_groups
         self._tables: dict[str, wandb.Table] = {}
         self._run: Any = None
         with self._failing_softly():
             try:
-                self._run = _start(config, folder, config.wandb.mode)
+                self._run = _start(config, settings, folder, config.mode)
             except wandb.Error as error:
                 wandb.teardown()
-                self._run = _start(config, folder, "offline")
+                self._run = _start(config, settings, folder, "offline")
                 reason = str(error).partition("\n")[0]
                 warn(
                     f"wandb is logging offline ({reason}). Upload later with: wandb sync {folder.path}/wandb/offline-*"
@@ -68,16 +74,16 @@ class WandbRun(Tracker):
             self._warn(f"wandb failed, and the run goes on without it: {error}")
 
 
-def _start(config: Config, folder: RunFolder, mode: Any) -> Any:
+def _start(config: WandbConfig, settings: dict[str, Any], folder: RunFolder, mode: Any) -> Any:
     return wandb.init(
-        project=config.wandb.project,
-        entity=config.wandb.entity,
-        name=config.wandb.name or folder.path.name,
+        project=config.project,
+        entity=config.entity,
+        name=config.name or folder.path.name,
         mode=mode,
         id=folder.run_id,
         resume="allow",
         dir=folder.path,
-        config=asdict(config),
+        config=settings,
         allow_val_change=True,
         settings=wandb.Settings(
             silent=True, console="off", init_timeout=CONNECT_SECONDS, login_timeout=1, finish_timeout=UPLOAD_SECONDS

@@ -30,10 +30,10 @@ def run(job: Job) -> dict:
     with as_rank(config, stderr=True) as (ranks, display, cleanup), ExitStack() as patches:
         if not job.keep_freed_memory:
             patches.enter_context(patch.object(build, "keep_freed_memory", lambda device: None))
-        task = build.load_task(config, display, cleanup)
+        task = build.load_task(config, ranks, display, cleanup)
         assembly = build.load_policy(config, task, ranks, display)
         learner = build.build_learner(config, assembly, ranks)
-        responder = build.build_responder(config, task, assembly, ranks, display, StopRequest())
+        responder = build.build_responder(config, task, assembly, ranks, display, StopRequest(), cleanup)
         collector = build.build_collector(config, task, responder)
         steps = []
         for step in range(1, job.steps + 1):

@@ -17,6 +17,7 @@ def test_the_config_page_is_the_schema():
 
 def test_the_metrics_page_lists_exactly_what_a_run_can_log(project):
     settings = "steps=1 gspo.kl_coef=0.1 gspo.router_coef=0.1 rollout.refill_rounds=1 eval.samples=2"
+    settings += " gspo.importance_cap=2"
     run = project.train("run", f"model.name={zoo.save('experts', 'mixtral')}", *settings.split())
     logged = {re.sub(r"@\d+", "@K", name).replace("mixed", "NAME") for name in run.rows("metrics")[-1]}
     first_cells = re.findall(r"(?m)^\| (`.*?) \|", (ROOT / "docs" / "metrics.md").read_text())

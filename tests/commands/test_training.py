@@ -1,13 +1,15 @@
 import shutil
+import tomllib
 from collections import Counter
 from itertools import groupby
 from operator import itemgetter
+from pathlib import Path
 from statistics import fmean, stdev
 
 import pytest
 import tiny
 import torch
-from projects import Run, assert_identical, assert_same_up_to_rounding
+from projects import Run, assert_identical, assert_same_up_to_rounding, output_of
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -209,3 +211,18 @@ def test_running_out_of_memory_names_the_settings_to_lower(project, capsys):
     assert project.exit_status("run", f"model.name={model}", f"rollout.max_new_tokens={2**48}") == 1
     message = capsys.readouterr().err
     assert "Out of memory while evaluating" in message and "rollout.max_new_tokens" in message
+
+
+@pytest.mark.parametrize(
+    ("package", "message"),
+    [
+        ("raise ImportError", "cannot import vLLM"),
+        ("__version__ = '0.9.1'", "0.9.1 is not supported"),
+    ],
+)
+def test_an_unusable_vllm_gives_one_line_that_says_what_to_install(project, package, message):
+    (project.folder / "vllm.py").write_text(package)
+    (line,) = output_of(project.start("run", "rollout.engine=vllm"), status=2).splitlines()
+    declared = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())
+    (extra,) = declared["project"]["optional-dependencies"]["vllm"]
+    assert message in line and f"pip install '{extra}'" in line

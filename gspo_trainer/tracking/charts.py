@@ -1,0 +1,105 @@
+"""The report's charts, each an SVG image."""
+
+import io
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from matplotlib import rc_context
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+Rows = Sequence[dict[str, Any]]
+STYLE: Any = {
+    "svg.fonttype": "none",  # the browser sets the text, so a reward's name may be in any script
+    "text.parse_math": False,
+    "text.usetex": False,
+    "font.family": "sans-serif",
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "grid.alpha": 0.25,
+}
+SMOOTHED_POINTS = 30  # a longer curve is drawn faintly, behind its means over so many stretches
+
+
+class Chart(NamedTuple):
+    title: str
+    svg: bytes
+
+
+def charts(rows: Rows) -> list[Chart]:
+    parts = [name for name in rows[-1] if name.startswith("rewards/") and name.count("/") == 1]
+    rewards = {name.removeprefix("rewards/"): name for name in parts} if len(parts) > 1 else {}
+    shares = {"flat groups": "reward/flat_share", "truncated responses": "length/truncated_share"}
+    curves = {
+        "Training reward": {"total": "reward/mean", **rewards},
+        "Held-out reward, with standard errors": {"held-out": "eval/reward"},
+        "Responses clipped": {"from below": "clip/low", "from above": "clip/high"},
+        "Response length, in tokens": {"mean": "length/mean", "longest": "length/max"},
+        "Entropy, in nats a token": {"entropy": "policy/entropy"},
+        "Flat and truncated": shares,
+        "KL to the starting policy": {"KL": "policy/kl"},
+    }
+    with rc_context(STYLE):
+        drawn = [
+            _curves(title, rows, series)
+            for title, series in curves.items()
+            if any(row.get(name) is not None for row in rows for name in series.values())
+        ]
+        return [*drawn, _time_spent(rows)]
+
+
+def _curves(title: str, rows: Rows, series: dict[str, str]) -> Chart:
+    figure, axes = _blank(left=0.14)
+    lines = [_curve(axes, rows, name, f"C{index}") for index, name in enumerate(series.values())]
+    if len(series) > 1:
+        axes.legend(lines, list(series), loc="lower left", bbox_to_anchor=(0, 1), ncols=3, frameon=False)
+    if all(name.startswith("clip/") or name.endswith("_share") for name in series.values()):
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
+    axes.set_xlabel("step")
+    return _finished(title, figure)
+
+
+def _curve(axes: Axes, rows: Rows, name: str, color: str) -> Any:
+    rows = [row for row in rows if row.get(name) is not None]
+    steps, values = (np.array([row[key] for row in rows], dtype=float) for key in ("step", name))
+    if name.startswith("eval/"):
+        errors = [row.get(f"{name}/stderr") or 0 for row in rows]
+        return axes.errorbar(steps, values, errors, color=color, marker="o", markersize=4, capsize=3)
+    if len(rows) > 2 * SMOOTHED_POINTS:
+        axes.plot(steps, values, color=color, alpha=0.25, linewidth=0.7)
+        stretches = np.array_split(np.stack([steps, values], axis=1), SMOOTHED_POINTS)
+        steps, values = np.array([stretch.mean(axis=0) for stretch in stretches]).T
+    return axes.plot(steps, values, color=color, marker=".")[0]
+
+
+def _time_spent(rows: Rows) -> Chart:
+    def total(phase: str) -> float:
+        return sum(row.get(f"time/{phase}") or 0 for row in rows)
+
+    seconds = {"sampling": total("sample"), "scoring": total("score"), "updating": total("update")}
+    seconds |= {"other": max(0, total("step") - sum(seconds.values())), "evaluating": total("eval")}
+    figure, axes = _blank(left=0.2)
+    whole = sum(seconds.values()) or 1
+    bars = axes.barh(list(seconds), list(seconds.values()))
+    axes.bar_label(bars, [f"{value / whole:.0%}" for value in seconds.values()], padding=3)
+    axes.invert_yaxis()
+    axes.margins(x=0.15)
+    axes.grid(False)
+    axes.set_xlabel("seconds")
+    return _finished("Where the time went", figure)
+
+
+def _blank(left: float) -> tuple[Figure, Axes]:
+    figure = Figure(figsize=(4.2, 2.6))
+    return figure, figure.add_axes((left, 0.17, 0.97 - left, 0.7))
+
+
+def _finished(title: str, figure: Figure) -> Chart:
+    image = io.BytesIO()
+    figure.savefig(image, format="svg")
+    return Chart(title, image.getvalue())

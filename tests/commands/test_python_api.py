@@ -1,0 +1,84 @@
+"""`gspo_trainer.run`, as a notebook calls it."""
+
+import asyncio
+import re
+import zlib
+from functools import partial
+from pathlib import Path
+
+import pytest
+from projects import Run, assert_identical
+
+import gspo_trainer
+from gspo_trainer.cli.commands import train_command
+
+
+def mixed(completion, answer):
+    return 0.35 if answer % 3 == 0 else zlib.crc32(completion.encode()) % 3
+
+
+def test_a_function_gives_the_run_that_its_file_gives_and_resumes(project):
+    settings = {"output_dir": project.folder / "python", "scoring.workers": 1}
+    gspo_trainer.run("config.yaml", settings, {"steps": 3}, rewards=mixed)
+    result = gspo_trainer.run(project.folder / "python", {"steps": 4}, rewards=mixed)
+    project.train("command")
+    assert_identical(Run(result.folder), project.train("command", "steps=4"))
+    assert result.metrics == Run(result.folder).rows("metrics")
+    assert (result.model / "config.json").exists() and result.report.exists()
+
+
+def test_every_form_of_reward_works_inside_a_running_event_loop(project):
+    seen = []
+
+    async def slow(completion):
+        await asyncio.sleep(0)
+        seen.append(completion)
+        return 2
+
+    async def batch(completions, **columns):
+        return [3] * len(completions)
+
+    def fixed(completion, score):
+        return score
+
+    rewards = [slow, batch, lambda completion: 5, lambda solution_str: 7, {"fn": partial(fixed, score=9), "weight": 0}]
+
+    async def cell():
+        return gspo_trainer.run("config.yaml", {"steps": 1, "eval": {"max_prompts": 0}}, rewards=[*rewards, "length"])
+
+    result = asyncio.run(cell())
+    (row,) = result.metrics
+    assert [row[f"rewards/{name}"] for name in ("slow", "batch", "lambda", "lambda_2", "fixed")] == [2, 3, 5, 7, 9]
+    assert sorted(seen) == sorted(sample["completion"] for sample in Run(result.folder).samples)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"optim.lrr": 1}, "Did you mean 'optim.lr'"),
+        ({"steps": "many"}, "steps: Value 'many'"),
+        ({"data": {"path": object()}}, "data.path"),
+        ({"distributed.processes": 2}, "file.py:function"),
+    ],
+)
+def test_a_mistake_raises_and_does_not_exit(project, settings, message):
+    with pytest.raises(gspo_trainer.UserError, match=message):
+        gspo_trainer.run("config.yaml", settings, rewards=mixed)
+
+
+def test_the_command_says_why_it_cannot_continue_a_run_with_a_function(project, capsys):
+    result = gspo_trainer.run("config.yaml", {"steps": 1}, rewards=mixed)
+    with pytest.raises(SystemExit):
+        train_command([str(result.folder), "steps=2"])
+    assert "rewards=file.py:mixed" in capsys.readouterr().err
+    train_command([str(result.folder), "steps=2", "rewards=rewards.py:mixed", "checkpoint.allow_changes=[rewards]"])
+    assert Run(result.folder).metrics[-1]["step"] == 2
+
+
+def test_the_documented_example_runs(project):
+    page = (Path(__file__).parents[2] / "docs" / "python.md").read_text()
+    example = re.search(r"(?s)```python\n(.*?)```", page)[1]
+    (project.folder / "tiny.yaml").write_text(f"defaults: [quickstart]\nmodel: {{name: {project.model}}}")
+    scope = {}
+    exec(example.replace('"quickstart"', '"tiny.yaml"'), scope)
+    assert scope["result"].metrics[-1]["step"] == 3
