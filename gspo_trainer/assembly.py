@@ -9,7 +9,7 @@ from gspo_trainer.config import LoraConfig, ModelConfig
 from gspo_trainer.distributed import Ranks
 from gspo_trainer.kernel_probe import probe_kernels
 from gspo_trainer.policy.loading import checkpoint_activations, load_model, place
-from gspo_trainer.policy.lora import add_adapter, quantization_options
+from gspo_trainer.policy.lora import add_adapter, keep_differentiable, quantization_options
 from gspo_trainer.policy.policy import Policy
 from gspo_trainer.policy.precision import DTYPES, fits_fp16
 from gspo_trainer.policy.source import ModelSource
@@ -37,6 +37,8 @@ def assemble(
 ) -> Assembly:
     options: dict[str, Any] = quantization_options(DTYPES[precision], ranks.device) if lora.quantize else {}
     model = load_model(source, **options)
+    if lora.quantize:
+        keep_differentiable(model)
     if lora.rank or settings.adapter:
         add_adapter(model, lora, settings.adapter, seed)
     if not trainable:

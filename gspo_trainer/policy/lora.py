@@ -66,3 +66,10 @@ def quantization_options(compute_dtype: torch.dtype, device: torch.device) -> di
         raise UserError("lora.quantize needs bitsandbytes: pip install bitsandbytes")
     config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=compute_dtype)
     return {"quantization_config": config, "device_map": {"": device}}
+
+
+def keep_differentiable(quantized: nn.Module) -> None:
+    """On a CPU with bf16 units, bitsandbytes would repack the weights for good, in a form with no backward pass."""
+    for module in quantized.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            vars(module)["support_avx512bf16_for_cpu"] = False

@@ -67,11 +67,11 @@ def change(model, start):
 
 
 class Rig:
-    def __init__(self, folder, precision="fp32", lora_rank=0, lora_targets=(), **settings):
+    def __init__(self, folder, precision="fp32", lora_rank=0, lora_targets=(), quantize=False, **settings):
         self.folder = folder
         settings = ModelConfig(name=folder, precision=precision, **settings)
         self.source = ModelSource(settings)
-        lora = LoraConfig(rank=lora_rank, targets=list(lora_targets))
+        lora = LoraConfig(rank=lora_rank, targets=list(lora_targets), quantize=quantize)
         assembly = assemble(self.source, settings, lora, 0, RANKS, precision)
         self.policy, self.snapshot = assembly.policy, assembly.snapshot
         self.precision, self.plain_because = assembly.precision, assembly.plain_because
