@@ -63,7 +63,7 @@ def start_vllm(settings: VllmConfig, source: ModelSource, policy: Policy, budget
         "enforce_eager": not on_gpu,
         "max_num_seqs": budget.rows,
         "max_model_len": -1,  # as long as the cache can hold
-        "kv_cache_memory_bytes": budget.cache_bytes,
+        "kv_cache_memory_bytes": budget.cache_bytes,  # this also turns off the extensible cache of 0.34 and later
         "gpu_memory_utilization": 0.01,  # with the cache's size given, this is only the least that must be free
     }
     torch.cuda.empty_cache()
