@@ -59,3 +59,5 @@ def print_ablations(ours: dict, stock_allocator: dict | None) -> None:
     print("\n| Holds on | Saving | Phase | With it, s | Without it, s |\n|---|---|---|---|---|")
     for device, saving, phase, on, off in sorted(rows, key=lambda row: row[0] != "Any device"):
         print(f"| {device} | {saving} | {phase} | {on:.1f} | {off:.1f} |")
+    if stock_allocator:
+        print(f"\nPeak memory without keeping freed memory: {stock_allocator['steps'][-1]['memory/peak_gb']:.1f} GB")
