@@ -1,7 +1,7 @@
 """Times whole steps of gspo-train and of TRL, in turn and in separate processes, on whichever device is there.
 
 python scripts/benchmark short --gsm8k train.jsonl --ablate
-python scripts/benchmark long --model random-0.5b --precision bf16 --steps 3 --set model.compile=true
+python scripts/benchmark long --model random-0.5b --precision bf16 --steps 10 --set model.compile=true
 
 docs/performance.md explains the workloads and the figures.
 """
