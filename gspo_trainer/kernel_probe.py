@@ -100,7 +100,8 @@ def _flash_error(policy: Policy) -> float:
 
 def _graph_error(policy: Policy) -> float:
     def logprobs() -> Tensor:
-        sampled = trial_samples(policy, trial_pieces(policy, seed=0), tokens=8)
+        # Only in a burst does a shape recur, and get recorded.
+        sampled = trial_samples(policy, trial_pieces(policy, seed=0), tokens=8, burst=8)
         return torch.tensor([response.sampler_logprobs for piece in sampled for response in piece.responses])
 
     expected, kernels = logprobs(), policy.kernels

@@ -107,10 +107,10 @@ def _logprobs(policy: Policy, shortcuts: Shortcuts, pieces: list[Piece]) -> Tens
     return policy(pieces, TEMPERATURE)[response_mask(responses, policy.device)]
 
 
-def trial_samples(policy: Policy, pieces: list[Piece], tokens: int) -> list[Piece]:
-    """The pieces' prompts with responses from the shared cache, decoded as this device will decode."""
+def trial_samples(policy: Policy, pieces: list[Piece], tokens: int, burst: int) -> list[Piece]:
+    """The pieces' prompts with responses from the shared cache."""
     requests = [Request(piece.prompt_ids, [0, 1]) for piece in pieces]
-    sampling, budget = Sampling(tokens, TEMPERATURE, frozenset()), Budget(4, 1 << 30, 64, default_burst(policy.device))
+    sampling, budget = Sampling(tokens, TEMPERATURE, frozenset()), Budget(4, 1 << 30, 64, burst)
     decoder = decoder_for(policy, requests, sampling, budget, [])
     groups = sample_shared(decoder, requests, sampling, budget.prefill_tokens, lambda count: None)
     return [Piece(piece.prompt_ids, group) for piece, group in zip(pieces, groups, strict=True)]
@@ -118,7 +118,7 @@ def trial_samples(policy: Policy, pieces: list[Piece], tokens: int) -> list[Piec
 
 def _sampling_error(policy: Policy, shortcuts: Shortcuts, pieces: list[Piece]) -> float:
     policy.use(shortcuts)
-    sampled = trial_samples(policy, pieces, tokens=4)
+    sampled = trial_samples(policy, pieces, tokens=4, burst=default_burst(policy.device))
     claimed = sampler_logprobs([response for piece in sampled for response in piece.responses], policy.device)
     return (claimed.flatten() - _logprobs(policy, Shortcuts(), sampled)).abs().max().item()
 

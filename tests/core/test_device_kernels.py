@@ -1,5 +1,6 @@
 """What is tuned for one kind of device, against its plain twin, and the start-up comparison that guards it."""
 
+from inspect import signature
 from itertools import pairwise
 
 import oracle
@@ -16,12 +17,14 @@ from gspo_trainer import kernel_probe
 from gspo_trainer.errors import UserError
 from gspo_trainer.policy import cpu, cuda, head
 from gspo_trainer.policy.cuda import Kernels
+from gspo_trainer.rollout import decoder
 
 needs_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
 needs_cpu = pytest.mark.skipif(DEVICE.type != "cpu", reason="is about a CPU")
+ALWAYS_GROUPED = "enable_gqa" not in signature(cuda.varlen_attn).parameters  # as in torch 2.11
 
 
-def varlen_by_definition(q, k, v, q_bounds, k_bounds, max_q, max_k, *, scale, window_size, enable_gqa):
+def varlen_by_definition(q, k, v, q_bounds, k_bounds, max_q, max_k, *, scale, window_size, enable_gqa=ALWAYS_GROUPED):
     """What the flash kernel computes, one segment at a time. It does not run on a CPU."""
     assert q_bounds.dtype == k_bounds.dtype == torch.int32
     assert (max_q, max_k) == (q_bounds.diff().max(), k_bounds.diff().max())
@@ -75,6 +78,18 @@ def test_the_start_up_comparison_keeps_what_holds_and_names_the_rest(zoo_folder,
     kernels, faults = kernel_probe.probe_kernels(snapshot)
     assert kernels == Kernels(wide_scores=True)
     assert "the split head differs" in faults[0] and "flash attention differs" in faults[1]
+
+
+@pytest.mark.parametrize("replay_works", [True, False])
+def test_the_start_up_comparison_replays_a_recorded_step(zoo_folder, monkeypatch, replay_works):
+    def record(step):
+        step()
+        return step if replay_works else lambda: None
+
+    monkeypatch.setattr(decoder, "GraphRecorder", lambda: record)
+    kernels, faults = kernel_probe.probe_kernels(Rig(zoo_folder("llama")).snapshot)
+    assert kernels.cuda_graphs == replay_works
+    assert any("the CUDA graph differs" in fault for fault in faults) != replay_works
 
 
 def test_the_split_head_is_far_finer_than_fp16(monkeypatch):
