@@ -1,0 +1,36 @@
+"""A CUDA device that is simulated on the CPU, with real values. docs/gpu.md says what it can and cannot show.
+
+`scripts/simulate-gpu COMMAND` starts it in every Python process of the command that imports torch.
+"""
+
+import importlib.util
+import sys
+
+from simulated_gpu import shim
+
+gpu = None  # this process's `SimulatedGpu`, once torch has been imported
+
+
+def start_with_torch():
+    """Call this before torch is imported. A process that never imports torch pays nothing."""
+    sys.meta_path.insert(0, _TorchFinder())
+
+
+class _TorchFinder:
+    def find_spec(self, name, path=None, target=None):
+        if name != "torch":
+            return None
+        spec = importlib.machinery.PathFinder.find_spec(name)
+        import_torch = spec.loader.exec_module
+
+        def import_and_start(module):
+            global gpu
+            library = shim.load()
+            library.register_hooks()
+            import_torch(module)
+            from simulated_gpu.runtime import start
+
+            gpu = start(library)
+
+        spec.loader.exec_module = import_and_start
+        return spec

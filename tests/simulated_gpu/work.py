@@ -1,0 +1,110 @@
+"""What an operation would cost a GPU: a launch, bytes read and written, and matrix work."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+aten = torch.ops.aten
+
+NO_KERNEL = {
+    aten.empty,
+    aten.empty_like,
+    aten.empty_strided,
+    aten.new_empty,
+    aten.new_empty_strided,
+    aten._unsafe_view,
+    aten._local_scalar_dense,
+    aten.set_,
+    aten.record_stream,
+    aten.is_pinned,
+}
+# Of their first argument, these touch only as much as they take out or put in.
+GATHERS = {aten.index, aten.index_select, aten.gather, aten.embedding}
+SCATTERS = {aten.index_put_, aten.index_copy_, aten.index_add_, aten.scatter_, aten.scatter_add_}
+# These take a shape or a place from their first argument, and no values.
+OVERWRITES = {aten.copy_, aten.zero_, aten.fill_, aten.zeros_like, aten.ones_like, aten.new_zeros, aten.new_ones}
+# Where each product's two factors start among its arguments.
+PRODUCTS = {aten.mm: 0, aten.bmm: 0, aten._grouped_mm: 0, aten.addmm: 1, aten.addmm_: 1, aten.baddbmm: 1}
+
+
+class Launch(NamedTuple):
+    name: str
+    read: int  # bytes
+    written: int
+    flop: int = 0  # of matrix work
+    dtype: torch.dtype | None = None  # of that work's factors
+    shapes: tuple = ()  # likewise
+    replayed: bool = False
+
+
+class Sync(NamedTuple):
+    name: str
+
+
+@dataclass
+class Tally:
+    launches: list[Launch] = field(default_factory=list)
+    syncs: list[Sync] = field(default_factory=list)
+
+    def __call__(self, event):
+        (self.syncs if isinstance(event, Sync) else self.launches).append(event)
+
+    @property
+    def products(self):
+        return [launch for launch in self.launches if launch.flop]
+
+    def flop_by_type(self):
+        totals = Counter()
+        for launch in self.products:
+            totals[launch.dtype] += launch.flop
+        return totals
+
+
+def launches_kernel(operation):
+    return not (operation.is_view or operation.overloadpacket in NO_KERNEL or torch.Tag.inplace_view in operation.tags)
+
+
+def launch_of(operation, args, inputs, outputs):
+    kind = operation.overloadpacket
+    read, written = sum(map(_stored_bytes, inputs)), sum(map(_stored_bytes, outputs))
+    if kind in GATHERS or kind in SCATTERS or kind in OVERWRITES:
+        read -= _stored_bytes(args[0])
+    if kind in GATHERS:
+        read += written
+    if kind in SCATTERS:
+        written = read
+    flop, factors = _matrix_work(operation, args, outputs)
+    if not factors:
+        return Launch(str(kind), read, written)
+    return Launch(str(kind), read, written, flop, factors[0].dtype, tuple(tuple(each.shape) for each in factors))
+
+
+def _stored_bytes(tensor):
+    """A dimension that is only broadcast is read once."""
+    count = tensor.element_size()
+    for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
+        count *= size if stride else min(size, 1)
+    return count
+
+
+def _matrix_work(operation, args, outputs):
+    """The operations, and the factors."""
+    kind, name = operation.overloadpacket, operation.name()
+    if kind in PRODUCTS:
+        left, right = args[PRODUCTS[kind] :][:2]
+        return 2 * left.numel() * right.shape[-1], (left, right)
+    if name == "bitsandbytes::gemm_4bit":
+        return 2 * args[0].numel() * outputs[0].shape[-1], (args[0],)
+    backward = name.endswith("backward")
+    products = 5 if backward else 2
+    if "_flash_attention_for_cpu" in name:
+        query, key = args[backward:][:2]
+        return products * 2 * query.numel() * key.shape[-2], (query, key)
+    if name.startswith("torch_attn::_varlen_attn"):
+        query, key = args[backward:][:2]
+        longest_queries, longest_keys = args[8:10] if backward else args[5:7]
+        keys_seen = longest_keys - longest_queries // 2  # as if every segment were the longest
+        return products * 2 * query.numel() * keys_seen, (query, key)
+    return 0, ()
