@@ -9,7 +9,7 @@ from gspo_trainer.config import LoraConfig, ModelConfig
 from gspo_trainer.distributed import Ranks
 from gspo_trainer.kernel_probe import probe_kernels
 from gspo_trainer.policy.loading import checkpoint_activations, load_model, place
-from gspo_trainer.policy.lora import add_adapter, keep_differentiable, quantization_options
+from gspo_trainer.policy.lora import add_adapter, prepare_quantized, quantization_options
 from gspo_trainer.policy.policy import Policy
 from gspo_trainer.policy.precision import DTYPES, fits_fp16
 from gspo_trainer.policy.source import ModelSource
@@ -38,7 +38,7 @@ def assemble(
     options: dict[str, Any] = quantization_options(DTYPES[precision], ranks.device) if lora.quantize else {}
     model = load_model(source, **options)
     if lora.quantize:
-        keep_differentiable(model)
+        prepare_quantized(model)
     if lora.rank or settings.adapter:
         add_adapter(model, lora, settings.adapter, seed)
     if not trainable:
@@ -48,15 +48,16 @@ def assemble(
     place(policy, ranks)
     if settings.activation_checkpointing:
         checkpoint_activations(policy.layers)
-    if not settings.fast_paths:
-        return Assembly(policy, snapshot, precision, None)
-    # Ranks must agree, because the path decides how they split a minibatch.
-    shortcuts, failure = min(ranks.gather(probe(snapshot)), key=lambda found: astuple(found.shortcuts))
-    snapshot.use(shortcuts)
-    if ranks.device.type != "cuda" or not settings.gpu_kernels:
-        return Assembly(policy, snapshot, precision, failure)
-    kernels, faults = probe_kernels(snapshot)
-    snapshot.use(shortcuts, kernels)
+    failure, faults = None, []
+    if settings.fast_paths:
+        # Ranks must agree, because the path decides how they split a minibatch.
+        shortcuts, failure = min(ranks.gather(probe(snapshot)), key=lambda found: astuple(found.shortcuts))
+        snapshot.use(shortcuts)
+    if ranks.device.type == "cuda" and settings.gpu_kernels:
+        faults = probe_kernels(snapshot)
+    policy.kernels.on_failure = lambda fault: ranks.tell(
+        f"Leaving out a GPU kernel from now on, which costs only speed: {fault}."
+    )
     return Assembly(policy, snapshot, precision, failure, faults)
 
 
@@ -66,7 +67,7 @@ def first_that_fits(
     """A model that overflows is loaded afresh, because its frozen weights are already rounded to fp16."""
     for precision in precisions[:-1]:
         assembly = assemble_in(precision)
-        with assembly.snapshot.taken(for_decoding=False) as sampler:  # it runs fused experts in fp16 too
+        with assembly.snapshot.taken(for_decoding=False) as sampler:
             fits = fits_fp16(sampler, prompt_ids)
         if all(ranks.gather(fits)):
             return assembly

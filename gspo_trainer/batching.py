@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import torch
 
+from gspo_trainer.distributed import local_part
+from gspo_trainer.policy.head import chunk_logits
 from gspo_trainer.policy.policy import Policy
 from gspo_trainer.types import Group, MicroBatch, Piece, Response
 
@@ -27,9 +29,24 @@ def default_micro_batch_tokens(policy: Policy) -> int:
     """A CPU gains nothing from larger passes. A GPU needs them, or it waits for kernel launches."""
     if policy.device.type != "cuda":
         return 1536
-    # A token's activations in a layer are about 40 values for each unit of the model's width.
-    token_bytes = 40 * policy.compute_dtype.itemsize * policy.head.weight.shape[1] * max(1, len(policy.layers))
-    return min(max(2048, torch.cuda.get_device_properties(policy.device).total_memory // 5 // token_bytes), 16384)
+    total = torch.cuda.get_device_properties(policy.device).total_memory
+    return min(max(2048, total // 5 // _token_bytes(policy)), 16384)
+
+
+def update_bytes(policy: Policy, pass_tokens: int) -> int:
+    """What the updates may need beyond the weights and the optimizer's state, with half as much again to spare."""
+    gradients = sum(local_part(weight).nbytes for weight in policy.trained_weights().values())
+    head = policy.head.weight
+    logits = 12 * min(chunk_logits(policy.device), pass_tokens * len(head))
+    # The head or a layer is held several times over while it runs: gathered, rounded, and as a gradient.
+    layers = [sum(weight.numel() for weight in layer.parameters()) for layer in policy.layers]
+    running = 16 * max(head.numel(), *layers, 0)
+    return (gradients + pass_tokens * _token_bytes(policy) + logits + running) * 3 // 2
+
+
+def _token_bytes(policy: Policy) -> int:
+    """A token's activations in a layer are about 40 values for each unit of the model's width."""
+    return 40 * policy.compute_dtype.itemsize * policy.width * max(1, len(policy.layers))
 
 
 def minibatch_ranges(groups: int, minibatches: int) -> list[range]:
@@ -66,6 +83,30 @@ class Batcher:
             plan.append(Minibatch(own, len(items)))
         return plan
 
+    def tokens_in(self, batch: MicroBatch) -> int:
+        """As the budget counts them."""
+        items = _items(batch)
+        if self.shared_prompt:
+            return sum(map(self._cost, items, [None, *items]))
+        return len(items) * max(self._cost(item, None) for item in items)
+
+    def split(self, batch: MicroBatch) -> list[MicroBatch]:
+        """Into passes within the budget, each with its share of what has been computed for the batch."""
+        parts = self._micro_batches(_items(batch))
+        if len(parts) == 1:
+            return [batch]
+        responses = tokens = slice(0, 0)
+        for part in parts:
+            lengths = [len(response.ids) for response in part.responses]
+            responses = slice(responses.stop, responses.stop + len(lengths))
+            tokens = slice(tokens.stop, tokens.stop + sum(lengths))
+            if batch.old_logprobs is not None:
+                part.old_logprobs = batch.old_logprobs[responses, : max(lengths)]
+            if batch.reference_logprobs is not None:
+                part.reference_logprobs = batch.reference_logprobs[responses, : max(lengths)]
+            part.old_choices = [choices[tokens] for choices in batch.old_choices]
+        return parts
+
     def _shares(self, items: list[_Item]) -> list[list[_Item]]:
         """Consecutive runs of about equal tokens, so that at most one group is split between two ranks."""
         costs = [self._cost(item, before) for before, item in zip([None, *items], items, strict=False)]
@@ -99,6 +140,15 @@ def _micro_batch(items: list[_Item]) -> MicroBatch:
     by_group = [list(members) for _, members in groupby(items, key=lambda item: item.group)]
     pieces = [Piece(members[0].prompt_ids, [item.response for item in members]) for members in by_group]
     return MicroBatch(pieces, [item.advantage for item in items])
+
+
+def _items(batch: MicroBatch) -> list[_Item]:
+    advantages = iter(batch.advantages)
+    return [
+        _Item(index, piece.prompt_ids, response, next(advantages))
+        for index, piece in enumerate(batch.pieces)
+        for response in piece.responses
+    ]
 
 
 def _filler() -> MicroBatch:

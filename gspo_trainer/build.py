@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from functools import partial
 
 from gspo_trainer.assembly import Assembly, assemble, first_that_fits
-from gspo_trainer.batching import Batcher, default_micro_batch_tokens
+from gspo_trainer.batching import Batcher, default_micro_batch_tokens, update_bytes
 from gspo_trainer.checkpoint import Checkpoints
 from gspo_trainer.collect import Collector, Responder
 from gspo_trainer.config import Config
@@ -15,10 +15,12 @@ from gspo_trainer.data.rows import RowReader
 from gspo_trainer.distributed import Ranks, Team
 from gspo_trainer.errors import UserError
 from gspo_trainer.evaluate import Evaluator
+from gspo_trainer.gpus import pinned_arithmetic
 from gspo_trainer.interrupts import StopRequest
 from gspo_trainer.kernel_probe import compile_and_compare
 from gspo_trainer.learner import Learner
 from gspo_trainer.optimizer import Optimizer
+from gspo_trainer.passes import PassRunner
 from gspo_trainer.policy.cpu import keep_freed_memory
 from gspo_trainer.policy.fingerprint import fingerprints
 from gspo_trainer.policy.lora import check_adapter
@@ -30,7 +32,7 @@ from gspo_trainer.rollout.freshness import STALE_GAPS, FreshnessCheck
 from gspo_trainer.rollout.native import NativeEngine
 from gspo_trainer.rollout.shared import Budget, default_burst, default_cache_bytes
 from gspo_trainer.rollout.vllm_engine import VllmEngine
-from gspo_trainer.rollout.vllm_setup import require_vllm, start_vllm
+from gspo_trainer.rollout.vllm_setup import require_vllm, samples_in_bf16, start_vllm
 from gspo_trainer.run_folder import METRICS, RunFolder
 from gspo_trainer.tracking.advice import Adviser
 from gspo_trainer.tracking.console import Display
@@ -91,9 +93,12 @@ def _report_unusable_answers(scorer: Scorer, prompts: Prompts, warn: Callable[[s
         warn(report)
 
 
-def load_policy(config: Config, task: Task, ranks: Ranks, display: Display, trainable: bool = True) -> Assembly:
+def load_policy(
+    config: Config, task: Task, ranks: Ranks, display: Display, cleanup: ExitStack, trainable: bool = True
+) -> Assembly:
     display.start_phase("loading the model", 0)
     keep_freed_memory(ranks.device)
+    cleanup.enter_context(pinned_arithmetic())  # now that the user's reward files have been imported
     precisions = precisions_to_try(config.model.precision, ranks.device)
     by_layer = ranks.sharded and config.rollout.engine == "vllm"
     recipe = task.source, config.model, config.lora, config.seed, ranks
@@ -123,11 +128,16 @@ def build_responder(
     budget = Budget(config.rollout.max_rows, cache_bytes, _pass_tokens(config, assembly), default_burst(ranks.device))
     shared = task.source.tokenizer, task.scorer, ranks, stop, display.start_phase
     if config.rollout.engine == "native":
-        return Responder(NativeEngine(assembly.snapshot, budget), *shared)
+        largest_pass = max(budget.prefill_tokens, config.rollout.max_new_tokens)
+        return Responder(NativeEngine(assembly.snapshot, budget, update_bytes(assembly.policy, largest_pass)), *shared)
     display.start_phase("starting vLLM", 0)
     vllm = start_vllm(config.vllm, task.source, assembly.policy, budget, ranks)
     engine = cleanup.enter_context(closing(VllmEngine(vllm, assembly.policy, Team(ranks, config.vllm.tensor_parallel))))
-    limit = config.vllm.max_gap or STALE_GAPS[assembly.precision]
+    precision = assembly.precision
+    if precision == "fp16" and samples_in_bf16(vllm):
+        precision = "bf16"
+        display.say("vLLM samples this model in bf16. The trainer stays in fp16, so the ratio is as exact as ever.")
+    limit = config.vllm.max_gap or STALE_GAPS[precision]
     return Responder(engine, *shared, FreshnessCheck(assembly.policy, ranks, limit))
 
 
@@ -166,7 +176,7 @@ def build_learner(config: Config, assembly: Assembly, ranks: Ranks) -> Learner:
         policy,
         Reference(weights.values()) if gspo.kl_coef else None,
         Optimizer(config.optim, weights, ranks, scale_loss=assembly.precision == "fp16"),
-        batcher,
+        PassRunner(batcher, ranks, assembly.snapshot.release),
         ranks,
         config.rollout.temperature,
         config.steps,

@@ -1,7 +1,7 @@
 """From prompts to scored groups: each rank samples and scores its share, and all ranks get all groups."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,9 +11,10 @@ import numpy as np
 from gspo_trainer.config import RolloutConfig
 from gspo_trainer.data.prompts import Prompts
 from gspo_trainer.distributed import Ranks
-from gspo_trainer.errors import ScoringFailed, UserError
+from gspo_trainer.errors import ScoringFailed, StepFailed, UserError
 from gspo_trainer.interrupts import Interrupted, StopRequest
 from gspo_trainer.metrics import Stopwatch, mean, rollout_metrics
+from gspo_trainer.out_of_memory import OutOfMemory, on_this_rank_alone, out_of_memory_message
 from gspo_trainer.rewards.forms import Moment
 from gspo_trainer.rewards.scorer import Scorer
 from gspo_trainer.types import Engine, Group, Metrics, Prompt, Request, Response, Sampling, ScoredGroup
@@ -47,30 +48,41 @@ class Responder:
     def respond(
         self, asks: Sequence[Ask], sampling: Sampling, moment: Moment, clock: Stopwatch, training: bool
     ) -> list[ScoredGroup]:
-        """All ranks call this together, and all raise if one has had a signal or a reward has failed on one."""
+        """All ranks call this together, and all raise if one has had a signal, or has failed to sample or score."""
         own: list[ScoredGroup] = []
-        failure = None
-        with suppress(Interrupted):
-            with clock.phase("sample"):
-                groups = self._sample(asks[self.ranks.rank :: self.ranks.count], sampling, training)
+        failure: StepFailed | None = None
+        phase = "sampling" if training else "evaluating"
+        try:
+            # With several ranks, only an engine knows which of its work involves no other.
+            with clock.phase("sample"), on_this_rank_alone() if self.ranks.count == 1 else nullcontext():
+                groups = self._sample(asks[self.ranks.rank :: self.ranks.count], sampling, phase)
             with clock.phase("score"):
-                self.start_phase("scoring", 0)
-                try:
-                    own = self.scorer.score(groups, moment, training)
-                except UserError as error:
-                    failure = str(error)
+                own = self._score(groups, moment, training)
+        except Interrupted:
+            pass
+        except OutOfMemory:
+            failure = StepFailed(out_of_memory_message(phase))
+        except StepFailed as error:
+            failure = error
         numbers, failures, shares = zip(*self.ranks.gather((self.stop.number, failure, own)), strict=True)
         if any(numbers):
             raise Interrupted(max(numbers))
         if any(failures):
-            raise ScoringFailed(next(filter(None, failures)))
+            raise next(filter(None, failures))
         scored = [shares[index % self.ranks.count][index // self.ranks.count] for index in range(len(asks))]
         self.check_engine(scored, sampling.temperature)
         self.scorer.require_mostly_scored(scored)
         return scored
 
-    def _sample(self, asks: Sequence[Ask], sampling: Sampling, training: bool) -> list[Group]:
-        advance = self.start_phase("sampling" if training else "evaluating", sum(len(ask.seeds) for ask in asks))
+    def _score(self, groups: Sequence[Group], moment: Moment, training: bool) -> list[ScoredGroup]:
+        self.start_phase("scoring", 0)
+        try:
+            return self.scorer.score(groups, moment, training)
+        except UserError as error:
+            raise ScoringFailed(str(error)) from None
+
+    def _sample(self, asks: Sequence[Ask], sampling: Sampling, phase: str) -> list[Group]:
+        advance = self.start_phase(phase, sum(len(ask.seeds) for ask in asks))
 
         def on_finished(count: int) -> None:
             advance(count)

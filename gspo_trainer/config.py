@@ -25,7 +25,7 @@ class ModelConfig:
     adapter: str | None = key(None, "Hub id or folder of a LoRA adapter to continue training")
     precision: str = key("auto", "Compute type; trained weights stay fp32", choices=("auto", "fp32", "bf16", "fp16"))
     fast_paths: bool = key(True, "`false` runs everything through the model's own forward and cache", free=True)
-    gpu_kernels: bool = key(True, "`false` turns off CUDA graphs, flash attention and the split head", free=True)
+    gpu_kernels: bool = key(True, "`false` turns off CUDA graphs, flash attention and the other GPU kernels", free=True)
     compile: bool = key(False, "Run the layers and the decode step through `torch.compile`", free=True)
     activation_checkpointing: bool = key(False, "Recompute each layer in the backward pass, to save memory", free=True)
 

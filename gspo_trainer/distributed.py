@@ -2,7 +2,7 @@
 
 import atexit
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -17,9 +17,11 @@ from torch.distributed.tensor import DTensor
 
 from gspo_trainer.config import DistributedConfig
 from gspo_trainer.errors import RankLost, UserError
+from gspo_trainer.gpus import require_working, usable_gpus
 
 T = TypeVar("T")
 BUCKET_BYTES = 64 << 20
+WATCHDOG_MARGIN = timedelta(minutes=2)  # NCCL's watchdog ends the process, so our own wait must run out first
 
 
 class Ranks:
@@ -27,12 +29,14 @@ class Ranks:
 
     def __init__(self, config: DistributedConfig) -> None:
         self.count = int(os.environ.get("WORLD_SIZE", 1))
-        on_gpu = torch.cuda.is_available() and os.environ.get("ACCELERATE_USE_CPU", "").lower() not in ("true", "1")
+        on_gpu = usable_gpus() > 0
         self.rank = 0
         self.timeout = timedelta(minutes=config.timeout_minutes)
         self.on_one_machine = self.count in (1, int(os.environ.get("LOCAL_WORLD_SIZE", 0)))
         if self.count > 1:
-            options: dict[str, Any] = {"backend": "nccl" if on_gpu else "gloo", "timeout": self.timeout}
+            options: dict[str, Any] = {"backend": "gloo", "timeout": self.timeout}
+            if on_gpu:
+                options = {"backend": "nccl", "timeout": self.timeout + WATCHDOG_MARGIN}
             if meeting_point := os.environ.get("GSPO_RENDEZVOUS"):  # from our own launcher
                 options |= {"init_method": meeting_point, "rank": int(os.environ["RANK"]), "world_size": self.count}
             # Without `cpu=True`, Accelerate lets each CPU process believe that it is the only one.
@@ -41,6 +45,11 @@ class Ranks:
                 raise UserError(f"WORLD_SIZE is {self.count}, but Accelerate found {state.num_processes} ranks.")
             self.rank = state.process_index
         self.device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+        if on_gpu:
+            require_working(self.device)
+        self.on_notice: Callable[[str], None] = lambda text: None
+        self._notices: list[str] = []
+        self._heard: set[str] = set()
         self.sharded = self.count > 1 and config.strategy == "fsdp"
         self._mesh = init_device_mesh(self.device.type, (self.count,)) if self.sharded else None
 
@@ -50,7 +59,31 @@ class Ranks:
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
-        return _gather(value, self.count, None)
+        if self.count > 1:
+            self._wait_for_all()
+        own_notices, self._notices = self._notices, []
+        gathered = _gather((value, own_notices), self.count, None)
+        for _, notices in gathered:
+            self._hear(notices)
+        return [value for value, _ in gathered]
+
+    def tell(self, text: str) -> None:
+        """Pass a notice to every rank's `on_notice`, at the next `gather`. However many send it, it is heard once."""
+        self._notices.append(text)
+
+    def _hear(self, notices: Sequence[str]) -> None:
+        for text in notices:
+            if text not in self._heard:
+                self._heard.add(text)
+                self.on_notice(text)
+
+    def _wait_for_all(self) -> None:
+        """Only a wait with a time limit makes NCCL raise an error, which we can explain."""
+        arrivals = dist.all_reduce(torch.zeros(1, device=self.device), async_op=True)
+        try:
+            arrivals.wait(self.timeout)
+        except RuntimeError as error:
+            raise _lost(error) from None
 
     def barrier(self) -> None:
         self.gather(None)
@@ -147,9 +180,16 @@ def joined(config: DistributedConfig) -> Iterator[Ranks]:
         yield Ranks(config)
     except RuntimeError as error:
         if isinstance(error, dist.DistError) or "gloo/transport" in str(error):
-            # In full: when no rank has failed by itself, NCCL's later lines hold the cause.
-            raise RankLost(f"Lost contact with another rank. Its message, or this, has the cause:\n{error}") from None
+            raise _lost(error) from None
         raise
+
+
+def _lost(error: RuntimeError) -> RankLost:
+    # In full: when no rank has failed by itself, NCCL's later lines hold the cause.
+    return RankLost(
+        "Lost contact with another rank: it has ended, or was silent for longer than distributed.timeout_minutes. "
+        f"Its message, or this, has the cause:\n{error}"
+    )
 
 
 @atexit.register

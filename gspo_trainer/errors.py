@@ -16,16 +16,22 @@ class UserError(RunError):
     exit_status = 2
 
 
-class RolloutFailed(RunError):
+class StepFailed(RunError):
     """Raised on all ranks together, while the weights are those of a whole step, so the run can save first."""
 
 
-class ScoringFailed(RolloutFailed, UserError):
+class ScoringFailed(StepFailed, UserError):
     pass
 
 
 class RankLost(RunError):
     """Another rank has failed. This is a consequence, and never the first cause."""
+
+
+def summary(error: BaseException) -> str:
+    """The error's type and the first line of its text."""
+    text = str(error).strip().partition("\n")[0][:300]
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

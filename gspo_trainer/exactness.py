@@ -6,7 +6,6 @@ from itertools import cycle
 
 import torch
 
-from gspo_trainer.batching import Minibatch
 from gspo_trainer.config import GspoConfig
 from gspo_trainer.learner import Learner
 from gspo_trainer.metrics import UpdateTally
@@ -46,7 +45,7 @@ def gradient_error(learner: Learner, groups: Sequence[Group]) -> float:
     old_logprobs = torch.nn.utils.rnn.pad_sequence(olds, batch_first=True)
     batch = MicroBatch(pieces, [advantage for advantage, _ in cases], old_logprobs=old_logprobs)
     bare = replace(learner, config=GspoConfig(clip_low=CLIP, clip_high=CLIP))
-    bare.accumulate(Minibatch([batch], len(singles)), [], scale)
+    bare.train_on(batch, scale / len(singles), UpdateTally())
     error = _gradient_norm(learner) / expected
     policy.zero_grad()
     return error
@@ -59,7 +58,7 @@ def _gradient_norm(learner: Learner) -> float:
 @torch.no_grad()
 def sampler_gaps(learner: Learner, groups: Sequence[Group]) -> Metrics:
     """Over every response, where a step measures only some of those that get a pass."""
-    batcher = replace(learner.batcher, minibatches=1, skip_zero_advantage=False)
+    batcher = replace(learner.passes.batcher, minibatches=1, skip_zero_advantage=False)
     (everything,) = batcher.plan(groups, [[0.0] * len(group.responses) for group in groups])
     tally = UpdateTally()
     for batch in everything.micro_batches:

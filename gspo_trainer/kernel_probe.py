@@ -1,7 +1,7 @@
 """Chooses the GPU's kernels by trying each against its plain twin, on this model and in the run's precision."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -9,51 +9,63 @@ from torch import Tensor, nn
 
 from gspo_trainer.errors import UserError
 from gspo_trainer.policy.attention import AttentionOptions
-from gspo_trainer.policy.compiled import compile_layers
-from gspo_trainer.policy.cuda import FlashAttention, Kernels, fits_share, split_factor, split_product, wide_product
+from gspo_trainer.policy.compiled import compile_layers, tolerate_later_failures
+from gspo_trainer.policy.experts import fused_experts
+from gspo_trainer.policy.grouped import GroupedKernel, Looped, Products
+from gspo_trainer.policy.kernels import Kernel
 from gspo_trainer.policy.packing import packed_layout
 from gspo_trainer.policy.policy import Policy
+from gspo_trainer.policy.wide import wide_product, widened_product
 from gspo_trainer.probe import TEMPERATURE, narrow_windows, trial_pieces, trial_samples
+from gspo_trainer.rollout.graphs import run_without_syncs
 from gspo_trainer.rollout.snapshot import Snapshot
-
-SPLIT_HEAD_SHARE = 0.1  # of the GPU. A backward pass holds the split weights twice, at 6 bytes each
 
 
 class Trial(NamedTuple):
-    kernel: str
-    title: str
     error: Callable[[Policy], float]
     limit: float
 
 
-def probe_kernels(snapshot: Snapshot) -> tuple[Kernels, list[str]]:
-    """The kernels that hold, and why any others do not. All ranks call this together."""
-    passed, faults = {}, []
+def probe_kernels(snapshot: Snapshot) -> list[str]:
+    """Turn on the kernels that hold, and return why any others do not. All ranks call this together."""
+    faults: list[str] = []
     with snapshot.taken(for_decoding=False) as policy:
-        for trial in _trials(policy, decodes=not snapshot.by_layer):
-            try:
-                error = trial.error(policy)
-                fault = None if error <= trial.limit else f"differs from the plain path by {error:.1e}"
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as failure:  # a model, a GPU or a version of torch can refuse in any way at all
-                fault = f"does not run here ({type(failure).__name__})"
-            passed[trial.kernel] = fault is None
-            faults += [f"{trial.title} {fault}"] if fault else []
-    return Kernels(**passed), faults
+        kernels = policy.kernels
+        kernels.enabled, kernels.on_failure = set(), faults.append
+        trials = _trials(policy.compute_dtype)
+        for kernel in kernels_to_try(policy, decodes=not snapshot.by_layer):
+            kernels.enabled.add(kernel)
+            error = kernels.run(kernel, partial(trials[kernel].error, policy), lambda: 0.0)
+            if kernel in kernels and error > trials[kernel].limit:
+                kernels.enabled.remove(kernel)
+                faults.append(f"{kernel.value} differs from the plain path by {error:.1e}")
+    return faults
 
 
-def _trials(policy: Policy, decodes: bool) -> list[Trial]:
+def kernels_to_try(policy: Policy, decodes: bool = True) -> list[Kernel]:
+    """Those that could serve this run. The graph comes last, so that it records the others."""
     half, shortcuts = policy.compute_dtype != torch.float32, policy.shortcuts
-    room = fits_share(12 * policy.head.weight.numel(), policy.device, SPLIT_HEAD_SHARE)
-    rounding = 8 * torch.finfo(policy.compute_dtype).eps
-    candidates = [
-        (half and shortcuts.shared_cache, Trial("wide_scores", "the fp32-output product", _wide_error, 1e-5)),
-        (half and shortcuts.chunked_head and room, Trial("split_head", "the split head", _split_error, 1e-4)),
-        (half and shortcuts.shared_prompt, Trial("flash_attention", "flash attention", _flash_error, rounding)),
-        (decodes and shortcuts.shared_cache, Trial("cuda_graphs", "the CUDA graph", _graph_error, 1e-3)),
-    ]
-    return [trial for applies, trial in candidates if applies]
+    hopper_or_blackwell = torch.cuda.get_device_capability(policy.device)[0] in (9, 10)
+    groups_on_the_gpu = policy.compute_dtype == torch.bfloat16 and hopper_or_blackwell
+    applies = {
+        Kernel.WIDE_HEAD: half,
+        Kernel.WIDE_SCORES: half and shortcuts.shared_cache,
+        Kernel.FLASH_ATTENTION: half and shortcuts.shared_prompt,
+        Kernel.GROUPED_PRODUCT: groups_on_the_gpu and shortcuts.grouped_experts,
+        Kernel.CUDA_GRAPHS: decodes and shortcuts.shared_cache,
+    }
+    return [kernel for kernel in applies if applies[kernel]]
+
+
+def _trials(dtype: torch.dtype) -> dict[Kernel, Trial]:
+    rounding = 8 * torch.finfo(dtype).eps
+    return {
+        Kernel.WIDE_HEAD: Trial(_head_error, 1e-4),
+        Kernel.WIDE_SCORES: Trial(_scores_error, 1e-5),
+        Kernel.FLASH_ATTENTION: Trial(_flash_error, rounding),
+        Kernel.GROUPED_PRODUCT: Trial(_grouped_error, rounding),
+        Kernel.CUDA_GRAPHS: Trial(_graph_error, 1e-3),
+    }
 
 
 def _distance(actual: Tensor, expected: Tensor) -> float:
@@ -64,22 +76,36 @@ def _random(*shape: int, like: Policy) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(like.device)
 
 
-def _wide_error(policy: Policy) -> float:
+def _scores_error(policy: Policy) -> float:
     queries, keys = _random(2, 3, 2, 40, 64, like=policy).to(policy.compute_dtype)[:, :, :, :24]
-    return _distance(wide_product(queries, keys.mT), queries.float() @ keys.float().mT)
+    return _distance(wide_product(queries, keys.mT), widened_product(queries, keys.mT))
 
 
-def _split_error(policy: Policy) -> float:
-    weight = policy.head.weight
-    hidden = _random(8, weight.shape[1], like=policy)
-    return _distance(split_product(hidden, split_factor(weight.T)), hidden @ weight.T)
+def _head_error(policy: Policy) -> float:
+    weight = policy.head.weight.to(policy.compute_dtype)
+    hidden = _random(8, weight.shape[1], like=policy).to(weight.dtype)
+    return _distance(wide_product(hidden, weight.T), widened_product(hidden, weight.T))
+
+
+def _grouped_error(policy: Policy) -> float:
+    """A pass's three products, with the shape of this model's experts. The second of four gets no rows."""
+    shape = fused_experts(policy)[0].down_proj.shape[1:] or (64, 64)  # a snapshot by layer holds no weights here
+    weight = _random(4, *shape, like=policy).to(policy.compute_dtype)
+    left, right = (_random(21, width, like=policy).to(weight.dtype) for width in shape)
+    ends = torch.tensor([3, 3, 20, 21], device=policy.device)
+
+    def results(products: Products) -> list[Tensor]:
+        return [products.times(left, weight, False), products.times(right, weight, True), products.outer(left, right)]
+
+    run_without_syncs(lambda: results(GroupedKernel(ends)))
+    return max(map(_distance, results(GroupedKernel(ends)), results(Looped(ends))))
 
 
 def _flash_error(policy: Policy) -> float:
     """Outputs and gradients in every layer, with its shapes and options. Random states hide no token."""
     pieces = trial_pieces(policy, seed=0)
     inputs = packed_layout(pieces, policy.device).inputs
-    plain, flash = inputs["attend"], packed_layout(pieces, policy.device, FlashAttention).inputs["attend"]
+    plain, flash = inputs["attend"], policy.layout(pieces).inputs["attend"]
     errors: list[float] = []
 
     @torch.enable_grad()
@@ -104,12 +130,13 @@ def _graph_error(policy: Policy) -> float:
         sampled = trial_samples(policy, trial_pieces(policy, seed=0), tokens=8, burst=8)
         return torch.tensor([response.sampler_logprobs for piece in sampled for response in piece.responses])
 
-    expected, kernels = logprobs(), policy.kernels
-    policy.kernels = replace(kernels, cuda_graphs=True)
+    replayed = logprobs()
+    enabled = policy.kernels.enabled
+    policy.kernels.enabled = enabled - {Kernel.CUDA_GRAPHS}
     try:
-        return _distance(logprobs(), expected)
+        return _distance(replayed, logprobs())
     finally:
-        policy.kernels = kernels
+        policy.kernels.enabled = enabled
 
 
 def compile_and_compare(snapshot: Snapshot) -> None:
@@ -128,3 +155,4 @@ def compile_and_compare(snapshot: Snapshot) -> None:
             raise UserError(f"model.compile fails here: {reason} Leave model.compile out.") from None
     if error > max(1e-4, 8 * torch.finfo(policy.compute_dtype).eps):
         raise UserError(f"model.compile changes this model's log-probs by {error:.1e}. Leave model.compile out.")
+    tolerate_later_failures()

@@ -28,6 +28,11 @@ NOT_HONOURED = {
     "ACCELERATE_GRADIENT_ACCUMULATION_STEPS": ("gradient accumulation steps", "optim.micro_batch_tokens"),
     "FSDP_OFFLOAD_PARAMS": ("CPU offload", "more ranks, or lora.rank"),
 }
+SIGNAL_HINTS = {
+    signal.SIGKILL: " The system does that when it runs out of memory.",
+    signal.SIGABRT: " NCCL does that when it loses contact with another rank, or when one is silent for longer than "
+    "distributed.timeout_minutes. Any lines above have the cause.",
+}
 
 
 def adopt_launcher_settings(config: Config) -> None:
@@ -46,7 +51,7 @@ def adopt_launcher_settings(config: Config) -> None:
     if asked.get("ACCELERATE_USE_FSDP") == "true":
         if config.distributed.strategy == "ddp":
             raise UserError("Accelerate is set to use FSDP, but distributed.strategy is ddp. Change one of them.")
-        if asked.get("FSDP_VERSION", "2") != "2" or asked.get("FSDP_RESHARD_AFTER_FORWARD", "true") != "true":
+        if not _shards_fully(asked):
             raise UserError(
                 "gspo-train shards fully, with FSDP2. Set fsdp_version: 2 and fsdp_reshard_after_forward: true."
             )
@@ -58,6 +63,13 @@ def adopt_launcher_settings(config: Config) -> None:
             f"distributed.processes={config.distributed.processes}, but the launcher started {asked['WORLD_SIZE']}. "
             "Set distributed.processes=auto."
         )
+
+
+def _shards_fully(asked: dict[str, str]) -> bool:
+    """Accelerate's default is FSDP1 with full sharding, which asks for just what FSDP2 does."""
+    strategy = asked.get("FSDP_SHARDING_STRATEGY", "full_shard") if asked.get("FSDP_VERSION") == "1" else "full_shard"
+    resharding = asked.get("FSDP_RESHARD_AFTER_FORWARD", "true")
+    return strategy in ("full_shard", "1") and resharding in ("true", "full_shard")
 
 
 def launch(job: Job, config: Config) -> None:
@@ -79,9 +91,9 @@ def _ranks_to_start(config: Config) -> int:
                 "accelerate launch starts one process on a CPU. For more, set distributed.processes.", file=sys.stderr
             )
         return 1
-    import torch
+    from gspo_trainer.gpus import usable_gpus
 
-    gpus = 0 if on_cpu else torch.cuda.device_count()
+    gpus = usable_gpus()
     if wanted != "auto" and 0 < gpus < wanted:
         raise UserError(f"distributed.processes={wanted}, but only {gpus} GPUs are visible.")
     return max(gpus, 1) if wanted == "auto" else wanted
@@ -132,8 +144,7 @@ def _outcome(receiver: Any, rank: int, process: Any) -> BaseException | None:
         if process.exitcode == -signal.SIGTERM:  # before it had a handler
             return RunError("Interrupted while starting.")
         how = f"was killed by {signal.Signals(-process.exitcode).name}" if process.exitcode < 0 else "exited early"
-        hint = " The system does that when it runs out of memory." if process.exitcode == -signal.SIGKILL else ""
-        return RunError(f"Rank {rank} {how}.{hint}")
+        return RunError(f"Rank {rank} {how}.{SIGNAL_HINTS.get(-process.exitcode, '')}")
     process.join(timeout=10)
     process.kill()
     return outcome

@@ -7,17 +7,19 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from gspo_trainer.batching import Batcher, Minibatch
+from gspo_trainer.batching import Minibatch
 from gspo_trainer.config import GspoConfig
 from gspo_trainer.distributed import Ranks
-from gspo_trainer.errors import UserError
+from gspo_trainer.errors import RunError, StepFailed, UserError
 from gspo_trainer.gspo import OBJECTIVES, Clip, importance_weights, kl_penalty
 from gspo_trainer.metrics import UpdateTally
 from gspo_trainer.optimizer import Optimizer, learning_rate
-from gspo_trainer.policy.experts import balance_loss, find_routers, routed_forward
+from gspo_trainer.out_of_memory import OutOfMemory
+from gspo_trainer.passes import PassRunner
 from gspo_trainer.policy.packing import response_mask, sampler_logprobs
 from gspo_trainer.policy.policy import Policy
 from gspo_trainer.policy.reference import Reference
+from gspo_trainer.policy.routers import balance_loss, find_routers, routed_forward
 from gspo_trainer.types import Group, Metrics, MicroBatch
 
 
@@ -29,7 +31,7 @@ class Learner:
     policy: Policy
     reference: Reference | None
     optimizer: Optimizer
-    batcher: Batcher
+    passes: PassRunner
     ranks: Ranks
     temperature: float
     steps: int
@@ -52,17 +54,33 @@ class Learner:
         advantages: Sequence[Sequence[float]],
         on_update: Callable[[int], None] = lambda count: None,
     ) -> Metrics:
-        minibatches = self.batcher.plan(groups, advantages)
+        updates_before = self.optimizer.counters.updates
+        try:
+            return self._update(step, groups, advantages, on_update)
+        except OutOfMemory as error:
+            if self.optimizer.counters.updates == updates_before:
+                raise StepFailed(str(error)) from None
+            raise RunError(f"{error}\nThe weights are midway through step {step}, so they were not saved.") from None
+
+    def _update(
+        self,
+        step: int,
+        groups: Sequence[Group],
+        advantages: Sequence[Sequence[float]],
+        on_update: Callable[[int], None],
+    ) -> Metrics:
+        minibatches = self.passes.batcher.plan(groups, advantages)
         updates = minibatches * self.config.epochs
         self._fix_logprobs(minibatches)
         # Churn costs a pass, so it is measured once: in the last update, the farthest from the old policy.
-        old_choices = self._expert_choices(updates[-1]) if self.routers and len(updates) > 1 else None
+        if self.routers and len(updates) > 1:
+            self.passes.run(updates[-1], self._fix_expert_choices)
         lr = learning_rate(self.optimizer.config, step, self.steps)
         tally, norms = UpdateTally(), []
         for number, minibatch in enumerate(updates, 1):
-            attempts: list[UpdateTally] = []  # fp16 repeats a minibatch whose scaled gradient overflows
-            compared = old_choices if number == len(updates) else None
-            norms.append(self.optimizer.step(partial(self.accumulate, minibatch, attempts, old_choices=compared), lr))
+            attempts: list[UpdateTally] = []  # a minibatch is repeated if it overflows fp16 or the memory
+            accumulate = partial(self._accumulate, minibatch, attempts, with_churn=number == len(updates))
+            norms.append(self.optimizer.step(accumulate, lr))
             tally.merge(attempts[-1])
             on_update(1)
         for minibatch in minibatches if self.recompute_old_logprobs else minibatches[:1]:
@@ -77,43 +95,55 @@ class Learner:
 
         The first minibatch needs no pass for its old log-probs: its own forward pass gives them.
         """
+
+        def fix_old(batch: MicroBatch) -> None:
+            if self.recompute_old_logprobs:
+                batch.old_logprobs = self.policy(batch.pieces, self.temperature)
+            else:
+                batch.old_logprobs = sampler_logprobs(batch.responses, self.policy.device)
+
+        def fix_reference(batch: MicroBatch) -> None:
+            batch.reference_logprobs = self.policy(batch.pieces, self.temperature)
+
         for minibatch in minibatches[1:]:
-            for batch in minibatch.micro_batches:
-                if self.recompute_old_logprobs:
-                    batch.old_logprobs = self.policy(batch.pieces, self.temperature)
-                else:
-                    batch.old_logprobs = sampler_logprobs(batch.responses, self.policy.device)
+            self.passes.run(minibatch, fix_old)
         if self.reference:
             with self.reference.swapped_in():
                 for minibatch in minibatches:
-                    for batch in minibatch.micro_batches:
-                        batch.reference_logprobs = self.policy(batch.pieces, self.temperature)
+                    self.passes.run(minibatch, fix_reference)
 
     @torch.no_grad()
-    def _expert_choices(self, minibatch: Minibatch) -> list[list[Tensor]]:
-        """By micro-batch and router."""
-        passes = (routed_forward(self.policy, self.routers, batch.pieces, 1.0) for batch in minibatch.micro_batches)
-        return [[routing.choices.short() for routing in routings] for _, routings in passes]
+    def _fix_expert_choices(self, batch: MicroBatch) -> None:
+        _, routings = routed_forward(self.policy, self.routers, batch.pieces, 1.0)
+        batch.old_choices = [routing.choices.short() for routing in routings]
 
-    def accumulate(
-        self,
-        minibatch: Minibatch,
-        attempts: list[UpdateTally],
-        loss_scale: float,
-        old_choices: list[list[Tensor]] | None = None,
+    def _accumulate(
+        self, minibatch: Minibatch, attempts: list[UpdateTally], loss_scale: float, with_churn: bool
     ) -> None:
         """Add this rank's part of the minibatch's gradient to the weights' `grad`."""
-        attempts.append(UpdateTally())
-        for index, batch in enumerate(minibatch.micro_batches):
-            self._train_on(batch, loss_scale / minibatch.size, attempts[-1], old_choices[index] if old_choices else [])
+        is_old_policy = all(batch.old_logprobs is None for batch in minibatch.micro_batches)
 
-    def _train_on(self, batch: MicroBatch, weight: float, tally: UpdateTally, old_choices: list[Tensor]) -> None:
+        def start_over() -> None:
+            self.policy.zero_grad()
+            attempts.append(UpdateTally())
+            if is_old_policy:  # smaller passes round differently, and the ratio must still be exactly 1
+                for batch in minibatch.micro_batches:
+                    batch.old_logprobs = None
+
+        def run_pass(batch: MicroBatch) -> None:
+            self.train_on(batch, loss_scale / minibatch.size, attempts[-1], with_churn)
+
+        attempts.append(UpdateTally())
+        self.passes.run(minibatch, run_pass, start_over)
+
+    def train_on(self, batch: MicroBatch, weight: float, tally: UpdateTally, with_churn: bool = False) -> None:
+        """One forward and backward pass, which adds `weight` times the gradient of the batch's summed loss."""
         logprobs, routings = routed_forward(self.policy, self.routers, batch.pieces, self.temperature)
         if batch.filler:
             self.policy.backward(logprobs.sum() * 0, batch.pieces, [True])
             return
-        if old_choices:
-            tally.add_churn(routings, old_choices)
+        if with_churn and batch.old_choices:
+            tally.add_churn(routings, batch.old_choices)
         slope = self._slope(batch, logprobs, tally)
         loss = (slope * logprobs).sum()
         live = slope.ne(0).any(dim=1).tolist()  # false for a clipped response: C_i = 0

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from gspo_trainer.config import GspoConfig
 from gspo_trainer.gspo import Terms, bounded_exp, token_mean
-from gspo_trainer.policy.experts import Routing, changed_choices
 from gspo_trainer.policy.packing import sampler_logprobs
+from gspo_trainer.policy.routers import Routing, changed_choices
 from gspo_trainer.types import Group, Metrics, MicroBatch, ScoredGroup
 
 

@@ -1,16 +1,22 @@
 """Chooses the fast paths by trying each against the model's own forward, on a few tokens in fp32."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from gspo_trainer.errors import UserError
+from gspo_trainer.errors import UserError, summary
+from gspo_trainer.out_of_memory import is_out_of_memory
+from gspo_trainer.policy.experts import fused_experts
 from gspo_trainer.policy.linear import Linear
 from gspo_trainer.policy.packing import response_mask, sampler_logprobs
 from gspo_trainer.policy.policy import Policy, Shortcuts
+from gspo_trainer.rollout.decoder import Decoders
+from gspo_trainer.rollout.plain import sample_plain
 from gspo_trainer.rollout.shared import Budget, decoder_for, default_burst, sample_shared
 from gspo_trainer.rollout.snapshot import Snapshot
 from gspo_trainer.types import Piece, Request, Response, Sampling
@@ -25,7 +31,7 @@ TOLERANCE, QUANTIZED_TOLERANCE = 1e-3, 0.1
 
 class Finding(NamedTuple):
     shortcuts: Shortcuts
-    failure: str | None  # why the first shortcut that is off does not hold
+    failure: str | None  # why the shortcuts that are off do not hold
 
 
 def probe(snapshot: Snapshot) -> Finding:
@@ -46,6 +52,32 @@ def _best_shortcuts(policy: Policy) -> Finding:
     limit = (QUANTIZED_TOLERANCE if quantized else TOLERANCE) * expected.std().item() + 1e-5
     if all(_lookahead(policy, pieces) > limit for pieces in trials):
         raise UserError("The model is not a causal language model: its predictions depend on later tokens.")
+    fault_of = partial(_fault, policy, trials=trials, limit=limit)
+    shortcuts, failure = _best_chain(policy, fault_of)
+    failures = [failure] if failure else []
+    if fused_experts(policy):
+        if fault := fault_of(Shortcuts(grouped_experts=True)):
+            failures.append(f"the grouped pass through the experts {fault}")
+        shortcuts = replace(shortcuts, grouped_experts=not fault)
+    if not shortcuts.shared_cache:
+        if fault := fault_of(Shortcuts(padded_prompts=True)):
+            failures.append(f"sampling with padded prompts {fault}")
+        shortcuts = replace(shortcuts, padded_prompts=not fault)
+    return Finding(shortcuts, "; ".join(failures) or None)
+
+
+def applicable_shortcuts(policy: Policy) -> dict[str, bool]:
+    """Whether each is on, leaving out those that this model has no use for."""
+    shortcuts = asdict(policy.shortcuts)
+    if not fused_experts(policy):
+        del shortcuts["grouped_experts"]
+    if policy.shortcuts.shared_cache:
+        del shortcuts["padded_prompts"]
+    return shortcuts
+
+
+def _best_chain(policy: Policy, fault_of: Callable[[Shortcuts], str | None]) -> Finding:
+    """The three shortcuts of which each needs the one before."""
     # A new adapter on the head changes nothing yet, so no trial would show that it is left out.
     if type(policy.head) is not Linear:
         return Finding(Shortcuts(), "the chunked head needs a plain linear output layer, with no adapter")
@@ -57,20 +89,20 @@ def _best_shortcuts(policy: Policy) -> Finding:
         ("the shared-prompt pass", Shortcuts(chunked_head=True, shared_prompt=True), head_only),
         ("the shared key/value cache", everything, head_only),
     ]:
-        if fault := _fault(policy, shortcuts, trials, limit):
+        if fault := fault_of(shortcuts):
             return Finding(fallback, f"{name} {fault}")
     return Finding(everything, None)
 
 
 def _fault(policy: Policy, shortcuts: Shortcuts, trials: list[list[Piece]], limit: float) -> str | None:
-    measure = _sampling_error if shortcuts.shared_cache else _scoring_error
+    measure = _sampling_error if shortcuts.shared_cache or shortcuts.padded_prompts else _scoring_error
     for pieces in trials:
         try:
             error = measure(policy, shortcuts, pieces)
-        except torch.OutOfMemoryError:
-            raise
         except Exception as failure:  # a model can refuse a shortcut in any way at all
-            return f"does not run on this model ({type(failure).__name__})"
+            if is_out_of_memory(failure):
+                raise
+            return f"does not run on this model ({summary(failure)})"
         if error <= limit:
             return None
     return f"differs from the model's own forward by {error:.1e} in log-probability"
@@ -108,11 +140,14 @@ def _logprobs(policy: Policy, shortcuts: Shortcuts, pieces: list[Piece]) -> Tens
 
 
 def trial_samples(policy: Policy, pieces: list[Piece], tokens: int, burst: int) -> list[Piece]:
-    """The pieces' prompts with responses from the shared cache."""
+    """The pieces' prompts with sampled responses."""
     requests = [Request(piece.prompt_ids, [0, 1]) for piece in pieces]
     sampling, budget = Sampling(tokens, TEMPERATURE, frozenset()), Budget(4, 1 << 30, 64, burst)
-    decoder = decoder_for(policy, requests, sampling, budget, [])
-    groups = sample_shared(decoder, requests, sampling, budget.prefill_tokens, lambda count: None)
+    if policy.shortcuts.shared_cache:
+        decoder = decoder_for(Decoders(policy), requests, sampling, budget)
+        groups = sample_shared(decoder, requests, sampling, budget.prefill_tokens, lambda count: None)
+    else:
+        groups = sample_plain(policy, requests, sampling, budget, lambda count: None)
     return [Piece(piece.prompt_ids, group) for piece, group in zip(pieces, groups, strict=True)]
 
 

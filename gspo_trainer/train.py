@@ -7,7 +7,7 @@ import torch
 
 from gspo_trainer.checkpoint import Checkpoints
 from gspo_trainer.collect import Collector, StartPhase
-from gspo_trainer.errors import RolloutFailed
+from gspo_trainer.errors import StepFailed
 from gspo_trainer.evaluate import Evaluator
 from gspo_trainer.gspo import group_advantages
 from gspo_trainer.interrupts import Interrupted
@@ -37,7 +37,7 @@ def train(run: Run, progress: Progress) -> None:
                 tracker.log_samples(step, training_rows(groups, advantages, run.learner.config.minibatches))
             progress.step, progress.unlogged = step, metrics
             conclude_step(run, progress)
-    except (Interrupted, RolloutFailed):  # raised only in a rollout, when the weights are those of a whole step
+    except (Interrupted, StepFailed):  # raised only while the weights are those of a whole step
         run.checkpoints.save(progress)
         raise
     run.checkpoints.save(progress)

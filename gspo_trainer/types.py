@@ -91,6 +91,8 @@ class MicroBatch:
     filler: bool = False  # only keeps this rank in step with the others
     old_logprobs: Tensor | None = None
     reference_logprobs: Tensor | None = None
+    # For each router, the old policy's experts as [tokens, experts a token]. Only where churn is measured.
+    old_choices: list[Tensor] = field(default_factory=list)
 
     @property
     def responses(self) -> list[Response]:

@@ -13,6 +13,7 @@ from gspo_trainer.errors import RunError
 from gspo_trainer.exactness import gradient_error, sampler_gaps
 from gspo_trainer.interrupts import StopRequest
 from gspo_trainer.jobs.rank import as_rank
+from gspo_trainer.probe import applicable_shortcuts
 from gspo_trainer.tracking.advice import flat_advice, noise_advice, truncation_advice
 from gspo_trainer.tracking.console import Display
 from gspo_trainer.tracking.summary import batch_plan
@@ -38,9 +39,9 @@ def run_check(config: Config) -> None:
     config = replace(config, optim=replace(config.optim, lr=0.0))
     with as_rank(config) as (ranks, display, cleanup):
         task = build.load_task(config, ranks, display, cleanup)
-        assembly = build.load_policy(config, task, ranks, display)
+        assembly = build.load_policy(config, task, ranks, display, cleanup)
         learner = build.build_learner(config, assembly, ranks)
-        for line in batch_plan(config, len(task.training), learner.batcher.micro_batch_tokens):
+        for line in batch_plan(config, len(task.training), learner.passes.batcher.micro_batch_tokens):
             display.say(line)
         responder = build.build_responder(config, task, assembly, ranks, display, StopRequest(), cleanup)
         groups, _, metrics = take_step(1, build.build_collector(config, task, responder), learner, display.start_phase)
@@ -87,7 +88,7 @@ def _signal(config: Config, metrics: Metrics) -> Iterator[Finding]:
 
 
 def _exactness(config: Config, assembly: Assembly, metrics: Metrics, error: float) -> Iterator[Finding]:
-    shortcuts = vars(assembly.policy.shortcuts)
+    shortcuts = applicable_shortcuts(assembly.policy)
     paths = ", ".join(f"{name.replace('_', ' ')} {'on' if on else 'off'}" for name, on in shortcuts.items())
     advice = assembly.plain_because and f"Exact but slower, because {assembly.plain_because}. No setting changes that."
     yield Finding("fast paths", paths, advice)

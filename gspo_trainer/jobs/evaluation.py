@@ -25,7 +25,7 @@ def run_evaluation(config: Config, as_json: bool) -> None:
             raise UserError("There are no held-out prompts. Set data.eval_path, data.eval_split or data.holdout.")
         if leak:
             display.warn(leak)
-        assembly = build.load_policy(config, task, ranks, display, trainable=checkpoint is not None)
+        assembly = build.load_policy(config, task, ranks, display, cleanup, trainable=checkpoint is not None)
         if checkpoint:
             display.say(f"Weights  {checkpoint}")
             load_tensors(checkpoint, keyed(WEIGHTS, assembly.policy.trained_weights()))

@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 from gspo_trainer import build
 from gspo_trainer.config import Config
 from gspo_trainer.distributed import Ranks
-from gspo_trainer.errors import RolloutFailed, UserError
+from gspo_trainer.errors import StepFailed, UserError
 from gspo_trainer.export import export_final
 from gspo_trainer.interrupts import Interrupted, StopRequest, handling_signals
 from gspo_trainer.jobs.rank import as_rank
@@ -56,11 +56,11 @@ def _claim(config: Config, folder: RunFolder, ranks: Ranks, cleanup: ExitStack) 
 def _train(
     config: Config, task: build.Task, folder: RunFolder, ranks: Ranks, display: Display, cleanup: ExitStack
 ) -> None:
-    assembly = build.load_policy(config, task, ranks, display)
+    assembly = build.load_policy(config, task, ranks, display, cleanup)
     learner = build.build_learner(config, assembly, ranks)
     checkpoints = build.build_checkpoints(config, task, learner)
     progress, log_sizes = checkpoints.restore()
-    for line in batch_plan(config, len(task.training), learner.batcher.micro_batch_tokens):
+    for line in batch_plan(config, len(task.training), learner.passes.batcher.micro_batch_tokens):
         display.say(line)
     display.say(f"Folder   {folder.path}{f', resuming after step {progress.step}' if progress.step else ''}\n")
     trackers = []
@@ -77,7 +77,7 @@ def _train(
             train(run, progress)
     except Interrupted as signalled:
         raise Interrupted(signalled.number, f"Interrupted. {_way_on(progress.step, folder)}") from None
-    except RolloutFailed as error:
+    except StepFailed as error:
         raise type(error)(f"{error}\n{_way_on(progress.step, folder)}") from None
 
 

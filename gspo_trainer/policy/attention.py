@@ -16,6 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from gspo_trainer.policy.linear import in_compute_type
+
 IMPLEMENTATION = "gspo_shared_prompt"
 NEVER = 1 << 30  # the position given to a padding key, so that it lies in every query's future
 
@@ -35,7 +37,8 @@ def hand_over(
 ) -> tuple[Tensor, None]:
     scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
     options = AttentionOptions(scale, kwargs.get("sliding_window"), kwargs.get("softcap"))
-    # Rotary embeddings leave queries and keys in fp32; values are in the compute type.
+    # Norms, rotary embeddings and some projections leave their results in fp32.
+    value = in_compute_type(value)
     with torch.autocast(query.device.type, enabled=False):
         return attend(module, query.to(value.dtype), key.to(value.dtype), value, options), None
 

@@ -17,3 +17,8 @@ def compile_layers(policy: Policy) -> None:
         if all(weight.ndim < 3 for weight in layer.parameters()):
             layer.compile(dynamic=True)
     policy.compiled = True
+
+
+def tolerate_later_failures() -> None:
+    """A new shape compiles again. If that fails, torch now logs why and runs that code as it is."""
+    torch._dynamo.config.suppress_errors = True

@@ -1,84 +1,68 @@
-"""Watches a mixture-of-experts model's routers, for the load-balancing loss and for expert churn."""
+"""Runs fused experts in the compute type. Autocast does not reach transformers' own products for them."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from gspo_trainer.policy.policy import Policy
-from gspo_trainer.types import Piece, Response
+from gspo_trainer.policy.grouped import Assignment
+from gspo_trainer.policy.kernels import Kernels
+from gspo_trainer.policy.linear import in_compute_type
 
 
-class Routing(NamedTuple):
-    """What one router did."""
-
-    logits: Tensor  # [tokens, experts]
-    choices: Tensor  # [tokens, experts a token]
+def fused_experts(model: nn.Module) -> list[Any]:
+    """The modules that hold their experts in transformers' common form: one tensor for each projection."""
+    return [module for module in model.modules() if {"has_gate", "has_bias", "is_transposed"} <= vars(module).keys()]
 
 
-@torch.no_grad()
-def find_routers(policy: Policy) -> list[nn.Module]:
-    """The modules that return scores and a choice of experts for each token. All ranks call this together."""
-    with _recording(policy.model.modules()) as seen:
-        policy([Piece([0], [Response([0, 0], [], False)])], 1.0)
-    # A wrapper, such as an adapter's, passes its router's output on.
-    return [module for module in seen if sum(inner in seen for inner in module.modules()) == 1]
+@dataclass
+class ExpertsForward:
+    """Takes over the forward of a model's fused experts. Unless `grouped`, it only rounds their weights."""
+
+    kernels: Kernels
+    grouped: bool = False
+
+    def adopt(self, model: nn.Module) -> None:
+        for experts in fused_experts(model):
+            experts.forward = partial(self, experts)
+
+    def __call__(self, experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        hidden = in_compute_type(hidden_states)
+        with torch.autocast(hidden.device.type, enabled=False):
+            if self.grouped:
+                out = _grouped_forward(experts, hidden, top_k_index, top_k_weights, self.kernels)
+            else:
+                out = type(experts).forward(_Rounded(experts, hidden.dtype), hidden, top_k_index, top_k_weights)
+        return out.to(hidden_states.dtype)
 
 
-def routed_forward(
-    policy: Policy, routers: Sequence[nn.Module], pieces: Sequence[Piece], temperature: float
-) -> tuple[Tensor, list[Routing]]:
-    """The policy's log-probs, and each router's work at the positions that predict a response token."""
-    with _recording(routers) as seen:
-        logprobs = policy(pieces, temperature)
-    if not seen:
-        return logprobs, []
-    predictors = policy.layout(pieces).predictors
-    return logprobs, [Routing(logits[predictors], choices[predictors]) for logits, choices in seen.values()]
+def _grouped_forward(experts: Any, hidden: Tensor, choices: Tensor, weights: Tensor, kernels: Kernels) -> Tensor:
+    assignment = Assignment(choices, len(experts.down_proj), kernels)
+
+    def project(rows: Tensor, name: str) -> Tensor:
+        out = assignment.project(rows, getattr(experts, name), transpose=not experts.is_transposed)
+        if experts.has_bias:
+            return out + getattr(experts, f"{name}_bias").index_select(0, assignment.expert).to(out.dtype)
+        return out
+
+    rows = hidden.repeat_interleave(choices.shape[1], dim=0).index_select(0, assignment.order)
+    if experts.has_gate:
+        inner = experts._apply_gate(project(rows, "gate_up_proj"))
+    else:
+        inner = experts.act_fn(project(rows, "up_proj"))
+    by_expert = project(inner, "down_proj")
+    by_token = torch.empty_like(by_expert).index_copy_(0, assignment.order, by_expert).unflatten(0, choices.shape)
+    return (by_token * weights[:, :, None]).sum(1, dtype=torch.float32)
 
 
-def balance_loss(routings: Sequence[Routing], responses: Sequence[Response]) -> Tensor:
-    """For each response, the mean over routers of E sum_e f_e p_e, which is 1 under an even load.
+class _Rounded:
+    """A module as it would be with its weights in `dtype`."""
 
-    Of the E experts, e gets the share f_e of the response's choices and the mean probability p_e.
-    """
-    lengths = [len(response.ids) for response in responses]
-    token_mean = torch.block_diag(*(torch.full((1, n), 1 / n) for n in lengths)).to(routings[0].logits.device)
-    losses = []
-    for logits, choices in routings:
-        probabilities = logits.float().softmax(-1)
-        shares = torch.zeros_like(probabilities).scatter_(1, choices.long(), 1 / choices.shape[1])
-        losses.append(logits.shape[1] * ((token_mean @ shares) * (token_mean @ probabilities)).sum(1))
-    return torch.stack(losses).mean(0)
+    def __init__(self, module: nn.Module, dtype: torch.dtype) -> None:
+        self._module, self._dtype = module, dtype
 
-
-def changed_choices(choices: Tensor, old_choices: Tensor) -> Tensor:
-    """Which of a router's choices the old policy did not make for that token, in any order."""
-    return (choices[:, :, None] != old_choices[:, None, :]).all(-1)
-
-
-@contextmanager
-def _recording(modules: Iterable[nn.Module]) -> Iterator[dict[nn.Module, Routing]]:
-    """The hooks compute nothing, so a checkpointed layer is recomputed just the same once they are gone."""
-    seen: dict[nn.Module, Routing] = {}
-
-    def record(module: nn.Module, inputs: Any, output: Any) -> None:
-        if routing := _as_routing(output):
-            seen[module] = routing
-
-    with ExitStack() as undo:
-        for module in modules:
-            undo.enter_context(module.register_forward_hook(record))
-        yield seen
-
-
-def _as_routing(output: Any) -> Routing | None:
-    """Routers order their outputs in several ways. The logits are the widest: the others cover chosen experts only."""
-    tables = [part for part in output if isinstance(part, Tensor) and part.ndim == 2] if type(output) is tuple else []
-    scores = [table for table in tables if table.is_floating_point()]
-    choices = [table for table in tables if table.dtype in (torch.int32, torch.int64)]
-    if not scores or len(choices) != 1:
-        return None
-    return Routing(max(scores, key=lambda table: table.shape[1]), choices[0])
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._module, name)
+        return value.to(self._dtype) if isinstance(value, Tensor) and value.is_floating_point() else value

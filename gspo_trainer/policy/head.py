@@ -1,16 +1,18 @@
-"""The output head in fp32, a chunk of tokens at a time, so that a whole pass's logits never exist."""
+"""The output head, a chunk of tokens at a time, so that a whole pass's logits never exist.
 
-from collections.abc import Callable
+Its factors are in the compute type, and its logits in fp32.
+"""
+
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from gspo_trainer.policy.cpu import product
-from gspo_trainer.policy.cuda import split_factor, split_product
+from gspo_trainer.policy.kernels import Kernels
+from gspo_trainer.policy.wide import head_product
 
+FP16_GRADIENT_PEAK = 2.0**14
 CHUNK_LOGITS = 1 << 24
 
 
@@ -36,20 +38,20 @@ class LogitTransform:
 
 
 def chunked_logprobs(
-    hidden: Tensor, targets: Tensor, head: nn.Linear, transform: LogitTransform, split: bool = False
+    hidden: Tensor, targets: Tensor, head: nn.Linear, transform: LogitTransform, dtype: torch.dtype, kernels: Kernels
 ) -> Tensor:
-    """log softmax(transform(head(hidden)))[target] for hidden states [tokens, width]."""
+    """log softmax(transform(head(hidden)))[target] for hidden states [tokens, width], with factors in `dtype`."""
     with torch.autocast(hidden.device.type, enabled=False):
-        return _ChunkedLogprobs.apply(hidden.to(head.weight.dtype), head.weight, head.bias, targets, transform, split)
+        return _ChunkedLogprobs.apply(hidden, head.weight, head.bias, targets, transform, dtype, kernels)
+
+
+def chunk_logits(device: torch.device) -> int:
+    # Each chunk reads all the head's weights, which a GPU does far more slowly than it multiplies.
+    return CHUNK_LOGITS * (8 if device.type == "cuda" else 1)
 
 
 def _chunks(tokens: Tensor, vocabulary: int) -> tuple[Tensor, ...]:
-    # Each chunk reads all the head's weights, which a GPU does far more slowly than it multiplies.
-    return tokens.split(max(1, CHUNK_LOGITS * (8 if tokens.is_cuda else 1) // vocabulary))
-
-
-def _times(right: Tensor, split: bool) -> Callable[[Tensor], Tensor]:
-    return partial(split_product, right=split_factor(right)) if split else partial(product, right=right)
+    return tokens.split(max(1, chunk_logits(tokens.device) // vocabulary))
 
 
 def _logits(products: Tensor, bias: Tensor | None, transform: LogitTransform) -> Tensor:
@@ -65,11 +67,13 @@ class _ChunkedLogprobs(torch.autograd.Function):
         bias: Tensor | None,
         targets: Tensor,
         transform: LogitTransform,
-        split: bool,
+        dtype: torch.dtype,
+        kernels: Kernels,
     ) -> Tensor:
+        hidden = hidden.to(dtype)
         ctx.save_for_backward(hidden, weight, bias, targets)
-        ctx.transform, ctx.split = transform, split
-        to_logits, logprobs = _times(weight.T, split), []
+        ctx.transform, ctx.kernels = transform, kernels
+        to_logits, logprobs = head_product(weight.to(dtype).T, kernels), []
         for rows, wanted in zip(_chunks(hidden, len(weight)), _chunks(targets, len(weight)), strict=True):
             logprobs.append(_logits(to_logits(rows), bias, transform).log_softmax(-1).gather(1, wanted[:, None]))
         return torch.cat(logprobs).squeeze(1)
@@ -77,22 +81,30 @@ class _ChunkedLogprobs(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets = ctx.saved_tensors
-        transform = ctx.transform
-        to_logits, to_hidden = _times(weight.T, ctx.split), _times(weight, ctx.split)
-        grad_hidden, grad_weight = torch.zeros_like(hidden), None
+        transform, factor = ctx.transform, weight.to(hidden.dtype)
+        to_logits, to_hidden = head_product(factor.T, ctx.kernels), head_product(factor, ctx.kernels)
+        grad = grad * transform.scale
+        # Most tokens' probabilities are tiny. At the top of fp16's range, their gradients do not underflow.
+        unit = grad.abs().max().clamp(min=1e-30) / FP16_GRADIENT_PEAK if hidden.dtype == torch.float16 else None
+        grad = grad if unit is None else grad / unit
+        grad_hidden, grad_weight = torch.zeros_like(hidden, dtype=grad.dtype), None
         grad_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
         for index in _chunks(grad.nonzero().squeeze(1), len(weight)):
-            rows, upstream = hidden[index], grad[index, None] * transform.scale
+            rows, upstream = hidden[index], grad[index, None]
             logits = _logits(to_logits(rows), bias, transform)
             # d log p(target) / d logits = onehot(target) - softmax(logits)
             grad_logits = logits.softmax(-1).mul_(-upstream).scatter_add_(1, targets[index, None], upstream)
             if transform.cap:
                 grad_logits *= 1 - (logits / transform.cap).square()
             del logits
-            grad_hidden[index] = to_hidden(grad_logits)
-            if ctx.needs_input_grad[1]:
-                part = _times(rows, ctx.split)(grad_logits.T)
-                grad_weight = part if grad_weight is None else grad_weight.add_(part)
             if grad_bias is not None:
                 grad_bias += grad_logits.sum(0)
-        return grad_hidden, grad_weight, grad_bias, None, None, None
+            grad_logits = grad_logits.to(hidden.dtype)
+            grad_hidden[index] = to_hidden(grad_logits)
+            if ctx.needs_input_grad[1]:
+                part = head_product(rows, ctx.kernels)(grad_logits.T)
+                grad_weight = part if grad_weight is None else grad_weight.add_(part)
+        for gradient in (grad_hidden, grad_weight, grad_bias):
+            if unit is not None and gradient is not None:
+                gradient.mul_(unit)
+        return grad_hidden, grad_weight, grad_bias, None, None, None, None

@@ -8,6 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from gspo_trainer.policy.cpu import product
+from gspo_trainer.policy.kernels import Kernels
+from gspo_trainer.policy.wide import head_product
+
+
+def in_compute_type(x: Tensor) -> Tensor:
+    """As autocast would pass it to a matrix product."""
+    device = x.device.type
+    return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
 
 
 @dataclass
@@ -22,20 +30,16 @@ class Linear(nn.Linear):
     """Takes over the class of a model's `nn.Linear` layers, and leaves their weights and names alone."""
 
     live: LiveTokens
-    in_fp32 = False  # ignore autocast
+    head_kernels: Kernels | None = None  # set on the head, whose result is in fp32
     frozen: Callable[[Tensor], Tensor] | None = None  # set while the layer is part of a snapshot
 
     def forward(self, x: Tensor) -> Tensor:
-        device = x.device.type
-        if self.in_fp32:
-            x = x.float()
-        elif torch.is_autocast_enabled(device):
-            x = x.to(torch.get_autocast_dtype(device))
-        with torch.autocast(device, enabled=False):
+        x = in_compute_type(x)
+        with torch.autocast(x.device.type, enabled=False):
             if torch.compiler.is_compiling():
                 out = x @ self.weight.to(x.dtype).T
             else:
-                out = self.frozen(x) if self.frozen else _Product.apply(x, self.weight, self.live)
+                out = self.frozen(x) if self.frozen else _Product.apply(x, self.weight, self.live, self.head_kernels)
         return out if self.bias is None else out + self.bias.to(out.dtype)
 
 
@@ -48,14 +52,19 @@ def adopt_linear_layers(model: nn.Module, live: LiveTokens) -> None:
 
 class _Product(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, live: LiveTokens) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, live: LiveTokens, head_kernels: Kernels | None) -> Tensor:
         ctx.save_for_backward(x if weight.requires_grad else None, weight)
-        ctx.live = live
-        return product(x, weight.to(x.dtype).T)
+        ctx.live, ctx.dtype = live, x.dtype
+        factor = weight.to(x.dtype).T
+        if not head_kernels:
+            return product(x, factor)
+        # Detached, since autograd would forbid a model to change a view of ours in place.
+        return head_product(factor, head_kernels)(x).detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
+        grad = grad.to(ctx.dtype)
         # Any other shape means that the model has regrouped the tokens, as it does for experts.
         index = ctx.live.index if grad.shape[:-1] == (1, ctx.live.total) else None
 
@@ -72,4 +81,4 @@ class _Product(torch.autograd.Function):
             grad_x = grad_x.view(*grad.shape[:-1], weight.shape[1])
         if ctx.needs_input_grad[1]:
             grad_weight = product(grad_rows.T, live_rows(x)).to(weight.dtype)
-        return grad_x, grad_weight, None
+        return grad_x, grad_weight, None, None

@@ -18,6 +18,7 @@ def load_model(source: ModelSource, dtype: torch.dtype | str = "auto", **options
     """The model on the host. In the files' own type, its weights are mapped from them, but for fused experts."""
     if getattr(source.config.get_text_config(), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # the default, SDPA, leaves the soft cap out
+    options["use_kernels"] = False  # or a model that loads onto a GPU would download code from the Hub
     with source.explaining_failure():
         model, report = AutoModelForCausalLM.from_pretrained(
             source.name, dtype=dtype, use_safetensors=True, output_loading_info=True, **source.options, **options

@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from gspo_trainer.config import LoraConfig
 from gspo_trainer.errors import UserError
+from gspo_trainer.policy.linear import in_compute_type
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
@@ -68,8 +69,12 @@ def quantization_options(compute_dtype: torch.dtype, device: torch.device) -> di
     return {"quantization_config": config, "device_map": {"": device}}
 
 
-def keep_differentiable(quantized: nn.Module) -> None:
-    """On a CPU with bf16 units, bitsandbytes would repack the weights for good, in a form with no backward pass."""
-    for module in quantized.modules():
-        if hasattr(module, "support_avx512bf16_for_cpu"):
-            vars(module)["support_avx512bf16_for_cpu"] = False
+def prepare_quantized(model: nn.Module) -> None:
+    from bitsandbytes.nn import Linear4bit
+
+    for layer in model.modules():
+        if isinstance(layer, Linear4bit):
+            # On a CPU with bf16 units it would repack the weights for good, in a form with no backward pass.
+            layer.support_avx512bf16_for_cpu = False
+            # It returns its input's type, which would leave attention and the activations in fp32.
+            layer.register_forward_pre_hook(lambda _, inputs: in_compute_type(inputs[0]))

@@ -2,14 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from gspo_trainer.policy.attention import IMPLEMENTATION, PackedAttention
-from gspo_trainer.policy.cuda import FlashAttention, Kernels
+from gspo_trainer.policy.attention import IMPLEMENTATION
+from gspo_trainer.policy.experts import ExpertsForward
+from gspo_trainer.policy.flash import FlashAttention
 from gspo_trainer.policy.head import LogitTransform, chunked_logprobs
+from gspo_trainer.policy.kernels import Kernel, Kernels
 from gspo_trainer.policy.linear import LiveTokens, adopt_linear_layers
 from gspo_trainer.policy.packing import Layout, live_tokens, packed_layout, padded_layout, response_mask
 from gspo_trainer.types import Piece
@@ -22,6 +26,8 @@ class Shortcuts:
     chunked_head: bool = False
     shared_prompt: bool = False
     shared_cache: bool = False
+    grouped_experts: bool = False  # only a model with fused experts has it
+    padded_prompts: bool = False  # only the plain sampler needs it
 
 
 class Policy(nn.Module):
@@ -39,11 +45,21 @@ class Policy(nn.Module):
         self._live = LiveTokens()
         adopt_linear_layers(model, self._live)
         for module in self.head.modules():
-            vars(module)["in_fp32"] = True
+            vars(module)["head_kernels"] = self.kernels
+        self._experts = ExpertsForward(self.kernels)
+        self._experts.adopt(model)
+        for module in model.modules():
+            if isinstance(module, PreTrainedModel):
+                # It reads token ids on the host, which no CUDA graph can, to give advice that does not apply.
+                module.warn_if_padding_and_no_attention_mask = lambda *inputs: None
 
     @property
     def head(self) -> nn.Linear:
         return self.model.get_output_embeddings()
+
+    @property
+    def width(self) -> int:
+        return self.model.get_input_embeddings().weight.shape[1]
 
     @property
     def layers(self) -> list[nn.Module]:
@@ -63,10 +79,11 @@ class Policy(nn.Module):
     def use(self, shortcuts: Shortcuts) -> None:
         if shortcuts.shared_prompt != self.shortcuts.shared_prompt:
             self.model.set_attn_implementation(IMPLEMENTATION if shortcuts.shared_prompt else self._own_attention)
+        self._experts.grouped = shortcuts.grouped_experts
         self.shortcuts = shortcuts
 
     def autocast(self) -> torch.autocast:
-        """Products run in the compute type. Embeddings, norms, the residual stream and the head stay in fp32."""
+        """Products run in the compute type. Embeddings, norms, the residual stream and the logits stay in fp32."""
         half = self.compute_dtype != torch.float32
         return torch.autocast(self.device.type, self.compute_dtype if half else None, enabled=half, cache_enabled=False)
 
@@ -76,12 +93,15 @@ class Policy(nn.Module):
             return self.model.base_model(**inputs, use_cache=False).last_hidden_state.flatten(0, 1)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.transform.apply_(self.head(hidden))
+        with self.autocast():
+            return self.transform.apply_(self.head(hidden))
 
     def layout(self, pieces: Sequence[Piece]) -> Layout:
         if not self.shortcuts.shared_prompt:
             return padded_layout(pieces, self.device)
-        return packed_layout(pieces, self.device, FlashAttention if self.kernels.flash_attention else PackedAttention)
+        if Kernel.FLASH_ATTENTION in self.kernels:
+            return packed_layout(pieces, self.device, partial(FlashAttention, kernels=self.kernels))
+        return packed_layout(pieces, self.device)
 
     def forward(self, pieces: Sequence[Piece], temperature: float) -> Tensor:
         """log pi(y_it) as [responses, longest response], with 0 past each response's end."""
@@ -91,7 +111,7 @@ class Policy(nn.Module):
         if self.shortcuts.chunked_head:
             hidden = self.hidden_states(**layout.inputs).index_select(0, layout.predictors)
             transform = self.transform.at(temperature)
-            logprobs = chunked_logprobs(hidden, targets, self.head, transform, self.kernels.split_head)
+            logprobs = chunked_logprobs(hidden, targets, self.head, transform, self.compute_dtype, self.kernels)
         else:
             with self.autocast():
                 logits = self.model(**layout.inputs, use_cache=False).logits

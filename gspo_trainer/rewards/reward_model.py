@@ -7,6 +7,8 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from gspo_trainer.errors import UserError
+from gspo_trainer.out_of_memory import OutOfMemory, on_this_rank_alone
+from gspo_trainer.policy.precision import DTYPES
 
 
 class RewardModel:
@@ -28,18 +30,22 @@ class RewardModel:
         device: str | None = None,
         revision: str | None = None,
         trust_remote_code: bool = False,
+        precision: str | None = None,
     ) -> None:
         if output not in (None, "probability", "logit"):
             raise UserError(f"reward_model: output must be probability or logit, not '{output}'.")
         if batch_size < 1 or (pair and not include_prompt):
             raise UserError("reward_model: batch_size must be at least 1, and pair needs include_prompt.")
+        if precision not in (None, *DTYPES):
+            raise UserError(f"reward_model: precision must be one of {', '.join(DTYPES)}, not '{precision}'.")
         self._device = _device(device)
+        saved_or_exact = torch.float32 if self._device.type == "cpu" else "auto"
+        dtype = DTYPES[precision] if precision else saved_or_exact
         options = {"revision": revision, "trust_remote_code": trust_remote_code}
         try:
             self._tokenizer = AutoTokenizer.from_pretrained(model, **options)
-            dtype = torch.float32 if self._device.type == "cpu" else "auto"
             classifier, report = AutoModelForSequenceClassification.from_pretrained(
-                model, dtype=dtype, use_safetensors=True, output_loading_info=True, **options
+                model, dtype=dtype, use_safetensors=True, use_kernels=False, output_loading_info=True, **options
             )
         except (OSError, ValueError) as error:
             raise UserError(f"reward_model: cannot load {model}: {str(error).splitlines()[0]}") from None
@@ -75,8 +81,17 @@ class RewardModel:
                 max_length=self._max_length,
                 return_tensors="pt",
             )
-            scores[batch] = self._read(self._model(**inputs.to(self._device)).logits.float()).cpu()
+            scores[batch] = self._read(self._logits(inputs)).cpu()
         return scores.tolist()
+
+    def _logits(self, inputs: Any) -> torch.Tensor:
+        try:
+            with on_this_rank_alone():
+                return self._model(**inputs.to(self._device)).logits.float()
+        except OutOfMemory:
+            raise UserError(
+                "Out of memory while scoring. Lower reward_model's batch_size or max_length, or set its device."
+            ) from None
 
     def _text(self, prompt: Any, completion: Any) -> str | tuple[str, str]:
         response = completion if isinstance(completion, str) else completion[0]["content"]
@@ -100,7 +115,7 @@ class RewardModel:
 
 
 def _device(name: str | None) -> torch.device:
-    gpus = torch.cuda.device_count()
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     try:
         device = torch.device(name or ("cuda" if gpus else "cpu"))
     except RuntimeError:

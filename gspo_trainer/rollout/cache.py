@@ -1,6 +1,7 @@
 """A preallocated key/value cache that holds each prompt once, and the attention that reads it."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -9,8 +10,9 @@ from torch import Tensor, nn
 
 from gspo_trainer.policy.attention import NEVER, AttentionOptions, attention_weights, visibility_bias
 from gspo_trainer.policy.cpu import product
-from gspo_trainer.policy.cuda import wide_product
+from gspo_trainer.policy.kernels import Kernel
 from gspo_trainer.policy.policy import Policy
+from gspo_trainer.policy.wide import wide_product, widened_product
 from gspo_trainer.types import Piece, Response
 
 # For each attention layer, one token's key and value, as [heads, width].
@@ -24,6 +26,10 @@ class Capacity(NamedTuple):
     rows: int  # responses
     response_tokens: int
     group_size: int
+
+    @property
+    def tokens(self) -> int:
+        return self.slots * self.prompt_tokens + self.rows * self.response_tokens
 
 
 class Shape(NamedTuple):
@@ -67,21 +73,22 @@ def shared_opening(prompts: Sequence[list[int]]) -> int:
 class SharedCache:
     """Prompts live in slots and responses in rows. The rows in use are always the first ones."""
 
-    def __init__(self, policy: Policy, states: TokenStates, capacity: Capacity) -> None:
-        def allocate(count: int, tokens: int) -> dict[nn.Module, list[Tensor]]:
-            return {
-                layer: [state.new_zeros(count, state.shape[0], tokens, state.shape[1]) for state in pair]
-                for layer, pair in states.items()
-            }
+    def __init__(self, policy: Policy, states: TokenStates, capacity: Capacity, memory: Tensor) -> None:
+        """`memory` is a flat tensor with room for the states of `capacity.tokens` tokens."""
+
+        def allocate(count: int, tokens: int, state: Tensor) -> Tensor:
+            nonlocal memory
+            size = count * tokens * state.numel()
+            stored, memory = memory[:size], memory[size:]
+            return stored.view(count, state.shape[0], tokens, state.shape[1])
+
+        def for_every_layer(count: int, tokens: int) -> dict[nn.Module, list[Tensor]]:
+            return {layer: [allocate(count, tokens, state) for state in pair] for layer, pair in states.items()}
 
         self._policy = policy
-        self._prompts = allocate(capacity.slots, capacity.prompt_tokens)
-        self._responses = allocate(capacity.rows, capacity.response_tokens)
+        self._prompts = for_every_layer(capacity.slots, capacity.prompt_tokens)
+        self._responses = for_every_layer(capacity.rows, capacity.response_tokens)
         self._read = torch.compile(_read, dynamic=True) if policy.compiled else _read
-
-    @property
-    def nbytes(self) -> int:
-        return sum(stored.nbytes for pair in (*self._prompts.values(), *self._responses.values()) for stored in pair)
 
     def prefill(self, prompts: Sequence[list[int]], slots: Sequence[int]) -> Tensor:
         """Store the prompts, in one packed pass, and return each one's logits for the first response token."""
@@ -118,7 +125,6 @@ class SharedCache:
         position = start + offset[:, None]
         key_positions = torch.cat([torch.where(in_prompt < start, in_prompt, NEVER), start + in_response], dim=1)
         biases: dict[int | None, Tensor] = {}
-        scoring = wide_product if self._policy.kernels.wide_scores else _widened_product
 
         def attend(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
             prompt = [stored[: shape.slots, :, : shape.prompt_tokens] for stored in self._prompts[layer]]
@@ -126,7 +132,10 @@ class SharedCache:
             own[0][row, :, offset], own[1][row, :, offset] = key[:, :, 0], value[:, :, 0]
             if options.window not in biases:
                 biases[options.window] = visibility_bias(position, key_positions, options.window, torch.float32)
-            return self._read(query, prompt, own, (seats, slot, sample), biases[options.window], options, scoring)
+            read = partial(self._read, query, prompt, own, (seats, slot, sample), biases[options.window], options)
+            return self._policy.kernels.run(
+                Kernel.WIDE_SCORES, lambda: read(wide_product), lambda: read(widened_product)
+            )
 
         hidden = self._policy.hidden_states(input_ids=token[:, None], position_ids=position, attend=attend)
         return self._policy.logits(hidden)
@@ -139,10 +148,6 @@ class SharedCache:
 
 
 Product = Callable[[Tensor, Tensor], Tensor]
-
-
-def _widened_product(left: Tensor, right: Tensor) -> Tensor:
-    return left.float() @ right.float()
 
 
 def _read(

@@ -7,12 +7,14 @@ from functools import partial
 import numpy as np
 import torch
 
-from gspo_trainer.policy.cuda import GraphRecorder, Step
+from gspo_trainer.policy.kernels import Kernel
 from gspo_trainer.policy.policy import Policy
-from gspo_trainer.rollout.cache import Capacity, Feed, Shape, SharedCache, TokenStates
+from gspo_trainer.rollout.cache import Capacity, Feed, Shape, SharedCache, token_states
+from gspo_trainer.rollout.graphs import GraphRecorder, Step
 from gspo_trainer.rollout.sampling import draw
 
 IDLE = Feed(token=0, offset=0, slot=0, sample=0, prompt_length=1)  # pads a shape; its results are dropped
+MOST_DECODERS = 32  # a run needs a few: for training, evaluation and refills, by the length of the longest prompt
 
 
 def rounded(size: int, least: int) -> int:
@@ -24,11 +26,18 @@ def rounded(size: int, least: int) -> int:
 class Decoder:
     """With a `burst` above 1, shapes are rounded up, and the host sees the tokens only after that many steps."""
 
-    def __init__(self, policy: Policy, states: TokenStates, capacity: Capacity, temperature: float, burst: int) -> None:
-        self.cache = SharedCache(policy, states, capacity)
-        self.capacity, self.temperature, self.burst = capacity, temperature, burst
+    def __init__(
+        self,
+        policy: Policy,
+        cache: SharedCache,
+        capacity: Capacity,
+        temperature: float,
+        burst: int,
+        record: Callable[[Step], Step],
+    ) -> None:
+        self.cache, self.capacity, self.temperature, self.burst = cache, capacity, temperature, burst
         self.replays: dict[Shape, Step | None] = {}
-        self._record: Callable[[Step], Step] | None = GraphRecorder() if policy.kernels.cuda_graphs else None
+        self._kernels, self._record = policy.kernels, record
         self._draw = torch.compile(draw, dynamic=True) if policy.compiled else draw
         zeros = partial(torch.zeros, device=policy.device)
         self._feeds = zeros(len(Feed._fields), capacity.rows, dtype=torch.long)
@@ -41,6 +50,18 @@ class Decoder:
         """Draw a token for each of `uniforms` [rows, steps]. A row goes on past its stop token."""
         rows, steps = uniforms.shape
         shape = self._shape(feeds, steps)
+
+        def burst(advance: Callable[[Shape], None]) -> None:
+            self._load(feeds, uniforms)
+            for _ in range(steps):
+                advance(shape)
+
+        # A burst writes only what its repetition would overwrite, so one that fails can start again.
+        self._kernels.run(Kernel.CUDA_GRAPHS, lambda: burst(self._step_by_graph), lambda: burst(self._step))
+        return self._tokens[:steps, :rows].T.tolist(), self._logprobs[:steps, :rows].T.tolist()
+
+    def _load(self, feeds: Sequence[Feed], uniforms: np.ndarray) -> None:
+        rows, steps = uniforms.shape
         table = np.array([*feeds, *[IDLE] * (self.capacity.rows - rows)]).T
         seats = np.zeros(self._seats.shape, dtype=np.int64)
         seats[[feed.slot for feed in feeds], [feed.sample for feed in feeds]] = range(rows)
@@ -48,16 +69,15 @@ class Decoder:
         self._seats.copy_(torch.from_numpy(seats))
         self._uniforms[:steps, :rows] = torch.from_numpy(uniforms.T)
         self._tick.zero_()
-        step = partial(self._step, shape)
-        for _ in range(steps):
-            if replay := self.replays.get(shape):
-                replay()
-            elif self._record and shape in self.replays:
-                self.replays[shape] = self._record(step)
-            else:  # a first run may compile and tune kernels, which cannot be recorded
-                step()
-                self.replays[shape] = None
-        return self._tokens[:steps, :rows].T.tolist(), self._logprobs[:steps, :rows].T.tolist()
+
+    def _step_by_graph(self, shape: Shape) -> None:
+        if replay := self.replays.get(shape):
+            replay()
+        elif shape in self.replays:
+            self.replays[shape] = self._record(partial(self._step, shape))
+        else:  # a first run may compile and tune kernels, which cannot be recorded
+            self._step(shape)
+            self.replays[shape] = None
 
     def _shape(self, feeds: Sequence[Feed], steps: int) -> Shape:
         most = Feed(*map(max, zip(*feeds, strict=True)))
@@ -83,3 +103,36 @@ class Decoder:
         token.copy_(tokens)
         offset += 1
         self._tick += 1
+
+
+class Decoders:
+    """One block of cache memory, and a decoder for each way that it has been laid out, with its CUDA graphs."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._states = token_states(policy)
+        self._token_values = sum(state.numel() for pair in self._states.values() for state in pair)
+        self._memory = next(iter(self._states.values()))[0].new_empty(0)
+        self.by_layout: dict[tuple[Capacity, float, int], Decoder] = {}
+
+    @property
+    def token_bytes(self) -> int:
+        return self._token_values * self._memory.element_size()
+
+    def get(self, capacity: Capacity, temperature: float, burst: int) -> Decoder:
+        """It is valid until the next call."""
+        values = capacity.tokens * self._token_values
+        if values > len(self._memory) or len(self.by_layout) > MOST_DECODERS:
+            self._start_afresh(values)
+        self._memory[:values].zero_()  # what is masked must still be finite
+        layout = capacity, temperature, burst
+        if layout not in self.by_layout:
+            cache = SharedCache(self._policy, self._states, capacity, self._memory)
+            self.by_layout[layout] = Decoder(self._policy, cache, *layout, self._recorder)
+        return self.by_layout[layout]
+
+    def _start_afresh(self, values: int) -> None:
+        self.by_layout.clear()
+        self._recorder = GraphRecorder()
+        self._memory = self._memory.new_empty(0)  # freed first, so that the two never exist together
+        self._memory = self._memory.new_empty(values)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from gspo_trainer.distributed import Ranks
-from gspo_trainer.errors import RolloutFailed
+from gspo_trainer.errors import StepFailed
 from gspo_trainer.policy.packing import response_mask, sampler_logprobs
 from gspo_trainer.policy.policy import Policy
 from gspo_trainer.types import Group, Piece, Response
@@ -34,7 +34,7 @@ class FreshnessCheck:
         own = gaps[response_mask(responses, gaps.device)].abs().mean().nan_to_num(torch.inf).item()
         gap, limit = max(self.ranks.gather(own)), self.limit / min(temperature, 1.0)
         if gap > limit:
-            raise RolloutFailed(
+            raise StepFailed(
                 f"vLLM's log-probs differ from the trainer's by {gap:.2g} a token, and rounding explains {limit:.2g}: "
                 "its weights are stale, or it computes this model differently. Nothing was trained on these responses. "
                 "Set rollout.engine=native, or raise vllm.max_gap to accept the gap."

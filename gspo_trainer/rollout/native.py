@@ -1,41 +1,40 @@
 """`rollout.engine=native`: take a snapshot, sample from it by the path that fits the model, give it back."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from gspo_trainer.policy.cuda import fits_share
-from gspo_trainer.rollout.decoder import Decoder
+from gspo_trainer.gpus import free_bytes
+from gspo_trainer.out_of_memory import on_this_rank_alone
+from gspo_trainer.policy.kernels import Kernel
+from gspo_trainer.policy.policy import Policy
+from gspo_trainer.rollout.decoder import Decoders
 from gspo_trainer.rollout.plain import sample_plain
 from gspo_trainer.rollout.shared import Budget, decoder_for, sample_shared
 from gspo_trainer.rollout.snapshot import Snapshot
 from gspo_trainer.types import Request, Response, Sampling
-
-KEPT_SHARE = 1 / 8  # of the GPU. Beyond it the updates need the memory more, and each rollout records its graphs anew
 
 
 @dataclass
 class NativeEngine:
     snapshot: Snapshot
     budget: Budget
-    # At most one. A CUDA graph holds addresses, so it lives only while its cache and the snapshot stay in place.
-    kept: list[Decoder] = field(default_factory=list)
-    _addresses: list[int] = field(default_factory=list)
+    update_bytes: int = 0  # what must stay free for the updates, if the cache and its graphs are to be kept
 
     def generate(
         self, requests: Sequence[Request], sampling: Sampling, on_finished: Callable[[int], None] = lambda count: None
     ) -> list[list[Response]]:
-        with self.snapshot.taken() as policy:
-            self.snapshot.stays = False
-            if self._addresses != self.snapshot.addresses():
-                self._addresses, self.kept = self.snapshot.addresses(), []
+        with self.snapshot.taken() as policy, on_this_rank_alone():
             if not requests:
-                self.kept = []
                 return []
             if not policy.shortcuts.shared_cache:
-                return sample_plain(policy, requests, sampling, self.budget.rows, on_finished)
-            decoder = decoder_for(policy, requests, sampling, self.budget, self.kept)
+                return sample_plain(policy, requests, sampling, self.budget, on_finished)
+            decoders = self.snapshot.take_kept() or Decoders(policy)
+            decoder = decoder_for(decoders, requests, sampling, self.budget)
             groups = sample_shared(decoder, requests, sampling, self.budget.prefill_tokens, on_finished)
-            held = self.snapshot.copied_bytes() + decoder.cache.nbytes
-            if policy.kernels.cuda_graphs and fits_share(held, policy.device, KEPT_SHARE):
-                self.kept, self.snapshot.stays = [decoder], True
+            if self._worth_keeping(policy):
+                self.snapshot.keep(decoders)
             return groups
+
+    def _worth_keeping(self, policy: Policy) -> bool:
+        """Keeping changes no result, so it may depend on what is free just now."""
+        return Kernel.CUDA_GRAPHS in policy.kernels and free_bytes(policy.device) >= self.update_bytes

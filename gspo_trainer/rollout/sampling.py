@@ -9,18 +9,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gspo_trainer.errors import RunError
+from gspo_trainer.errors import StepFailed
 from gspo_trainer.types import Request, Response, Sampling
 
 BLOCK = 128  # divides most vocabularies, which then need no padding
 
 
-class NonFiniteLogits(RunError):
-    def __init__(self) -> None:
-        super().__init__(
-            "The model's logits are not finite. In fp16 the model may overflow: set model.precision=bf16 or fp32. "
-            "Otherwise its weights are broken or training has diverged: lower optim.lr."
-        )
+class NonFiniteLogits(StepFailed):
+    ADVICE = (
+        "The model's logits are not finite. In fp16 the model may overflow: set model.precision=bf16 or fp32. "
+        "Otherwise its weights are broken or training has diverged: lower optim.lr."
+    )
+
+    def __init__(self, message: str = ADVICE) -> None:
+        super().__init__(message)
 
 
 def draw(logits: Tensor, uniforms: Tensor, temperature: float) -> tuple[Tensor, Tensor]:

@@ -7,9 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from gspo_trainer.policy.policy import Policy
-from gspo_trainer.rollout.cache import Capacity, Feed, SharedCache, TokenStates, shared_opening, token_states
-from gspo_trainer.rollout.decoder import Decoder, rounded
+from gspo_trainer.rollout.cache import Capacity, Feed, SharedCache, shared_opening
+from gspo_trainer.rollout.decoder import Decoder, Decoders, rounded
 from gspo_trainer.rollout.sampling import Draft, extend_drafts, finish_drafts, start_drafts
 from gspo_trainer.types import Request, Response, Sampling
 
@@ -41,18 +40,9 @@ class _Row(NamedTuple):
         return Feed(self.draft.ids[-1], len(self.draft.ids) - 1, self.slot, self.sample, self.prompt_length)
 
 
-def decoder_for(
-    policy: Policy, requests: Sequence[Request], sampling: Sampling, budget: Budget, kept: list[Decoder]
-) -> Decoder:
-    """The decoder in `kept`, with its graphs, if it will do. Otherwise that is freed and a new one made."""
-    states = token_states(policy)
-    capacity = _capacity(requests, sampling, budget, states)
-    if kept and kept[0].temperature == sampling.temperature:
-        longest = max(capacity.prompt_tokens, kept[0].capacity.prompt_tokens)
-        if kept[0].capacity == capacity._replace(prompt_tokens=longest):
-            return kept.pop()
-    kept.clear()
-    return Decoder(policy, states, capacity, sampling.temperature, budget.burst)
+def decoder_for(decoders: Decoders, requests: Sequence[Request], sampling: Sampling, budget: Budget) -> Decoder:
+    capacity = _capacity(requests, sampling, budget, decoders.token_bytes)
+    return decoders.get(capacity, sampling.temperature, budget.burst)
 
 
 def sample_shared(
@@ -86,12 +76,12 @@ def sample_shared(
     return [finish_drafts(group, sampling) for group in drafts]
 
 
-def _capacity(requests: Sequence[Request], sampling: Sampling, budget: Budget, states: TokenStates) -> Capacity:
+def _capacity(requests: Sequence[Request], sampling: Sampling, budget: Budget, token_bytes: int) -> Capacity:
     """As many whole groups as the budget allows, and never fewer than one."""
     group_size, longest = len(requests[0].seeds), max(len(request.prompt_ids) for request in requests)
     if budget.burst > 1:
         longest = rounded(longest, 128)
-    tokens = budget.cache_bytes // sum(state.nbytes for pair in states.values() for state in pair)
+    tokens = budget.cache_bytes // token_bytes
     # Two slots for each group's worth of rows: a prompt stays until its slowest response ends.
     groups = min(tokens // (2 * longest + group_size * sampling.max_new_tokens), budget.rows // group_size)
     groups = max(1, min(groups, len(requests)))

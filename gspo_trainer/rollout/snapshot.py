@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from gspo_trainer.distributed import local_part, whole
 from gspo_trainer.policy.cpu import frozen_product
-from gspo_trainer.policy.cuda import Kernels, split_factor, split_product
 from gspo_trainer.policy.linear import Linear
 from gspo_trainer.policy.policy import Policy, Shortcuts
+from gspo_trainer.policy.wide import frozen_head_product
 
 
 class Snapshot:
@@ -36,21 +36,43 @@ class Snapshot:
             else:
                 stand_ins[id(weight)] = weight  # quantized, so frozen and never sharded
         self._old = copy.deepcopy(policy, stand_ins)
-        self._split_head = torch.empty(0)
-        self._tensors: list[Tensor] = [self._split_head, *(slot for slot, _ in self._slots.values())]
-        self.stays = False  # keep the weights after sampling, and refresh them where they lie
+        self._rounded_head = torch.empty(0)  # beside the head's own weight, which may be the embedding too
+        self._tensors: list[Tensor] = [self._rounded_head, *(slot for slot, _ in self._slots.values())]
+        self._kept: Any = None
+        self._kept_at: list[int] = []
+        self._may_keep = True
 
     @property
     def policies(self) -> tuple[Policy, Policy]:
         return self._policy, self._old
 
-    def use(self, shortcuts: Shortcuts, kernels: Kernels | None = None) -> None:
+    def use(self, shortcuts: Shortcuts) -> None:
         for policy in self.policies:
             policy.use(shortcuts)
-            policy.kernels = kernels or Kernels()
 
-    def addresses(self) -> list[int]:
+    def keep(self, dependent: Any) -> None:
+        """Hold the weights after sampling and refresh them where they lie, for a CUDA graph that reads them there."""
+        if self._may_keep:
+            self._kept, self._kept_at = dependent, self._addresses()
+
+    def take_kept(self) -> Any:
+        """What `keep` was given, unless a weight has moved since."""
+        kept, self._kept = self._kept, None
+        return kept if self._kept_at == self._addresses() else None
+
+    def release(self) -> bool:
+        """Free what is kept, and keep nothing from now on. Returns whether there was anything."""
+        had_kept = self._kept is not None
+        self._kept, self._may_keep = None, False
+        self._free()
+        return had_kept
+
+    def _addresses(self) -> list[int]:
         return [tensor.data_ptr() for tensor in self._tensors]
+
+    def _free(self) -> None:
+        for tensor in self._tensors:
+            tensor.data = torch.empty(0)
 
     def copied_bytes(self) -> int:
         shared = {local_part(weight).data_ptr() for weight in self._policy.parameters()}
@@ -71,18 +93,23 @@ class Snapshot:
                 self._fill(set(self._old.parameters()) - in_layers)
                 for block in streamed:
                     hooks.enter_context(block.register_forward_pre_hook(partial(self._swap_in, in_layers)))
-                for layer in linear_layers if for_decoding else []:
-                    if layer is self._old.head and self._old.kernels.split_head:
-                        _refresh(self._split_head, split_factor(layer.weight.T))
-                        layer.frozen = partial(split_product, right=self._split_head)
-                    elif layer.in_fp32 or layer.weight.dtype == self._old.compute_dtype:
-                        layer.frozen = frozen_product(layer.weight)
+                if for_decoding:
+                    self._freeze(linear_layers)
                 yield self._old
         finally:
             for layer in linear_layers:
                 layer.frozen = None
-            for tensor in [] if self.stays else self._tensors:
-                tensor.data = torch.empty(0)
+            if self._kept is None:
+                self._free()
+
+    def _freeze(self, linear_layers: list[Linear]) -> None:
+        old = self._old
+        for layer in linear_layers:
+            if layer.weight.dtype == old.compute_dtype:
+                layer.frozen = frozen_product(layer.weight)
+            elif layer is getattr(old.head, "base_layer", old.head):
+                _refresh(self._rounded_head, layer.weight.to(old.compute_dtype))
+                layer.frozen = frozen_head_product(self._rounded_head, old.kernels)
 
     def _fill(self, wanted: set[nn.Parameter]) -> None:
         for name, weight in self._policy.named_parameters():

@@ -45,8 +45,6 @@ def _set_environment(ranks: Ranks) -> None:
 
 def start_vllm(settings: VllmConfig, source: ModelSource, policy: Policy, budget: Budget, ranks: Ranks) -> Any:
     """vLLM's `LLMEngine`, asleep. All ranks call this together."""
-    import vllm
-
     on_gpu = policy.device.type == "cuda"
     arguments = {
         **source.options,
@@ -68,7 +66,7 @@ def start_vllm(settings: VllmConfig, source: ModelSource, policy: Policy, budget
     }
     torch.cuda.empty_cache()
     try:
-        engine = vllm.LLM(source.name, **arguments | settings.args).llm_engine
+        engine = _start(source.name, arguments | settings.args)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # vLLM refuses a model, a device or an argument in many ways
@@ -79,3 +77,19 @@ def start_vllm(settings: VllmConfig, source: ModelSource, policy: Policy, budget
         ) from None
     engine.sleep(level=2)
     return engine
+
+
+def _start(name: str, arguments: dict[str, Any]) -> Any:
+    """vLLM has its own list of families that it refuses in fp16, and checks it before it builds anything."""
+    import vllm
+
+    try:
+        return vllm.LLM(name, **arguments).llm_engine
+    except ValueError as error:
+        if arguments["dtype"] != torch.float16 or "does not support float16" not in str(error):
+            raise
+    return vllm.LLM(name, **arguments | {"dtype": torch.bfloat16}).llm_engine
+
+
+def samples_in_bf16(engine: Any) -> bool:
+    return engine.model_config.dtype == torch.bfloat16

@@ -1,5 +1,6 @@
 """What is printed before and after the work: the batch plan, the result of a run, the table of an evaluation."""
 
+import os
 from collections.abc import Iterator
 
 from rich.table import Table
@@ -24,6 +25,12 @@ def setup_lines(config: Config, assembly: Assembly, ranks: Ranks, training: int,
     spread = f", {ranks.count} ranks with {'FSDP' if ranks.sharded else 'DDP'}" if ranks.count > 1 else ""
     size = "4-bit base" if config.lora.quantize else f"{weights / 1e6:,.1f}M weights"
     yield f"Model    {config.model.name}: {size}{adapter}; {assembly.precision} on {ranks.device.type}{spread}"
+    chosen_for_the_user = config.model.precision == "auto" and assembly.precision != "fp32"
+    if chosen_for_the_user and os.environ.get("ACCELERATE_MIXED_PRECISION") == "no":
+        yield (
+            f"Training in {assembly.precision}, although Accelerate's mixed_precision is 'no': it says that when it is "
+            "unset too. For fp32, set model.precision=fp32."
+        )
     if config.rollout.engine == "vllm":
         yield f"Engine   vLLM, each copy on {counted(config.vllm.tensor_parallel, 'rank')}"
     if assembly.plain_because:
