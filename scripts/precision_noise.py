@@ -25,15 +25,17 @@ from gspo_trainer.gspo import Clip, clipped_surrogate
 from gspo_trainer.jobs.rank import quiet_libraries
 from gspo_trainer.learner import Learner
 from gspo_trainer.optimizer import Optimizer
-from gspo_trainer.policy.cpu import keep_freed_memory, product
+from gspo_trainer.passes import PassRunner
+from gspo_trainer.policy.cpu import keep_freed_memory
 from gspo_trainer.policy.policy import Policy
 from gspo_trainer.policy.precision import DTYPES
 from gspo_trainer.policy.source import ModelSource
+from gspo_trainer.policy.wide import head_product
 from gspo_trainer.rollout.native import NativeEngine
 from gspo_trainer.rollout.shared import Budget
 from gspo_trainer.types import Group, Piece, Request, Sampling
 
-Variant = tuple[str, str, str]  # the type of the products, of the residual stream and of the head
+Variant = tuple[str, str, str, str]  # the type of the products, the residual stream, the head's factors and the logits
 CLIP = Clip(*GspoConfig().clip_range())
 
 
@@ -49,7 +51,9 @@ def sample(assembly: Assembly, source: ModelSource, data: str, rows: range, samp
 def update(policy: Policy, groups: list[Group], ranks: Ranks) -> None:
     optimizer = Optimizer(OptimConfig(), policy.trained_weights(), ranks, scale_loss=False)
     batcher = Batcher(1, 2048, policy.shortcuts.shared_prompt, True)
-    learner = Learner(GspoConfig(minibatches=1), policy, None, optimizer, batcher, ranks, 1.0, 1, False)
+    learner = Learner(
+        GspoConfig(minibatches=1), policy, None, optimizer, PassRunner(batcher, ranks), ranks, 1.0, 1, False
+    )
     learner.update(1, groups, [[1.0, -1.0] * 4])
 
 
@@ -76,16 +80,14 @@ def mean_logprobs(exact: Policy, groups: list[Group]) -> Iterator[tuple[Variant,
         hidden.sum().item()  # waits for a GPU
         body_seconds = time.perf_counter() - start
         responses = [response for group in groups for response in group.responses]
-        for head in dict.fromkeys([products, "fp32"]):
+        for factors, logits in dict.fromkeys([(products, products), (products, "fp32"), ("fp32", "fp32")]):
             start = time.perf_counter()
-            weight = exact.head.weight.to(DTYPES[head])
-            means = [
-                (exact.transform.apply_(product(rows.to(weight.dtype), weight.T).float()).log_softmax(-1))[
-                    range(len(rows)), response.ids
-                ].mean()
-                for rows, response in zip(hidden.split([len(each.ids) for each in responses]), responses, strict=True)
-            ]
-            yield (products, stream, head), torch.stack(means).cpu(), body_seconds + time.perf_counter() - start
+            to_logits, means = head_product(exact.head.weight.to(DTYPES[factors]).T, exact.kernels), []
+            for rows, response in zip(hidden.split([len(each.ids) for each in responses]), responses, strict=True):
+                rounded = to_logits(rows.to(DTYPES[factors])).to(DTYPES[logits]).float()
+                means.append(exact.transform.apply_(rounded).log_softmax(-1)[range(len(rows)), response.ids].mean())
+            seconds = body_seconds + time.perf_counter() - start
+            yield (products, stream, factors, logits), torch.stack(means).cpu(), seconds
 
 
 def main() -> None:
@@ -116,7 +118,7 @@ def main() -> None:
         for variant, values, seconds in mean_logprobs(assembly.policy, groups)
     }
 
-    truth, _ = after["fp32", "fp32", "fp32"]
+    truth, _ = after["fp32", "fp32", "fp32", "fp32"]
     lengths = [len(response.ids) for group in groups for response in group.responses]
     print(f"{len(lengths)} responses of {sum(lengths) / len(lengths):.0f} tokens on {ranks.device.type}.", end=" ")
     print(f"The true log s has an rms of {rms(truth):.1e}.")
@@ -124,11 +126,11 @@ def main() -> None:
         changed = torch.cat([(new.to(DTYPES[half]) != old.to(DTYPES[half])).flatten() for new, old in matrices])
         print(f"Rounded to {half}, {int(changed.count_nonzero()) / len(changed):.2%} of the matrices' weights changed.")
     print()
-    print("| Products | Residual stream | Head | Noise in log s (rms) | Clip decisions as in fp32 | Seconds a pass |")
-    print("|---|---|---|---|---|---|")
+    print("| Products | Stream | Head | Logits | Noise in log s (rms) | Clip decisions as in fp32 | Seconds a pass |")
+    print("|---|---|---|---|---|---|---|")
     for variant, (log_s, seconds) in after.items():
         agreement = (clipped(log_s) == clipped(truth)).float().mean()
-        print(f"| {' | '.join(variant)} | {rms(log_s - truth):.1e} | {agreement:.0%} | {seconds:.1f} |")
+        print(f"| {' | '.join(variant)} | {rms(log_s - truth):.2e} | {agreement:.0%} | {seconds:.1f} |")
 
 
 def rms(values: Tensor) -> float:

@@ -1,10 +1,25 @@
 import os
+from functools import cache
+from pathlib import Path
 
 import pytest
 
 # Tests run side by side on tiny models, where more threads only get in each other's way.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["HF_HUB_OFFLINE"] = "1"
+
+
+def pytest_itemcollected(item):
+    if item.path.parent == Path(__file__).with_name("gpu"):
+        item.add_marker("gpu")
+
+
+@pytest.fixture(scope="session")
+def zoo_folder(tmp_path_factory):
+    """A function from a model type to its tiny model's folder."""
+    import zoo
+
+    return cache(lambda model_type: zoo.save(tmp_path_factory.mktemp(model_type), model_type))
 
 
 @pytest.fixture(scope="session")

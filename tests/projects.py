@@ -17,6 +17,7 @@ from gspo_trainer.cli.commands import train_command
 REWARDS = '''
 import os
 import signal
+import time
 import zlib
 
 
@@ -36,7 +37,9 @@ def signalling(completions, answer, trainer_state):
     if here and rank in ([], [os.environ.get("RANK")]):
         if name == "raise":
             raise ValueError("the first cause")
-        if name == "Ctrl-C":  # a terminal signals the whole process group
+        if name == "sleep":
+            time.sleep(15)
+        elif name == "Ctrl-C":  # a terminal signals the whole process group
             os.killpg(0, signal.SIGINT)
         else:
             os.kill(os.getpid(), signal.Signals[name])

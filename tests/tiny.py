@@ -4,7 +4,7 @@ import string
 
 import torch
 from tokenizers import Tokenizer, decoders, models, normalizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerFast
 
 SPECIAL = ["<unk>", "<s>", "</s>", "<pad>"]
 TOKENS = [*SPECIAL, *string.digits, *string.ascii_lowercase, *" \n+-*/=?!:;.,'\"()[]<>#_", "ab"]
@@ -51,4 +51,13 @@ def save(folder, model_type="llama", dtype=torch.float32, generation=None, token
     made.generation_config.update(**{"eos_token_id": STOP_IDS} | (generation or {}))
     made.save_pretrained(folder)
     (tokens or tokenizer()).save_pretrained(folder)
+    return str(folder)
+
+
+def save_classifier(folder, **settings):
+    """A reward model with one output."""
+    torch.manual_seed(0)
+    config = AutoConfig.for_model("llama", num_labels=1, **SHAPE | settings)
+    AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
     return str(folder)

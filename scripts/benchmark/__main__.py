@@ -61,7 +61,8 @@ def prepare(chosen: argparse.Namespace, scratch: Path) -> Job:
     else:
         workloads.write_gsm8k_prompts(data, chosen.gsm8k, chosen.prompts, chosen.workload == "fewshot")
     sizes = chosen.prompts, chosen.new_tokens or new_tokens
-    return Job(model, str(data), reward, *sizes, chosen.precision, chosen.steps, overrides=tuple(chosen.set))
+    rate_size = 256 if chosen.model == "random-tiny" else 0
+    return Job(model, str(data), reward, *sizes, chosen.precision, chosen.steps, rate_size, overrides=tuple(chosen.set))
 
 
 def in_new_process(side: str, job: Job) -> dict | None:

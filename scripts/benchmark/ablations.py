@@ -13,6 +13,7 @@ from gspo_trainer.collect import Collector
 from gspo_trainer.learner import Learner
 from gspo_trainer.metrics import Stopwatch
 from gspo_trainer.policy import cpu, policy
+from gspo_trainer.policy.kernels import Kernel
 from gspo_trainer.rollout import cache, sampling, shared, snapshot
 from gspo_trainer.rollout.native import NativeEngine
 from gspo_trainer.train import advantages_of
@@ -73,31 +74,30 @@ def no_prepacking(*_: Any) -> AbstractContextManager:
 def shortcuts(learner: Learner, **changes: bool) -> Iterator[None]:
     before = learner.policy.shortcuts
     learner.policy.use(replace(before, **changes))
-    batcher = replace(learner.batcher, shared_prompt=learner.policy.shortcuts.shared_prompt)
-    with patch.object(learner, "batcher", batcher):
+    batcher = replace(learner.passes.batcher, shared_prompt=learner.policy.shortcuts.shared_prompt)
+    with patch.object(learner.passes, "batcher", batcher):
         yield
     learner.policy.use(before)
 
 
 def no_flat_skip(learner: Learner, engine: NativeEngine) -> AbstractContextManager:
     """Flat groups get their forward pass. Their backward pass is still skipped, as a clipped response's is."""
-    return patch.object(learner, "batcher", replace(learner.batcher, skip_zero_advantage=False))
+    return patch.object(learner.passes, "batcher", replace(learner.passes.batcher, skip_zero_advantage=False))
 
 
 def no_clip_skip(*_: Any) -> AbstractContextManager:
     return patch.object(policy.Policy, "backward", lambda self, loss, *_: loss.backward())
 
 
-def without_kernel(name: str) -> Callable[[Learner, NativeEngine], AbstractContextManager]:
+def without_kernel(kernel: Kernel) -> Callable[[Learner, NativeEngine], AbstractContextManager]:
     def undo(learner: Learner, engine: NativeEngine) -> AbstractContextManager:
-        policies = engine.snapshot.policies
-        return all_of(*(patch.object(each, "kernels", replace(each.kernels, **{name: False})) for each in policies))
+        return patch.object(learner.policy.kernels, "enabled", learner.policy.kernels.enabled - {kernel})
 
     return undo
 
 
 def no_bursts(learner: Learner, engine: NativeEngine) -> AbstractContextManager:
-    eager = without_kernel("cuda_graphs")(learner, engine)
+    eager = without_kernel(Kernel.CUDA_GRAPHS)(learner, engine)
     return all_of(eager, patch.object(engine, "budget", shared.Budget(*engine.budget[:3])))
 
 
@@ -125,11 +125,11 @@ SAVINGS = [
         "update",
         lambda *_: patch.object(cpu, "onednn_beats_mkl", lambda: False),
     ),
-    Saving("graphs", "CUDA graphs", "GPU", "sample", without_kernel("cuda_graphs")),
+    Saving("graphs", "CUDA graphs", "GPU", "sample", without_kernel(Kernel.CUDA_GRAPHS)),
     Saving("bursts", "CUDA graphs and bursts", "GPU", "sample", no_bursts),
-    Saving("scores", "Scores without widening the keys", "GPU", "sample", without_kernel("wide_scores")),
-    Saving("flash", "Flash attention", "GPU", "update", without_kernel("flash_attention")),
-    Saving("split", "Split head", "GPU", "update", without_kernel("split_head")),
+    Saving("scores", "Scores without widening the keys", "GPU", "sample", without_kernel(Kernel.WIDE_SCORES)),
+    Saving("flash", "Flash attention", "GPU", "update", without_kernel(Kernel.FLASH_ATTENTION)),
+    Saving("split", "The head on half-precision units", "GPU", "update", without_kernel(Kernel.WIDE_HEAD)),
 ]
 
 
@@ -144,7 +144,8 @@ def ablate(names: Sequence[str], collector: Collector, learner: Learner) -> list
         with torch.no_grad():
             for tensor, value in zip(state, saved, strict=True):
                 tensor.copy_(value)
-        optimizer.counters, engine.kept = copy.copy(counters), []
+        optimizer.counters = copy.copy(counters)
+        engine.snapshot.take_kept()  # its graphs were recorded with another saving undone
         with context:
             for _ in range(2 if device.type == "cuda" else 1):  # a GPU's first round records graphs
                 clock = Stopwatch(device)

@@ -42,11 +42,11 @@ def run(job: Job) -> dict:
     """The best rates that any of our kernels reaches on large inputs."""
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     keep_freed_memory(device)
-    size = 8192 if device.type == "cuda" else 2048
+    size = job.rate_size or (8192 if device.type == "cuda" else 2048)
     rows, weight = torch.randn(2, size, size, device=device).to(DTYPES[job.precision])
     prepacked = frozen_product(weight)
     multiply = min(_seconds(lambda: product(rows, weight.T), device), _seconds(lambda: prepacked(rows), device))
-    block = torch.ones(1 << 28, device=device)
+    block = torch.ones(job.rate_size**2 or 1 << 28, device=device)
     return {
         "flop_per_second": 2 * size**3 / multiply,
         "bytes_per_second": block.nbytes / _seconds(block.sum, device),

@@ -31,7 +31,7 @@ def run(job: Job) -> dict:
         if not job.keep_freed_memory:
             patches.enter_context(patch.object(build, "keep_freed_memory", lambda device: None))
         task = build.load_task(config, ranks, display, cleanup)
-        assembly = build.load_policy(config, task, ranks, display)
+        assembly = build.load_policy(config, task, ranks, display, cleanup)
         learner = build.build_learner(config, assembly, ranks)
         responder = build.build_responder(config, task, assembly, ranks, display, StopRequest(), cleanup)
         collector = build.build_collector(config, task, responder)

@@ -41,6 +41,7 @@ class Job:
     new_tokens: int
     precision: str
     steps: int
+    rate_size: int = 0  # of the matrices that the device's rates are measured on; 0 means large enough to fill it
     keep_freed_memory: bool = True
     micro_batch: int = 0  # TRL's, in responses
     overrides: tuple[str, ...] = ()  # ours

@@ -179,7 +179,7 @@ def test_hydra_prints_the_config(capsys):
         ({"ACCELERATE_GRADIENT_ACCUMULATION_STEPS": "4"}, "optim.micro_batch_tokens"),
         ({"ACCELERATE_MIXED_PRECISION": "fp8"}, "model.precision"),
         ({"ACCELERATE_USE_FSDP": "true", "FSDP_OFFLOAD_PARAMS": "true"}, "CPU offload"),
-        ({"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "1"}, "fsdp_version: 2"),
+        ({"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "1", "FSDP_SHARDING_STRATEGY": "NO_SHARD"}, "fsdp_version: 2"),
         ({"WORLD_SIZE": "4"}, "the launcher started 4"),
     ],
 )

@@ -14,7 +14,7 @@ from projects import assert_same_up_to_rounding, output_of, wait_for
 from gspo_trainer.cli.files import CONFIGS
 
 AUTO = "distributed.processes=auto"
-ACCELERATE = [sys.executable, "-m", "accelerate.commands.launch", "--config_file"]
+ACCELERATE = [sys.executable, "-m", "accelerate.commands.launch"]
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
 
 
@@ -85,7 +85,7 @@ def test_half_precision_on_two_ranks_follows_the_one_rank_run(project):
 
 
 def test_two_machines_of_which_one_is_late_make_one_run(project):
-    launcher = [*ACCELERATE, str(CONFIGS / "accelerate/multi_node.yaml"), "--num_processes=2"]
+    launcher = [*ACCELERATE, f"--config_file={CONFIGS}/accelerate/multi_node.yaml", "--num_processes=2"]
     launcher += ["--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}"]
     settings = [AUTO, "output_dir=null", "wandb.project=tests", "wandb.mode=offline"]
     machines = []
@@ -100,9 +100,17 @@ def test_two_machines_of_which_one_is_late_make_one_run(project):
     assert_same_up_to_rounding(project.run(folder), project.train("one"))
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-def test_the_shipped_accelerate_config_starts_two_ranks(project, strategy):
-    launcher = [*ACCELERATE, str(CONFIGS / f"accelerate/{strategy}.yaml"), f"--main_process_port={free_port()}"]
+@pytest.mark.parametrize(
+    ("strategy", "options"),
+    [
+        ("ddp", [f"--config_file={CONFIGS}/accelerate/ddp.yaml"]),
+        ("fsdp", [f"--config_file={CONFIGS}/accelerate/fsdp.yaml"]),
+        ("fsdp", ["--use_fsdp", "--num_processes=2"]),
+    ],
+    ids=["ddp.yaml", "fsdp.yaml", "flags alone"],
+)
+def test_accelerate_starts_two_ranks(project, strategy, options):
+    launcher = [*ACCELERATE, *options, f"--main_process_port={free_port()}"]
     command = [*launcher, "-m", "gspo_trainer", *project.arguments("run", AUTO, "steps=1")]
     output = output_of(project.start_command(command, ACCELERATE_USE_CPU="false", **LOOPBACK))
     assert f"2 ranks with {strategy.upper()}" in output and project.run("run").weights
@@ -132,6 +140,12 @@ def test_when_one_rank_fails_all_end_and_the_first_cause_is_shown(project, fault
     assert (project.folder / "run/checkpoints/step-1").exists() == (fault == "raise")
     _, alive = psutil.wait_procs(descendants, timeout=5)
     assert len(descendants) >= 4 and all(each.status() == psutil.STATUS_ZOMBIE for each in alive)
+
+
+def test_a_silent_rank_is_given_up_with_the_setting_that_says_when(project):
+    settings = ["distributed.processes=2", "rewards=rewards.py:signalling", "distributed.timeout_minutes=0.2"]
+    output = output_of(project.start("run", *settings, SIGNAL_AT="1 sleep 0 1"), status=1)
+    assert "Lost contact with another rank" in output and "distributed.timeout_minutes" in output
 
 
 def test_a_run_killed_a_few_times_ends_identical(project):

@@ -14,6 +14,7 @@ from gspo_trainer.config import DistributedConfig, GspoConfig, LoraConfig, Model
 from gspo_trainer.distributed import Ranks
 from gspo_trainer.learner import Learner
 from gspo_trainer.optimizer import Optimizer
+from gspo_trainer.passes import PassRunner
 from gspo_trainer.policy.reference import Reference
 from gspo_trainer.policy.source import ModelSource
 from gspo_trainer.rollout.native import NativeEngine
@@ -75,6 +76,7 @@ class Rig:
         assembly = assemble(self.source, settings, lora, 0, RANKS, precision)
         self.policy, self.snapshot = assembly.policy, assembly.snapshot
         self.precision, self.plain_because = assembly.precision, assembly.plain_because
+        self.kernels, self.kernel_faults = self.policy.kernels, assembly.kernel_faults
         self.model = self.policy.model
         for name, weight in self.model.named_parameters():
             if "lora_B" in name:  # a new adapter does nothing, which would hide its faults
@@ -100,12 +102,13 @@ class Rig:
         optim = OptimConfig(**{"name": "sgd", "lr": 1.0, "max_grad_norm": 0} | (optim or {}))
         trained = self.policy.trained_weights()
         skip = skip and not (config.kl_coef or config.router_coef)
+        batcher = Batcher(config.minibatches, micro_batch_tokens, self.policy.shortcuts.shared_prompt, skip)
         return Learner(
             config,
             self.policy,
             Reference(trained.values()) if config.kl_coef else None,
             Optimizer(optim, trained, RANKS, scale_loss=self.precision == "fp16"),
-            Batcher(config.minibatches, micro_batch_tokens, self.policy.shortcuts.shared_prompt, skip),
+            PassRunner(batcher, RANKS, self.snapshot.release),
             RANKS,
             TEMPERATURE,
             steps=10,

@@ -58,6 +58,19 @@ def test_each_prompt_is_prefilled_once_and_waits_for_room(zoo_folder):
     assert sum(finished) == 3 * len(MANY)
 
 
+def test_the_plain_engine_pads_prompts_into_one_batch_as_far_as_its_budget_allows(zoo_folder):
+    rig, prefills = Rig(zoo_folder("qwen3_5_text")), []
+    embedding = rig.snapshot.policies[1].model.get_input_embeddings()
+    embedding.register_forward_pre_hook(lambda _, args: prefills.append(tuple(args[0].shape)))
+    expected = ids(Rig(zoo_folder("qwen3_5_text"), fast_paths=False).sample(MANY[:4], 16))
+    for cache_bytes, shapes in [(1 << 30, [(12, 14)]), (1, [(3, 14), (6, 9), (3, 2)])]:
+        prefills.clear()
+        groups = rig.sample(MANY[:4], 16, budget=ROOMY._replace(cache_bytes=cache_bytes))
+        assert [shape for shape in prefills if shape[1] > 1] == shapes
+        assert ids(groups) == expected
+        assert_logprobs_match(rig.twin(), groups)
+
+
 def test_the_cache_keeps_to_its_budget(zoo_folder, monkeypatch):
     rig, caches, build = Rig(zoo_folder("llama")), [], SharedCache.__init__
     monkeypatch.setattr(SharedCache, "__init__", lambda self, *args: caches.append(self) or build(self, *args))

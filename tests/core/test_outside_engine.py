@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 from gspo_trainer.assembly import assemble
 from gspo_trainer.config import LoraConfig, ModelConfig
-from gspo_trainer.errors import RolloutFailed
+from gspo_trainer.errors import StepFailed
 from gspo_trainer.policy.merged import head_is_tied, merged_weights
 from gspo_trainer.rollout.freshness import STALE_GAPS, FreshnessCheck
 
@@ -78,7 +78,7 @@ def test_the_freshness_check_tells_old_responses_from_new_ones(tiny_model):
     check(groups, TEMPERATURE)
     check(rig.sample(temperature=0), 0)
     rig.model.lm_head.weight.data *= 1.1
-    with pytest.raises(RolloutFailed, match="stale"):
+    with pytest.raises(StepFailed, match="stale"):
         check(groups, TEMPERATURE)
 
 

@@ -10,6 +10,7 @@ from rig import DEVICE, TEMPERATURE, Rig, pieces
 from torch.utils.flop_counter import FlopCounterMode
 
 from gspo_trainer.policy import cpu, head
+from gspo_trainer.policy.kernels import Kernel, Kernels
 from gspo_trainer.policy.policy import Shortcuts
 from gspo_trainer.types import Piece, Response
 
@@ -98,7 +99,8 @@ def test_the_chunked_head_with_a_bias_in_float64(monkeypatch, cap):
     logits = cap * torch.tanh(logits / cap) if cap else logits
     expected = (logits / TEMPERATURE).log_softmax(-1)[range(8), targets]
 
-    actual = head.chunked_logprobs(hidden, targets, layer, head.LogitTransform(1.7, cap).at(TEMPERATURE))
+    transform = head.LogitTransform(1.7, cap).at(TEMPERATURE)
+    actual = head.chunked_logprobs(hidden, targets, layer, transform, torch.float64, Kernels())
 
     inputs = hidden, layer.weight, layer.bias
     torch.testing.assert_close(
@@ -107,6 +109,24 @@ def test_the_chunked_head_with_a_bias_in_float64(monkeypatch, cap):
         atol=1e-13,
         rtol=0,
     )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [1e-9, 1.0, 1e9])
+def test_the_fp16_head_rounds_only_its_factors_whatever_the_size_of_the_gradient(monkeypatch, size):
+    monkeypatch.setattr(head, "CHUNK_LOGITS", 1000)
+    torch.manual_seed(0)
+    layer, hidden = torch.nn.Linear(64, 500).half().float().to(DEVICE), (5 * torch.randn(40, 64)).half().float()
+    hidden = hidden.to(DEVICE).requires_grad_()
+    targets, slope = torch.randint(500, (40,)).to(DEVICE), size * torch.randn(40).to(DEVICE)
+    kernels = Kernels({Kernel.WIDE_HEAD}, on_failure=pytest.fail)
+    actual = head.chunked_logprobs(hidden, targets, layer, head.LogitTransform(1.0, None), torch.float16, kernels)
+    expected = layer(hidden).log_softmax(-1)[range(40), targets]
+
+    torch.testing.assert_close(actual, expected, atol=2e-5, rtol=0)  # fp16 logits would be off by 4e-3
+    inputs = hidden, layer.weight, layer.bias
+    for ours, exact in zip(*(torch.autograd.grad(each, inputs, slope) for each in (actual, expected)), strict=True):
+        assert (ours - exact).double().norm() / exact.double().norm() < 2**-11
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])

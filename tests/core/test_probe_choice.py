@@ -1,5 +1,7 @@
 """The probe chooses by what a model does, and a model that is no causal LM is refused."""
 
+from dataclasses import replace
+
 import oracle
 import pytest
 import tiny
@@ -9,11 +11,12 @@ from rig import Rig, closed_form_update, rows
 from transformers import AutoConfig
 
 from gspo_trainer.errors import UserError
-from gspo_trainer.policy import attention, head
+from gspo_trainer.policy import attention, experts, head
 from gspo_trainer.policy.policy import Shortcuts
-from gspo_trainer.rollout import cache
+from gspo_trainer.rollout import cache, plain
 
-HEAD_ONLY = Shortcuts(chunked_head=True)
+HEAD_ONLY = Shortcuts(chunked_head=True, padded_prompts=True)
+NO_HEAD = Shortcuts(padded_prompts=True)
 
 
 def assert_falls_back(rig, shortcuts, reason):
@@ -28,7 +31,7 @@ def assert_falls_back(rig, shortcuts, reason):
 @pytest.mark.parametrize("model_type", ["gemma2", "granite", "cohere"])
 def test_a_head_that_misses_a_logit_transform_is_caught(zoo_folder, monkeypatch, model_type):
     monkeypatch.setattr(head.LogitTransform, "of", lambda config: head.LogitTransform(1.0, None))
-    assert_falls_back(Rig(zoo_folder(model_type)), Shortcuts(), "the chunked head differs")
+    assert_falls_back(Rig(zoo_folder(model_type)), NO_HEAD, "the chunked head differs")
 
 
 def test_attention_that_misses_a_window_far_longer_than_the_trial_is_caught(tmp_path, monkeypatch):
@@ -46,12 +49,29 @@ def test_a_cache_that_shows_its_padding_is_caught(zoo_folder, monkeypatch):
 
 def test_a_fault_smaller_than_bf16_noise_is_caught_in_a_bf16_run(zoo_folder, monkeypatch):
     monkeypatch.setattr(head.LogitTransform, "of", lambda config: head.LogitTransform(1.002, None))
-    assert Rig(zoo_folder("llama"), "bf16").policy.shortcuts == Shortcuts()
+    assert Rig(zoo_folder("llama"), "bf16").policy.shortcuts == NO_HEAD
 
 
 def test_a_model_with_attention_sinks_takes_the_plain_path(tmp_path):
     settings = {"head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": zoo.WINDOW}
-    assert_falls_back(Rig(tiny.save(tmp_path, "gpt_oss", **settings)), HEAD_ONLY, "the shared-prompt pass differs")
+    rig = Rig(tiny.save(tmp_path, "gpt_oss", **settings))  # its experts are transposed, and have biases
+    assert_falls_back(rig, replace(HEAD_ONLY, grouped_experts=True), "the shared-prompt pass differs")
+
+
+def test_a_pass_through_the_experts_that_differs_is_caught(zoo_folder, monkeypatch):
+    forward = experts._grouped_forward
+    monkeypatch.setattr(experts, "_grouped_forward", lambda *given: forward(*given) * 1.05)
+    assert_falls_back(Rig(zoo_folder("mixtral")), Shortcuts(True, True, True), "pass through the experts differs")
+
+
+def test_a_model_that_sees_its_padding_samples_prompts_of_one_length_together(zoo_folder, monkeypatch):
+    monkeypatch.setattr(plain, "_padding_inputs", lambda *given: {})
+    assert_falls_back(Rig(zoo_folder("qwen3_5_text")), Shortcuts(chunked_head=True), "padded prompts differs")
+
+
+def test_a_shortcut_that_raises_is_named_with_its_error(zoo_folder, monkeypatch):
+    monkeypatch.setattr(cache.SharedCache, "prefill", lambda *given: {}["keys"])
+    assert_falls_back(Rig(zoo_folder("llama")), HEAD_ONLY, "does not run on this model (KeyError: 'keys')")
 
 
 def test_a_model_with_no_attention_and_nested_blocks_takes_the_plain_path(tmp_path):
@@ -62,7 +82,7 @@ def test_a_model_with_no_attention_and_nested_blocks_takes_the_plain_path(tmp_pa
 
 def test_an_adapter_on_the_head_is_trained(zoo_folder):
     rig = Rig(zoo_folder("llama"), lora_rank=4, lora_targets=["q_proj", "lm_head"])
-    assert_falls_back(rig, Shortcuts(), "plain linear output layer")
+    assert_falls_back(rig, NO_HEAD, "plain linear output layer")
 
 
 @pytest.mark.parametrize(

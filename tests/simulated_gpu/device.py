@@ -55,12 +55,14 @@ class SimulatedGpu(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         kwargs = kwargs or {}
+        if torch._C._get_dispatch_mode(FAKE_MODE):  # DTensor works shapes out on fake tensors
+            return operation(*args, **kwargs)
         if any(kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # such as a DTensor, which comes back with its parts
         inputs = _tensors([*args, *kwargs.values()])
         device = kwargs.get("device")
         involved = (device and device.type == "cuda") or any(tensor.is_cuda for tensor in inputs)
-        if not involved or torch._C._get_dispatch_mode(FAKE_MODE):
+        if not involved:
             return operation(*args, **kwargs)
         rules.check_devices(operation, args, kwargs, inputs)
         if operation in (kernels.VARLEN_FORWARD, kernels.VARLEN_BACKWARD):

@@ -182,6 +182,6 @@ def _replace_nccl():
     join = torch.distributed.init_process_group
 
     def join_by_gloo(backend=None, *args, device_id=None, **options):
-        return join("cuda:gloo" if backend == "nccl" else backend, *args, **options)
+        return join("cpu:gloo,cuda:gloo" if backend == "nccl" else backend, *args, **options)
 
     torch.distributed.init_process_group = join_by_gloo

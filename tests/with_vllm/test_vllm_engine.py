@@ -10,7 +10,7 @@ import torch
 from rig import RANKS, TEMPERATURE, requests
 from vllm_rig import VllmRig, save
 
-from gspo_trainer.errors import RolloutFailed, UserError
+from gspo_trainer.errors import StepFailed, UserError
 from gspo_trainer.interrupts import Interrupted
 from gspo_trainer.rollout.freshness import STALE_GAPS, FreshnessCheck
 from gspo_trainer.types import Request, Sampling
@@ -115,5 +115,5 @@ def test_the_check_passes_fresh_weights_and_fires_when_the_transfer_is_off(tmp_p
 
         check(change_and_sample(), TEMPERATURE)
         rig.engine.send_weights = lambda: None
-        with pytest.raises(RolloutFailed, match="stale"):
+        with pytest.raises(StepFailed, match="stale"):
             check(change_and_sample(), TEMPERATURE)

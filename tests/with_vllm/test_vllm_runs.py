@@ -100,3 +100,10 @@ def test_the_quickstart_learns(project, tmp_path, settings):
     print(output_of(project.start_command([*command, *settings], HF_HUB_OFFLINE="0", OMP_NUM_THREADS=threads)))
     first, *_, last = Run(tmp_path).metrics
     assert last["eval/reward"] > first["eval/reward"] + 0.25
+
+
+def test_a_family_that_vllm_refuses_in_fp16_is_sampled_in_bf16_and_trained_in_fp16(project, tmp_path):
+    settings = f"model.name={vllm_rig.save(tmp_path, 'gemma3_text')}", "model.precision=fp16", "steps=1"
+    output = output_of(project.start("gemma", *VLLM, *settings))
+    assert "fp16 on " in output and "vLLM samples this model in bf16" in output
+    assert project.run("gemma").metrics[1]["sampler/gap"] < 10 * 2**-8

@@ -1,0 +1,214 @@
+"""What a decode step and a training pass would cost an H100, counted on the simulated GPU with tensors of no values.
+
+    python scripts/gpu_costs.py
+    python scripts/gpu_costs.py Qwen3-8B --precision bf16 --new-tokens 4096 --kernels 10
+
+It runs the trainer's own code at full size on one rank, with all weights trained. docs/gpu.md explains the figures.
+"""
+
+import argparse
+import gc
+import os
+import sys
+from collections import Counter
+from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
+
+if not find_spec("simulated_gpu"):
+    simulate = Path(__file__).with_name("simulate-gpu")
+    os.execv(simulate, [simulate, sys.executable, *sys.argv])
+
+import simulated_gpu
+import torch
+from simulated_gpu.work import Launch, Tally
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from gspo_trainer.batching import Batcher, default_micro_batch_tokens
+from gspo_trainer.config import DistributedConfig, GspoConfig, OptimConfig, RolloutConfig
+from gspo_trainer.distributed import Ranks
+from gspo_trainer.kernel_probe import kernels_to_try
+from gspo_trainer.learner import Learner
+from gspo_trainer.metrics import UpdateTally
+from gspo_trainer.optimizer import Optimizer
+from gspo_trainer.passes import PassRunner
+from gspo_trainer.policy.experts import fused_experts
+from gspo_trainer.policy.loading import checkpoint_activations, place
+from gspo_trainer.policy.policy import Policy, Shortcuts
+from gspo_trainer.policy.precision import DTYPES
+from gspo_trainer.rollout.cache import Feed
+from gspo_trainer.rollout.decoder import Decoders
+from gspo_trainer.rollout.shared import Budget, decoder_for, default_burst, default_cache_bytes
+from gspo_trainer.rollout.snapshot import Snapshot
+from gspo_trainer.types import Group, Prompt, Request, Response, Sampling
+
+HALF_FLOP_PER_SECOND, FP32_FLOP_PER_SECOND, BYTES_PER_SECOND = 800e12, 60e12, 3e12
+GB, H100_BYTES, GROUP_SIZE = 2**30, 80 * 2**30, 8
+SHAPE_KEYS = (
+    "vocab_size num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads head_dim"
+)
+EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
+MODELS = {
+    "Qwen2.5-0.5B": ("qwen2", (151_936, 24, 896, 4864, 14, 2, 64), {"tie_word_embeddings": True}),
+    "Qwen3-8B": ("qwen3", (151_936, 36, 4096, 12_288, 32, 8, 128), {}),
+    "Qwen3-30B-A3B": ("qwen3_moe", (151_936, 48, 2048, 6144, 32, 4, 128), EXPERTS),
+}
+
+
+class Cost(NamedTuple):
+    work: str
+    tally: Tally
+    peak_bytes: int
+    least_flop: float
+
+
+def options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add = parser.add_argument
+    add("models", nargs="*", metavar="MODEL", help=f"default: {', '.join(MODELS)}")
+    add("--precision", default="fp16", choices=DTYPES)
+    add("--prompt-tokens", type=int, default=128)
+    add("--new-tokens", type=int, default=512, help="of every response; the decode step is the middle one")
+    add("--pass-tokens", type=int, help="default: what the trainer takes on an H100")
+    add("--checkpointing", action="store_true", help="as model.activation_checkpointing")
+    add("--kernels", type=int, default=0, metavar="N", help="also list the N operations that take longest")
+    chosen = parser.parse_args()
+    if unknown := set(chosen.models) - MODELS.keys():
+        parser.error(f"the models are {', '.join(MODELS)}, not {', '.join(unknown)}")
+    return chosen
+
+
+def build(name: str, chosen: argparse.Namespace, ranks: Ranks) -> tuple[Policy, Snapshot]:
+    """As `assemble` does, without the probes, which need values."""
+    model_type, shape, others = MODELS[name]
+    config = AutoConfig.for_model(model_type, **dict(zip(SHAPE_KEYS.split(), shape, strict=True)), **others)
+    with ranks.device:
+        policy = Policy(AutoModelForCausalLM.from_config(config), DTYPES[chosen.precision], ranks.device)
+    snapshot = Snapshot(policy)
+    place(policy, ranks)
+    if chosen.checkpointing:
+        checkpoint_activations(policy.layers)
+    snapshot.use(Shortcuts(True, True, True, grouped_experts=bool(fused_experts(policy))))
+    policy.kernels.enabled = set(kernels_to_try(policy))
+    policy.kernels.on_failure = sys.exit
+    return policy, snapshot
+
+
+def counted(work: Callable[[], Any]) -> tuple[Tally, int]:
+    """Of a second run, in which gradients add up as they do in most passes."""
+    work()
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    with simulated_gpu.gpu.counting() as tally:
+        work()
+    return tally, torch.cuda.max_memory_allocated()
+
+
+def forward_flop(policy: Policy, tokens: int, predictions: int, keys_seen: float) -> float:
+    """The least: each token meets its own experts only, and each key that it may see. `keys_seen` is their total."""
+    config = policy.model.config
+    experts = sum(weight.numel() for module in fused_experts(policy) for weight in module.parameters())
+    unused = experts * (1 - config.num_experts_per_tok / config.num_experts) if experts else 0
+    layers = sum(weight.numel() for weight in policy.compute_weights()) - unused
+    attention = 2 * config.num_hidden_layers * config.num_attention_heads * config.head_dim
+    return 2 * (layers * tokens + policy.head.weight.numel() * predictions + attention * keys_seen)
+
+
+def decode_cost(snapshot: Snapshot, chosen: argparse.Namespace, budget: Budget) -> Cost:
+    requests = [Request([0] * chosen.prompt_tokens, [0] * GROUP_SIZE)] * (budget.rows // GROUP_SIZE)
+    offset = chosen.new_tokens // 2
+    with snapshot.taken() as policy:
+        decoder = decoder_for(Decoders(policy), requests, Sampling(chosen.new_tokens, 1.0, frozenset()), budget)
+        rows = decoder.capacity.rows
+        feeds = [Feed(0, offset - 1, *divmod(row, GROUP_SIZE), chosen.prompt_tokens) for row in range(rows)]
+        tally, peak = counted(lambda: decoder._step(decoder._shape(feeds, 1)))
+    least = forward_flop(snapshot.policies[0], rows, rows, rows * (chosen.prompt_tokens + offset))
+    return Cost(f"Decode step, {rows} rows", tally, peak, least)
+
+
+def pass_cost(learner: Learner, chosen: argparse.Namespace) -> Cost:
+    prompt, length = chosen.prompt_tokens, chosen.new_tokens
+    responses = [Response([0] * length, [0.0] * length, True)] * GROUP_SIZE
+    groups = [Group(Prompt([0] * prompt, "", "", None, {}), responses, [])] * 64
+    (minibatch,) = learner.passes.batcher.plan(groups, [[1.0] * GROUP_SIZE] * len(groups))
+    batch = minibatch.micro_batches[0]
+    tally, peak = counted(lambda: learner.train_on(batch, 1.0, UpdateTally()))
+    prompts, count = len(batch.pieces), len(batch.responses)
+    tokens = prompts * prompt + count * (length - 1)
+    keys_seen = prompts * prompt**2 / 2 + count * length * (prompt + length / 2)
+    least = 3 * forward_flop(learner.policy, tokens, count * length, keys_seen)
+    return Cost(f"Pass, {tokens:,} tokens", tally, peak, least)
+
+
+def costs(name: str, chosen: argparse.Namespace) -> list[Cost]:
+    memory, ranks = simulated_gpu.gpu.memory, Ranks(DistributedConfig())
+    memory.total = sys.maxsize
+    policy, snapshot = build(name, chosen, ranks)
+    memory.total = H100_BYTES  # for the defaults alone: a model that does not fit is counted all the same
+    pass_tokens = chosen.pass_tokens or default_micro_batch_tokens(policy)
+    budget = Budget(RolloutConfig.max_rows, default_cache_bytes(ranks.device), pass_tokens, default_burst(ranks.device))
+    memory.total = sys.maxsize
+    optimizer = Optimizer(OptimConfig(), policy.trained_weights(), ranks, scale_loss=False)
+    passes = PassRunner(Batcher(1, pass_tokens, shared_prompt=True, skip_zero_advantage=True), ranks)
+    learner = Learner(GspoConfig(), policy, None, optimizer, passes, ranks, 1.0, 1, recompute_old_logprobs=True)
+    return [decode_cost(snapshot, chosen, budget), pass_cost(learner, chosen)]
+
+
+def seconds(launch: Launch) -> float:
+    rate = FP32_FLOP_PER_SECOND if launch.dtype == torch.float32 else HALF_FLOP_PER_SECOND
+    return max(launch.flop / rate, (launch.read + launch.written) / BYTES_PER_SECOND)
+
+
+def row(name: str, cost: Cost) -> str:
+    launches, by_type = cost.tally.launches, cost.tally.flop_by_type()
+    total, fp32 = by_type.total(), by_type[torch.float32]
+    cells = [
+        name,
+        cost.work,
+        f"{len(launches):,}",
+        f"{len(cost.tally.syncs)}",
+        f"{(total - fp32) / 1e9:,.0f}",
+        f"{fp32 / 1e9:,.3f}",
+        f"{total / cost.least_flop:.2f}",
+        f"{sum(launch.read for launch in launches) / GB:,.1f}",
+        f"{sum(launch.written for launch in launches) / GB:,.1f}",
+        f"{cost.peak_bytes / GB:,.1f}",
+        f"{1000 * sum(map(seconds, launches)):,.1f}",
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def longest_kernels(name: str, cost: Cost, count: int) -> str:
+    calls, times = Counter(), Counter()
+    for launch in cost.tally.launches:
+        calls[launch.name] += 1
+        times[launch.name] += seconds(launch)
+    lines = [f"{1000 * time:10.2f} ms {calls[kernel]:6} x {kernel}" for kernel, time in times.most_common(count)]
+    return "\n".join([f"\n{name}: {cost.work}", *lines])
+
+
+def main() -> None:
+    chosen = options()
+    if not simulated_gpu.gpu:
+        sys.exit("The simulated GPU is hidden. Unset CUDA_VISIBLE_DEVICES.")
+    simulated_gpu.gpu.has_values = False
+    print(f"In {chosen.precision}. Everything is counted on the simulated GPU, and nothing is measured.")
+    print(
+        "The time is an estimate: each kernel's matrix work at 800 TFLOP/s (60 in fp32) or its bytes at 3 TB/s, "
+        "whichever takes longer, and nothing for launching it.\n"
+    )
+    columns = ["Model", "Work", "Launches", "Syncs", "Half GFLOP", "fp32 GFLOP", "Matrix work / minimum"]
+    columns += ["Read, GB", "Written, GB", "Peak, GB", "Estimated H100 ms"]
+    print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+    details = []
+    for name in chosen.models or MODELS:
+        for cost in costs(name, chosen):
+            print(row(name, cost), flush=True)
+            details.append(longest_kernels(name, cost, chosen.kernels))
+    if chosen.kernels:
+        print(*details, sep="\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,34 @@
+"""Ways to make the simulated device fail."""
+
+import gc
+from contextlib import contextmanager
+
+from simulated_gpu.work import Launch
+
+
+def refusing(gpu, is_refused, error=None):
+    """A context in which the launches that `is_refused` picks fail."""
+
+    def refuse(event):
+        if isinstance(event, Launch) and is_refused(event):
+            raise error or RuntimeError("CUDA error: invalid configuration argument")
+
+    return gpu.watched_by(refuse)
+
+
+def peak_of(gpu, work):
+    """The most bytes that `work()` holds at once, beyond those that were held before."""
+    gc.collect()
+    before = gpu.memory.peak = gpu.memory.allocated
+    work()
+    return gpu.memory.peak - before
+
+
+@contextmanager
+def with_free_memory(gpu, size):
+    gc.collect()
+    total, gpu.memory.total = gpu.memory.total, gpu.memory.allocated + int(size)
+    try:
+        yield
+    finally:
+        gpu.memory.total = total

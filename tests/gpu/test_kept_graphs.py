@@ -1,0 +1,83 @@
+"""CUDA graphs last from one rollout to the next, while the updates leave room for their cache."""
+
+import pytest
+import torch
+from rig import ROOMY, TEMPERATURE, Rig, requests
+from test_native_engine import MANY
+
+from gspo_trainer.policy.kernels import Kernel
+from gspo_trainer.rollout.graphs import GraphRecorder
+from gspo_trainer.rollout.native import NativeEngine
+from gspo_trainer.types import Sampling
+
+BURSTS = ROOMY._replace(rows=9, burst=4)
+BRIEFLY = Sampling(5, 1.0, frozenset())
+
+
+@pytest.fixture
+def recordings(monkeypatch):
+    steps, record = [], GraphRecorder.__call__
+    monkeypatch.setattr(GraphRecorder, "__call__", lambda self, step: steps.append(1) or record(self, step))
+    return steps
+
+
+@pytest.mark.parametrize(("precision", "lora_rank"), [("fp32", 0), ("fp16", 0), ("bf16", 4)])
+def test_a_recorded_step_survives_an_update_and_samples_from_the_new_weights(
+    zoo_folder, recordings, precision, lora_rank
+):
+    rig = Rig(zoo_folder("qwen2"), precision, lora_rank)
+    engine, sampling = NativeEngine(rig.snapshot, BURSTS), Sampling(12, TEMPERATURE, frozenset())
+    before = engine.generate(MANY[:4], sampling)
+    with torch.no_grad():
+        for weight in rig.policy.trained_weights().values():
+            weight.mul_(1.5)
+    recordings.clear()
+
+    after = engine.generate(MANY[:4], sampling)
+
+    assert not recordings and Kernel.CUDA_GRAPHS in rig.kernels
+    rig.kernels.enabled.remove(Kernel.CUDA_GRAPHS)
+    assert before != after == engine.generate(MANY[:4], sampling)
+
+
+def test_evaluations_refills_and_longer_prompts_cost_no_graph_a_second_time(zoo_folder, recordings):
+    engine = NativeEngine(Rig(zoo_folder("llama")).snapshot, BURSTS)
+    rollouts = [
+        (requests((140, 3, 3)), BRIEFLY),
+        (MANY[:3], BRIEFLY),
+        (requests(group_size=1), Sampling(5, 0, frozenset())),
+        ([], BRIEFLY),
+        (MANY[:1], BRIEFLY),
+    ]
+    recordings.clear()
+    first = [engine.generate(*each) for each in rollouts]
+    assert len(recordings) == 4
+    assert [engine.generate(*each) for each in reversed(rollouts)] == first[::-1]
+    assert len(recordings) == 4
+
+
+def test_a_cache_of_a_quarter_of_the_gpu_is_kept_unless_the_updates_need_its_room(zoo_folder, gpu, monkeypatch):
+    rig = Rig(zoo_folder("llama"), "fp16")
+    held = gpu.memory.allocated
+    NativeEngine(rig.snapshot, BURSTS).generate(MANY, BRIEFLY)
+    kept = gpu.memory.allocated - held
+    monkeypatch.setattr(gpu.memory, "total", held + 4 * kept)
+    for update_bytes, stays in [(2 * kept, True), (4 * kept, False)]:
+        NativeEngine(rig.snapshot, BURSTS, update_bytes).generate(MANY[:3], BRIEFLY)
+        assert (rig.snapshot.copied_bytes() > 0) == stays
+
+
+def test_graphs_are_recorded_again_when_a_weight_has_moved(zoo_folder, recordings):
+    rig = Rig(zoo_folder("llama"))
+    engine = NativeEngine(rig.snapshot, BURSTS)
+    before = engine.generate(MANY[:2], BRIEFLY)
+    recordings.clear()
+    _, old_policy = rig.snapshot.policies
+    old_policy.head.weight.data = old_policy.head.weight.data.clone()
+    assert engine.generate(MANY[:2], BRIEFLY) == before and recordings
+
+
+def test_without_graphs_nothing_is_held_between_rollouts(zoo_folder):
+    rig = Rig(zoo_folder("llama"), "fp16", gpu_kernels=False)
+    NativeEngine(rig.snapshot, BURSTS).generate(MANY[:2], BRIEFLY)
+    assert (rig.snapshot.take_kept(), rig.snapshot.copied_bytes()) == (None, 0)

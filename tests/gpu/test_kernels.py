@@ -1,0 +1,97 @@
+"""Each GPU kernel against its plain twin, and the start-up comparison that guards it."""
+
+import oracle
+import pytest
+import tiny
+import torch
+import zoo
+from faults import refusing
+from rig import DEVICE, ROOMY, TEMPERATURE, Rig, closed_form_update, rows
+from test_native_engine import MANY
+from test_policy_pass import UNEVEN
+
+from gspo_trainer import kernel_probe
+from gspo_trainer.policy import flash
+from gspo_trainer.policy.attention import AttentionOptions
+from gspo_trainer.policy.kernels import Kernel
+from gspo_trainer.rollout import graphs
+
+DENSE_KERNELS = set(Kernel) - {Kernel.GROUPED_PRODUCT}
+NOISE = {"fp16": 2**-11, "bf16": 2**-8}
+
+
+@pytest.fixture(autouse=True)
+def ampere_or_newer(as_a_run_computes):
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("needs Ampere or newer")
+
+
+@pytest.mark.parametrize("precision", NOISE)
+@pytest.mark.parametrize("model_type", ["qwen2", "gemma3_text"])
+def test_on_a_gpu_every_kernel_holds_and_adds_only_rounding(zoo_folder, model_type, precision):
+    rig = Rig(zoo_folder(model_type), precision)
+    groups, advantages = rig.sample(MANY, 16, TEMPERATURE, ROOMY._replace(burst=16)), [[1.0, -0.4, 0.2]] * len(MANY)
+    moved, metrics = rig.update(groups, advantages)
+    assert (rig.kernels.enabled, rig.kernel_faults) == (DENSE_KERNELS, [])
+    assert metrics["sampler/gap"] < 10 * NOISE[precision]
+    expected, _ = closed_form_update(rig.twin(), [rows(groups, advantages)])
+    assert oracle.relative_error(moved, expected) < 20 * NOISE[precision]
+
+
+@pytest.mark.parametrize("model_type", [name for name, family in zoo.FAMILIES.items() if family.fast])
+def test_every_fast_family_keeps_its_graphs_and_loses_only_a_kernel_that_cannot_serve_it(zoo_folder, model_type):
+    rig = Rig(zoo_folder(model_type), "fp16")
+    assert rig.model.config.pad_token_id == tiny.PAD  # with which GPT-2 would read its tokens on the host
+    has_soft_cap_or_two_head_widths = model_type in ("gemma2", "deepseek_v3")
+    missing = {Kernel.FLASH_ATTENTION} if has_soft_cap_or_two_head_widths else set()
+    assert rig.kernels.enabled == DENSE_KERNELS - missing, rig.kernel_faults
+
+
+@pytest.mark.parametrize("window", [None, 6])
+def test_flash_attention_gives_the_plain_values_and_gradients_on_uneven_segments(zoo_folder, window):
+    inputs = Rig(zoo_folder("llama"), "fp16").policy.layout(UNEVEN).inputs
+    attention, tokens = inputs["attend"], inputs["input_ids"].numel()
+    torch.manual_seed(0)
+    states = [torch.randn(1, heads, tokens, 16).to(DEVICE).half().requires_grad_() for heads in (4, 2, 2)]
+    slope, options = torch.randn(1, tokens, 4, 16).to(DEVICE), AttentionOptions(0.3, window, None)
+
+    out = attention(None, *states, options)
+    actual = out, *torch.autograd.grad(out, states, slope.half())
+
+    exact = [each.detach().float().requires_grad_() for each in states]
+    out = attention.plain(None, *exact, options)
+    for value, expected in zip(actual, (out, *torch.autograd.grad(out, exact, slope)), strict=True):
+        assert (value - expected).norm() / expected.norm() < 2 * NOISE["fp16"]
+    assert Kernel.FLASH_ATTENTION in attention.kernels
+
+
+def test_the_start_up_comparison_names_a_kernel_that_differs(zoo_folder, monkeypatch):
+    rig, wide = Rig(zoo_folder("mistral"), "fp16"), kernel_probe.wide_product
+    monkeypatch.setattr(flash, "_window", lambda options: (-1, 0))
+    monkeypatch.setattr(kernel_probe, "wide_product", lambda *factors: wide(*factors).half())
+    monkeypatch.setattr(graphs.GraphRecorder, "__call__", lambda self, step: step() or (lambda: None))
+    faults = kernel_probe.probe_kernels(rig.snapshot)
+    assert rig.kernels.enabled == set()
+    assert {fault.partition(" differs from the plain path by ")[0] for fault in faults} == {
+        kernel.value for kernel in DENSE_KERNELS
+    }
+
+
+def test_a_kernel_that_fails_at_start_up_is_named_with_its_error(zoo_folder, gpu):
+    with refusing(gpu, lambda launch: "_varlen_attn_backward" in launch.name, RuntimeError("not on this GPU")):
+        rig = Rig(zoo_folder("llama"), "fp16")
+    assert rig.kernel_faults == ["flash attention does not run here (RuntimeError: not on this GPU)"]
+    assert rig.kernels.enabled == DENSE_KERNELS - {Kernel.FLASH_ATTENTION}
+
+
+def test_a_gpu_older_than_ampere_does_without_flash_attention(zoo_folder, gpu, monkeypatch):
+    monkeypatch.setattr(gpu, "capability", (7, 5))
+    assert Rig(zoo_folder("mixtral"), "fp16").kernels.enabled == DENSE_KERNELS - {Kernel.FLASH_ATTENTION}
+
+
+def test_on_a_gpu_a_step_that_waits_for_the_host_is_refused_before_it_is_recorded():
+    value = torch.ones(1, device=DEVICE)
+    with pytest.raises(RuntimeError, match="synchroniz"):
+        graphs.GraphRecorder()(value.item)
+    graphs.GraphRecorder()(lambda: value.add_(1))()
+    assert value.item() == 3

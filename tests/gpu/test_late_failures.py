@@ -1,0 +1,101 @@
+"""A kernel that passed its start-up trial and fails later hands over to its twin, and the run says so once."""
+
+import oracle
+import pytest
+import torch
+import zoo
+from faults import refusing
+from rig import RANKS, ROOMY, Rig, closed_form_update, rows
+from test_native_engine import MANY, ids
+
+from gspo_trainer.policy.kernels import Kernel
+from gspo_trainer.rollout import cache
+
+BURSTS = ROOMY._replace(burst=4)
+ADVANTAGES = [[1.0, -0.4, 0.2]] * len(MANY)
+
+
+@pytest.fixture
+def notices(monkeypatch):
+    told = []
+    monkeypatch.setattr(RANKS, "tell", told.append)
+    return told
+
+
+def from_the_nth(count, picks):
+    """So that some layers, or some steps of a burst, have had the kernel already."""
+    seen = []
+    return lambda launch: picks(launch) and (seen.append(launch) or len(seen) >= count)
+
+
+def is_wide(name):
+    """A product whose result takes four bytes a value, from half-precision factors."""
+
+    def picks(launch):
+        if launch.name != name or launch.dtype != torch.bfloat16:
+            return False
+        left, right = launch.shapes
+        return launch.written == 4 * torch.Size(left[:-1]).numel() * right[-1]
+
+    return picks
+
+
+@pytest.mark.parametrize(
+    ("kernel", "picks", "count"),
+    [
+        (Kernel.FLASH_ATTENTION, lambda launch: launch.name == "torch_attn._varlen_attn", 4),
+        (Kernel.FLASH_ATTENTION, lambda launch: launch.name == "torch_attn._varlen_attn_backward", 2),
+        (Kernel.WIDE_HEAD, is_wide("aten.mm"), 1),
+        (Kernel.WIDE_SCORES, is_wide("aten.bmm"), 3),
+        (Kernel.GROUPED_PRODUCT, lambda launch: launch.name == "aten._grouped_mm", 3),
+    ],
+    ids=["flash forward", "flash backward", "head", "scores", "experts"],
+)
+def test_a_kernel_that_fails_later_falls_back_with_the_right_gradient(tmp_path, gpu, notices, kernel, picks, count):
+    folder = zoo.save(tmp_path, "mixtral", num_experts_per_tok=zoo.EXPERTS)
+    rig = Rig(folder, "bf16", activation_checkpointing=True)
+    with refusing(gpu, from_the_nth(count, picks)):
+        groups = rig.sample(MANY, 6, budget=BURSTS)
+        moved, metrics = rig.update(groups, ADVANTAGES)
+    (notice,) = notices
+    assert kernel.value in notice and "invalid configuration argument" in notice
+    assert rig.kernels.enabled == set(Kernel) - {kernel}
+    assert metrics["sampler/gap"] < 10 * 2**-8
+    assert oracle.relative_error(moved, closed_form_update(rig.twin(), [rows(groups, ADVANTAGES)])[0]) < 20 * 2**-8
+
+
+def test_a_sync_that_only_many_rows_trigger_costs_the_graphs_and_no_sample(zoo_folder, monkeypatch, notices):
+    rig, bias = Rig(zoo_folder("llama")), cache.visibility_bias
+    expected = rig.sample(MANY, 12, budget=BURSTS)
+
+    def waits_if_large(positions, *others):
+        if len(positions) > 16:
+            positions.sum().item()
+        return bias(positions, *others)
+
+    monkeypatch.setattr(cache, "visibility_bias", waits_if_large)
+    rig = Rig(zoo_folder("llama"))
+    assert Kernel.CUDA_GRAPHS in rig.kernels
+    assert [ids(rig.sample(MANY, 12, budget=BURSTS)) for _ in range(2)] == [ids(expected)] * 2
+    (notice,) = notices
+    assert "the CUDA graph does not run here" in notice and "synchroniz" in notice
+    assert rig.snapshot.copied_bytes() == 0
+
+
+@pytest.mark.parametrize("error", [None, torch.OutOfMemoryError("CUDA out of memory")], ids=["error", "no memory"])
+def test_a_replay_that_fails_midway_through_a_burst_changes_no_sample(zoo_folder, gpu, notices, error):
+    rig = Rig(zoo_folder("llama"))
+    expected = rig.sample(MANY, 12, budget=BURSTS)
+    with refusing(gpu, from_the_nth(500, lambda launch: launch.replayed), error):
+        assert rig.sample(MANY, 12, budget=BURSTS) == expected
+    assert len(notices) == 1 and Kernel.CUDA_GRAPHS not in rig.kernels
+
+
+def test_a_run_says_it_once_and_goes_on(project, gpu, capsys):
+    def is_large_attention(launch):
+        return launch.name == "torch_attn._varlen_attn" and launch.shapes[0][0] > 30
+
+    with refusing(gpu, is_large_attention):
+        run = project.train("run", "model.precision=auto", "steps=2")
+    assert capsys.readouterr().out.count("Leaving out a GPU kernel from now on") == 1
+    assert run.metrics[-1]["step"] == 2
