@@ -158,6 +158,14 @@ def whole(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
+def joined_parts(part: Tensor, like: Tensor) -> Tensor:
+    """The whole tensor of which each rank has a `part`, split as `like` is. All ranks call this together."""
+    if not isinstance(like, DTensor):
+        return part
+    layout: dict[str, Any] = {"shape": like.shape, "stride": like.stride()}
+    return DTensor.from_local(part, like.device_mesh, like.placements, **layout).full_tensor()
+
+
 def buckets(tensors: Iterable[Tensor], limit_bytes: int) -> Iterator[list[Tensor]]:
     """Consecutive tensors in lists of at most `limit_bytes`, or of one tensor that is larger."""
     bucket: list[Tensor] = []

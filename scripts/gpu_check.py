@@ -37,6 +37,7 @@ NEEDED = [
 ]
 OPTIONAL = ["bitsandbytes", "trl", "vllm", "pytest-xdist"]
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "WANDB_MODE": "disabled", "PYTHONUNBUFFERED": "1"}
+QUIET = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_DATASETS_DISABLE_PROGRESS_BARS": "1"}
 DESCRIBE_GPU = """
 import sys, torch
 from gspo_trainer.errors import UserError
@@ -112,7 +113,8 @@ def stages(size: Size, scratch: Path) -> list[Stage]:
 
 
 def run_stage(stage: Stage, seconds: float, scratch: Path) -> Outcome:
-    environment = os.environ | OFFLINE | {"HF_DATASETS_CACHE": str(scratch / "cache"), "TMPDIR": str(scratch)}
+    folders = {"HF_DATASETS_CACHE": str(scratch / "cache"), "TMPDIR": str(scratch)}
+    environment = os.environ | OFFLINE | QUIET | folders
     start, log = time.monotonic(), scratch / "output.txt"
     with log.open("w") as output:
         streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": subprocess.STDOUT}

@@ -29,6 +29,7 @@ from gspo_trainer.passes import PassRunner
 from gspo_trainer.policy.cpu import keep_freed_memory
 from gspo_trainer.policy.policy import Policy
 from gspo_trainer.policy.precision import DTYPES
+from gspo_trainer.policy.rounding import dithered
 from gspo_trainer.policy.source import ModelSource
 from gspo_trainer.policy.wide import head_product
 from gspo_trainer.rollout.native import NativeEngine
@@ -73,7 +74,7 @@ def mean_logprobs(exact: Policy, groups: list[Group]) -> Iterator[tuple[Variant,
         policy = copy.deepcopy(exact)
         policy.compute_dtype = DTYPES[products]
         for weight in policy.parameters():
-            weight.data = weight.data.to(DTYPES[stream])
+            weight.data = dithered(weight, DTYPES[stream])
         start = time.perf_counter()
         layouts = [policy.layout([Piece(group.prompt.ids, group.responses)]) for group in groups]
         hidden = torch.cat([policy.hidden_states(**layout.inputs)[layout.predictors] for layout in layouts]).float()
@@ -82,7 +83,7 @@ def mean_logprobs(exact: Policy, groups: list[Group]) -> Iterator[tuple[Variant,
         responses = [response for group in groups for response in group.responses]
         for factors, logits in dict.fromkeys([(products, products), (products, "fp32"), ("fp32", "fp32")]):
             start = time.perf_counter()
-            to_logits, means = head_product(exact.head.weight.to(DTYPES[factors]).T, exact.kernels), []
+            to_logits, means = head_product(dithered(exact.head.weight, DTYPES[factors]).T, exact.kernels), []
             for rows, response in zip(hidden.split([len(each.ids) for each in responses]), responses, strict=True):
                 rounded = to_logits(rows.to(DTYPES[factors])).to(DTYPES[logits]).float()
                 means.append(exact.transform.apply_(rounded).log_softmax(-1)[range(len(rows)), response.ids].mean())
@@ -123,7 +124,9 @@ def main() -> None:
     print(f"{len(lengths)} responses of {sum(lengths) / len(lengths):.0f} tokens on {ranks.device.type}.", end=" ")
     print(f"The true log s has an rms of {rms(truth):.1e}.")
     for half in ("bf16", "fp16"):
-        changed = torch.cat([(new.to(DTYPES[half]) != old.to(DTYPES[half])).flatten() for new, old in matrices])
+        changed = torch.cat(
+            [(dithered(new, DTYPES[half]) != dithered(old, DTYPES[half])).flatten() for new, old in matrices]
+        )
         print(f"Rounded to {half}, {int(changed.count_nonzero()) / len(changed):.2%} of the matrices' weights changed.")
     print()
     print("| Products | Stream | Head | Logits | Noise in log s (rms) | Clip decisions as in fp32 | Seconds a pass |")

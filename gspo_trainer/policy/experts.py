@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from gspo_trainer.policy.grouped import Assignment
 from gspo_trainer.policy.kernels import Kernels
 from gspo_trainer.policy.linear import in_compute_type
+from gspo_trainer.policy.rounding import dithered_with_gradient
 
 
 def fused_experts(model: nn.Module) -> list[Any]:
@@ -65,4 +66,6 @@ class _Rounded:
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(self._module, name)
-        return value.to(self._dtype) if isinstance(value, Tensor) and value.is_floating_point() else value
+        if not (isinstance(value, Tensor) and value.is_floating_point()):
+            return value
+        return dithered_with_gradient(value, self._dtype) if value.ndim == 3 else value.to(self._dtype)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from gspo_trainer.policy.cpu import product
 from gspo_trainer.policy.kernels import Kernel, Kernels
+from gspo_trainer.policy.rounding import dithered
 
 # Up to here, giving every expert a row for every token costs about as much as reading the experts' weights.
 FEW_TOKENS = 512
@@ -140,7 +141,8 @@ class _Projection(torch.autograd.Function):
     def forward(ctx: Any, rows: Tensor, weight: Tensor, transpose: bool, assignment: Assignment) -> Tensor:
         ctx.save_for_backward(rows if weight.requires_grad else None, weight)
         ctx.transpose, ctx.assignment = transpose, assignment
-        return assignment.compute(lambda products: products.times(rows, weight, transpose))
+        factor = dithered(weight, rows.dtype)
+        return assignment.compute(lambda products: products.times(rows, factor, transpose))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

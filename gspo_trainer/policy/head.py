@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from gspo_trainer.policy.kernels import Kernels
+from gspo_trainer.policy.rounding import dithered
 from gspo_trainer.policy.wide import head_product
 
 FP16_GRADIENT_PEAK = 2.0**14
@@ -73,7 +74,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
         hidden = hidden.to(dtype)
         ctx.save_for_backward(hidden, weight, bias, targets)
         ctx.transform, ctx.kernels = transform, kernels
-        to_logits, logprobs = head_product(weight.to(dtype).T, kernels), []
+        to_logits, logprobs = head_product(dithered(weight, dtype).T, kernels), []
         for rows, wanted in zip(_chunks(hidden, len(weight)), _chunks(targets, len(weight)), strict=True):
             logprobs.append(_logits(to_logits(rows), bias, transform).log_softmax(-1).gather(1, wanted[:, None]))
         return torch.cat(logprobs).squeeze(1)
@@ -81,7 +82,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets = ctx.saved_tensors
-        transform, factor = ctx.transform, weight.to(hidden.dtype)
+        transform, factor = ctx.transform, dithered(weight, hidden.dtype)
         to_logits, to_hidden = head_product(factor.T, ctx.kernels), head_product(factor, ctx.kernels)
         grad = grad * transform.scale
         # Most tokens' probabilities are tiny. At the top of fp16's range, their gradients do not underflow.

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from gspo_trainer.policy.cpu import product
 from gspo_trainer.policy.kernels import Kernels
+from gspo_trainer.policy.rounding import dithered, dithered_with_gradient
 from gspo_trainer.policy.wide import head_product
 
 
@@ -37,7 +38,7 @@ class Linear(nn.Linear):
         x = in_compute_type(x)
         with torch.autocast(x.device.type, enabled=False):
             if torch.compiler.is_compiling():
-                out = x @ self.weight.to(x.dtype).T
+                out = x @ dithered_with_gradient(self.weight, x.dtype).T
             else:
                 out = self.frozen(x) if self.frozen else _Product.apply(x, self.weight, self.live, self.head_kernels)
         return out if self.bias is None else out + self.bias.to(out.dtype)
@@ -55,7 +56,7 @@ class _Product(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, live: LiveTokens, head_kernels: Kernels | None) -> Tensor:
         ctx.save_for_backward(x if weight.requires_grad else None, weight)
         ctx.live, ctx.dtype = live, x.dtype
-        factor = weight.to(x.dtype).T
+        factor = dithered(weight, x.dtype).T
         if not head_kernels:
             return product(x, factor)
         # Detached, since autograd would forbid a model to change a view of ours in place.

@@ -10,6 +10,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from gspo_trainer.distributed import whole
 from gspo_trainer.policy.policy import Policy
+from gspo_trainer.policy.rounding import whole_and_dithered
 
 
 # The consumer may be in inference mode, in which sharded tensors cannot be gathered.
@@ -18,7 +19,8 @@ from gspo_trainer.policy.policy import Policy
 def merged_weights(policy: Policy) -> Iterator[tuple[str, Tensor]]:
     """One at a time, and a tied weight under both of its names. All ranks must read to the end together."""
     for name, tensor in _tensors(policy.model, ""):
-        gathered = whole(tensor, policy.compute_dtype if tensor.ndim > 1 and tensor.is_floating_point() else None)
+        is_matrix = tensor.ndim > 1 and tensor.is_floating_point()
+        gathered = whole_and_dithered(tensor, policy.compute_dtype) if is_matrix else whole(tensor)
         yield from revert_weight_conversion(policy.model, {name: gathered}).items()
 
 

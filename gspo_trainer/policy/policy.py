@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from gspo_trainer.policy.attention import IMPLEMENTATION
-from gspo_trainer.policy.experts import ExpertsForward
+from gspo_trainer.policy.experts import ExpertsForward, fused_experts
 from gspo_trainer.policy.flash import FlashAttention
 from gspo_trainer.policy.head import LogitTransform, chunked_logprobs
 from gspo_trainer.policy.kernels import Kernel, Kernels
-from gspo_trainer.policy.linear import LiveTokens, adopt_linear_layers
+from gspo_trainer.policy.linear import Linear, LiveTokens, adopt_linear_layers
 from gspo_trainer.policy.packing import Layout, live_tokens, packed_layout, padded_layout, response_mask
 from gspo_trainer.types import Piece
 
@@ -75,6 +75,11 @@ class Policy(nn.Module):
     def compute_weights(self) -> set[nn.Parameter]:
         """Weights that only ever act in the compute type: the matrices inside the layers."""
         return {w for layer in self.layers for w in layer.parameters() if w.ndim > 1 and w.is_floating_point()}
+
+    def dithered_weights(self) -> set[nn.Parameter]:
+        """Those that a pass rounds with `dithered`. Autocast rounds any others to the nearest value."""
+        linear = {module.weight for module in self.modules() if isinstance(module, Linear)}
+        return linear | {w for experts in fused_experts(self) for w in experts.parameters() if w.ndim == 3}
 
     def use(self, shortcuts: Shortcuts) -> None:
         if shortcuts.shared_prompt != self.shortcuts.shared_prompt:

@@ -13,6 +13,7 @@ from gspo_trainer.distributed import local_part, whole
 from gspo_trainer.policy.cpu import frozen_product
 from gspo_trainer.policy.linear import Linear
 from gspo_trainer.policy.policy import Policy, Shortcuts
+from gspo_trainer.policy.rounding import dithered, whole_and_dithered
 from gspo_trainer.policy.wide import frozen_head_product
 
 
@@ -27,6 +28,8 @@ class Snapshot:
         self._policy = policy
         self.by_layer = by_layer
         compute_weights = policy.compute_weights()
+        dithered_weights = policy.dithered_weights()
+        self._dithered = {name for name, weight in policy.named_parameters() if weight in dithered_weights}
         self._slots: dict[str, tuple[nn.Parameter, torch.dtype]] = {}
         stand_ins: dict[int, Any] = {id(buffer): buffer for buffer in policy.buffers()}
         for name, weight in policy.named_parameters():
@@ -108,14 +111,14 @@ class Snapshot:
             if layer.weight.dtype == old.compute_dtype:
                 layer.frozen = frozen_product(layer.weight)
             elif layer is getattr(old.head, "base_layer", old.head):
-                _refresh(self._rounded_head, layer.weight.to(old.compute_dtype))
+                _refresh(self._rounded_head, dithered(layer.weight, old.compute_dtype))
                 layer.frozen = frozen_head_product(self._rounded_head, old.kernels)
 
     def _fill(self, wanted: set[nn.Parameter]) -> None:
         for name, weight in self._policy.named_parameters():
             if name in self._slots and self._slots[name][0] in wanted:
                 slot, dtype = self._slots[name]
-                _refresh(slot, whole(weight, dtype))
+                _refresh(slot, (whole_and_dithered if name in self._dithered else whole)(weight, dtype))
 
     @torch.compiler.disable
     def _swap_in(self, in_layers: set[nn.Parameter], layer: nn.Module, inputs: Any) -> None:

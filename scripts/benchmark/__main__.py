@@ -96,11 +96,13 @@ def main() -> None:
             sys.exit(1)
         tables.print_setting(chosen.workload, chosen.model, job, rates)
         tables.print_floor(ours, rates)
-        tables.print_runs(ours, trl_runs(job, chosen.trl, on_cpu and not chosen.as_installed))
+        runs = tables.print_runs(ours, trl_runs(job, chosen.trl, on_cpu and not chosen.as_installed))
         if chosen.ablate:
             wanted = on_cpu and "allocator" in chosen.ablate
             stock = in_new_process("our_side", replace(job, keep_freed_memory=False)) if wanted else None
             tables.print_ablations(ours, stock)
+        if chosen.trl and runs == 1:
+            sys.exit("TRL failed at every size. Its error is above.")
 
 
 if __name__ == "__main__":

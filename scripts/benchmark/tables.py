@@ -37,7 +37,9 @@ def print_floor(ours: dict, rates: dict) -> None:
     print("Peak memory:", ", ".join(f"{peaks[step - 1]:.2f} GB by step {step}" for step in marks), end="\n\n")
 
 
-def print_runs(ours: dict, others: Iterable[tuple[str, dict]]) -> None:
+def print_runs(ours: dict, others: Iterable[tuple[str, dict]]) -> int:
+    """Each as it ends. Returns how many there were."""
+    runs = 0
     print("| Trainer | Step, s | Sample | Score | Update | Tokens | Sampled a second | Flat | Peak, GB | Ratio |")
     print("|---" * 10 + "|")
     for name, result in chain([("gspo-train", ours)], others):
@@ -49,6 +51,8 @@ def print_runs(ours: dict, others: Iterable[tuple[str, dict]]) -> None:
             f"| {mean['time/step'] / timed(ours)['time/step']:.1f} |",
             flush=True,
         )
+        runs += 1
+    return runs
 
 
 def print_ablations(ours: dict, stock_allocator: dict | None) -> None:

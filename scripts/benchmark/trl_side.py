@@ -77,7 +77,8 @@ def run(job: Job) -> dict:
             max_steps=job.steps * MINIBATCHES,
             activation_checkpointing=False,
             # As ours: fp32 weights, and products in the compute type.
-            model_init_kwargs={"dtype": torch.float32},
+            # With no kernels from the Hub, which an offline machine could not fetch.
+            model_init_kwargs={"dtype": torch.float32, "use_kernels": False},
             bf16=job.precision == "bf16",
             fp16=job.precision == "fp16",
             use_cpu=DEVICE.type == "cpu",
