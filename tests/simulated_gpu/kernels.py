@@ -26,10 +26,12 @@ def _widened(operation, factors):
 
 
 def _with_output_type(operation):
-    def product(left, right, out_dtype):
-        if left.dtype != right.dtype:
+    def product(*args, out=None, **kwargs):
+        *tensors, out_dtype = args
+        if tensors[-2].dtype != tensors[-1].dtype:
             raise RuntimeError(f"expected the factors of {operation} to have the same dtype")
-        return operation(left.float(), right.float()).to(out_dtype)
+        result = operation(*(each.float() for each in tensors), **kwargs).to(out_dtype)
+        return result if out is None else out.copy_(result)
 
     return product
 
@@ -122,6 +124,8 @@ TWINS = {
     aten.baddbmm.default: _widened(aten.baddbmm.default, 3),
     aten.mm.dtype: _with_output_type(aten.mm.default),
     aten.bmm.dtype: _with_output_type(aten.bmm.default),
+    aten.addmm.dtype: _with_output_type(aten.addmm.default),
+    aten.addmm.dtype_out: _with_output_type(aten.addmm.default),
     aten._grouped_mm.default: _grouped_mm,
     aten._softmax.default: _from_half(aten._softmax.default),
     aten._log_softmax.default: _from_half(aten._log_softmax.default),
