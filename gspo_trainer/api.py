@@ -9,12 +9,12 @@ from typing import Any
 from gspo_trainer.cli.commands import train_jobs
 from gspo_trainer.cli.compose import compose
 from gspo_trainer.cli.files import Layer, find_config, layers
-from gspo_trainer.config import GIVEN_REWARD
+from gspo_trainer.config.rewards import GIVEN_REWARD
+from gspo_trainer.config.validation import check_keys, escaped
 from gspo_trainer.errors import UserError
-from gspo_trainer.launch import adopt_launcher_settings
-from gspo_trainer.rewards.loading import given_rewards
-from gspo_trainer.run_folder import METRICS, RunFolder
-from gspo_trainer.validation import check_keys, escaped
+from gspo_trainer.runtime.accelerate_launch import adopt_launcher_settings
+from gspo_trainer.storage.run_folder import METRICS, RunFolder
+from gspo_trainer.tasks.rewards.loading import given_rewards
 
 
 @dataclass(frozen=True)

@@ -5,35 +5,36 @@ from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass
 from functools import partial
 
-from gspo_trainer.assembly import Assembly, assemble, first_that_fits
-from gspo_trainer.batching import Batcher, default_micro_batch_tokens, update_bytes
-from gspo_trainer.checkpoint import Checkpoints
-from gspo_trainer.collect import Collector, Responder
-from gspo_trainer.config import Config
-from gspo_trainer.data.prompts import Prompts, load_prompts
-from gspo_trainer.data.rows import RowReader
-from gspo_trainer.distributed import Ranks, Team
+from gspo_trainer.config.rewards import reward_entries
+from gspo_trainer.config.schema import Config
+from gspo_trainer.engines.budget import Budget, default_burst, default_cache_bytes
+from gspo_trainer.engines.freshness import STALE_GAPS, FreshnessCheck
+from gspo_trainer.engines.native.engine import NativeEngine
+from gspo_trainer.engines.vllm.engine import VllmEngine
+from gspo_trainer.engines.vllm.setup import require_vllm, samples_in_bf16, start_vllm
 from gspo_trainer.errors import UserError
-from gspo_trainer.evaluate import Evaluator
-from gspo_trainer.gpus import pinned_arithmetic
-from gspo_trainer.interrupts import StopRequest
-from gspo_trainer.kernel_probe import compile_and_compare
-from gspo_trainer.learner import Learner
-from gspo_trainer.optimizer import Optimizer
-from gspo_trainer.passes import PassRunner
-from gspo_trainer.policy.cpu import keep_freed_memory
-from gspo_trainer.policy.fingerprint import fingerprints
-from gspo_trainer.policy.lora import check_adapter
-from gspo_trainer.policy.precision import precisions_to_try
-from gspo_trainer.policy.reference import Reference
-from gspo_trainer.policy.source import ModelSource
-from gspo_trainer.rewards.scorer import Scorer
-from gspo_trainer.rollout.freshness import STALE_GAPS, FreshnessCheck
-from gspo_trainer.rollout.native import NativeEngine
-from gspo_trainer.rollout.shared import Budget, default_burst, default_cache_bytes
-from gspo_trainer.rollout.vllm_engine import VllmEngine
-from gspo_trainer.rollout.vllm_setup import require_vllm, samples_in_bf16, start_vllm
-from gspo_trainer.run_folder import METRICS, RunFolder
+from gspo_trainer.learn.batching import Batcher, default_micro_batch_tokens, update_bytes
+from gspo_trainer.learn.learner import Learner
+from gspo_trainer.learn.optimizer import Optimizer
+from gspo_trainer.learn.passes import PassRunner
+from gspo_trainer.learn.reference import Reference
+from gspo_trainer.model.fingerprint import fingerprints
+from gspo_trainer.model.lora import check_adapter
+from gspo_trainer.model.precision import precisions_to_try
+from gspo_trainer.model.source import ModelSource
+from gspo_trainer.rollout.collect import Collector, Responder
+from gspo_trainer.rollout.evaluation import Evaluator
+from gspo_trainer.runtime.cpu import keep_freed_memory
+from gspo_trainer.runtime.gpus import pinned_arithmetic
+from gspo_trainer.runtime.ranks import ParallelGroup, Ranks
+from gspo_trainer.runtime.signals import StopRequest
+from gspo_trainer.startup.assembly import Assembly, assemble, first_that_fits
+from gspo_trainer.startup.kernel_probe import compile_and_compare
+from gspo_trainer.storage.checkpoints import Checkpoints
+from gspo_trainer.storage.run_folder import METRICS, RunFolder
+from gspo_trainer.tasks.data.prompts import Prompts, load_prompts
+from gspo_trainer.tasks.data.rows import RowReader
+from gspo_trainer.tasks.rewards.scorer import Scorer
 from gspo_trainer.tracking.advice import Adviser
 from gspo_trainer.tracking.console import Display
 from gspo_trainer.tracking.jsonl import JsonlLogs
@@ -41,7 +42,6 @@ from gspo_trainer.tracking.report import Report
 from gspo_trainer.tracking.summary import setup_lines
 from gspo_trainer.tracking.tensorboard_log import TensorBoardLog, require_tensorboard
 from gspo_trainer.types import Sampling, Tracker
-from gspo_trainer.validation import reward_entries
 
 GOLD_ANSWERS_CHECKED = 2000  # of each kind of prompt; math-verify needs milliseconds for one
 
@@ -132,7 +132,9 @@ def build_responder(
         return Responder(NativeEngine(assembly.snapshot, budget, update_bytes(assembly.policy, largest_pass)), *shared)
     display.start_phase("starting vLLM", 0)
     vllm = start_vllm(config.vllm, task.source, assembly.policy, budget, ranks)
-    engine = cleanup.enter_context(closing(VllmEngine(vllm, assembly.policy, Team(ranks, config.vllm.tensor_parallel))))
+    engine = cleanup.enter_context(
+        closing(VllmEngine(vllm, assembly.policy, ParallelGroup(ranks, config.vllm.tensor_parallel)))
+    )
     precision = assembly.precision
     if precision == "fp16" and samples_in_bf16(vllm):
         precision = "bf16"

@@ -3,16 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
-
-from gspo_trainer.checkpoint import Checkpoints
-from gspo_trainer.collect import Collector, StartPhase
 from gspo_trainer.errors import StepFailed
-from gspo_trainer.evaluate import Evaluator
-from gspo_trainer.gspo import group_advantages
-from gspo_trainer.interrupts import Interrupted
-from gspo_trainer.learner import Learner
-from gspo_trainer.metrics import Stopwatch, peak_memory_gb
+from gspo_trainer.learn.advantages import advantages_of
+from gspo_trainer.learn.learner import Learner
+from gspo_trainer.rollout.collect import Collector, StartPhase
+from gspo_trainer.rollout.evaluation import Evaluator
+from gspo_trainer.runtime.signals import Interrupted
+from gspo_trainer.runtime.stopwatch import Stopwatch, peak_memory_gb
+from gspo_trainer.storage.checkpoints import Checkpoints
 from gspo_trainer.tracking.samples import held_out_rows, training_rows
 from gspo_trainer.types import Metrics, Progress, ScoredGroup, Tracker
 
@@ -55,11 +53,6 @@ def take_step(
         metrics |= learner.update(step, groups, advantages, on_update)
     metrics |= clock.metrics(tokens) | {"memory/peak_gb": max(ranks.gather(peak_memory_gb(ranks.device)))}
     return groups, advantages, metrics
-
-
-def advantages_of(group: ScoredGroup) -> list[float]:
-    rewards = [torch.nan if score.total is None else score.total for score in group.scores]
-    return group_advantages(torch.tensor(rewards, dtype=torch.float64)).tolist()
 
 
 def conclude_step(run: Run, progress: Progress) -> None:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
@@ -75,7 +76,7 @@ class ScoredGroup(Group):
 
 
 @dataclass(frozen=True)
-class Piece:
+class Subgroup:
     """A prompt with those of its responses that share a pass."""
 
     prompt_ids: list[int]
@@ -86,7 +87,7 @@ class Piece:
 class MicroBatch:
     """What one forward pass holds. Tensors are [N responses, T longest response]."""
 
-    pieces: list[Piece]
+    subgroups: list[Subgroup]
     advantages: list[float]
     filler: bool = False  # only keeps this rank in step with the others
     old_logprobs: Tensor | None = None
@@ -96,7 +97,7 @@ class MicroBatch:
 
     @property
     def responses(self) -> list[Response]:
-        return [response for piece in self.pieces for response in piece.responses]
+        return [response for subgroup in self.subgroups for response in subgroup.responses]
 
 
 @dataclass
@@ -129,3 +130,9 @@ class Tracker:
 
     def log_metrics(self, step: int, metrics: Metrics) -> None:
         """The step's row of figures."""
+
+
+def mean(values: Iterable[float | None]) -> float | None:
+    """Of the values that exist."""
+    present = [value for value in values if value is not None]
+    return fmean(present) if present else None

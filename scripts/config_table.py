@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from gspo_trainer.cli.commands import shown
-from gspo_trainer.config import Config, settings
+from gspo_trainer.config.schema import Config, settings
 
 PAGE = Path(__file__).parents[1] / "docs" / "config.md"
 HEADER = "| Key | Default | Meaning | Free |\n|---|---|---|---|\n"

@@ -41,7 +41,7 @@ QUIET = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_DATASETS_DISABLE_PROGRESS_BARS
 DESCRIBE_GPU = """
 import sys, torch
 from gspo_trainer.errors import UserError
-from gspo_trainer.gpus import usable_gpus
+from gspo_trainer.runtime.gpus import usable_gpus
 try:
     count = usable_gpus() or sys.exit("There is no GPU. To rehearse: scripts/simulate-gpu scripts/gpu-check --tiny")
 except UserError as error:
@@ -73,8 +73,9 @@ class Size(NamedTuple):
     trl_responses: int  # in one of its passes
 
 
+DEVICE_TESTS = "tests/gpu", "tests/model", "tests/engines", "tests/learn"
 # Compiling takes minutes, and ranks that share the cores with eight test workers are slow to start.
-FULL = Size("random-0.5b", ["tests/gpu", "tests/core", "-k", "not compiled_layers and not two_ranks"], 32, 512, 3, 16)
+FULL = Size("random-0.5b", [*DEVICE_TESTS, "-k", "not compiled_layers and not two_ranks"], 32, 512, 3, 16)
 TINY = Size("random-tiny", ["tests/gpu/test_kernels.py", "-k", "waits_for_the_host or uneven"], 4, 4, 2, 8)
 
 

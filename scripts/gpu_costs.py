@@ -25,22 +25,23 @@ import torch
 from simulated_gpu.work import Launch, Tally
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from gspo_trainer.batching import Batcher, default_micro_batch_tokens
-from gspo_trainer.config import DistributedConfig, GspoConfig, OptimConfig, RolloutConfig
-from gspo_trainer.distributed import Ranks
-from gspo_trainer.kernel_probe import kernels_to_try
-from gspo_trainer.learner import Learner
-from gspo_trainer.metrics import UpdateTally
-from gspo_trainer.optimizer import Optimizer
-from gspo_trainer.passes import PassRunner
-from gspo_trainer.policy.experts import fused_experts
-from gspo_trainer.policy.loading import checkpoint_activations, place
-from gspo_trainer.policy.policy import Policy, Shortcuts
-from gspo_trainer.policy.precision import DTYPES
-from gspo_trainer.rollout.cache import Feed
-from gspo_trainer.rollout.decoder import Decoders
-from gspo_trainer.rollout.shared import Budget, decoder_for, default_burst, default_cache_bytes
-from gspo_trainer.rollout.snapshot import Snapshot
+from gspo_trainer.config.schema import DistributedConfig, GspoConfig, OptimConfig, RolloutConfig
+from gspo_trainer.engines.budget import Budget, default_burst, default_cache_bytes
+from gspo_trainer.engines.native.cache import Feed
+from gspo_trainer.engines.native.decoder import Decoders
+from gspo_trainer.engines.native.scheduler import decoder_for
+from gspo_trainer.engines.snapshot import Snapshot
+from gspo_trainer.learn.batching import Batcher, default_micro_batch_tokens
+from gspo_trainer.learn.learner import Learner
+from gspo_trainer.learn.optimizer import Optimizer
+from gspo_trainer.learn.passes import PassRunner
+from gspo_trainer.learn.tally import UpdateTally
+from gspo_trainer.model.experts import fused_experts
+from gspo_trainer.model.loading import checkpoint_activations, place
+from gspo_trainer.model.policy import Policy, Shortcuts
+from gspo_trainer.model.precision import DTYPES
+from gspo_trainer.runtime.ranks import Ranks
+from gspo_trainer.startup.kernel_probe import kernels_to_try
 from gspo_trainer.types import Group, Prompt, Request, Response, Sampling
 
 HALF_FLOP_PER_SECOND, FP32_FLOP_PER_SECOND, BYTES_PER_SECOND = 800e12, 60e12, 3e12
@@ -134,7 +135,7 @@ def pass_cost(learner: Learner, chosen: argparse.Namespace) -> Cost:
     (minibatch,) = learner.passes.batcher.plan(groups, [[1.0] * GROUP_SIZE] * len(groups))
     batch = minibatch.micro_batches[0]
     tally, peak = counted(lambda: learner.train_on(batch, 1.0, UpdateTally()))
-    prompts, count = len(batch.pieces), len(batch.responses)
+    prompts, count = len(batch.subgroups), len(batch.responses)
     tokens = prompts * prompt + count * (length - 1)
     keys_seen = prompts * prompt**2 / 2 + count * length * (prompt + length / 2)
     least = 3 * forward_flop(learner.policy, tokens, count * length, keys_seen)

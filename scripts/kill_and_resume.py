@@ -11,7 +11,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from gspo_trainer.run_folder import LOGS, PARTIAL, RunFolder
+from gspo_trainer.storage.atomic import PARTIAL
+from gspo_trainer.storage.run_folder import LOGS, RunFolder
 
 VARYING = ("time/", "speed/", "memory/")
 

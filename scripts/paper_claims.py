@@ -19,7 +19,7 @@ from typing import NamedTuple
 import matplotlib.pyplot as plt
 import numpy as np
 
-from gspo_trainer.run_folder import METRICS, RunFolder
+from gspo_trainer.storage.run_folder import METRICS, RunFolder
 
 SEEDS = (0, 1, 2)
 RATES = {"moe": (1e-5, 3e-5, 1e-4, 3e-4), "quickstart": (3e-6, 1e-5, 3e-5)}

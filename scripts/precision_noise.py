@@ -16,25 +16,25 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from gspo_trainer.assembly import Assembly, assemble
-from gspo_trainer.batching import Batcher
-from gspo_trainer.config import DataConfig, DistributedConfig, GspoConfig, LoraConfig, ModelConfig, OptimConfig
-from gspo_trainer.data.rows import RowReader
-from gspo_trainer.distributed import Ranks
+from gspo_trainer.config.schema import DataConfig, DistributedConfig, GspoConfig, LoraConfig, ModelConfig, OptimConfig
+from gspo_trainer.engines.budget import Budget
+from gspo_trainer.engines.native.engine import NativeEngine
 from gspo_trainer.gspo import Clip, clipped_surrogate
 from gspo_trainer.jobs.rank import quiet_libraries
-from gspo_trainer.learner import Learner
-from gspo_trainer.optimizer import Optimizer
-from gspo_trainer.passes import PassRunner
-from gspo_trainer.policy.cpu import keep_freed_memory
-from gspo_trainer.policy.policy import Policy
-from gspo_trainer.policy.precision import DTYPES
-from gspo_trainer.policy.rounding import dithered
-from gspo_trainer.policy.source import ModelSource
-from gspo_trainer.policy.wide import head_product
-from gspo_trainer.rollout.native import NativeEngine
-from gspo_trainer.rollout.shared import Budget
-from gspo_trainer.types import Group, Piece, Request, Sampling
+from gspo_trainer.learn.batching import Batcher
+from gspo_trainer.learn.learner import Learner
+from gspo_trainer.learn.optimizer import Optimizer
+from gspo_trainer.learn.passes import PassRunner
+from gspo_trainer.model.policy import Policy
+from gspo_trainer.model.precision import DTYPES
+from gspo_trainer.model.rounding import dithered
+from gspo_trainer.model.source import ModelSource
+from gspo_trainer.model.wide import head_product
+from gspo_trainer.runtime.cpu import keep_freed_memory
+from gspo_trainer.runtime.ranks import Ranks
+from gspo_trainer.startup.assembly import Assembly, assemble
+from gspo_trainer.tasks.data.rows import RowReader
+from gspo_trainer.types import Group, Request, Sampling, Subgroup
 
 Variant = tuple[str, str, str, str]  # the type of the products, the residual stream, the head's factors and the logits
 CLIP = Clip(*GspoConfig().clip_range())
@@ -76,7 +76,7 @@ def mean_logprobs(exact: Policy, groups: list[Group]) -> Iterator[tuple[Variant,
         for weight in policy.parameters():
             weight.data = dithered(weight, DTYPES[stream])
         start = time.perf_counter()
-        layouts = [policy.layout([Piece(group.prompt.ids, group.responses)]) for group in groups]
+        layouts = [policy.layout([Subgroup(group.prompt.ids, group.responses)]) for group in groups]
         hidden = torch.cat([policy.hidden_states(**layout.inputs)[layout.predictors] for layout in layouts]).float()
         hidden.sum().item()  # waits for a GPU
         body_seconds = time.perf_counter() - start

@@ -12,12 +12,13 @@ from typing import Any
 
 from gspo_trainer.cli.compose import compose
 from gspo_trainer.cli.files import find_config, layers, recipes
-from gspo_trainer.config import Config, settings
+from gspo_trainer.config.schema import Config, settings
 from gspo_trainer.errors import RunError, UserError
-from gspo_trainer.hub import check_hub_settings, push
-from gspo_trainer.interrupts import Interrupted, handling_signals, stop_at_once
-from gspo_trainer.launch import adopt_launcher_settings, launch
-from gspo_trainer.run_folder import CHECKPOINT_STATE, RunFolder, find_checkpoint, new_output_dir
+from gspo_trainer.runtime.accelerate_launch import adopt_launcher_settings
+from gspo_trainer.runtime.launcher import launch
+from gspo_trainer.runtime.signals import Interrupted, handling_signals, stop_at_once
+from gspo_trainer.storage.run_folder import CHECKPOINT_STATE, RunFolder, find_checkpoint, new_output_dir
+from gspo_trainer.storage.upload import check_hub_settings, push
 from gspo_trainer.tracking.text import escape_what_stdout_cannot_encode, inert
 
 
@@ -76,7 +77,7 @@ def export_command(argv: Sequence[str] | None = None) -> None:
         if target.exists() and (not target.is_dir() or any(target.iterdir())):
             raise UserError(f"{target} exists already. Choose a new folder.")
         _call("gspo_trainer.jobs.rank:quiet_libraries")
-        _call("gspo_trainer.export:export", checkpoint, target)
+        _call("gspo_trainer.storage.export:export", checkpoint, target)
         print(f"Model: {target}")
 
 

@@ -17,9 +17,9 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from gspo_trainer.cli.files import CONFIGS, Layer, anchor_paths
-from gspo_trainer.config import Config
+from gspo_trainer.config.schema import Config
+from gspo_trainer.config.validation import KEYS, OPEN_KEYS, SECTIONS, check_key, check_keys, explain, parse_config
 from gspo_trainer.errors import UserError
-from gspo_trainer.validation import KEYS, OPEN_KEYS, SECTIONS, check_key, check_keys, explain, parse_config
 
 PRIMARY = "_gspo_job"
 

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from gspo_trainer.config.validation import SECTIONS, check_keys, escaped
+from gspo_trainer.config.yaml_files import read_yaml
 from gspo_trainer.errors import UserError, suggestion
-from gspo_trainer.run_folder import EXPORT_MARKER, RunFolder
-from gspo_trainer.validation import SECTIONS, check_keys, escaped, read_yaml
+from gspo_trainer.storage.run_folder import EXPORT_MARKER, RunFolder
 
 PACKAGE = Path(__file__).parent.parent
 # Inside the package when it is installed from a wheel, and beside it in a checkout.

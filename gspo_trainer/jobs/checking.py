@@ -7,13 +7,13 @@ from datetime import timedelta
 from typing import NamedTuple
 
 from gspo_trainer import build
-from gspo_trainer.assembly import Assembly
-from gspo_trainer.config import Config
+from gspo_trainer.config.schema import Config
 from gspo_trainer.errors import RunError
-from gspo_trainer.exactness import gradient_error, sampler_gaps
-from gspo_trainer.interrupts import StopRequest
 from gspo_trainer.jobs.rank import as_rank
-from gspo_trainer.probe import applicable_shortcuts
+from gspo_trainer.learn.exactness import gradient_error, sampler_gaps
+from gspo_trainer.runtime.signals import StopRequest
+from gspo_trainer.startup.assembly import Assembly
+from gspo_trainer.startup.shortcut_probe import applicable_shortcuts
 from gspo_trainer.tracking.advice import flat_advice, noise_advice, truncation_advice
 from gspo_trainer.tracking.console import Display
 from gspo_trainer.tracking.summary import batch_plan

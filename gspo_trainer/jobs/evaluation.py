@@ -5,15 +5,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from gspo_trainer import build
-from gspo_trainer.checkpoint import WEIGHTS, keyed, load_tensors
-from gspo_trainer.config import Config, LoraConfig
+from gspo_trainer.config.schema import Config, LoraConfig
+from gspo_trainer.config.yaml_files import from_yaml
 from gspo_trainer.errors import UserError
-from gspo_trainer.interrupts import StopRequest
 from gspo_trainer.jobs.rank import as_rank
-from gspo_trainer.run_folder import CHECKPOINT_STATE, EXPORT_MARKER, RunFolder, find_checkpoint, read_record
+from gspo_trainer.runtime.signals import StopRequest
+from gspo_trainer.storage.checkpoints import WEIGHTS, keyed, load_tensors
+from gspo_trainer.storage.formats import read_record
+from gspo_trainer.storage.run_folder import CHECKPOINT_STATE, EXPORT_MARKER, RunFolder, find_checkpoint
 from gspo_trainer.tracking.summary import evaluation_table
 from gspo_trainer.tracking.text import counted
-from gspo_trainer.validation import from_yaml
 
 
 def run_evaluation(config: Config, as_json: bool) -> None:

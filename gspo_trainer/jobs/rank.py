@@ -8,10 +8,10 @@ from contextlib import ExitStack, contextmanager
 import datasets
 import transformers
 
-from gspo_trainer.config import Config
-from gspo_trainer.distributed import Ranks, joined
+from gspo_trainer.config.schema import Config
 from gspo_trainer.errors import RunError
-from gspo_trainer.out_of_memory import is_out_of_memory, out_of_memory_message
+from gspo_trainer.runtime.out_of_memory import is_out_of_memory, out_of_memory_message
+from gspo_trainer.runtime.ranks import Ranks, joined
 from gspo_trainer.tracking.console import Display
 from gspo_trainer.tracking.text import escape_what_stdout_cannot_encode
 

@@ -7,14 +7,14 @@ import time
 from contextlib import ExitStack, suppress
 
 from gspo_trainer import build
-from gspo_trainer.config import Config
-from gspo_trainer.distributed import Ranks
+from gspo_trainer.config.schema import Config
 from gspo_trainer.errors import StepFailed, UserError
-from gspo_trainer.export import export_final
-from gspo_trainer.interrupts import Interrupted, StopRequest, handling_signals
 from gspo_trainer.jobs.rank import as_rank
-from gspo_trainer.rewards.loading import given_rewards
-from gspo_trainer.run_folder import RunFolder
+from gspo_trainer.runtime.ranks import Ranks
+from gspo_trainer.runtime.signals import Interrupted, StopRequest, handling_signals
+from gspo_trainer.storage.export import export_final
+from gspo_trainer.storage.run_folder import RunFolder
+from gspo_trainer.tasks.rewards.loading import given_rewards
 from gspo_trainer.tracking.console import Display
 from gspo_trainer.tracking.summary import batch_plan, run_result
 from gspo_trainer.train import Run, train

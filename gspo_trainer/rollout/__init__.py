@@ -1,1 +1,1 @@
-"""Sampling responses from the old policy."""
+"""From prompts to scored groups: which prompts a step draws, sampling them on all ranks, and evaluation."""

@@ -1,1 +1,1 @@
-"""Where a run reports to: the console, the run folder, wandb and TensorBoard."""
+"""What a run reports: the trackers, which write to the terminal, the logs, the report, wandb and TensorBoard."""

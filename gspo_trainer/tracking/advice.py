@@ -4,9 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 
-from gspo_trainer.config import GspoConfig, RolloutConfig
-from gspo_trainer.metrics import mean
-from gspo_trainer.types import Metrics, SampleRow, Tracker
+from gspo_trainer.config.schema import GspoConfig, RolloutConfig
+from gspo_trainer.types import Metrics, SampleRow, Tracker, mean
 
 WINDOW = 3  # steps; a single one may be chance
 MOSTLY_FLAT, MOSTLY_TRUNCATED = 0.9, 0.5
@@ -64,7 +63,7 @@ def noise_advice(noise: float, gspo: GspoConfig, precision: str) -> str | None:
 
 
 class Adviser(Tracker):
-    """Gives each piece of advice once. `earlier` holds the rows that a resumed run has logged already."""
+    """Gives each subgroup of advice once. `earlier` holds the rows that a resumed run has logged already."""
 
     def __init__(
         self,

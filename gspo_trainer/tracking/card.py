@@ -8,9 +8,9 @@ from typing import Any
 import yaml
 from huggingface_hub import ModelCardData
 
-from gspo_trainer.config import Config
+from gspo_trainer.config.rewards import reward_entries
+from gspo_trainer.config.schema import Config
 from gspo_trainer.tracking.text import counted, inert, with_error
-from gspo_trainer.validation import reward_entries
 
 SECTIONS = ("seed", "steps", "model", "lora", "data", "rollout", "scoring", "gspo", "optim", "eval")
 

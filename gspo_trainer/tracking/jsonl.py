@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gspo_trainer.errors import RunError
-from gspo_trainer.run_folder import HELD_OUT, METRICS, SAMPLES, RunFolder
+from gspo_trainer.storage.run_folder import HELD_OUT, METRICS, SAMPLES, RunFolder
 from gspo_trainer.types import Metrics, SampleRow, Tracker
 
 

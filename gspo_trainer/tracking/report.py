@@ -8,12 +8,13 @@ from functools import cache
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
-from gspo_trainer.run_folder import METRICS, RunFolder, write_atomically
+from gspo_trainer.config.yaml_files import from_yaml, to_yaml
+from gspo_trainer.storage.atomic import write_atomically
+from gspo_trainer.storage.run_folder import METRICS, RunFolder
 from gspo_trainer.tracking.charts import charts
 from gspo_trainer.tracking.results import before_and_after, evaluations
 from gspo_trainer.tracking.text import figure, inert, with_error
 from gspo_trainer.types import Metrics, Tracker, prompt_text
-from gspo_trainer.validation import from_yaml, to_yaml
 
 
 @dataclass

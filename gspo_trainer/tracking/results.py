@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gspo_trainer.run_folder import HELD_OUT, METRICS, RunFolder
+from gspo_trainer.storage.run_folder import HELD_OUT, METRICS, RunFolder
 from gspo_trainer.types import SampleRow
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from gspo_trainer.batching import minibatch_ranges
+from gspo_trainer.learn.batching import minibatch_ranges
 from gspo_trainer.types import SampleRow, ScoredGroup
 
 HELD_OUT_PROMPTS_SHOWN = 16

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from rich.table import Table
 from rich.text import Text
 
-from gspo_trainer.assembly import Assembly
-from gspo_trainer.batching import minibatch_ranges
-from gspo_trainer.config import Config
-from gspo_trainer.distributed import Ranks
-from gspo_trainer.run_folder import RunFolder
+from gspo_trainer.config.schema import Config
+from gspo_trainer.learn.batching import minibatch_ranges
+from gspo_trainer.runtime.ranks import Ranks
+from gspo_trainer.startup.assembly import Assembly
+from gspo_trainer.storage.run_folder import RunFolder
 from gspo_trainer.tracking.results import before_and_after, evaluations
 from gspo_trainer.tracking.text import counted, figure, inert, one_line, with_error
 from gspo_trainer.types import Metrics, prompt_text

@@ -6,8 +6,8 @@ from typing import Any
 
 import wandb
 
-from gspo_trainer.config import WandbConfig
-from gspo_trainer.run_folder import RunFolder
+from gspo_trainer.config.schema import WandbConfig
+from gspo_trainer.storage.run_folder import RunFolder
 from gspo_trainer.tracking.jsonl import logged_groups
 from gspo_trainer.types import Metrics, SampleRow, Tracker, prompt_text
 

@@ -9,14 +9,17 @@ from unittest.mock import patch
 
 import torch
 
-from gspo_trainer.collect import Collector
-from gspo_trainer.learner import Learner
-from gspo_trainer.metrics import Stopwatch
-from gspo_trainer.policy import cpu, policy
-from gspo_trainer.policy.kernels import Kernel
-from gspo_trainer.rollout import cache, sampling, shared, snapshot
-from gspo_trainer.rollout.native import NativeEngine
-from gspo_trainer.train import advantages_of
+from gspo_trainer.engines import sampling, snapshot
+from gspo_trainer.engines.budget import Budget
+from gspo_trainer.engines.native import cache
+from gspo_trainer.engines.native.engine import NativeEngine
+from gspo_trainer.learn.advantages import advantages_of
+from gspo_trainer.learn.learner import Learner
+from gspo_trainer.model import policy
+from gspo_trainer.model.kernels import Kernel
+from gspo_trainer.rollout.collect import Collector
+from gspo_trainer.runtime import cpu
+from gspo_trainer.runtime.stopwatch import Stopwatch
 from gspo_trainer.types import Request, Response, Sampling
 
 ANY = "Any device"
@@ -98,7 +101,7 @@ def without_kernel(kernel: Kernel) -> Callable[[Learner, NativeEngine], Abstract
 
 def no_bursts(learner: Learner, engine: NativeEngine) -> AbstractContextManager:
     eager = without_kernel(Kernel.CUDA_GRAPHS)(learner, engine)
-    return all_of(eager, patch.object(engine, "budget", shared.Budget(*engine.budget[:3])))
+    return all_of(eager, patch.object(engine, "budget", Budget(*engine.budget[:3])))
 
 
 SAVINGS = [

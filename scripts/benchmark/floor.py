@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 import torch
 from workloads import Job
 
-from gspo_trainer.learner import Learner
-from gspo_trainer.policy.cpu import frozen_product, keep_freed_memory, product
-from gspo_trainer.policy.precision import DTYPES
+from gspo_trainer.learn.learner import Learner
+from gspo_trainer.model.precision import DTYPES
+from gspo_trainer.runtime.cpu import frozen_product, keep_freed_memory, product
 from gspo_trainer.types import Metrics, ScoredGroup
 
 

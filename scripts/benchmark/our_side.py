@@ -10,8 +10,8 @@ from workloads import GROUP_SIZE, LEARNING_RATE, MINIBATCHES, Job
 
 from gspo_trainer import build
 from gspo_trainer.cli.compose import compose
-from gspo_trainer.interrupts import StopRequest
 from gspo_trainer.jobs.rank import as_rank
+from gspo_trainer.runtime.signals import StopRequest
 from gspo_trainer.train import take_step
 
 

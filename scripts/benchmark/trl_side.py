@@ -11,8 +11,8 @@ from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 from workloads import GROUP_SIZE, LEARNING_RATE, MINIBATCHES, Job
 
-from gspo_trainer.metrics import Stopwatch, peak_memory_gb
-from gspo_trainer.policy.cpu import keep_freed_memory
+from gspo_trainer.runtime.cpu import keep_freed_memory
+from gspo_trainer.runtime.stopwatch import Stopwatch, peak_memory_gb
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 

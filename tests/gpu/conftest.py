@@ -4,7 +4,7 @@ import pytest
 import simulated_gpu
 import torch
 
-from gspo_trainer.gpus import pinned_arithmetic
+from gspo_trainer.runtime.gpus import pinned_arithmetic
 
 
 @pytest.fixture(autouse=True)

@@ -6,12 +6,12 @@ import pytest
 import tiny
 import torch
 import zoo
-from rig import ROOMY, Rig, group, pieces, requests
+from rig import ROOMY, Rig, group, requests, subgroups
 
-from gspo_trainer.policy import grouped
-from gspo_trainer.policy.precision import DTYPES
-from gspo_trainer.rollout.decoder import Decoder
-from gspo_trainer.rollout.native import NativeEngine
+from gspo_trainer.engines.native.decoder import Decoder
+from gspo_trainer.engines.native.engine import NativeEngine
+from gspo_trainer.model import grouped
+from gspo_trainer.model.precision import DTYPES
 from gspo_trainer.types import Sampling
 
 BURSTS = ROOMY._replace(burst=16)
@@ -34,7 +34,7 @@ def rig(request, gpu, zoo_folder):
 
 
 def made_up_groups(*shapes):
-    return [group(piece.prompt_ids, piece.responses) for piece in pieces(*shapes)]
+    return [group(subgroup.prompt_ids, subgroup.responses) for subgroup in subgroups(*shapes)]
 
 
 @contextmanager

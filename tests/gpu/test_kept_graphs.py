@@ -2,12 +2,12 @@
 
 import pytest
 import torch
+from parity import MANY
 from rig import ROOMY, TEMPERATURE, Rig, requests
-from test_native_engine import MANY
 
-from gspo_trainer.policy.kernels import Kernel
-from gspo_trainer.rollout.graphs import GraphRecorder
-from gspo_trainer.rollout.native import NativeEngine
+from gspo_trainer.engines.native.engine import NativeEngine
+from gspo_trainer.engines.native.graphs import GraphRecorder
+from gspo_trainer.model.kernels import Kernel
 from gspo_trainer.types import Sampling
 
 BURSTS = ROOMY._replace(rows=9, burst=4)

@@ -6,15 +6,14 @@ import tiny
 import torch
 import zoo
 from faults import refusing
+from parity import MANY, UNEVEN
 from rig import DEVICE, ROOMY, TEMPERATURE, Rig, closed_form_update, rows
-from test_native_engine import MANY
-from test_policy_pass import UNEVEN
 
-from gspo_trainer import kernel_probe
-from gspo_trainer.policy import flash
-from gspo_trainer.policy.attention import AttentionOptions
-from gspo_trainer.policy.kernels import Kernel
-from gspo_trainer.rollout import graphs
+from gspo_trainer.engines.native import graphs
+from gspo_trainer.model import flash
+from gspo_trainer.model.attention import AttentionOptions
+from gspo_trainer.model.kernels import Kernel
+from gspo_trainer.startup import kernel_probe
 
 DENSE_KERNELS = set(Kernel) - {Kernel.GROUPED_PRODUCT}
 NOISE = {"fp16": 2**-11, "bf16": 2**-8}

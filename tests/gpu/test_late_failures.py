@@ -5,11 +5,11 @@ import pytest
 import torch
 import zoo
 from faults import refusing
+from parity import MANY, ids
 from rig import RANKS, ROOMY, Rig, closed_form_update, rows
-from test_native_engine import MANY, ids
 
-from gspo_trainer.policy.kernels import Kernel
-from gspo_trainer.rollout import cache
+from gspo_trainer.engines.native import cache
+from gspo_trainer.model.kernels import Kernel
 
 BURSTS = ROOMY._replace(burst=4)
 ADVANTAGES = [[1.0, -0.4, 0.2]] * len(MANY)

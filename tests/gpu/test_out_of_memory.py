@@ -7,9 +7,9 @@ import torch
 from faults import peak_of, refusing, with_free_memory
 from rig import RANKS, ROOMY, Rig, change, requests, weights
 
+from gspo_trainer.engines.native.engine import NativeEngine
 from gspo_trainer.errors import StepFailed
-from gspo_trainer.learner import Learner
-from gspo_trainer.rollout.native import NativeEngine
+from gspo_trainer.learn.learner import Learner
 
 ADVANTAGES = [[1.0, -0.4, 0.2, -0.8, 0.5, -0.5, 0.9, -0.9]] * 4
 # With KL every minibatch has a pass, so none steps the optimizer unseen.

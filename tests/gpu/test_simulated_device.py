@@ -3,12 +3,13 @@
 import pytest
 import torch
 from faults import with_free_memory
+from parity import MANY
 from rig import DEVICE, ROOMY, Rig
 from simulated_gpu.graphs import FreedMemory
-from test_native_engine import MANY
 
-from gspo_trainer.rollout import cache, snapshot
-from gspo_trainer.rollout.native import NativeEngine
+from gspo_trainer.engines import snapshot
+from gspo_trainer.engines.native import cache
+from gspo_trainer.engines.native.engine import NativeEngine
 from gspo_trainer.types import Sampling
 
 pytestmark = pytest.mark.usefixtures("gpu")

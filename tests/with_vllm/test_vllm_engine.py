@@ -10,9 +10,9 @@ import torch
 from rig import RANKS, TEMPERATURE, requests
 from vllm_rig import VllmRig, save
 
+from gspo_trainer.engines.freshness import STALE_GAPS, FreshnessCheck
 from gspo_trainer.errors import StepFailed, UserError
-from gspo_trainer.interrupts import Interrupted
-from gspo_trainer.rollout.freshness import STALE_GAPS, FreshnessCheck
+from gspo_trainer.runtime.signals import Interrupted
 from gspo_trainer.types import Request, Sampling
 
 CLOSE = 1e-3

@@ -1,0 +1,1 @@
+"""From token ids to token ids: the samplers that `rollout.engine` chooses between."""

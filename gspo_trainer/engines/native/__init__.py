@@ -1,0 +1,1 @@
+"""The built-in engine: a key/value cache that holds each prompt once, decoded through the model's own modules."""

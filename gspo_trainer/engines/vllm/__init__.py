@@ -1,0 +1,1 @@
+"""vLLM as the engine, inside the trainer's ranks."""

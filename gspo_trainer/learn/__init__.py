@@ -1,0 +1,1 @@
+"""From scored groups to new weights: advantages, batching, the learner and the optimizer."""

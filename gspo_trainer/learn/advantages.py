@@ -1,0 +1,11 @@
+"""From a group's rewards to its advantages."""
+
+import torch
+
+from gspo_trainer.gspo import group_advantages
+from gspo_trainer.types import ScoredGroup
+
+
+def advantages_of(group: ScoredGroup) -> list[float]:
+    rewards = [torch.nan if score.total is None else score.total for score in group.scores]
+    return group_advantages(torch.tensor(rewards, dtype=torch.float64)).tolist()

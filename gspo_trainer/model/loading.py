@@ -1,0 +1,66 @@
+"""From a model's files to a `Policy` on its device, one layer at a time."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from transformers import AutoModelForCausalLM
+
+from gspo_trainer.errors import UserError
+from gspo_trainer.model.policy import Policy
+from gspo_trainer.model.source import ModelSource
+from gspo_trainer.runtime.ranks import Ranks, weightless
+
+
+def load_model(source: ModelSource, dtype: torch.dtype | str = "auto", **options: Any) -> Any:
+    """The model on the host. In the files' own type, its weights are mapped from them, but for fused experts."""
+    if getattr(source.config.get_text_config(), "attn_logit_softcapping", None):
+        options["attn_implementation"] = "eager"  # the default, SDPA, leaves the soft cap out
+    options["use_kernels"] = False  # or a model that loads onto a GPU would download code from the Hub
+    with source.explaining_failure():
+        model, report = AutoModelForCausalLM.from_pretrained(
+            source.name, dtype=dtype, use_safetensors=True, output_loading_info=True, **source.options, **options
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise UserError(f"model.name={source.name} lacks weights that a causal LM needs: {', '.join(missing[:3])}")
+    if model.dtype != torch.float32:
+        _restore_constants(model, source)
+    return model
+
+
+def _restore_constants(model: Any, source: ModelSource) -> None:
+    """Constants such as Gemma's embedding scale are rounded when a model is built in half precision."""
+    with weightless():
+        exact = AutoModelForCausalLM.from_config(
+            source.config, dtype=torch.float32, trust_remote_code=source.options["trust_remote_code"]
+        )
+    saved = model.state_dict().keys()
+    constants = dict(exact.named_buffers())
+    for name, buffer in model.named_buffers():
+        if name not in saved and name in constants:
+            buffer.data = constants[name].to(buffer.device)
+
+
+def place(policy: Policy, ranks: Ranks) -> None:
+    """Give each weight its type and device. A layer is sharded before the next is widened to fp32."""
+    compute_weights = policy.compute_weights()
+    placed: set[int] = set()
+    for module in [*policy.layers, policy]:
+        for weight in module.parameters():
+            if id(weight) not in placed and weight.is_floating_point():
+                frozen_matrix = weight in compute_weights and not weight.requires_grad
+                dtype = policy.compute_dtype if frozen_matrix else torch.float32
+                weight.data = weight.data.to(ranks.device, dtype, copy=weight.requires_grad)
+                compute_weights.discard(weight)  # or the set would keep the unsharded weight alive
+        for buffer in module.buffers():
+            buffer.data = buffer.data.to(ranks.device, torch.float32 if buffer.is_floating_point() else buffer.dtype)
+        ranks.shard(module)
+        placed.update(map(id, module.parameters()))
+
+
+def checkpoint_activations(layers: list[nn.Module]) -> None:
+    """Transformers' own switch works only in training mode, which would turn dropout on."""
+    for layer in layers:
+        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)

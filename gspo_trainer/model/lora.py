@@ -1,0 +1,80 @@
+"""LoRA through peft: a new adapter, or one to continue."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import file_exists
+from torch import nn
+from transformers import BitsAndBytesConfig
+from transformers.pytorch_utils import Conv1D
+
+from gspo_trainer.config.schema import LoraConfig
+from gspo_trainer.errors import UserError
+from gspo_trainer.model.linear import in_compute_type
+
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+
+
+def check_adapter(adapter: str, lora: LoraConfig) -> None:
+    import peft  # slow to import, and most runs do without
+
+    try:
+        config = peft.PeftConfig.from_pretrained(adapter)
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot load model.adapter={adapter}: {error}") from None
+    if config.peft_type != "LORA":
+        raise UserError(f"model.adapter={adapter} is of type {config.peft_type.value}; only LoRA is supported.")
+    if lora.rank not in (0, config.r):
+        raise UserError(f"lora.rank={lora.rank}, but model.adapter has rank {config.r}. Leave lora.rank out.")
+    # peft would fall back on a pickle.
+    local = Path(adapter).is_dir()
+    if not ((Path(adapter) / ADAPTER_WEIGHTS).exists() if local else file_exists(adapter, ADAPTER_WEIGHTS)):
+        raise UserError(f"model.adapter={adapter} has no {ADAPTER_WEIGHTS}; pickled weights are never loaded.")
+
+
+def add_adapter(model: Any, lora: LoraConfig, adapter: str | None, seed: int) -> Any:
+    """Freeze `model` and put the adapter's layers into it. Returns peft's wrapper, which can save and merge."""
+    import peft
+
+    torch.manual_seed(seed)
+    try:
+        if adapter:
+            adapted = peft.PeftModel.from_pretrained(model, adapter, is_trainable=True, torch_device="cpu")
+        else:
+            targets, alpha = lora.targets or _linear_layers(model), lora.alpha or 2 * lora.rank
+            config = peft.LoraConfig(r=lora.rank, lora_alpha=alpha, target_modules=targets, task_type="CAUSAL_LM")
+            adapted = peft.get_peft_model(model, config)
+    except (ValueError, RuntimeError) as error:
+        setting = f"model.adapter={adapter}" if adapter else f"lora.targets={lora.targets}"
+        raise UserError(f"{setting} does not fit this model: {' '.join(str(error).splitlines()[:2])}") from None
+    saved = adapted.active_peft_config
+    if not saved.target_parameters and any(weight.ndim == 3 for weight in model.parameters()):
+        # peft shortens the names to the likes of "down_proj", and on loading would take that for fused experts too.
+        saved.target_modules = set(adapted.base_model.targeted_module_names)
+    return adapted
+
+
+def _linear_layers(model: Any) -> list[str]:
+    """peft's "all-linear" would take routers and fused experts too, whose adapters it merges in every pass."""
+    head = model.get_output_embeddings()
+    return [name for name, each in model.named_modules() if isinstance(each, nn.Linear | Conv1D) and each is not head]
+
+
+def quantization_options(compute_dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
+    if not find_spec("bitsandbytes"):
+        raise UserError("lora.quantize needs bitsandbytes: pip install bitsandbytes")
+    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=compute_dtype)
+    return {"quantization_config": config, "device_map": {"": device}}
+
+
+def prepare_quantized(model: nn.Module) -> None:
+    from bitsandbytes.nn import Linear4bit
+
+    for layer in model.modules():
+        if isinstance(layer, Linear4bit):
+            # On a CPU with bf16 units it would repack the weights for good, in a form with no backward pass.
+            layer.support_avx512bf16_for_cpu = False
+            # It returns its input's type, which would leave attention and the activations in fp32.
+            layer.register_forward_pre_hook(lambda _, inputs: in_compute_type(inputs[0]))

@@ -1,0 +1,140 @@
+"""Starts the ranks of a job on this machine, and watches over them. Imports torch only to count GPUs."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+import threading
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any
+
+from gspo_trainer.config.schema import Config
+from gspo_trainer.errors import RankLost, RunError, UserError
+from gspo_trainer.runtime.signals import Interrupted, StopRequest, handling_signals, stop_at_once
+
+Job = Callable[[Config], None]
+
+SIGNAL_HINTS = {
+    signal.SIGKILL: " The system does that when it runs out of memory.",
+    signal.SIGABRT: " NCCL does that when it loses contact with another rank, or when one is silent for longer than "
+    "distributed.timeout_minutes. Any lines above have the cause.",
+}
+
+
+def launch(job: Job, config: Config) -> None:
+    """Run `job` on every rank. Raises the first cause of a failure."""
+    count = 1 if "WORLD_SIZE" in os.environ else _ranks_to_start(config)
+    if count == 1:
+        job(config)
+    else:
+        with tempfile.TemporaryDirectory() as scratch:
+            _supervise(job, config, count, _local_environment(count, Path(scratch)))
+
+
+def _ranks_to_start(config: Config) -> int:
+    wanted = config.distributed.processes
+    on_cpu = os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("true", "1")
+    if wanted == "auto" and "ACCELERATE_MIXED_PRECISION" in os.environ:  # `accelerate launch` chose one process
+        if on_cpu:
+            print(
+                "accelerate launch starts one process on a CPU. For more, set distributed.processes.", file=sys.stderr
+            )
+        return 1
+    from gspo_trainer.runtime.gpus import usable_gpus
+
+    gpus = usable_gpus()
+    if wanted != "auto" and 0 < gpus < wanted:
+        raise UserError(f"distributed.processes={wanted}, but only {gpus} GPUs are visible.")
+    return max(gpus, 1) if wanted == "auto" else wanted
+
+
+def _supervise(job: Job, config: Config, count: int, shared: dict[str, str]) -> None:
+    context = multiprocessing.get_context("spawn")
+    running: dict[Any, tuple[int, Any]] = {}
+    stop = StopRequest()
+
+    def pass_on(number: int, frame: Any) -> None:
+        stop(number, frame)
+        for _, process in running.values():
+            process.terminate()
+
+    outcomes: list[BaseException] = []
+    try:
+        for rank in range(count):
+            receiver, sender = context.Pipe(duplex=False)
+            environment = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+            process = context.Process(target=_run_rank, args=(job, config, environment, sender))
+            process.start()
+            sender.close()
+            running[receiver] = rank, process
+        with handling_signals(pass_on):
+            # After a failure of one rank the others are killed. Those that were interrupted are saving, and get time.
+            while running and all(isinstance(outcome, Interrupted | RankLost) for outcome in outcomes):
+                if not (ended := wait(list(running), timeout=30 if _lost(outcomes) else None)):
+                    break
+                outcomes += filter(None, [_outcome(receiver, *running.pop(receiver)) for receiver in ended])
+    finally:
+        for _, process in running.values():
+            process.kill()
+            process.join()
+    for outcome in sorted(outcomes, key=lambda each: isinstance(each, Interrupted) + 2 * isinstance(each, RankLost)):
+        raise Interrupted(stop.number or outcome.number, str(outcome)) if isinstance(outcome, Interrupted) else outcome
+
+
+def _lost(outcomes: list[BaseException]) -> bool:
+    return any(isinstance(outcome, RankLost) for outcome in outcomes)
+
+
+def _outcome(receiver: Any, rank: int, process: Any) -> BaseException | None:
+    try:
+        outcome = receiver.recv()
+    except EOFError:
+        process.join()
+        if process.exitcode == -signal.SIGTERM:  # before it had a handler
+            return RunError("Interrupted while starting.")
+        how = f"was killed by {signal.Signals(-process.exitcode).name}" if process.exitcode < 0 else "exited early"
+        return RunError(f"Rank {rank} {how}.{SIGNAL_HINTS.get(-process.exitcode, '')}")
+    process.join(timeout=10)
+    process.kill()
+    return outcome
+
+
+def _local_environment(count: int, scratch: Path) -> dict[str, str]:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    defaults = {"OMP_NUM_THREADS": str(max(1, cores // count))}
+    if sys.platform == "linux":
+        defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    place = {
+        "MASTER_ADDR": "127.0.0.1",
+        # A file, because torch's TCP store listens on every address.
+        "GSPO_RENDEZVOUS": f"file://{scratch / 'ranks'}",
+        "WORLD_SIZE": str(count),
+        "LOCAL_WORLD_SIZE": str(count),
+    }
+    return {name: os.environ.get(name, value) for name, value in defaults.items()} | place
+
+
+def _run_rank(job: Job, config: Config, environment: dict[str, str], sender: Connection) -> None:
+    os.environ.update(environment)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # a terminal sends it to all; the supervisor passes it on once
+    threading.Thread(target=_die_with_supervisor, daemon=True).start()
+    outcome: BaseException | None = None
+    try:
+        with handling_signals(stop_at_once):
+            job(config)
+    except (RunError, Interrupted) as error:
+        outcome = error
+    except Exception:
+        outcome = RunError(f"Rank {environment['RANK']} failed:\n{traceback.format_exc()}")
+    sender.send(outcome)
+
+
+def _die_with_supervisor() -> None:
+    supervisor = multiprocessing.parent_process()
+    assert supervisor
+    supervisor.join()
+    os.kill(os.getpid(), signal.SIGKILL)

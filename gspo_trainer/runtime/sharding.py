@@ -1,0 +1,35 @@
+"""Tensors that FSDP may have spread over the ranks. Each function also takes a plain tensor."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+
+def local_rows(tensor: Tensor) -> slice:
+    """The rows of a tensor that this rank holds."""
+    if not isinstance(tensor, DTensor):
+        return slice(None)
+    start = min(dist.get_rank() * -(-len(tensor) // dist.get_world_size()), len(tensor))
+    return slice(start, start + len(tensor.to_local()))
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach()
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def whole(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """The unsharded tensor, without a copy where possible. All ranks call this together."""
+    tensor = tensor.detach().to(dtype or tensor.dtype)
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def joined_parts(part: Tensor, like: Tensor) -> Tensor:
+    """The whole tensor of which each rank has a `part`, split as `like` is. All ranks call this together."""
+    if not isinstance(like, DTensor):
+        return part
+    layout: dict[str, Any] = {"shape": like.shape, "stride": like.stride()}
+    return DTensor.from_local(part, like.device_mesh, like.placements, **layout).full_tensor()

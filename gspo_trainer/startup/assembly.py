@@ -1,0 +1,76 @@
+"""Puts a model together, in the one order that works: load, adapt, snapshot, place, probe."""
+
+import gc
+from collections.abc import Callable, Sequence
+from dataclasses import astuple
+from typing import Any, NamedTuple
+
+from gspo_trainer.config.schema import LoraConfig, ModelConfig
+from gspo_trainer.engines.snapshot import Snapshot
+from gspo_trainer.model.loading import checkpoint_activations, load_model, place
+from gspo_trainer.model.lora import add_adapter, prepare_quantized, quantization_options
+from gspo_trainer.model.policy import Policy
+from gspo_trainer.model.precision import DTYPES, fits_fp16
+from gspo_trainer.model.source import ModelSource
+from gspo_trainer.runtime.ranks import Ranks
+from gspo_trainer.startup.kernel_probe import probe_kernels
+from gspo_trainer.startup.shortcut_probe import probe
+
+
+class Assembly(NamedTuple):
+    policy: Policy
+    snapshot: Snapshot
+    precision: str
+    plain_because: str | None  # why a fast path that was asked for is off
+    kernel_faults: Sequence[str] = ()
+
+
+def assemble(
+    source: ModelSource,
+    settings: ModelConfig,
+    lora: LoraConfig,
+    seed: int,
+    ranks: Ranks,
+    precision: str,
+    trainable: bool = True,
+    by_layer: bool = False,
+) -> Assembly:
+    options: dict[str, Any] = quantization_options(DTYPES[precision], ranks.device) if lora.quantize else {}
+    model = load_model(source, **options)
+    if lora.quantize:
+        prepare_quantized(model)
+    if lora.rank or settings.adapter:
+        add_adapter(model, lora, settings.adapter, seed)
+    if not trainable:
+        model.requires_grad_(False)
+    policy = Policy(model, DTYPES[precision], ranks.device)
+    snapshot = Snapshot(policy, by_layer)
+    place(policy, ranks)
+    if settings.activation_checkpointing:
+        checkpoint_activations(policy.layers)
+    failure, faults = None, []
+    if settings.fast_paths:
+        # Ranks must agree, because the path decides how they split a minibatch.
+        shortcuts, failure = min(ranks.gather(probe(snapshot)), key=lambda found: astuple(found.shortcuts))
+        snapshot.use(shortcuts)
+    if ranks.device.type == "cuda" and settings.gpu_kernels:
+        faults = probe_kernels(snapshot)
+    policy.kernels.on_failure = lambda fault: ranks.tell(
+        f"Leaving out a GPU kernel from now on, which costs only speed: {fault}."
+    )
+    return Assembly(policy, snapshot, precision, failure, faults)
+
+
+def first_that_fits(
+    precisions: Sequence[str], assemble_in: Callable[[str], Assembly], prompt_ids: Sequence[int], ranks: Ranks
+) -> Assembly:
+    """A model that overflows is loaded afresh, because its frozen weights are already rounded to fp16."""
+    for precision in precisions[:-1]:
+        assembly = assemble_in(precision)
+        with assembly.snapshot.taken(for_decoding=False) as sampler:
+            fits = fits_fp16(sampler, prompt_ids)
+        if all(ranks.gather(fits)):
+            return assembly
+        del assembly, sampler
+        gc.collect()
+    return assemble_in(precisions[-1])

@@ -1,0 +1,196 @@
+"""Chooses the fast paths by trying each against the model's own forward, on a few tokens in fp32."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from gspo_trainer.engines.budget import Budget, default_burst
+from gspo_trainer.engines.native.decoder import Decoders
+from gspo_trainer.engines.native.scheduler import decoder_for, sample_shared
+from gspo_trainer.engines.plain import sample_plain
+from gspo_trainer.engines.snapshot import Snapshot
+from gspo_trainer.errors import UserError, summary
+from gspo_trainer.model.experts import fused_experts
+from gspo_trainer.model.linear import Linear
+from gspo_trainer.model.packing import response_mask, sampler_logprobs
+from gspo_trainer.model.policy import Policy, Shortcuts
+from gspo_trainer.runtime.out_of_memory import is_out_of_memory
+from gspo_trainer.types import Request, Response, Sampling, Subgroup
+
+TEMPERATURE = 1.5
+NARROW_WINDOW = 5
+# A fault shows on any tokens. Rounding can tip a near tie between two experts on some, so a miss is tried again.
+TRIALS = 3
+# The largest error allowed in a log-probability, as a share of their spread.
+TOLERANCE, QUANTIZED_TOLERANCE = 1e-3, 0.1
+
+
+class Finding(NamedTuple):
+    shortcuts: Shortcuts
+    failure: str | None  # why the shortcuts that are off do not hold
+
+
+def probe(snapshot: Snapshot) -> Finding:
+    """All ranks call this together."""
+    with snapshot.taken(for_decoding=False) as policy, _in_fp32(policy), narrow_windows(policy):
+        try:
+            return _best_shortcuts(policy)
+        finally:
+            policy.use(Shortcuts())
+
+
+def _best_shortcuts(policy: Policy) -> Finding:
+    trials = [trial_subgroups(policy, seed) for seed in range(TRIALS)]
+    expected = _logprobs(policy, Shortcuts(), trials[0])
+    if not expected.isfinite().all():
+        raise UserError("The model's own forward gives logits that are not finite in fp32: its weights are broken.")
+    quantized = getattr(policy.model, "is_quantized", False)
+    limit = (QUANTIZED_TOLERANCE if quantized else TOLERANCE) * expected.std().item() + 1e-5
+    if all(_lookahead(policy, subgroups) > limit for subgroups in trials):
+        raise UserError("The model is not a causal language model: its predictions depend on later tokens.")
+    fault_of = partial(_fault, policy, trials=trials, limit=limit)
+    shortcuts, failure = _best_chain(policy, fault_of)
+    failures = [failure] if failure else []
+    if fused_experts(policy):
+        if fault := fault_of(Shortcuts(grouped_experts=True)):
+            failures.append(f"the grouped pass through the experts {fault}")
+        shortcuts = replace(shortcuts, grouped_experts=not fault)
+    if not shortcuts.shared_cache:
+        if fault := fault_of(Shortcuts(padded_prompts=True)):
+            failures.append(f"sampling with padded prompts {fault}")
+        shortcuts = replace(shortcuts, padded_prompts=not fault)
+    return Finding(shortcuts, "; ".join(failures) or None)
+
+
+def applicable_shortcuts(policy: Policy) -> dict[str, bool]:
+    """Whether each is on, leaving out those that this model has no use for."""
+    shortcuts = asdict(policy.shortcuts)
+    if not fused_experts(policy):
+        del shortcuts["grouped_experts"]
+    if policy.shortcuts.shared_cache:
+        del shortcuts["padded_prompts"]
+    return shortcuts
+
+
+def _best_chain(policy: Policy, fault_of: Callable[[Shortcuts], str | None]) -> Finding:
+    """The three shortcuts of which each needs the one before."""
+    # A new adapter on the head changes nothing yet, so no trial would show that it is left out.
+    if type(policy.head) is not Linear:
+        return Finding(Shortcuts(), "the chunked head needs a plain linear output layer, with no adapter")
+
+    head_only, everything = Shortcuts(chunked_head=True), Shortcuts(True, True, True)
+    # The plain sampler needs the model's own attention, so the last two stand or fall together.
+    for name, shortcuts, fallback in [
+        ("the chunked head", head_only, Shortcuts()),
+        ("the shared-prompt pass", Shortcuts(chunked_head=True, shared_prompt=True), head_only),
+        ("the shared key/value cache", everything, head_only),
+    ]:
+        if fault := fault_of(shortcuts):
+            return Finding(fallback, f"{name} {fault}")
+    return Finding(everything, None)
+
+
+def _fault(policy: Policy, shortcuts: Shortcuts, trials: list[list[Subgroup]], limit: float) -> str | None:
+    measure = _sampling_error if shortcuts.shared_cache or shortcuts.padded_prompts else _scoring_error
+    for subgroups in trials:
+        try:
+            error = measure(policy, shortcuts, subgroups)
+        except Exception as failure:  # a model can refuse a shortcut in any way at all
+            if is_out_of_memory(failure):
+                raise
+            return f"does not run on this model ({summary(failure)})"
+        if error <= limit:
+            return None
+    return f"differs from the model's own forward by {error:.1e} in log-probability"
+
+
+def trial_subgroups(policy: Policy, seed: int) -> list[Subgroup]:
+    vocabulary = policy.model.get_input_embeddings().weight.shape[0]
+    generator = torch.Generator().manual_seed(seed)
+
+    def tokens(count: int) -> list[int]:
+        return torch.randint(vocabulary, (count,), generator=generator).tolist()
+
+    return [
+        Subgroup(tokens(prompt), [Response(tokens(length), [], False) for length in lengths])
+        for prompt, lengths in [(7, (3, 8)), (3, (6, 1))]
+    ]
+
+
+def _lookahead(policy: Policy, subgroups: list[Subgroup]) -> float:
+    """How far the tokens that follow a response's start move its log-probs."""
+    start = subgroups[0].responses[0].ids
+    continued = [Response(start + subgroup.prompt_ids[:3], [], False) for subgroup in subgroups]
+    one, other = _logprobs(policy, Shortcuts(), [Subgroup(subgroups[0].prompt_ids, continued)]).view(2, -1)
+    return (one - other)[: len(start)].abs().max().item()
+
+
+def _scoring_error(policy: Policy, shortcuts: Shortcuts, subgroups: list[Subgroup]) -> float:
+    return (_logprobs(policy, shortcuts, subgroups) - _logprobs(policy, Shortcuts(), subgroups)).abs().max().item()
+
+
+def _logprobs(policy: Policy, shortcuts: Shortcuts, subgroups: list[Subgroup]) -> Tensor:
+    policy.use(shortcuts)
+    responses = [response for subgroup in subgroups for response in subgroup.responses]
+    return policy(subgroups, TEMPERATURE)[response_mask(responses, policy.device)]
+
+
+def trial_samples(policy: Policy, subgroups: list[Subgroup], tokens: int, burst: int) -> list[Subgroup]:
+    """The subgroups' prompts with sampled responses."""
+    requests = [Request(subgroup.prompt_ids, [0, 1]) for subgroup in subgroups]
+    sampling, budget = Sampling(tokens, TEMPERATURE, frozenset()), Budget(4, 1 << 30, 64, burst)
+    if policy.shortcuts.shared_cache:
+        decoder = decoder_for(Decoders(policy), requests, sampling, budget)
+        groups = sample_shared(decoder, requests, sampling, budget.prefill_tokens, lambda count: None)
+    else:
+        groups = sample_plain(policy, requests, sampling, budget, lambda count: None)
+    return [Subgroup(subgroup.prompt_ids, group) for subgroup, group in zip(subgroups, groups, strict=True)]
+
+
+def _sampling_error(policy: Policy, shortcuts: Shortcuts, subgroups: list[Subgroup]) -> float:
+    policy.use(shortcuts)
+    sampled = trial_samples(policy, subgroups, tokens=4, burst=default_burst(policy.device))
+    claimed = sampler_logprobs([response for subgroup in sampled for response in subgroup.responses], policy.device)
+    return (claimed.flatten() - _logprobs(policy, Shortcuts(), sampled)).abs().max().item()
+
+
+@contextmanager
+def _in_fp32(policy: Policy) -> Iterator[None]:
+    """Half-precision noise would hide a small fault. One layer at a time is widened, to spare memory."""
+    narrow: dict[nn.Parameter, Tensor] = {}
+
+    def widen(layer: nn.Module, *_: Any) -> None:
+        for weight in layer.parameters():
+            if weight.is_floating_point():
+                narrow.setdefault(weight, weight.data)
+                weight.data = weight.data.float()
+
+    def restore(*_: Any) -> None:
+        while narrow:
+            weight, data = narrow.popitem()
+            weight.data = data
+
+    with ExitStack() as undo:
+        undo.callback(setattr, policy, "compute_dtype", policy.compute_dtype)
+        policy.compute_dtype = torch.float32
+        for layer in policy.layers:
+            undo.enter_context(layer.register_forward_pre_hook(widen))
+            undo.enter_context(layer.register_forward_hook(restore, always_call=True))
+        yield
+
+
+@contextmanager
+def narrow_windows(policy: Policy) -> Iterator[None]:
+    """Shrink attention windows until the trial outgrows them, to catch a model that applies one by mask alone."""
+    with ExitStack() as undo:
+        for holder in (policy.model.config.get_text_config(), *policy.modules()):
+            for name in ("sliding_window", "attention_chunk_size"):
+                if size := vars(holder).get(name):
+                    undo.callback(setattr, holder, name, size)
+                    setattr(holder, name, NARROW_WINDOW)
+        yield

@@ -1,0 +1,32 @@
+"""Writing files so that a crash leaves all of a file or none of it."""
+
+import os
+from pathlib import Path
+
+PARTIAL = ".partial"
+
+
+def flush_to_disk(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def partial_path(path: Path) -> Path:
+    return path.with_name(path.name + PARTIAL)
+
+
+def publish(path: Path) -> None:
+    """Give a finished file or folder its real name. Even after a power cut, that name holds all of it or nothing."""
+    partial = partial_path(path)
+    for written in [*partial.rglob("*"), partial]:
+        flush_to_disk(written)
+    partial.replace(path)
+    flush_to_disk(path.parent)
+
+
+def write_atomically(path: Path, text: str) -> None:
+    partial_path(path).write_text(text, encoding="utf-8")
+    publish(path)

@@ -1,0 +1,142 @@
+"""Checkpoints: whole tensors in safetensors files, so that any number of ranks can read them, and the rest in JSON."""
+
+import shutil
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from gspo_trainer.config.schema import CheckpointConfig
+from gspo_trainer.errors import RunError, UserError
+from gspo_trainer.learn.optimizer import Optimizer, OptimizerCounters
+from gspo_trainer.runtime.ranks import Ranks, buckets
+from gspo_trainer.runtime.sharding import local_part, local_rows, whole
+from gspo_trainer.storage.atomic import flush_to_disk, partial_path, publish, write_atomically
+from gspo_trainer.storage.formats import read_record, record
+from gspo_trainer.storage.run_folder import CHECKPOINT_STATE, RunFolder, may_change
+from gspo_trainer.types import Progress
+
+PART_BYTES = 256 << 20
+WEIGHTS = "weights"
+
+
+@dataclass
+class Checkpoints:
+    config: CheckpointConfig
+    folder: RunFolder
+    optimizer: Optimizer
+    ranks: Ranks
+    fingerprints: dict[str, str]  # of what the settings with these names point to
+    _saved: Progress | None = None
+
+    def is_due(self, step: int) -> bool:
+        return self.config.every > 0 and step % self.config.every == 0
+
+    def restore(self) -> tuple[Progress, dict[str, int]]:
+        """Load the newest checkpoint, if there is one. Returns how far the run was, and how long its logs were."""
+        saved = self.ranks.gather(self.folder.saved_steps())[0]
+        if not saved:
+            return Progress(), {}
+        path = saved[max(saved)]
+        state = read_record(path / CHECKPOINT_STATE)
+        for name, fingerprint in self.fingerprints.items():
+            if state["fingerprints"][name] != fingerprint and not may_change(name, self.config.allow_changes):
+                raise UserError(
+                    f"What {name} holds has changed since {path} was saved. Restore it, choose another output_dir, "
+                    f"or continue with it: 'checkpoint.allow_changes=[{name}]'"
+                )
+        # A run that was allowed to change from SGD to AdamW starts with fresh moments.
+        same_optimizer = state["optimizer"] == self.optimizer.config.name
+        load_tensors(path, self._tensors() if same_optimizer else keyed(WEIGHTS, self.optimizer.weights))
+        if same_optimizer:
+            self.optimizer.resume(OptimizerCounters(**state["counters"]))
+        self._saved = Progress(**state["progress"])
+        return Progress(**state["progress"]), state["log_sizes"]
+
+    def save(self, progress: Progress) -> None:
+        """All ranks call this together."""
+        if progress == self._saved or progress.step == 0:
+            return
+        path = self.folder.checkpoints / f"step-{progress.step}"
+        try:
+            if self._saved and self._saved.step == progress.step:  # saved before its evaluation, which is now done
+                self._write_state(path / CHECKPOINT_STATE, progress)
+            else:
+                self._write_tensors(partial_path(path))
+                self._write_state(partial_path(path) / CHECKPOINT_STATE, progress)
+                self._publish_and_prune(path)
+        except (OSError, SafetensorError) as error:
+            shutil.rmtree(partial_path(path), ignore_errors=True)
+            raise RunError(f"Cannot save {path}: {error}. Earlier checkpoints are untouched.") from None
+        self._saved = Progress(progress.step, progress.unlogged)
+        self.ranks.barrier()
+
+    def _tensors(self) -> dict[str, Tensor]:
+        by_kind: dict[str, Mapping[str, Tensor]] = {WEIGHTS: self.optimizer.weights, **self.optimizer.moments}
+        return {key: tensor for kind, named in by_kind.items() for key, tensor in keyed(kind, named).items()}
+
+    def _write_tensors(self, folder: Path) -> None:
+        """The ranks take turns to keep a part, and then all write at once. None holds more than a part."""
+        folder.mkdir(parents=True, exist_ok=True)
+        tensors = self._tensors()
+        keys = {id(tensor): key for key, tensor in tensors.items()}
+        parts = list(buckets(tensors.values(), PART_BYTES))
+        for first in range(0, len(parts), self.ranks.count):
+            own = {}
+            for turn, part in enumerate(parts[first : first + self.ranks.count]):
+                for tensor in part:
+                    gathered = whole(tensor)
+                    if turn == self.ranks.rank:
+                        own[keys[id(tensor)]] = gathered.cpu().contiguous()
+            if own:
+                file = folder / f"part-{first + self.ranks.rank:05}.safetensors"
+                save_file(own, file)
+                flush_to_disk(file)
+        self.ranks.barrier()
+
+    def _write_state(self, file: Path, progress: Progress) -> None:
+        if self.ranks.is_main:
+            state: dict[str, Any] = {
+                "progress": asdict(progress),
+                "optimizer": self.optimizer.config.name,
+                "counters": asdict(self.optimizer.counters),
+                "fingerprints": self.fingerprints,
+                "log_sizes": self.folder.log_sizes(),
+                "run_id": self.folder.run_id,
+            }
+            write_atomically(file.with_name(self.folder.config_file.name), self.folder.config_file.read_text("utf-8"))
+            write_atomically(file, record(**state))
+
+    def _publish_and_prune(self, path: Path) -> None:
+        if self.ranks.is_main:
+            publish(path)
+            for old in list(self.folder.saved_steps().values())[: -self.config.keep]:
+                shutil.rmtree(old.rename(partial_path(old)))  # a half-deleted folder must not look whole
+
+
+def keyed(kind: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {f"{kind}/{name}": tensor for name, tensor in tensors.items()}
+
+
+def load_tensors(path: Path, targets: Mapping[str, Tensor]) -> None:
+    """Fill each target in place. A rank reads only the rows that it holds."""
+    missing = set(targets)
+    advice = "If an earlier checkpoint is beside it, remove this one to use that."
+    try:
+        for part in sorted(path.glob("part-*.safetensors")):
+            with safe_open(part, "pt") as file:
+                for key in missing.intersection(file.keys()):
+                    stored, target = file.get_slice(key), targets[key]
+                    if tuple(stored.get_shape()) != target.shape:
+                        raise UserError(f"{path} does not fit the model: {key} has the shape {stored.get_shape()}.")
+                    if local_part(target).numel():
+                        local_part(target).copy_(stored[local_rows(target)] if target.ndim else file.get_tensor(key))
+                    missing.remove(key)
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"{path} is damaged: {error}. {advice}") from None
+    if missing:
+        raise UserError(f"{path} is damaged, or is of another model: it lacks {min(missing)}. {advice}")

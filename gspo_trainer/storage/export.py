@@ -1,0 +1,77 @@
+"""From a checkpoint to a plain Hugging Face model folder, in fp32: half precision would round most updates away."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from transformers import GenerationConfig
+
+from gspo_trainer.config.yaml_files import from_yaml
+from gspo_trainer.errors import RunError, UserError
+from gspo_trainer.model.fingerprint import fingerprints
+from gspo_trainer.model.loading import load_model
+from gspo_trainer.model.lora import add_adapter
+from gspo_trainer.model.source import ModelSource
+from gspo_trainer.storage.atomic import partial_path, publish
+from gspo_trainer.storage.checkpoints import WEIGHTS, keyed, load_tensors
+from gspo_trainer.storage.formats import read_record, record
+from gspo_trainer.storage.run_folder import CHECKPOINT_STATE, EXPORT_MARKER, RunFolder
+from gspo_trainer.tracking.card import model_card
+from gspo_trainer.tracking.results import evaluations
+
+
+def export(checkpoint: Path, target: Path) -> None:
+    state = read_record(checkpoint / CHECKPOINT_STATE)
+    config = from_yaml(checkpoint / "config.yaml")
+    source = ModelSource(config.model)
+    model = load_model(source, torch.float32)
+    adapted = None
+    if config.lora.rank or config.model.adapter:
+        if fingerprints(config.model)["model.name"] != state["fingerprints"]["model.name"]:
+            raise UserError(f"{source.name} has changed since the adapter in {checkpoint} was trained on it.")
+        adapted = add_adapter(model, config.lora, config.model.adapter, config.seed)
+    load_tensors(checkpoint, keyed(WEIGHTS, {name: w for name, w in model.named_parameters() if w.requires_grad}))
+    folder = partial_path(target)
+    shutil.rmtree(folder, ignore_errors=True)
+    try:
+        if adapted:
+            adapted.save_pretrained(folder / "adapter", save_embedding_layers=False)
+            model = _merged(adapted)
+        _save(model, source, folder)
+        step, run = state["progress"]["step"], RunFolder(checkpoint.absolute().parent.parent)
+        card = model_card(config, step, evaluations(run) if run.is_run else [])
+        (folder / "README.md").write_text(card, encoding="utf-8")
+        marker = record(step=step, merged_adapter=config.model.adapter)
+        (folder / EXPORT_MARKER).write_text(marker, encoding="utf-8")
+        publish(target)
+    except (OSError, SafetensorError) as error:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise RunError(f"Cannot write {target}: {error}. The checkpoint is untouched.") from None
+
+
+def export_final(folder: RunFolder, step: int) -> None:
+    """An extended run keeps its earlier model."""
+    if folder.final_step is not None:
+        folder.final.rename(folder.path / f"final-step-{folder.final_step}")
+    export(folder.saved_steps()[step], folder.final)
+
+
+def _merged(adapted: Any) -> Any:
+    head, embedding = adapted.get_output_embeddings(), adapted.get_input_embeddings()
+    if head.weight is embedding.weight and (hasattr(head, "base_layer") or hasattr(embedding, "base_layer")):
+        # Merging into a tied weight would change both of its uses.
+        getattr(head, "base_layer", head).weight = torch.nn.Parameter(head.weight.detach().clone())
+    model = adapted.merge_and_unload()
+    if model.get_output_embeddings().weight is not model.get_input_embeddings().weight:
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    return model
+
+
+def _save(model: Any, source: ModelSource, folder: Path) -> None:
+    # `save_pretrained` refuses some generation configs that `from_pretrained` accepts.
+    model.generation_config = GenerationConfig()
+    model.save_pretrained(folder)
+    source.generation_config.to_json_file(folder / "generation_config.json", use_diff=True)
+    source.tokenizer.save_pretrained(folder)

@@ -1,0 +1,142 @@
+"""The run folder: what is where, who may write it, and whether a config may continue it. Imports no torch."""
+
+import json
+import re
+import secrets
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from gspo_trainer.config.rewards import reward_entries
+from gspo_trainer.config.schema import Config, settings
+from gspo_trainer.config.yaml_files import from_yaml, to_yaml
+from gspo_trainer.errors import UserError
+from gspo_trainer.storage.atomic import PARTIAL, flush_to_disk, write_atomically
+from gspo_trainer.storage.formats import read_record, record
+
+MARKER, LOCK, CHECKPOINT_STATE, EXPORT_MARKER = "run.json", ".lock", "state.json", "gspo.json"
+METRICS, SAMPLES, HELD_OUT = LOGS = ("metrics.jsonl", "samples.jsonl", "eval_samples.jsonl")
+
+
+def new_output_dir(name: str) -> str:
+    return str(Path("runs", f"{name}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}").absolute())
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self.config_file = self.path / "config.yaml"
+        self.checkpoints = self.path / "checkpoints"
+        self.final = self.path / "final"
+        self.report = self.path / "report.html"
+
+    @property
+    def is_run(self) -> bool:
+        return (self.path / MARKER).is_file()
+
+    @property
+    def run_id(self) -> str:
+        return read_record(self.path / MARKER)["run_id"]
+
+    @property
+    def final_step(self) -> int | None:
+        marker = self.final / EXPORT_MARKER
+        return read_record(marker)["step"] if marker.exists() else None
+
+    def saved_steps(self) -> dict[int, Path]:
+        """The whole checkpoints, oldest first."""
+        found = [(re.fullmatch(r"step-(\d+)", path.name), path) for path in self.checkpoints.glob("step-*")]
+        return dict(sorted((int(match[1]), path) for match, path in found if match))
+
+    def rows(self, log: str) -> Iterator[dict[str, Any]]:
+        if (self.path / log).exists():
+            with (self.path / log).open(encoding="utf-8") as file:
+                yield from (json.loads(line) for line in file if line.endswith("\n"))
+
+    def needs_training(self, config: Config) -> bool:
+        """False for a finished run. Refuses a folder that this config must not write. Changes nothing."""
+        if not self.is_run:
+            ours = {LOCK, MARKER + PARTIAL}
+            if self.path.exists() and (not self.path.is_dir() or {entry.name for entry in self.path.iterdir()} - ours):
+                raise UserError(f"output_dir={self.path} is not empty and is not a run. Choose a new or empty folder.")
+            return True
+        read_record(self.path / MARKER)
+        saved, final_step = max(self.saved_steps(), default=0), self.final_step
+        if saved or final_step or any(row["step"] for row in self.rows(METRICS)):
+            self._refuse_changes(config)
+        if final_step is not None and config.steps <= final_step:
+            return False
+        if final_step is not None and saved < final_step:
+            raise UserError(
+                f"The run in {self.path} cannot be extended: its last checkpoint is gone. "
+                f"Start a new run with model.name={self.final}"
+            )
+        if saved > config.steps:
+            raise UserError(f"The run in {self.path} is already at step {saved}, so steps cannot be {config.steps}.")
+        return True
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """The system drops the lock when its holder dies, so none is ever stale."""
+        lock = FileLock(self.path / LOCK, blocking=False)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise UserError(f"Another run is writing to {self.path}. Stop it, or choose another output_dir.") from None
+        except OSError as error:
+            raise UserError(f"Cannot write to output_dir={self.path}: {error.strerror}.") from None
+        try:
+            if not self.is_run:
+                write_atomically(self.path / MARKER, record(run_id=secrets.token_hex(8)))
+            yield
+        finally:
+            lock.release()
+
+    def start(self, config: Config, log_sizes: dict[str, int]) -> None:
+        """Record the config, and drop what was written after the checkpoint that the run starts from."""
+        strict = replace(config.checkpoint, allow_changes=[])  # the permission was for this command only
+        write_atomically(self.config_file, to_yaml(replace(config, checkpoint=strict)))
+        for log in LOGS:
+            with (self.path / log).open("ab") as file:
+                file.truncate(min(file.tell(), log_sizes.get(log, 0)))
+        for leftover in self.checkpoints.glob(f"*{PARTIAL}"):
+            shutil.rmtree(leftover)
+
+    def log_sizes(self) -> dict[str, int]:
+        for log in LOGS:
+            flush_to_disk(self.path / log)
+        return {log: (self.path / log).stat().st_size for log in LOGS}
+
+    def _refuse_changes(self, config: Config) -> None:
+        before = {name: value for name, value, _ in settings(from_yaml(self.config_file))}
+        changed = {
+            name: f"\n  {name}: {before[name]!r} -> {value!r}"
+            for name, value, declared in settings(config)
+            if not declared.metadata.get("free") and not may_change(name, config.checkpoint.allow_changes)
+            if (reward_entries(value) != reward_entries(before[name]) if name == "rewards" else value != before[name])
+        }
+        if changed:
+            raise UserError(
+                f"{self.path} holds a run with other settings:{''.join(changed.values())}\n"
+                f"Choose another output_dir, or continue with them: 'checkpoint.allow_changes=[{','.join(changed)}]'"
+            )
+
+
+def find_checkpoint(path: Path) -> Path:
+    """A checkpoint itself, or a run's newest."""
+    if (path / CHECKPOINT_STATE).exists():
+        return path
+    if saved := RunFolder(path).saved_steps():
+        return saved[max(saved)]
+    raise UserError(f"{path} is neither a checkpoint nor a run that has one.")
+
+
+def may_change(name: str, allowed: Sequence[str]) -> bool:
+    return name in allowed or name.partition(".")[0] in allowed

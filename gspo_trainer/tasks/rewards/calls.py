@@ -1,0 +1,78 @@
+"""Calls a per-response reward and reports each outcome: its result, `Unscored` or `Raised`."""
+
+import asyncio
+import inspect
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+from gspo_trainer.config.schema import ScoringConfig
+from gspo_trainer.tasks.rewards.loading import Unscored, is_async, users_traceback
+
+Calls = dict[int, dict[str, Any]]  # keyword arguments, by the number of the response
+
+
+class Raised(NamedTuple):
+    """In place of a score: the reward raised this."""
+
+    traceback: str
+
+
+class NestableLoop(asyncio.SelectorEventLoop):
+    """Runs on another thread where a loop, such as a notebook's, already occupies this one."""
+
+    def run_until_complete(self, future: Any) -> Any:
+        if asyncio._get_running_loop() is None:
+            return super().run_until_complete(future)
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(super().run_until_complete, future).result()
+
+
+def overdue(timeout: float) -> Unscored:
+    return Unscored(f"no result within scoring.timeout={timeout:g} seconds")
+
+
+def run_calls(
+    function: Callable[..., Any],
+    calls: Calls,
+    config: ScoringConfig,
+    loop: asyncio.AbstractEventLoop,
+    report: Callable[[int, Any], None],
+) -> None:
+    if is_async(function):
+        loop.run_until_complete(_run_together(function, calls, config, report))
+        return
+    for number, arguments in calls.items():
+        try:
+            result = function(**arguments)  # outside the loop, so that it may start one of its own
+            if inspect.isawaitable(result):  # an async function behind a plain decorator
+                result = loop.run_until_complete(_within(config.timeout, result))
+            report(number, result)
+        except (Exception, SystemExit) as error:
+            report(number, Raised(users_traceback(error)))
+            return
+
+
+async def _run_together(
+    function: Callable[..., Any], calls: Calls, config: ScoringConfig, report: Callable[[int, Any], None]
+) -> None:
+    slots = asyncio.Semaphore(config.concurrency)
+
+    async def run(number: int) -> None:
+        async with slots:
+            try:
+                report(number, await _within(config.timeout, function(**calls[number])))
+            except (Exception, SystemExit) as error:
+                report(number, Raised(users_traceback(error)))
+
+    await asyncio.gather(*map(run, calls))
+
+
+async def _within(timeout: float, pending: Awaitable[Any]) -> Any:
+    try:
+        async with asyncio.timeout(timeout) as deadline:
+            return await pending
+    except TimeoutError:
+        if deadline.expired():
+            return overdue(timeout)
+        raise  # the reward's own

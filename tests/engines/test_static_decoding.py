@@ -1,0 +1,57 @@
+"""The decode step as a GPU runs it, with rounded shapes and in bursts, against the plain engine. On any device."""
+
+import pytest
+import zoo
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from parity import MANY, assert_logprobs_match, ids
+from rig import ROOMY, Rig, requests, tokens
+
+from gspo_trainer.engines.budget import Budget
+from gspo_trainer.engines.native import decoder
+from gspo_trainer.engines.native.cache import SHORTEST_SHARED_OPENING
+from gspo_trainer.types import Request
+
+BURSTS = ROOMY._replace(burst=4)
+
+
+@pytest.mark.parametrize("model_type", [name for name, family in zoo.FAMILIES.items() if family.fast])
+def test_bursts_sample_what_the_plain_engine_does(zoo_folder, model_type):
+    fast, plain = Rig(zoo_folder(model_type)), Rig(zoo_folder(model_type), fast_paths=False)
+    groups = fast.sample(MANY, 16, budget=BURSTS._replace(rows=9))
+    assert ids(groups) == ids(plain.sample(MANY, 16))
+    assert_logprobs_match(fast.twin(), groups)
+
+
+@pytest.fixture(scope="module")
+def fast_and_plain(zoo_folder):
+    return Rig(zoo_folder("gemma2")), Rig(zoo_folder("gemma2"), fast_paths=False)
+
+
+@settings(derandomize=True, deadline=None, max_examples=20, database=None)
+@given(
+    st.lists(st.integers(0, 12), min_size=1, max_size=6),
+    st.sampled_from([1, SHORTEST_SHARED_OPENING, 30]),
+    st.integers(1, 7),
+    st.builds(Budget, st.integers(1, 40), st.just(1 << 30), st.integers(1, 100), st.integers(1, 20)),
+    st.integers(1, 20),
+)
+def test_any_schedule_and_any_shared_opening_samples_the_same(fast_and_plain, tails, opening, size, budget, limit):
+    asked = [Request(tokens(opening, "all") + each.prompt_ids, each.seeds) for each in requests(tails, size)]
+    fast, plain = fast_and_plain
+    assert ids(fast.sample(asked, limit, budget=budget)) == ids(plain.sample(asked, limit))
+
+
+def test_a_common_opening_is_computed_once(zoo_folder):
+    rig, passes = Rig(zoo_folder("llama")), []
+    embedding = rig.snapshot.policies[1].model.get_input_embeddings()
+    embedding.register_forward_pre_hook(lambda _, args: passes.append(args[0].numel()))
+    asked = [Request([*tokens(40), first, 9, 9], [0, 1]) for first in (5, 6, 7)]
+    assert_logprobs_match(rig.twin(), rig.sample(asked, 1, budget=ROOMY._replace(prefill_tokens=50)))
+    assert passes == [1, 40 + 3 * 3]  # one token sizes the cache
+
+
+@given(st.integers(1, 10**6), st.sampled_from([16, 32, 128]))
+@settings(derandomize=True, database=None)
+def test_a_rounded_size_fits_and_wastes_little(size, least):
+    assert size <= decoder.rounded(size, least) <= max(least, 1.5 * size)

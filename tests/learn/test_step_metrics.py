@@ -1,0 +1,67 @@
+"""A step's figures, on cases small enough to work out by hand."""
+
+import math
+
+import pytest
+import torch
+from rig import DEVICE, group
+
+from gspo_trainer.config.schema import GspoConfig
+from gspo_trainer.gspo import Clip, gspo
+from gspo_trainer.learn.tally import UpdateTally
+from gspo_trainer.rollout.metrics import rollout_metrics
+from gspo_trainer.types import Response, Score, ScoredGroup
+
+
+def responses(*lengths):
+    return [Response([5] * length, [-float(length)] * length, truncated=length == 4) for length in lengths]
+
+
+def test_rollout_figures_leave_out_unscored_responses_and_weigh_entropy_by_token():
+    groups = [
+        ScoredGroup(**vars(group([1], responses(*lengths))), scores=[Score(total, {"sum": total}) for total in totals])
+        for lengths, totals in [((1, 4), (1.0, 0.0)), ((2, 1), (0.5, None))]
+    ]
+    assert rollout_metrics(groups) == pytest.approx(
+        {
+            "reward/mean": 0.5,
+            "reward/std": math.sqrt(0.5 / 3),
+            "reward/flat_share": 0.5,
+            "reward/unscored_share": 0.25,
+            "rewards/sum": 0.5,
+            "length/mean": 2,
+            "length/max": 4,
+            "length/truncated_share": 0.25,
+            "policy/entropy": (1 + 16 + 4 + 1) / 8,
+        }
+    )
+
+
+def test_update_figures_combine_over_ranks_and_count_skipped_responses():
+    tallies = [UpdateTally() for _ in range(3)]  # the last rank had no pass
+    for tally, (length, ratio, advantage) in zip(tallies, [(1, 2.0, 1.0), (3, 0.5, 1.0)], strict=False):
+        logprobs = torch.full((1, length), math.log(ratio), device=DEVICE)
+        mask = torch.ones_like(logprobs).bool()
+        terms = gspo(logprobs, 0 * logprobs, logprobs.new_tensor([advantage]), mask, Clip(0.1, 0.1))
+        tally.add_pass(-terms.objective.sum(), terms, logprobs, mask)
+
+    metrics = UpdateTally.total(tallies).metrics([group([1], responses(1, 3, 2, 2))], GspoConfig(), [3.0, None], False)
+
+    assert metrics == pytest.approx(
+        {
+            "loss": -(1.1 + 0.5) / 4,
+            "clip/low": 0,
+            "clip/high": 1 / 4,
+            "clip/tokens": 1 / 8,
+            "ratio/mean": 1.25,
+            "ratio/min": 0.5,
+            "ratio/max": 2,
+            "ratio/log_rms": math.log(2),
+            "sampler/gap": None,
+            "sampler/gap_max": None,
+            "sampler/sequence_gap": None,
+            "optim/grad_norm": 3,
+            "optim/skipped": 1,
+            "tokens/trained": 4,
+        }
+    )

@@ -1,0 +1,162 @@
+"""Real processes, joined by gloo on loopback."""
+
+import json
+import socket
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import tiny
+from projects import assert_same_up_to_rounding, output_of, wait_for
+
+from gspo_trainer.cli.files import CONFIGS
+
+AUTO = "distributed.processes=auto"
+ACCELERATE = [sys.executable, "-m", "accelerate.commands.launch"]
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return str(probe.getsockname()[1])
+
+
+def train_with_both_strategies(project, ranks, cases):
+    """All in one launch of torchrun. Returns each run with its case's name."""
+    runs = [
+        (f"{name}-{strategy}", name, [*settings.split(), f"distributed.strategy={strategy}", AUTO])
+        for name, settings in cases.items()
+        for strategy in (["ddp"] if "quantize" in settings else ["ddp", "fsdp"])
+    ]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
+    script = [str(Path(tiny.__file__).with_name("several_runs.py"))]
+    script.append(json.dumps([project.arguments(folder, *settings) for folder, _, settings in runs]))
+    launched = project.start_command([*torchrun, f"--master-port={free_port()}", *script], **LOOPBACK)
+    output = output_of(launched)
+    assert output.count(f"{ranks} ranks with ") == output.count("step 3/3") == len(runs)
+    return [(name, project.run(folder)) for folder, name, _ in runs]
+
+
+def compare_with_one_rank(project, ranks, cases):
+    expected = {name: project.train(name, *settings.split()) for name, settings in cases.items()}
+    for name, run in train_with_both_strategies(project, ranks, cases):
+        print("comparing", run.path.name)
+        assert_same_up_to_rounding(run, expected[name])
+
+
+@pytest.fixture(autouse=True)
+def one_rank_on_the_cpu_too(monkeypatch):
+    monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
+
+
+def test_two_ranks_give_the_one_rank_run(project):
+    experts = tiny.save("experts", "mixtral", num_local_experts=32, num_experts_per_tok=1)
+    compare_with_one_rank(
+        project,
+        2,
+        {
+            "full": "optim.schedule=linear optim.max_grad_norm=0.5 optim.micro_batch_tokens=48",
+            "lora": "lora.rank=4 gspo.kl_coef=0.1 model.activation_checkpointing=true",
+            "a_rank_with_no_group": "rollout.prompts=1 gspo.minibatches=1 gspo.epochs=2 rollout.refill_rounds=1",
+            "unused_experts": f"model.name={experts} rollout.group_size=2 rollout.max_new_tokens=3",
+            "router_loss": f"model.name={experts} gspo.router_coef=0.1",
+            "tied_head_on_the_plain_path": f"model.name={tiny.save('gpt2', 'gpt2')} model.fast_paths=false",
+            "qlora": "lora.rank=4 lora.quantize=true",
+        },
+    )
+
+
+def test_three_ranks_give_the_one_rank_run(project):
+    # An adapter of rank 2 leaves the third rank an empty shard.
+    compare_with_one_rank(project, 3, {"full": "gspo.kl_coef=0.1 rollout.group_size=5", "lora": "lora.rank=2"})
+
+
+def test_half_precision_on_two_ranks_follows_the_one_rank_run(project):
+    """Rounding may change a later token or clip, so this compares the first step, with a clip that cannot act."""
+    common = "gspo.clip_low=0.9 gspo.clip_high=9 rollout.max_new_tokens=4"
+    cases = {"full": f"model.precision=fp16 {common}", "lora": f"model.precision=bf16 lora.rank=4 {common}"}
+    expected = {name: project.train(name, *settings.split()).metrics[1] for name, settings in cases.items()}
+    for name, run in train_with_both_strategies(project, 2, cases):
+        for metric in ("reward/mean", "optim/grad_norm", "optim/loss_scale"):
+            assert run.metrics[1][metric] == pytest.approx(expected[name][metric], rel=0.02)
+        assert not any(row["optim/skipped"] for row in run.metrics[1:])
+
+
+def test_two_machines_of_which_one_is_late_make_one_run(project):
+    launcher = [*ACCELERATE, f"--config_file={CONFIGS}/accelerate/multi_node.yaml", "--num_processes=2"]
+    launcher += ["--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}"]
+    settings = [AUTO, "output_dir=null", "wandb.project=tests", "wandb.mode=offline"]
+    machines = []
+    for machine in range(2):
+        time.sleep(2 * machine)
+        command = [*launcher, f"--machine_rank={machine}", "-m", "gspo_trainer", "config.yaml", *settings]
+        machines.append(project.start_command(command, ACCELERATE_USE_CPU="false", **LOOPBACK))
+    first, second = map(output_of, machines)
+    assert "2 ranks with FSDP" in first and "step 1/3" not in second
+    (folder,) = (project.folder / "runs").iterdir()
+    assert len(list(folder.glob("wandb/offline-run-*"))) == 1
+    assert_same_up_to_rounding(project.run(folder), project.train("one"))
+
+
+@pytest.mark.parametrize(
+    ("strategy", "options"),
+    [
+        ("ddp", [f"--config_file={CONFIGS}/accelerate/ddp.yaml"]),
+        ("fsdp", [f"--config_file={CONFIGS}/accelerate/fsdp.yaml"]),
+        ("fsdp", ["--use_fsdp", "--num_processes=2"]),
+    ],
+    ids=["ddp.yaml", "fsdp.yaml", "flags alone"],
+)
+def test_accelerate_starts_two_ranks(project, strategy, options):
+    launcher = [*ACCELERATE, *options, f"--main_process_port={free_port()}"]
+    command = [*launcher, "-m", "gspo_trainer", *project.arguments("run", AUTO, "steps=1")]
+    output = output_of(project.start_command(command, ACCELERATE_USE_CPU="false", **LOOPBACK))
+    assert f"2 ranks with {strategy.upper()}" in output and project.run("run").weights
+
+
+def test_ctrl_c_saves_two_fsdp_ranks_and_one_rank_continues(project):
+    settings = ["optim.name=adamw", "optim.lr=1e-4", "optim.eps=1e-3", "gspo.kl_coef=0.1", "eval.max_prompts=0"]
+    settings.append("rewards=rewards.py:signalling")
+    sharded = ["steps=10000", "distributed.processes=2", "distributed.strategy=fsdp"]
+    output = output_of(project.start("run", *settings, *sharded, SIGNAL_AT="3 Ctrl-C 0 0"), 130)
+    step = project.run("run").metrics[-1]["step"]
+    assert output.count(f"Saved step {step}.") == 1 and "Traceback" not in output
+    steps = f"steps={step + 2}"
+    assert_same_up_to_rounding(project.train("run", *settings, steps), project.train("one", *settings, steps))
+
+
+@pytest.mark.parametrize(
+    ("fault", "status", "cause"), [("raise", 2, "ValueError: the first cause"), ("SIGKILL", 1, "killed by SIGKILL")]
+)
+def test_when_one_rank_fails_all_end_and_the_first_cause_is_shown(project, fault, status, cause):
+    settings = ["distributed.processes=2", "rewards=[rewards.py:signalling,length]", "scoring.workers=1"]
+    process = project.start("run", *settings, SIGNAL_AT=f"2 {fault} 0 1")
+    wait_for((project.folder / "run" / "config.yaml").exists, process)
+    descendants = psutil.Process(process.pid).children(recursive=True)
+    output = output_of(process, status)
+    assert cause in output and "Lost contact" not in output
+    assert (project.folder / "run/checkpoints/step-1").exists() == (fault == "raise")
+    _, alive = psutil.wait_procs(descendants, timeout=5)
+    assert len(descendants) >= 4 and all(each.status() == psutil.STATUS_ZOMBIE for each in alive)
+
+
+def test_a_silent_rank_is_given_up_with_the_setting_that_says_when(project):
+    settings = ["distributed.processes=2", "rewards=rewards.py:signalling", "distributed.timeout_minutes=0.2"]
+    output = output_of(project.start("run", *settings, SIGNAL_AT="1 sleep 0 1"), status=1)
+    assert "Lost contact with another rank" in output and "distributed.timeout_minutes" in output
+
+
+def test_a_run_killed_a_few_times_ends_identical(project):
+    script = Path(tiny.__file__).parents[2] / "scripts" / "kill_and_resume.py"
+    settings = [
+        "steps=12",
+        "checkpoint.every=2",
+        "checkpoint.keep=1",
+        "eval.every=3",
+        "optim.name=adamw",
+        "optim.lr=1e-3",
+    ]
+    output = output_of(project.start_command([sys.executable, str(script), "--kills=3", "config.yaml", *settings]))
+    assert "identical after 3 kills" in output

@@ -1,0 +1,133 @@
+"""The model-side components, put together as a run does, beside a plain twin with the same weights."""
+
+import copy
+import random
+
+import oracle
+import peft
+import tiny
+import torch
+
+from gspo_trainer.config.schema import DistributedConfig, GspoConfig, LoraConfig, ModelConfig, OptimConfig
+from gspo_trainer.engines.budget import Budget
+from gspo_trainer.engines.native.engine import NativeEngine
+from gspo_trainer.learn.batching import Batcher
+from gspo_trainer.learn.learner import Learner
+from gspo_trainer.learn.optimizer import Optimizer
+from gspo_trainer.learn.passes import PassRunner
+from gspo_trainer.learn.reference import Reference
+from gspo_trainer.model.source import ModelSource
+from gspo_trainer.runtime.ranks import Ranks
+from gspo_trainer.startup.assembly import assemble
+from gspo_trainer.types import Group, Prompt, Request, Response, Sampling, Subgroup
+
+RANKS = Ranks(DistributedConfig())
+DEVICE = RANKS.device
+ROOMY = Budget(rows=256, cache_bytes=1 << 30, prefill_tokens=2048)
+TEMPERATURE = 0.6
+
+
+def tokens(count, seed=0):
+    return random.Random(f"{count} {seed}").choices(range(len(tiny.TOKENS)), k=count)
+
+
+def requests(prompt_lengths=(9, 2, 14, 9), group_size=3, seed=0):
+    return [
+        Request(tokens(length, index), [seed * 10**6 + index * 10**4 + sample for sample in range(group_size)])
+        for index, length in enumerate(prompt_lengths)
+    ]
+
+
+def subgroups(*shapes):
+    """Made-up responses: one subgroup for each (prompt length, response lengths)."""
+    return [
+        Subgroup(tokens(prompt), [Response(tokens(n, (prompt, i)), [0.0] * n, False) for i, n in enumerate(lengths)])
+        for prompt, lengths in shapes
+    ]
+
+
+def group(prompt_ids, responses):
+    return Group(Prompt(prompt_ids, "", "", None, {}), responses, [""] * len(responses))
+
+
+def rows(groups, advantages):
+    """A minibatch as the oracle takes it."""
+    return [
+        (each.prompt.ids, response.ids, advantage)
+        for each, own in zip(groups, advantages, strict=True)
+        for response, advantage in zip(each.responses, own, strict=True)
+    ]
+
+
+def weights(model):
+    return {name: weight.detach().clone() for name, weight in model.named_parameters() if weight.requires_grad}
+
+
+def change(model, start):
+    return {name: weight - start[name] for name, weight in weights(model).items()}
+
+
+class Rig:
+    def __init__(self, folder, precision="fp32", lora_rank=0, lora_targets=(), quantize=False, **settings):
+        self.folder = folder
+        settings = ModelConfig(name=folder, precision=precision, **settings)
+        self.source = ModelSource(settings)
+        lora = LoraConfig(rank=lora_rank, targets=list(lora_targets), quantize=quantize)
+        assembly = assemble(self.source, settings, lora, 0, RANKS, precision)
+        self.policy, self.snapshot = assembly.policy, assembly.snapshot
+        self.precision, self.plain_because = assembly.precision, assembly.plain_because
+        self.kernels, self.kernel_faults = self.policy.kernels, assembly.kernel_faults
+        self.model = self.policy.model
+        for name, weight in self.model.named_parameters():
+            if "lora_B" in name:  # a new adapter does nothing, which would hide its faults
+                torch.nn.init.normal_(weight, std=0.05)
+
+    def twin(self):
+        twin = oracle.load(self.folder, DEVICE)
+        if adapters := getattr(self.model, "peft_config", None):
+            peft.get_peft_model(twin, copy.deepcopy(adapters["default"]))
+        assert weights(twin).keys() == weights(self.model).keys()
+        twin.load_state_dict(weights(self.model), strict=False)
+        return twin.eval()
+
+    def sample(self, asked=None, max_new_tokens=10, temperature=TEMPERATURE, budget=ROOMY):
+        asked = asked or requests()
+        sampling = Sampling(max_new_tokens, temperature, self.source.stop_ids)
+        sampled = NativeEngine(self.snapshot, budget).generate(asked, sampling)
+        return [group(request.prompt_ids, responses) for request, responses in zip(asked, sampled, strict=True)]
+
+    def learner(self, optim=None, micro_batch_tokens=2048, skip=True, **gspo):
+        """By default, plain SGD at a rate of 1 in one minibatch: the change in the weights is the gradient."""
+        config = GspoConfig(**{"minibatches": 1} | gspo)
+        optim = OptimConfig(**{"name": "sgd", "lr": 1.0, "max_grad_norm": 0} | (optim or {}))
+        trained = self.policy.trained_weights()
+        skip = skip and not (config.kl_coef or config.router_coef)
+        batcher = Batcher(config.minibatches, micro_batch_tokens, self.policy.shortcuts.shared_prompt, skip)
+        return Learner(
+            config,
+            self.policy,
+            Reference(trained.values()) if config.kl_coef else None,
+            Optimizer(optim, trained, RANKS, scale_loss=self.precision == "fp16"),
+            PassRunner(batcher, RANKS, self.snapshot.release),
+            RANKS,
+            TEMPERATURE,
+            steps=10,
+            recompute_old_logprobs=self.precision != "fp32",
+        )
+
+    def update(self, groups, advantages, **settings):
+        """One step's change in the trained weights, and its metrics. The weights are then put back."""
+        start = weights(self.model)
+        metrics = self.learner(**settings).update(1, groups, advantages)
+        moved = change(self.model, start)
+        self.model.load_state_dict(start, strict=False)
+        return moved, metrics
+
+
+def closed_form_update(twin, minibatches, lr=1.0):
+    """The twin's change in weights after one SGD step a minibatch, and every response's C_i."""
+    old, indicators = copy.deepcopy(twin), []
+    for minibatch in minibatches:
+        indicators += oracle.closed_form_backward(twin, old, minibatch, TEMPERATURE)
+        oracle.sgd_step(twin, lr)
+    return change(twin, weights(old)), indicators
