@@ -1,11 +1,12 @@
-"""Text files as an Arrow file in the `datasets` cache, in which each record is a block of rows as JSON text.
+"""Caches text files as one Arrow file in the `datasets` cache, so that their rows need not stay in memory.
 
-JSON keeps each value's own type. We write the file ourselves because `Dataset.from_generator` is several times slower.
+Each record is a block of rows as JSON text, because JSON keeps each value's own type. We write the file ourselves
+because `Dataset.from_generator` is several times slower.
 """
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
 
@@ -16,15 +17,20 @@ from filelock import FileLock
 from gspo_trainer.tasks.data.text_files import read_rows
 
 VERSION = 2  # raise it when the text readers change what they give
-BLOCK_ROWS = 50
-BATCH_BLOCKS = 20
+ROWS_PER_BLOCK = 50
+BLOCKS_PER_BATCH = 20
 SCHEMA = pyarrow.schema({"block": pyarrow.large_string()})  # a list of [place, row]
 
 
 def cached_rows(files: Sequence[Path]) -> Path:
-    """The Arrow file for these files as they are now. It replaces the one for an earlier state of them."""
-    names = [(str(file), str(file.resolve())) for file in files]
-    states = [(status.st_size, status.st_ctime_ns) for status in map(Path.stat, files)]
+    """Return the Arrow file that holds these files' rows, and write it first if the files are new or have changed."""
+    names = []
+    states = []
+    for file in files:
+        status = file.stat()
+        names.append((str(file), str(file.resolve())))
+        states.append((status.st_size, status.st_ctime_ns))
+
     folder = Path(datasets.config.HF_DATASETS_CACHE, "gspo_trainer", _digest(names))
     folder.mkdir(parents=True, exist_ok=True)
     target = folder / f"{_digest((VERSION, states))}.arrow"
@@ -32,17 +38,23 @@ def cached_rows(files: Sequence[Path]) -> Path:
         if not target.exists():
             for outdated in folder.glob("*.arrow"):
                 outdated.unlink()
-            _write(files, folder / "unfinished.arrow").rename(target)
+            unfinished = folder / "unfinished.arrow"
+            _write(files, unfinished)
+            unfinished.rename(target)
     return target
 
 
-def _write(files: Sequence[Path], path: Path) -> Path:
-    rows = chain.from_iterable(map(read_rows, files))
-    blocks = iter(lambda: list(islice(rows, BLOCK_ROWS)), [])
+def _write(files: Sequence[Path], path: Path) -> None:
+    blocks = _json_blocks(files)
     with pyarrow.OSFile(str(path), "wb") as sink, pyarrow.ipc.new_stream(sink, SCHEMA) as writer:
-        while batch := [json.dumps(block) for block in islice(blocks, BATCH_BLOCKS)]:
+        while batch := list(islice(blocks, BLOCKS_PER_BATCH)):
             writer.write_batch(pyarrow.record_batch([batch], schema=SCHEMA))
-    return path
+
+
+def _json_blocks(files: Sequence[Path]) -> Iterator[str]:
+    rows = chain.from_iterable(map(read_rows, files))
+    while block := list(islice(rows, ROWS_PER_BLOCK)):
+        yield json.dumps(block)
 
 
 def _digest(value: object) -> str:

@@ -1,4 +1,4 @@
-"""Any source of rows as a `Table`: an Arrow dataset mapped from disk, whose rows become objects only when read."""
+"""Opens any source of rows as a `Table`: files, a folder, a saved dataset or a dataset on the Hub."""
 
 import glob
 import json
@@ -14,15 +14,19 @@ from datasets.exceptions import DatasetGenerationError
 
 from gspo_trainer.errors import UserError
 from gspo_trainer.tasks.data.arithmetic import arithmetic_rows
-from gspo_trainer.tasks.data.cache import BLOCK_ROWS, cached_rows
+from gspo_trainer.tasks.data.cache import ROWS_PER_BLOCK, cached_rows
+from gspo_trainer.tasks.data.columns import Row
 from gspo_trainer.tasks.data.text_files import READERS
 
 BUILTIN = "builtin:arithmetic"
 SUFFIXES = (*READERS, ".parquet")
+HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 
 
 @dataclass(frozen=True)
 class Table:
+    """Gives the rows of an Arrow dataset that is mapped from disk. A row becomes an object only when it is read."""
+
     name: str
     dataset: Any
     has_splits: bool = False  # its source holds named splits, of which this is one
@@ -30,41 +34,52 @@ class Table:
     def __len__(self) -> int:
         return len(self.dataset)
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def __getitem__(self, index: int) -> Row:
         return self.dataset[index]
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
+    def __iter__(self) -> Iterator[Row]:
         for batch in self.dataset.with_format("arrow").iter(1000):  # far quicker than the dataset's own iterator
             columns = self.dataset.features.decode_batch(batch.to_pydict())
-            yield from (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
+            for values in zip(*columns.values(), strict=True):
+                yield dict(zip(columns, values, strict=True))
 
     def place(self, index: int) -> str:
+        """Say where a row is, for use in messages."""
         return f"{self.name}, row {index + 1}"
 
 
 class TextTable(Table):
-    """Its dataset is the one that `cached_rows` writes."""
+    """Gives the rows of text files, from the blocks that `cached_rows` writes."""
 
     def __len__(self) -> int:
-        full_blocks = len(self.dataset) - 1
-        return 0 if full_blocks < 0 else full_blocks * BLOCK_ROWS + len(self._block(full_blocks))
+        if len(self.dataset) == 0:
+            return 0
+        last = len(self.dataset) - 1  # every block before it is full
+        return last * ROWS_PER_BLOCK + len(self._block(last))
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        return self._block(index // BLOCK_ROWS)[index % BLOCK_ROWS][1]
+    def __getitem__(self, index: int) -> Row:
+        _, row = self._place_and_row(index)
+        return row
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
+    def __iter__(self) -> Iterator[Row]:
         for text in self.dataset.data["block"]:
-            yield from [row for _, row in json.loads(text.as_py())]
+            for _, row in json.loads(text.as_py()):
+                yield row
 
     def place(self, index: int) -> str:
-        return self._block(index // BLOCK_ROWS)[index % BLOCK_ROWS][0]
+        place, _ = self._place_and_row(index)
+        return place
+
+    def _place_and_row(self, index: int) -> list[Any]:
+        number, offset = divmod(index, ROWS_PER_BLOCK)
+        return self._block(number)[offset]
 
     def _block(self, number: int) -> list[Any]:
         return json.loads(self.dataset.data["block"][number].as_py())
 
 
 def open_table(path: str, split: str | None, subset: str | None = None, revision: str | None = None) -> Table:
-    """`split=None` asks for held-out data: the test or validation split, or the only one."""
+    """Open a source of rows. `split=None` asks for held-out data: the test or validation split, or the only one."""
     try:
         table = _open(os.path.expanduser(path), split, subset, revision)
     except DatasetGenerationError as error:
@@ -83,27 +98,54 @@ def _open(path: str, split: str | None, subset: str | None, revision: str | None
     if local.is_file():
         return _from_files(path, [local])
     if (local / "state.json").exists() or (local / "dataset_dict.json").exists():
-        saved = datasets.load_from_disk(path)
-        saved.reset_format()  # a saved format would turn cells into tensors
-        if isinstance(saved, dict):
-            return Table(path, saved[_choose_split(path, list(saved), split)], has_splits=True)
-        return Table(path, saved)
+        return _from_saved_dataset(path, split)
     if local.is_dir():
-        if subset and not (local / "README.md").exists():  # only a dataset card declares subsets
-            return _open(str(local / subset) if (local / subset).is_dir() else path, split, None, None)
-        by_split = datasets.load_dataset_builder(path, subset).config.data_files
-        files = [Path(file) for file in by_split[_choose_split(path, list(by_split), split)]]
-        return replace(_from_files(path, files), has_splits=True)
+        return _from_folder(path, split, subset)
     if re.search(r"[*?[]", path):
-        return _from_files(path, sorted(map(Path, glob.glob(path, recursive=True))))
-    if local.suffix.lower() in SUFFIXES or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", path):
+        matches = glob.glob(path, recursive=True)
+        return _from_files(path, sorted(map(Path, matches)))
+    if local.suffix.lower() in SUFFIXES or not HUB_ID.fullmatch(path):
         raise UserError(f"There is no file or folder {path}")
-    split = split or _choose_split(path, datasets.get_dataset_split_names(path, subset, revision=revision), None)
-    return Table(path, datasets.load_dataset(path, subset, split=split, revision=revision), has_splits=True)
+    return _from_hub(path, split, subset, revision)
+
+
+def _from_saved_dataset(path: str, split: str | None) -> Table:
+    saved = datasets.load_from_disk(path)
+    saved.reset_format()  # a saved format would turn cells into tensors
+    if isinstance(saved, dict):
+        split = _choose_split(path, list(saved), split)
+        return Table(path, saved[split], has_splits=True)
+    return Table(path, saved)
+
+
+def _from_folder(path: str, split: str | None, subset: str | None) -> Table:
+    folder = Path(path)
+    if subset and not (folder / "README.md").exists():  # only a dataset card declares subsets
+        if (folder / subset).is_dir():
+            path = str(folder / subset)
+        return _open(path, split, subset=None, revision=None)
+    files_by_split = datasets.load_dataset_builder(path, subset).config.data_files
+    split = _choose_split(path, list(files_by_split), split)
+    files = [Path(file) for file in files_by_split[split]]
+    return replace(_from_files(path, files), has_splits=True)
+
+
+def _from_hub(path: str, split: str | None, subset: str | None, revision: str | None) -> Table:
+    if not split:
+        present = datasets.get_dataset_split_names(path, subset, revision=revision)
+        split = _choose_split(path, present, wanted=None)
+    dataset = datasets.load_dataset(path, subset, split=split, revision=revision)
+    return Table(path, dataset, has_splits=True)
 
 
 def _choose_split(path: str, present: list[str], wanted: str | None) -> str:
-    for name in [wanted] if wanted else ["test", "validation", *(present if len(present) == 1 else [])]:
+    if wanted:
+        candidates = [wanted]
+    elif len(present) == 1:
+        candidates = present
+    else:
+        candidates = ["test", "validation"]
+    for name in candidates:
         if name in present:
             return name
     raise UserError(
@@ -113,9 +155,9 @@ def _choose_split(path: str, present: list[str], wanted: str | None) -> str:
 
 
 def _from_files(name: str, files: list[Path]) -> Table:
-    suffixes = {file.suffix.lower() for file in files}
     if not files:
         raise UserError(f"No file matches {name}")
+    suffixes = {file.suffix.lower() for file in files}
     if suffixes == {".parquet"}:
         patterns = [glob.escape(str(file)) for file in files]
         # Without a batch size it reads a row group at once, which may be the whole file.

@@ -1,4 +1,4 @@
-"""Rows of JSONL, JSON, CSV, TSV and text files, each with its place in the file.
+"""Reads the rows of JSONL, JSON, CSV, TSV and text files, each with its place in the file.
 
 Arrow's readers give a column one type, which turns `007` into 7, `7` into 7.0 and `2024-01-01`
 into a timestamp. These readers keep every value as it was written.
@@ -19,6 +19,7 @@ MAX_CELL_CHARACTERS = 1 << 30
 
 
 def read_rows(path: Path) -> Rows:
+    """Yield each row of a file after its place, such as "data.csv, line 3". The file's suffix decides its format."""
     prefix = f"{path}, "
     try:
         with path.open(encoding="utf-8-sig") as file:
@@ -42,9 +43,11 @@ def _json_lines(file: TextIO) -> Rows:
             try:
                 row = json.loads(line)
             except json.JSONDecodeError as error:
-                hint = " If the file is one JSON document, name it .json." if line.strip() in ("[", "{") else ""
-                raise ValueError(f"line {number}: not valid JSON ({error.msg}, column {error.colno}).{hint}") from None
-            yield _object(f"line {number}", row)
+                message = f"line {number}: not valid JSON ({error.msg}, column {error.colno})."
+                if line.strip() in ("[", "{"):
+                    message += " If the file is one JSON document, name it .json."
+                raise ValueError(message) from None
+            yield _require_object(f"line {number}", row)
 
 
 def _json(file: TextIO) -> Rows:
@@ -53,56 +56,77 @@ def _json(file: TextIO) -> Rows:
     except json.JSONDecodeError as error:
         if error.msg != "Extra data":
             raise ValueError(f"line {error.lineno}: not valid JSON ({error.msg}).") from None
-        file.seek(0)  # `Dataset.to_json` writes one object a line, whatever the file is called
+        file.seek(0)  # `Dataset.to_json` writes one object per line, whatever the file is called
         yield from _json_lines(file)
         return
-    for number, row in enumerate(document if isinstance(document, list) else [document], 1):
-        yield _object(f"item {number}", row)
+    if not isinstance(document, list):
+        document = [document]
+    for number, row in enumerate(document, 1):
+        yield _require_object(f"item {number}", row)
 
 
-def _object(place: str, row: Any) -> tuple[str, dict[str, Any]]:
+def _require_object(place: str, row: Any) -> tuple[str, dict[str, Any]]:
     if not isinstance(row, dict):
         raise ValueError(f'{place}: expected an object such as {{"prompt": "..."}}, but found {row!r:.60}.')
     return place, row
 
 
 def _delimited(file: TextIO, usual_delimiter: str) -> Rows:
-    # Only the header decides: prompts are full of commas and semicolons.
-    first = next((line for line in file if line.strip()), "")
-    names = re.sub(r'"[^"]*"', "", first)
-    delimiter = "\t" if "\t" in names else max(usual_delimiter + ",;|", key=names.count)
+    delimiter, space_follows = _detect_delimiter(file, usual_delimiter)
     file.seek(0)
     csv.field_size_limit(MAX_CELL_CHARACTERS)
-    reader = csv.reader(file, delimiter=delimiter, skipinitialspace=f"{delimiter} " in names, strict=True)
+    reader = csv.reader(file, delimiter=delimiter, skipinitialspace=space_follows, strict=True)
     header: list[str] = []
-    line = 0
+    lines_read = 0  # a quoted cell may span several lines
     try:
         for cells in reader:
-            place, line = f"line {line + 1}", reader.line_num
+            place = f"line {lines_read + 1}"
+            lines_read = reader.line_num
             if not "".join(cells).strip():
                 continue
             if not header:
-                header = [] if cells[0] == "sep=" else _header(place, cells)  # Excel's note of the delimiter
-            elif len(cells) < len(header) or "".join(cells[len(header) :]).strip():
+                if cells[0] != "sep=":  # Excel's note of the delimiter
+                    header = _header(place, cells)
+                continue
+            surplus_text = "".join(cells[len(header) :]).strip()
+            if len(cells) < len(header) or surplus_text:
                 raise ValueError(
                     f"{place}: {len(cells)} cells, but the header has {len(header)} ({', '.join(header)}). "
                     f"The header must come first, and a cell that holds {delimiter!r} must be in double quotes."
                 )
-            else:
-                yield place, {name: cell for name, cell in zip(header, cells, strict=False) if name}
+            yield place, {name: cell for name, cell in zip(header, cells, strict=False) if name}
     except csv.Error as error:
         raise ValueError(
-            f"line {line + 1}: bad quoting ({error}). "
+            f"line {lines_read + 1}: bad quoting ({error}). "
             'Put the whole cell in double quotes, and write each " in it as "".'
         ) from None
+
+
+def _detect_delimiter(file: TextIO, usual_delimiter: str) -> tuple[str, bool]:
+    """Find the delimiter, and whether a space follows it. Only the header decides: prompts are full of commas."""
+    header = re.sub(r'"[^"]*"', "", _first_line_with_text(file))
+    if "\t" in header:
+        delimiter = "\t"
+    else:
+        candidates = [usual_delimiter, ",", ";", "|"]  # the first wins a tie
+        delimiter = max(candidates, key=header.count)
+    return delimiter, f"{delimiter} " in header
+
+
+def _first_line_with_text(file: TextIO) -> str:
+    for line in file:
+        if line.strip():
+            return line
+    return ""
 
 
 def _header(place: str, cells: list[str]) -> list[str]:
     names = [cell.strip() for cell in cells]
     while not names[-1]:
         names.pop()
-    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
-        raise ValueError(f"{place}: the header names the column '{repeated[0]}' twice.")
+    for name, count in Counter(names).items():
+        if name and count > 1:
+            raise ValueError(f"{place}: the header names the column '{name}' twice.")
     return names
 
 

@@ -1,0 +1,59 @@
+"""Finds a row's columns by name, and says what is wrong when one is missing."""
+
+from collections.abc import Collection
+from functools import lru_cache
+from typing import Any
+
+from gspo_trainer.errors import suggestion
+
+Row = dict[str, Any]
+
+
+class BadRow(Exception):
+    """A row cannot be used. Whoever catches this knows which row it is, and adds that to the message."""
+
+
+class MissingColumn(BadRow):
+    """A row lacks a column that its prompt is made from."""
+
+
+def find_column(name: str, columns: Collection[str]) -> str | None:
+    """Find the column of that name, or else the only one that differs from it just in letter case or spacing."""
+    if name in columns:
+        return name
+    return _similar_column(name, tuple(columns))
+
+
+def missing_column(name: str, columns: Collection[str]) -> str:
+    """Write the part of an error message that names a missing column and lists those that exist."""
+    return f"no column '{name}'.{suggestion(name, columns)} The columns are: {', '.join(columns)}."
+
+
+def required_cell(row: Row, name: str, setting: str) -> Any:
+    """Read a cell that must hold a value. `setting` is the config key that asked for it."""
+    column = find_column(name, row)
+    if column is None:
+        raise MissingColumn(f"{missing_column(name, row)} Check {setting}.")
+    if row[column] is None:
+        raise BadRow(f"the column '{column}' is empty.")
+    return row[column]
+
+
+def verl_ground_truth(row: Row, default: Any) -> Any:
+    """Read the gold answer from where verl's datasets keep it, or return `default` if it is not there."""
+    settings = row.get("reward_model")
+    if isinstance(settings, dict):
+        return settings.get("ground_truth", default)
+    return default
+
+
+@lru_cache(maxsize=256)  # every row asks the same question
+def _similar_column(name: str, columns: tuple[str, ...]) -> str | None:
+    similar = [column for column in columns if _normalized(column) == _normalized(name)]
+    if len(similar) == 1:
+        return similar[0]
+    return None
+
+
+def _normalized(name: str) -> str:
+    return "_".join(name.casefold().split())
