@@ -13,13 +13,13 @@ Calls = dict[int, dict[str, Any]]  # keyword arguments, by the number of the res
 
 
 class Raised(NamedTuple):
-    """In place of a score: the reward raised this."""
+    """Takes the place of a score when the reward raised an exception."""
 
     traceback: str
 
 
 class NestableLoop(asyncio.SelectorEventLoop):
-    """Runs on another thread where a loop, such as a notebook's, already occupies this one."""
+    """This event loop runs on another thread if one, such as a notebook's, already occupies the current thread."""
 
     def run_until_complete(self, future: Any) -> Any:
         if asyncio._get_running_loop() is None:
@@ -29,6 +29,7 @@ class NestableLoop(asyncio.SelectorEventLoop):
 
 
 def overdue(timeout: float) -> Unscored:
+    """Make the outcome of a call that ran out of time."""
     return Unscored(f"no result within scoring.timeout={timeout:g} seconds")
 
 
@@ -39,21 +40,25 @@ def run_calls(
     loop: asyncio.AbstractEventLoop,
     report: Callable[[int, Any], None],
 ) -> None:
+    """Make the calls, and pass each one's number and outcome to `report` as soon as it is known.
+
+    An async reward's calls run concurrently. Others run in turn, and stop at the first that raises.
+    """
     if is_async(function):
-        loop.run_until_complete(_run_together(function, calls, config, report))
+        loop.run_until_complete(_run_concurrently(function, calls, config, report))
         return
     for number, arguments in calls.items():
         try:
             result = function(**arguments)  # outside the loop, so that it may start one of its own
             if inspect.isawaitable(result):  # an async function behind a plain decorator
-                result = loop.run_until_complete(_within(config.timeout, result))
+                result = loop.run_until_complete(_with_timeout(config.timeout, result))
             report(number, result)
         except (Exception, SystemExit) as error:
             report(number, Raised(users_traceback(error)))
             return
 
 
-async def _run_together(
+async def _run_concurrently(
     function: Callable[..., Any], calls: Calls, config: ScoringConfig, report: Callable[[int, Any], None]
 ) -> None:
     slots = asyncio.Semaphore(config.concurrency)
@@ -61,18 +66,19 @@ async def _run_together(
     async def run(number: int) -> None:
         async with slots:
             try:
-                report(number, await _within(config.timeout, function(**calls[number])))
+                result = await _with_timeout(config.timeout, function(**calls[number]))
+                report(number, result)
             except (Exception, SystemExit) as error:
                 report(number, Raised(users_traceback(error)))
 
     await asyncio.gather(*map(run, calls))
 
 
-async def _within(timeout: float, pending: Awaitable[Any]) -> Any:
+async def _with_timeout(timeout: float, pending: Awaitable[Any]) -> Any:
     try:
         async with asyncio.timeout(timeout) as deadline:
             return await pending
     except TimeoutError:
         if deadline.expired():
             return overdue(timeout)
-        raise  # the reward's own
+        raise  # the reward raised it, and not our deadline

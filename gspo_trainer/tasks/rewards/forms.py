@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from gspo_trainer.config.rewards import RewardEntry
-from gspo_trainer.tasks.data.rows import BadRow, Row, find_column, missing_column, verl_ground_truth
+from gspo_trainer.tasks.data.columns import BadRow, Row, find_column, missing_column, verl_ground_truth
 from gspo_trainer.tasks.rewards.loading import (
     RESPONSE_FIELDS,
     given_rewards,
@@ -14,99 +14,176 @@ from gspo_trainer.tasks.rewards.loading import (
     named_parameters,
     takes_any_keyword,
 )
-from gspo_trainer.types import Prompt, Response
+from gspo_trainer.types import Messages, Prompt, Response
 
 VERL_FIELDS = ("solution_str", "ground_truth", "data_source", "extra_info")
 TRL_FIELDS = ("completions", "prompts", "trainer_state", "log_extra", "log_metric")
 
 
 class RewardContext(NamedTuple):
+    """Tells the rewards how far the run is, and how long a response may be."""
+
     step: int
     steps: int
     max_new_tokens: int
 
 
-class Sample(NamedTuple):
+class Attempt(NamedTuple):
+    """One response with its prompt, which is what a reward scores."""
+
     prompt: Prompt
     response: Response
     completion: str
 
-
-def _is_trl_form(parameters: Collection[str], takes_any_keyword: bool) -> bool:
-    """TRL's length rewards name no `completions`, but like all of its rewards they take `**kwargs`."""
-    named = {*parameters} & {*RESPONSE_FIELDS, "prompts", "solution_str"}
-    return "completions" in parameters or (takes_any_keyword and bool(named) and named <= {"prompts", "completion_ids"})
+    def describe(self) -> str:
+        """Quote the prompt and the response, for use in an error message."""
+        return f"Prompt: {self.prompt.content!r:.500}\nResponse: {self.completion!r:.2000}"
 
 
 class Reward:
+    """Loads one entry of `rewards`, tells its form from its parameters, and builds the arguments to call it with."""
+
     def __init__(self, entry: RewardEntry) -> None:
         self.entry = entry
         self.function, self.args = load_reward(entry)
         self._parameters = named_parameters(self.function)
-        self._takes_all = takes_any_keyword(self.function)
+        self._takes_any_keyword = takes_any_keyword(self.function)
         self.is_async = is_async(self.function)
-        self.batched = _is_trl_form(self._parameters, self._takes_all)
+        self.batched = _is_trl_form(self._parameters, self._takes_any_keyword)
         self.needs_worker = not (self.batched or entry.fn in given_rewards)
-        self._verl = "solution_str" in self._parameters
-        self._own_fields = (*(TRL_FIELDS if self.batched else VERL_FIELDS if self._verl else ()), *RESPONSE_FIELDS)
-        self._columns = [name for name in self._parameters if name not in (*self._own_fields, *self.args)]
-        self._required = [name for name in self._columns if self._parameters[name]]
-        for name in getattr(self.function, "template_columns", []):  # the judge names them in its template
-            self._columns.append(name)
-            self._required.append(name)
-        if self._verl and self._parameters.get("ground_truth") and "ground_truth" not in self.args:
-            self._required.append("answer")
+        self._is_verl = "solution_str" in self._parameters
+
+        # The fields are what the trainer supplies. Any other parameter that `args` does not set names a column.
+        self._fields: tuple[str, ...] = RESPONSE_FIELDS
+        if self.batched:
+            self._fields = TRL_FIELDS + RESPONSE_FIELDS
+        elif self._is_verl:
+            self._fields = VERL_FIELDS + RESPONSE_FIELDS
+        self._columns, self._required_columns = self._columns_asked_for()
 
     def check_row(self, row: Row) -> None:
-        for name in self._required:
-            if find_column(name, row) is None:
-                others = f"It can also ask for a key of its args, or for {', '.join(self._own_fields)}."
-                raise BadRow(
-                    f"the reward '{self.entry.name}' asks for '{name}', but there is {missing_column(name, row)} "
-                    f"{'Set data.answer_column.' if name == 'answer' else others}"
-                )
+        """Raise `BadRow` if the row lacks a column that this reward needs."""
+        for name in self._required_columns:
+            if find_column(name, row) is not None:
+                continue
+            if name == "answer":
+                advice = "Set data.answer_column."
+            else:
+                advice = f"It can also ask for a key of its args, or for {', '.join(self._fields)}."
+            raise BadRow(
+                f"the reward '{self.entry.name}' asks for '{name}', but there is {missing_column(name, row)} {advice}"
+            )
 
-    def arguments(self, sample: Sample, context: RewardContext) -> dict[str, Any]:
-        """For one call of a native or verl reward."""
-        row = sample.prompt.row
-        offered = self._fields(sample, context)
-        if self._verl:
-            verl = {"solution_str": sample.completion, "ground_truth": verl_ground_truth(row, row.get("answer"))}
-            verl |= {"data_source": row.get("data_source"), "extra_info": row.get("extra_info") or {}}
-            # verl passes these four and no more, so `**kwargs` gets no others.
-            offered = {name: value for name, value in offered.items() if name in self._parameters} | verl
-        return self._wanted(offered)
+    def arguments(self, attempt: Attempt, context: RewardContext) -> dict[str, Any]:
+        """Build the keyword arguments for one call of a native or verl reward."""
+        row = attempt.prompt.row
+        offered = row | self._named_cells(row) | _response_fields(attempt, context)
+        if self._is_verl:
+            # verl passes its four fields and no more, so `**kwargs` gets no others.
+            offered = self._only_named(offered) | _verl_fields(attempt)
+        return self._accepted(offered)
 
     def batch_arguments(
-        self, samples: Sequence[Sample], context: RewardContext, log_metric: Callable[[str, float], None]
+        self, attempts: Sequence[Attempt], context: RewardContext, log_metric: Callable[[str, float], None]
     ) -> dict[str, Any]:
-        """For one call of a TRL reward: a list for each column, and messages where the data has messages."""
-        by_sample = [self._fields(sample, context) for sample in samples]
-        names = {name for fields in by_sample for name in fields}
-        offered: dict[str, Any] = {name: [fields.get(name) for fields in by_sample] for name in sorted(names)}
-        offered |= {
-            "prompts": [sample.prompt.messages or sample.prompt.content for sample in samples],
-            "completions": [
-                [{"role": "assistant", "content": sample.completion}] if sample.prompt.messages else sample.completion
-                for sample in samples
-            ],
-            "trainer_state": SimpleNamespace(global_step=max(context.step - 1, 0), max_steps=context.steps),
-            "log_metric": log_metric,
-            "log_extra": lambda name, values: None,
-        }
-        return self._wanted(offered)
+        """Build the keyword arguments for the one call of a TRL reward, which gets a list for each column."""
+        rows = [self._trl_row(attempt, context) for attempt in attempts]
+        names: set[str] = set()
+        for row in rows:
+            names.update(row)
 
-    def _fields(self, sample: Sample, context: RewardContext) -> dict[str, Any]:
-        prompt, response, completion = sample
-        respelt = {name: prompt.row[column] for name in self._columns if (column := find_column(name, prompt.row))}
-        values = (completion, prompt.content, prompt.text, list(response.ids), response.truncated)
-        own = dict(zip(RESPONSE_FIELDS, (*values, context.step, context.max_new_tokens), strict=True))
-        if self.batched:  # TRL has none of our extra fields, and a column of that name is the user's
-            kept = {name: value for name, value in own.items() if name in self._parameters or name == "completion_ids"}
-            columns = {name: value for name, value in prompt.row.items() if name not in ("prompt", "completion")}
-            return kept | columns | respelt
-        return prompt.row | respelt | own
+        offered: dict[str, Any] = {}
+        for name in sorted(names):
+            offered[name] = [row.get(name) for row in rows]
+        offered["prompts"] = [attempt.prompt.messages or attempt.prompt.content for attempt in attempts]
+        offered["completions"] = [_trl_completion(attempt) for attempt in attempts]
+        offered["trainer_state"] = SimpleNamespace(global_step=max(context.step - 1, 0), max_steps=context.steps)
+        offered["log_metric"] = log_metric
+        offered["log_extra"] = lambda name, values: None
+        return self._accepted(offered)
 
-    def _wanted(self, offered: dict[str, Any]) -> dict[str, Any]:
-        wanted = {name: value for name, value in offered.items() if self._takes_all or name in self._parameters}
-        return wanted | self.args
+    def _columns_asked_for(self) -> tuple[list[str], list[str]]:
+        """List the columns that the reward names, and those that every row must have."""
+        columns = []
+        required = []
+        for name, is_required in self._parameters.items():
+            if name in self._fields or name in self.args:
+                continue
+            columns.append(name)
+            if is_required:
+                required.append(name)
+        for name in getattr(self.function, "template_columns", []):  # the judge names them in its template
+            columns.append(name)
+            required.append(name)
+        if self._is_verl and self._parameters.get("ground_truth") and "ground_truth" not in self.args:
+            required.append("answer")
+        return columns, required
+
+    def _named_cells(self, row: Row) -> dict[str, Any]:
+        """Read the columns that the reward names, under its own spelling of their names."""
+        cells = {}
+        for name in self._columns:
+            column = find_column(name, row)
+            if column:
+                cells[name] = row[column]
+        return cells
+
+    def _trl_row(self, attempt: Attempt, context: RewardContext) -> dict[str, Any]:
+        """Gather one response's entries for the lists that a TRL reward gets."""
+        values = {}
+        # Of our fields TRL has only `completion_ids`. The others must be asked for, and give way to a user's column.
+        for name, value in _response_fields(attempt, context).items():
+            if name in self._parameters or name == "completion_ids":
+                values[name] = value
+        for name, value in attempt.prompt.row.items():
+            if name not in ("prompt", "completion"):
+                values[name] = value
+        return values | self._named_cells(attempt.prompt.row)
+
+    def _accepted(self, offered: dict[str, Any]) -> dict[str, Any]:
+        """Keep the arguments that the function accepts, and add the entry's `args`."""
+        if not self._takes_any_keyword:
+            offered = self._only_named(offered)
+        return offered | self.args
+
+    def _only_named(self, offered: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in offered.items() if name in self._parameters}
+
+
+def _is_trl_form(parameters: Collection[str], takes_any_keyword: bool) -> bool:
+    if "completions" in parameters:
+        return True
+    # TRL's length rewards name no `completions`, but like all of its rewards they take `**kwargs`.
+    fields = set(parameters) & {*RESPONSE_FIELDS, "prompts", "solution_str"}
+    return takes_any_keyword and bool(fields) and fields <= {"prompts", "completion_ids"}
+
+
+def _response_fields(attempt: Attempt, context: RewardContext) -> dict[str, Any]:
+    """Give the value of each of `RESPONSE_FIELDS`."""
+    return {
+        "completion": attempt.completion,
+        "prompt": attempt.prompt.content,
+        "prompt_text": attempt.prompt.text,
+        "completion_ids": list(attempt.response.ids),
+        "truncated": attempt.response.truncated,
+        "step": context.step,
+        "max_new_tokens": context.max_new_tokens,
+    }
+
+
+def _verl_fields(attempt: Attempt) -> dict[str, Any]:
+    """Give the value of each of `VERL_FIELDS`."""
+    row = attempt.prompt.row
+    return {
+        "solution_str": attempt.completion,
+        "ground_truth": verl_ground_truth(row, default=row.get("answer")),
+        "data_source": row.get("data_source"),
+        "extra_info": row.get("extra_info") or {},
+    }
+
+
+def _trl_completion(attempt: Attempt) -> str | Messages:
+    """Give the response as TRL does: as a message where the data has messages, and otherwise as text."""
+    if attempt.prompt.messages:
+        return [{"role": "assistant", "content": attempt.completion}]
+    return attempt.completion

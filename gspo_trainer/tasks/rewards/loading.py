@@ -1,4 +1,4 @@
-"""From an entry of `rewards` to the callable that it names. Imports no torch: worker processes run this too."""
+"""Loads the callable that an entry of `rewards` names. It imports no torch, because worker processes run it too."""
 
 import hashlib
 import importlib
@@ -16,22 +16,28 @@ from gspo_trainer.config.rewards import BUILTIN_REWARDS, GIVEN_REWARD, RewardEnt
 from gspo_trainer.errors import UserError, suggestion
 
 RESPONSE_FIELDS = ("completion", "prompt", "prompt_text", "completion_ids", "truncated", "step", "max_new_tokens")
-given_rewards: dict[str, Callable[..., Any]] = {}  # they exist in this process only
+# The functions given to `gspo_trainer.run`. They exist in this process only, so no worker can run them.
+given_rewards: dict[str, Callable[..., Any]] = {}
 
 
 class Unscored(NamedTuple):
-    """In place of a score: there is none, for this reason."""
+    """Takes the place of a score when there is none, and says why."""
 
     reason: str
 
 
 def load_reward(entry: RewardEntry) -> tuple[Callable[..., Any], dict[str, Any]]:
-    """The callable, and the `args` to pass on each call. A class or factory is called with `args` once instead."""
+    """Return the reward's callable, and the `args` to pass on each call.
+
+    A class or a factory is instead called once with `args`, and what it makes is the reward.
+    """
     try:
         target = _find(entry.fn)
         _check_args(entry, target)
-        if _may_be_factory(target, entry.args) and callable(made := target(**entry.args)):
-            return made, {}
+        if _may_be_factory(target, entry.args):
+            made = target(**entry.args)
+            if callable(made):
+                return made, {}
     except UserError:
         raise
     except (Exception, SystemExit) as error:
@@ -49,31 +55,38 @@ def _find(name: str) -> Callable[..., Any]:
             )
         return given_rewards[name]
     module = _import(location)
-    if not callable(target := getattr(module, attribute, None)):
+    target = getattr(module, attribute, None)
+    if not callable(target):
         functions = [other for other, value in vars(module).items() if callable(value)]
         raise UserError(f"Reward '{name}': {location} has no function '{attribute}'.{suggestion(attribute, functions)}")
     return target
 
 
 def named_parameters(function: Callable[..., Any]) -> dict[str, bool]:
-    """Each parameter's name, and whether it is required."""
-    parameters = inspect.signature(function).parameters.values()
-    return {p.name: p.default is p.empty for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+    """Map the name of each parameter, other than `*args` and `**kwargs`, to whether it is required."""
+    required = {}
+    for parameter in inspect.signature(function).parameters.values():
+        if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
+            required[parameter.name] = parameter.default is parameter.empty
+    return required
 
 
 def takes_any_keyword(function: Callable[..., Any]) -> bool:
-    return any(p.kind is p.VAR_KEYWORD for p in inspect.signature(function).parameters.values())
+    """Tell whether the function has `**kwargs`."""
+    parameters = inspect.signature(function).parameters.values()
+    return any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
 
 
 def is_async(function: Callable[..., Any]) -> bool:
+    """Tell whether this is an async function, or an object with an async `__call__`."""
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
 def users_traceback(error: BaseException) -> str:
-    """The error's traceback, without the frames that only lead to the user's code."""
+    """Format the error's traceback without the frames that only lead to the user's code."""
     report = traceback.TracebackException.from_exception(error)
-    ours = (str(Path(__file__).parent), "<frozen", str(Path(importlib.__file__).parent))
-    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(ours)]
+    hidden_paths = (str(Path(__file__).parent), "<frozen", str(Path(importlib.__file__).parent))
+    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(hidden_paths)]
     return "".join(report.format()).rstrip()
 
 
@@ -82,13 +95,15 @@ def _check_args(entry: RewardEntry, target: Callable[..., Any]) -> None:
     for name in entry.args:
         if name not in parameters and not takes_any_keyword(target):
             raise UserError(f"Reward '{entry.fn}' takes no argument '{name}'.{suggestion(name, parameters)}")
-    if entry.fn in BUILTIN_REWARDS and not parameters.keys() & RESPONSE_FIELDS:
+    is_builtin_factory = entry.fn in BUILTIN_REWARDS and parameters.keys().isdisjoint(RESPONSE_FIELDS)
+    if is_builtin_factory:
         for name, required in parameters.items():
             if required and name not in entry.args:
                 raise UserError(f"Reward '{entry.fn}' needs '{name}', as in {{fn: {entry.fn}, args: {{{name}: ...}}}}")
 
 
 def _may_be_factory(target: Callable[..., Any], args: dict[str, Any]) -> bool:
+    """Tell whether the target can be called with `args` alone, so that it may make a reward rather than be one."""
     if inspect.isclass(target):
         return True
     parameters = named_parameters(target)
@@ -98,10 +113,14 @@ def _may_be_factory(target: Callable[..., Any], args: dict[str, Any]) -> bool:
 
 
 def _import(location: str) -> ModuleType:
-    if not location.endswith(".py"):
-        if os.getcwd() not in sys.path:  # an installed script does not have it
-            sys.path.append(os.getcwd())
-        return importlib.import_module(location)
+    if location.endswith(".py"):
+        return _import_file(location)
+    if os.getcwd() not in sys.path:  # an installed script does not have it
+        sys.path.append(os.getcwd())
+    return importlib.import_module(location)
+
+
+def _import_file(location: str) -> ModuleType:
     path = Path(location).expanduser().resolve()
     if not path.is_file():
         raise UserError(f"There is no reward file {location}")

@@ -9,6 +9,9 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from gspo_trainer.errors import UserError
 from gspo_trainer.model.precision import DTYPES
 from gspo_trainer.runtime.out_of_memory import OutOfMemory, on_this_rank_alone
+from gspo_trainer.tasks.rewards.text import completion_text
+
+NO_LENGTH_LIMIT = 1 << 30
 
 
 class RewardModel:
@@ -38,37 +41,32 @@ class RewardModel:
             raise UserError("reward_model: batch_size must be at least 1, and pair needs include_prompt.")
         if precision not in (None, *DTYPES):
             raise UserError(f"reward_model: precision must be one of {', '.join(DTYPES)}, not '{precision}'.")
-        self._device = _device(device)
-        saved_or_exact = torch.float32 if self._device.type == "cpu" else "auto"
-        dtype = DTYPES[precision] if precision else saved_or_exact
-        options = {"revision": revision, "trust_remote_code": trust_remote_code}
-        try:
-            self._tokenizer = AutoTokenizer.from_pretrained(model, **options)
-            classifier, report = AutoModelForSequenceClassification.from_pretrained(
-                model, dtype=dtype, use_safetensors=True, use_kernels=False, output_loading_info=True, **options
-            )
-        except (OSError, ValueError) as error:
-            raise UserError(f"reward_model: cannot load {model}: {str(error).splitlines()[0]}") from None
-        if report["missing_keys"]:
-            raise UserError(f"reward_model: {model} is not a trained sequence classifier; its head would be random.")
-        self._tokenizer.truncation_side, self._tokenizer.padding_side = "left", "right"
+
+        self._device = _choose_device(device)
+        dtype = _choose_dtype(precision, self._device)
+        self._tokenizer, classifier = _load(model, dtype, revision, trust_remote_code)
+        self._tokenizer.truncation_side = "left"
+        self._tokenizer.padding_side = "right"
         self._model = classifier.to(self._device).eval()
+
         config = classifier.config
         self._label = _label_index(config, label)
-        self._output = output or ("logit" if config.num_labels == 1 else "probability")
+        default_output = "logit" if config.num_labels == 1 else "probability"
+        self._output = output or default_output
         self._include_prompt = include_prompt
         self._pair = pair
         self._chat = chat and not pair and bool(self._tokenizer.chat_template)
-        limits = [max_length, self._tokenizer.model_max_length, getattr(config, "max_position_embeddings", None)]
-        self._max_length = min(1 << 30, *filter(None, limits))
+        self._max_length = _length_limit(max_length, self._tokenizer, config)
         # A decoder finds its last token by the config's pad id, so it can be batched only if the two agree.
-        pad = self._tokenizer.pad_token_id
-        self._batch_size = batch_size if pad is not None and pad == config.get_text_config().pad_token_id else 1
+        pad_id = self._tokenizer.pad_token_id
+        can_batch = pad_id is not None and pad_id == config.get_text_config().pad_token_id
+        self._batch_size = batch_size if can_batch else 1
 
     @torch.no_grad()
     def __call__(self, prompts: list[Any], completions: list[Any]) -> list[float]:
+        """Score a batch of responses, with the arguments of a TRL reward."""
         texts = [self._text(prompt, completion) for prompt, completion in zip(prompts, completions, strict=True)]
-        # Like lengths need little padding.
+        # Texts of similar length need little padding.
         order = sorted(range(len(texts)), key=lambda index: len("".join(texts[index])))
         scores = torch.empty(len(texts))
         for start in range(0, len(order), self._batch_size):
@@ -81,7 +79,7 @@ class RewardModel:
                 max_length=self._max_length,
                 return_tensors="pt",
             )
-            scores[batch] = self._read(self._logits(inputs)).cpu()
+            scores[batch] = self._scores_from(self._logits(inputs)).cpu()
         return scores.tolist()
 
     def _logits(self, inputs: Any) -> torch.Tensor:
@@ -94,38 +92,82 @@ class RewardModel:
             ) from None
 
     def _text(self, prompt: Any, completion: Any) -> str | tuple[str, str]:
-        response = completion if isinstance(completion, str) else completion[0]["content"]
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        """Write what the classifier reads: one text, or the prompt and the response as a pair."""
+        response = completion_text(completion)
+        messages = prompt
+        if isinstance(prompt, str):
+            messages = [{"role": "user", "content": prompt}]
         if messages[-1]["role"] == "assistant":  # the response continues that message
-            messages, response = messages[:-1], messages[-1]["content"] + response
+            response = messages[-1]["content"] + response
+            messages = messages[:-1]
         if self._pair:
             return "\n\n".join(message["content"] for message in messages), response
-        messages = [*(messages if self._include_prompt else []), {"role": "assistant", "content": response}]
+
+        if not self._include_prompt:
+            messages = []
+        messages = [*messages, {"role": "assistant", "content": response}]
         if self._chat:
             return self._tokenizer.apply_chat_template(messages, tokenize=False)
         # A response to raw text continues it; one that does not bring its own space gets a break.
         continues = isinstance(prompt, str) and not response[:1].isalnum()
-        return ("" if continues else "\n\n").join(message["content"] for message in messages)
+        separator = "" if continues else "\n\n"
+        return separator.join(message["content"] for message in messages)
 
-    def _read(self, logits: torch.Tensor) -> torch.Tensor:
-        if self._output == "probability":
-            independent = logits.shape[1] == 1 or self._model.config.problem_type == "multi_label_classification"
-            logits = logits.sigmoid() if independent else logits.softmax(-1)
-        return logits[:, self._label]
+    def _scores_from(self, logits: torch.Tensor) -> torch.Tensor:
+        if self._output == "logit":
+            return logits[:, self._label]
+        independent_labels = logits.shape[1] == 1 or self._model.config.problem_type == "multi_label_classification"
+        if independent_labels:
+            return logits.sigmoid()[:, self._label]
+        return logits.softmax(-1)[:, self._label]
 
 
-def _device(name: str | None) -> torch.device:
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+def _load(model: str, dtype: torch.dtype | str, revision: str | None, trust_remote_code: bool) -> tuple[Any, Any]:
+    """Load the tokenizer and the classifier."""
+    options = {"revision": revision, "trust_remote_code": trust_remote_code}
     try:
-        device = torch.device(name or ("cuda" if gpus else "cpu"))
+        tokenizer = AutoTokenizer.from_pretrained(model, **options)
+        classifier, report = AutoModelForSequenceClassification.from_pretrained(
+            model, dtype=dtype, use_safetensors=True, use_kernels=False, output_loading_info=True, **options
+        )
+    except (OSError, ValueError) as error:
+        raise UserError(f"reward_model: cannot load {model}: {str(error).splitlines()[0]}") from None
+    if report["missing_keys"]:
+        raise UserError(f"reward_model: {model} is not a trained sequence classifier; its head would be random.")
+    return tokenizer, classifier
+
+
+def _choose_device(name: str | None) -> torch.device:
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    default = "cuda" if gpus else "cpu"
+    try:
+        device = torch.device(name or default)
     except RuntimeError:
         raise UserError(f"reward_model: device must be such as cpu, cuda or cuda:1, not '{name}'.") from None
     if device.type != "cuda":
         return device
     if (device.index or 0) >= gpus:
         raise UserError(f"reward_model: there is no device '{name}'; {gpus} GPUs are visible.")
+    if device.index is not None:
+        return device
     # A bare "cuda" means the current GPU, which changes when the rank takes its own.
-    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % gpus if device.index is None else device.index)
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    return torch.device("cuda", local_rank % gpus)
+
+
+def _choose_dtype(precision: str | None, device: torch.device) -> torch.dtype | str:
+    if precision:
+        return DTYPES[precision]
+    if device.type == "cpu":
+        return torch.float32
+    return "auto"  # as the model was saved
+
+
+def _length_limit(max_length: int | None, tokenizer: Any, config: Any) -> int:
+    """Take the lowest of the limits that the user, the tokenizer and the model set."""
+    positions = getattr(config, "max_position_embeddings", None)
+    limits = [max_length, tokenizer.model_max_length, positions, NO_LENGTH_LIMIT]
+    return min(limit for limit in limits if limit)
 
 
 def _label_index(config: Any, label: str | int | None) -> int:

@@ -17,9 +17,11 @@ from gspo_trainer.tasks.rewards.loading import load_reward
 
 
 def main(socket: int) -> None:
+    """Fork into the server and its guard. `socket` is the file descriptor of the connection to the trainer."""
     signal.signal(signal.SIGTERM, lambda *_: None)  # a scheduler signals every process; the trainer decides
     os.set_inheritable(socket, False)
-    if server := os.fork():
+    server = os.fork()
+    if server:
         os.close(socket)
         _guard(server)
         return
@@ -36,6 +38,7 @@ def main(socket: int) -> None:
 
 
 def _guard(server: int) -> None:
+    """Wait until the trainer writes to stdin or dies, then kill the server and all that it started."""
     with suppress(ProcessLookupError, PermissionError):
         os.setpgid(server, server)  # here too: the request to kill may come before the server has run
     os.read(sys.stdin.fileno(), 1)
@@ -46,10 +49,14 @@ def _guard(server: int) -> None:
 
 
 def _serve(connection: Connection) -> None:
+    """Load the rewards, then make the calls that arrive and send back each `(number, outcome)`."""
     entries, config = connection.recv()
-    functions = {entry.name: load_reward(entry)[0] for entry in entries}
+    functions = {}
+    for entry in entries:
+        function, _ = load_reward(entry)  # the calls bring their `args` with them
+        functions[entry.name] = function
     loop = asyncio.new_event_loop()
-    connection.send(None)
+    connection.send(None)  # tells the trainer that loading is done
     while True:
         name, calls = connection.recv()
-        run_calls(functions[name], calls, config, loop, lambda *outcome: connection.send(outcome))
+        run_calls(functions[name], calls, config, loop, lambda number, outcome: connection.send((number, outcome)))

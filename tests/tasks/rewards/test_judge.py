@@ -18,7 +18,7 @@ from reward_setup import CONTEXT, group, ours, running, scores, totals
 
 from gspo_trainer.cli.commands import train_command
 from gspo_trainer.errors import UserError
-from gspo_trainer.tasks.data.rows import BadRow
+from gspo_trainer.tasks.data.columns import BadRow
 from gspo_trainer.tasks.rewards.judge import read_verdict
 
 KEY = "key-for-this-test-only"

@@ -10,8 +10,9 @@ from reward_setup import group, ours, running, scores, totals
 
 from gspo_trainer.config.schema import DataConfig
 from gspo_trainer.errors import UserError
+from gspo_trainer.tasks.data.columns import BadRow
 from gspo_trainer.tasks.data.prompts import load_prompts
-from gspo_trainer.tasks.data.rows import BadRow, RowReader
+from gspo_trainer.tasks.data.rows import RowReader
 from gspo_trainer.types import Group
 
 CHAT = [{"role": "user", "content": "question"}]

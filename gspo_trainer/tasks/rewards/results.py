@@ -1,0 +1,101 @@
+"""Checks what the rewards return, and combines their results for a response into one `Score`."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from gspo_trainer.errors import UserError
+from gspo_trainer.tasks.rewards.forms import Attempt, Reward
+from gspo_trainer.tasks.rewards.loading import Unscored
+from gspo_trainer.types import Score
+
+
+def batch_results(name: str, returned: Any, expected: int) -> Sequence[Any]:
+    """Check that a TRL reward returned one result per response, and give them as a sequence."""
+    if hasattr(returned, "tolist"):
+        returned = returned.tolist()
+    if isinstance(returned, list | tuple):
+        has_text = any(isinstance(value, str) for value in returned)
+        if len(returned) == expected and not has_text:
+            return returned
+        got = f"{len(returned)} values ({returned!r:.60})"
+    else:
+        got = f"{returned!r:.60}"
+    raise UserError(f"The reward '{name}' returned {got} for {expected} responses; it must return a number for each.")
+
+
+def with_figures(result: Any, figures: dict[str, float]) -> Any:
+    """Attach the figures that a TRL reward logged to one of its results, in the form that verl's rewards use."""
+    if not figures or isinstance(result, Mapping):
+        return result
+    return figures | {"score": result}
+
+
+def combine(rewards: Sequence[Reward], results: Sequence[Any], attempt: Attempt) -> Score:
+    """Add up one response's results, by their rewards' weights. A failure leaves it unscored, and never counts as 0."""
+    parts: dict[str, float | None] = {}
+    extras: dict[str, float] = {}
+    terms = []
+    failures = []
+    for reward, result in zip(rewards, results, strict=True):
+        name = reward.entry.name
+        if isinstance(result, Mapping) and "score" in result:  # verl's way of reporting more figures
+            extras |= _extra_figures(name, result)
+            result = result["score"]
+        value = _checked_number(name, result, attempt)
+        parts[name] = value
+
+        if not reward.entry.weight:
+            continue  # it is only logged
+        if value is not None:
+            terms.append(reward.entry.weight * value)
+        elif isinstance(result, Unscored):
+            failures.append(f"'{name}': {result.reason}")
+        elif not reward.batched:  # to TRL, None means that a reward is not meant for this row
+            failures.append(f"'{name}' returned None or NaN")
+
+    if failures:
+        return Score(None, parts, failures[0], extras)
+    weighted_names = [repr(reward.entry.name) for reward in rewards if reward.entry.weight]
+    if weighted_names and not terms:
+        return Score(None, parts, f"{', '.join(weighted_names)} returned None or NaN", extras)
+    return Score(math.fsum(terms), parts, None, extras)
+
+
+def _extra_figures(name: str, result: Mapping[Any, Any]) -> dict[str, float]:
+    """Collect the finite numbers that a reward reported beside its score."""
+    figures = {}
+    for key, reported in result.items():
+        if key == "score":
+            continue
+        value = _as_float(reported)
+        if value is not None and math.isfinite(value):
+            figures[f"{name}/{key}"] = value
+    return figures
+
+
+def _checked_number(name: str, result: Any, attempt: Attempt) -> float | None:
+    """Read a result as a finite number, or as None if the reward gave no score."""
+    if result is None or isinstance(result, Unscored):
+        return None
+    value = _as_float(result)
+    if value is None or math.isinf(value):
+        raise UserError(
+            f"The reward '{name}' returned {result!r:.60}; it must return a finite number or None.\n"
+            f"{attempt.describe()}"
+        )
+    if math.isnan(value):
+        return None
+    return value
+
+
+def _as_float(result: Any) -> float | None:
+    """Convert a number of any library, or an array of one number. Anything else gives None."""
+    if isinstance(result, str) or not hasattr(result, "__float__"):
+        return None
+    size = math.prod(getattr(result, "shape", ()))
+    if size != 1:
+        return None
+    if hasattr(result, "item"):
+        return float(result.item())
+    return float(result)
