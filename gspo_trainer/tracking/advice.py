@@ -1,18 +1,21 @@
-"""Signs in the metrics that a run will learn little, each with the setting to change."""
+"""Watches the metrics for signs that a run will learn little, and names the setting to change."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Sequence
 
 from gspo_trainer.config.schema import GspoConfig, RolloutConfig
 from gspo_trainer.types import Metrics, SampleRow, Tracker, mean
 
 WINDOW = 3  # steps; a single one may be chance
-MOSTLY_FLAT, MOSTLY_TRUNCATED = 0.9, 0.5
-COLLAPSED_SHARE, COLLAPSED_NATS = 0.2, 0.1  # entropy must be below both: some fall is what learning looks like
+MOSTLY_FLAT = 0.9
+MOSTLY_TRUNCATED = 0.5
+# Entropy has collapsed only when it is below both of these, because some fall is what learning looks like.
+COLLAPSED_SHARE = 0.2  # of its value at the start
+COLLAPSED_NATS = 0.1
 
 
 def flat_advice(share: float) -> str | None:
+    """Give advice if nearly all groups have equal rewards."""
     if share < MOSTLY_FLAT:
         return None
     return (
@@ -22,6 +25,7 @@ def flat_advice(share: float) -> str | None:
 
 
 def truncation_advice(share: float, rollout: RolloutConfig) -> str | None:
+    """Give advice if most responses hit the length limit."""
     if share <= MOSTLY_TRUNCATED:
         return None
     return (
@@ -31,15 +35,17 @@ def truncation_advice(share: float, rollout: RolloutConfig) -> str | None:
 
 
 def entropy_advice(at_first: float, now: float) -> str | None:
+    """Give advice if the entropy has collapsed since the start of the run."""
     if now >= min(COLLAPSED_SHARE * at_first, COLLAPSED_NATS):
         return None
     return (
-        f"Entropy has fallen from {at_first:.2f} to {now:.2g} nats a token, so a prompt's responses are nearly all the "
-        "same. Unless the task is learnt, lower optim.lr, or raise gspo.kl_coef or rollout.temperature."
+        f"Entropy has fallen from {at_first:.2f} to {now:.2g} nats per token, so a prompt's responses are nearly all "
+        "the same. Unless the task is learnt, lower optim.lr, or raise gspo.kl_coef or rollout.temperature."
     )
 
 
 def constant_reward_advice(name: str, values: set[float]) -> str | None:
+    """Give advice if a reward has only ever given one value."""
     if len(values) != 1:
         return None
     return (
@@ -49,13 +55,19 @@ def constant_reward_advice(name: str, values: set[float]) -> str | None:
 
 
 def noise_advice(noise: float, gspo: GspoConfig, precision: str) -> str | None:
+    """Give advice if numerical noise in the log of the ratio is larger than the clip range."""
     limit = max(gspo.clip_range())
     from_engine = gspo.old_logprobs == "engine"
-    if noise <= limit or (gspo.minibatches * gspo.epochs == 1 and not from_engine):
+    ratio_is_always_one = gspo.minibatches * gspo.epochs == 1 and not from_engine
+    if noise <= limit or ratio_is_always_one:
         return None
-    finer = {"bf16": "Set model.precision=fp16 or fp32, or widen", "fp16": "Set model.precision=fp32, or widen"}
-    cause = "The gap to the engine's log-probs" if from_engine else f"Rounding in {precision}"
-    cure = "Set gspo.old_logprobs=trainer, or widen" if from_engine else finer.get(precision, "Widen")
+    if from_engine:
+        cause = "The gap to the engine's log-probs"
+        cure = "Set gspo.old_logprobs=trainer, or widen"
+    else:
+        cause = f"Rounding in {precision}"
+        cures = {"bf16": "Set model.precision=fp16 or fp32, or widen", "fp16": "Set model.precision=fp32, or widen"}
+        cure = cures.get(precision, "Widen")
     return (
         f"{cause} moves log s by about {noise:.1e}, more than the clip range of {limit:g}, "
         f"so it decides many clips. {cure} gspo.clip_low and gspo.clip_high."
@@ -63,7 +75,7 @@ def noise_advice(noise: float, gspo: GspoConfig, precision: str) -> str | None:
 
 
 class Adviser(Tracker):
-    """Gives each subgroup of advice once. `earlier` holds the rows that a resumed run has logged already."""
+    """Warns with each piece of advice at most once. `earlier` holds the rows that a resumed run has already logged."""
 
     def __init__(
         self,
@@ -73,10 +85,13 @@ class Adviser(Tracker):
         earlier: Iterable[Metrics],
         warn: Callable[[str], None],
     ) -> None:
-        self._rollout, self._gspo, self._precision, self._warn = rollout, gspo, precision, warn
-        self._first = list(islice((row for row in earlier if "time/step" in row), WINDOW))
-        self._recent: list[Metrics] = []
-        self._reward_values: dict[str, set[float]] = defaultdict(set)
+        self._rollout = rollout
+        self._gspo = gspo
+        self._precision = precision
+        self._warn = warn
+        self._first = _first_training_rows(earlier)
+        self._recent: deque[Metrics] = deque(maxlen=WINDOW)
+        self._reward_values: dict[str, set[float]] = defaultdict(set)  # two values show that a reward varies
         self._given: set[str] = set()
 
     def log_samples(self, step: int, rows: Sequence[SampleRow]) -> None:
@@ -86,21 +101,38 @@ class Adviser(Tracker):
                     self._reward_values[name].add(value)
 
     def log_metrics(self, step: int, metrics: Metrics) -> None:
-        if "time/step" in metrics:
-            self._first, self._recent = [*self._first, metrics][:WINDOW], [*self._recent, metrics][-WINDOW:]
-            for topic, advice in self._advice():
-                if advice and topic not in self._given:
-                    self._given.add(topic)
-                    self._warn(advice)
+        if "time/step" not in metrics:  # the row holds only an evaluation
+            return
+        if len(self._first) < WINDOW:
+            self._first.append(metrics)
+        self._recent.append(metrics)
+        for topic, advice in self._advice_by_topic().items():
+            if advice and topic not in self._given:
+                self._given.add(topic)
+                self._warn(advice)
 
-    def _advice(self) -> Iterator[tuple[str, str | None]]:
-        def average(name: str, rows: Sequence[Metrics] = self._recent) -> float:
-            return mean(row[name] for row in rows) or 0.0
+    def _advice_by_topic(self) -> dict[str, str | None]:
+        recent = self._recent
+        advice = {"noise": noise_advice(_average(recent, "sampler/sequence_gap"), self._gspo, self._precision)}
+        if len(recent) < WINDOW:
+            return advice
+        advice["flat"] = flat_advice(_average(recent, "reward/flat_share"))
+        advice["truncated"] = truncation_advice(_average(recent, "length/truncated_share"), self._rollout)
+        advice["entropy"] = entropy_advice(_average(self._first, "policy/entropy"), _average(recent, "policy/entropy"))
+        for name, values in self._reward_values.items():
+            advice[f"rewards/{name}"] = constant_reward_advice(name, values)
+        return advice
 
-        yield "noise", noise_advice(average("sampler/sequence_gap"), self._gspo, self._precision)
-        if len(self._recent) == WINDOW:
-            yield "flat", flat_advice(average("reward/flat_share"))
-            yield "truncated", truncation_advice(average("length/truncated_share"), self._rollout)
-            yield "entropy", entropy_advice(average("policy/entropy", self._first), average("policy/entropy"))
-            for name, values in self._reward_values.items():
-                yield f"rewards/{name}", constant_reward_advice(name, values)
+
+def _first_training_rows(rows: Iterable[Metrics]) -> list[Metrics]:
+    first = []
+    for row in rows:
+        if "time/step" in row:
+            first.append(row)
+        if len(first) == WINDOW:
+            break
+    return first
+
+
+def _average(rows: Iterable[Metrics], name: str) -> float:
+    return mean(row[name] for row in rows) or 0.0

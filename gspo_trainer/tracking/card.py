@@ -16,56 +16,82 @@ SECTIONS = ("seed", "steps", "model", "lora", "data", "rollout", "scoring", "gsp
 
 
 def model_card(config: Config, step: int, evaluations: list[dict[str, Any]]) -> str:
-    settings = {name: value for name, value in asdict(config).items() if name in SECTIONS}
-    settings["rewards"] = [{"fn": each.fn, "weight": each.weight} for each in reward_entries(config.rewards)]
-    settings = _without_folders(settings)
+    """Write the README of a model that is exported at `step`, with its held-out scores and its config."""
+    settings = _public_settings(config)
     base = settings["model"]["name"]
+    is_local = os.path.isabs(str(config.model.name))
     metadata = ModelCardData(
-        base_model=None if os.path.isabs(str(config.model.name)) else base,  # the Hub accepts only its own ids
+        base_model=None if is_local else base,  # the Hub accepts only its own ids
         library_name="transformers",
         pipeline_tag="text-generation",
         tags=["gspo", "reinforcement-learning"],
     )
-    adapted = config.lora.rank or config.model.adapter
-    adapter = " The LoRA adapter is merged in; `adapter/` holds it alone." if adapted else ""
-    listing = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
-    fence = "```" + max(re.findall("`*", listing), key=len)
+    adapter = ""
+    if config.lora.rank or config.model.adapter:
+        adapter = " The LoRA adapter is merged in; `adapter/` holds it alone."
+    evaluations_so_far = [row for row in evaluations if row["step"] <= step]
     paragraphs = [
         f"---\n{metadata.to_yaml()}\n---",
-        f"# {_code(base)}, trained with GSPO",
+        f"# {_inline_code(base)}, trained with GSPO",
         f"Trained by gspo-train for {counted(step, 'step')} of "
         f"[Group Sequence Policy Optimization](https://arxiv.org/abs/2507.18071). The weights are fp32.{adapter} "
         "The chat template and the stop tokens are the base model's, whose licence applies.",
         "## Held-out scores",
-        _scores([row for row in evaluations if row["step"] <= step]),
+        _score_table(evaluations_so_far),
         "## Config",
         "Local folders and the rewards' arguments are left out.",
-        f"{fence}yaml\n{listing}{fence}",
+        _yaml_block(settings),
     ]
     return inert("\n\n".join(paragraphs)) + "\n"
 
 
-def _scores(evaluations: list[dict[str, Any]]) -> str:
-    if not evaluations:
-        return "None were measured."
-    shown = evaluations[:1] + evaluations[1:][-1:]
-    names = [name for name in shown[-1] if f"{name}/stderr" in shown[-1]]
-    table = [
-        ["Mean +/- standard error", *(f"Step {row['step']}" for row in shown)],
-        ["---"] * (len(shown) + 1),
-        *([_code(name.removeprefix("eval/")), *(with_error(row, name) for row in shown)] for name in names),
-    ]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in table)
-
-
-def _code(text: str) -> str:
-    return f"`{re.sub(r'[`|]', ' ', text)}`"
+def _public_settings(config: Config) -> dict[str, Any]:
+    settings = {name: value for name, value in asdict(config).items() if name in SECTIONS}
+    settings["rewards"] = [{"fn": entry.fn, "weight": entry.weight} for entry in reward_entries(config.rewards)]
+    return _without_folders(settings)
 
 
 def _without_folders(value: Any) -> Any:
+    """Cut every absolute path in the settings down to its last part."""
     if isinstance(value, dict):
         return {name: _without_folders(item) for name, item in value.items()}
     if isinstance(value, list):
-        return list(map(_without_folders, value))
-    is_path = isinstance(value, str) and os.path.isabs(value) and value.count("/") > 1
-    return os.path.basename(value) if is_path else value
+        return [_without_folders(item) for item in value]
+    if isinstance(value, str) and os.path.isabs(value) and value.count("/") > 1:
+        return os.path.basename(value)
+    return value
+
+
+def _score_table(evaluations: list[dict[str, Any]]) -> str:
+    """Tabulate the first and the last evaluation, with a row for each metric that has a standard error."""
+    if not evaluations:
+        return "None were measured."
+    last = evaluations[-1]
+    shown = [last]
+    if len(evaluations) > 1:
+        shown = [evaluations[0], last]
+
+    steps = [f"Step {row['step']}" for row in shown]
+    lines = [_table_row("Mean +/- standard error", steps), _table_row("---", ["---"] * len(shown))]
+    for name in last:
+        if f"{name}/stderr" in last:
+            label = _inline_code(name.removeprefix("eval/"))
+            lines.append(_table_row(label, [with_error(row, name) for row in shown]))
+    return "\n".join(lines)
+
+
+def _table_row(label: str, cells: list[str]) -> str:
+    return f"| {label} | {' | '.join(cells)} |"
+
+
+def _inline_code(text: str) -> str:
+    safe = re.sub(r"[`|]", " ", text)  # these would end the code span or the table cell
+    return f"`{safe}`"
+
+
+def _yaml_block(settings: dict[str, Any]) -> str:
+    listing = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+    # The fence must be longer than any run of backticks inside it.
+    longest_run = max(re.findall("`*", listing), key=len)
+    fence = "```" + longest_run
+    return f"{fence}yaml\n{listing}{fence}"

@@ -22,68 +22,91 @@ STYLE: Any = {
     "axes.grid": True,
     "grid.alpha": 0.25,
 }
-SMOOTHED_POINTS = 30  # a longer curve is drawn faintly, behind its means over so many stretches
+SMOOTHED_POINTS = 30  # a longer curve is drawn faintly, behind its means over this many stretches
 
 
 class Chart(NamedTuple):
+    """Holds one finished picture for the report."""
+
     title: str
     svg: bytes
 
 
 def charts(rows: Rows) -> list[Chart]:
-    parts = [name for name in rows[-1] if name.startswith("rewards/") and name.count("/") == 1]
-    rewards = {name.removeprefix("rewards/"): name for name in parts} if len(parts) > 1 else {}
-    shares = {"flat groups": "reward/flat_share", "truncated responses": "length/truncated_share"}
+    """Draw the report's charts from the rows of metrics.jsonl. A chart with no data is left out."""
+    # For each chart's title, the metric behind each label of its legend.
     curves = {
-        "Training reward": {"total": "reward/mean", **rewards},
+        "Training reward": {"total": "reward/mean", **_reward_parts(rows[-1])},
         "Held-out reward, with standard errors": {"held-out": "eval/reward"},
         "Responses clipped": {"from below": "clip/low", "from above": "clip/high"},
         "Response length, in tokens": {"mean": "length/mean", "longest": "length/max"},
-        "Entropy, in nats a token": {"entropy": "policy/entropy"},
-        "Flat and truncated": shares,
+        "Entropy, in nats per token": {"entropy": "policy/entropy"},
+        "Flat and truncated": {"flat groups": "reward/flat_share", "truncated responses": "length/truncated_share"},
         "KL to the starting policy": {"KL": "policy/kl"},
     }
+    drawn = []
     with rc_context(STYLE):
-        drawn = [
-            _curves(title, rows, series)
-            for title, series in curves.items()
-            if any(row.get(name) is not None for row in rows for name in series.values())
-        ]
-        return [*drawn, _time_spent(rows)]
+        for title, series in curves.items():
+            if any(_rows_with(rows, name) for name in series.values()):
+                drawn.append(_line_chart(title, rows, series))
+        drawn.append(_time_chart(rows))
+    return drawn
 
 
-def _curves(title: str, rows: Rows, series: dict[str, str]) -> Chart:
-    figure, axes = _blank(left=0.14)
-    lines = [_curve(axes, rows, name, f"C{index}") for index, name in enumerate(series.values())]
+def _reward_parts(row: dict[str, Any]) -> dict[str, str]:
+    """Map each reward's name to its metric, if there are several rewards."""
+    parts = {}
+    for name in row:
+        if name.startswith("rewards/") and name.count("/") == 1:
+            parts[name.removeprefix("rewards/")] = name
+    if len(parts) > 1:
+        return parts
+    return {}
+
+
+def _rows_with(rows: Rows, name: str) -> Rows:
+    return [row for row in rows if row.get(name) is not None]
+
+
+def _line_chart(title: str, rows: Rows, series: dict[str, str]) -> Chart:
+    figure, axes = _blank_figure(left=0.14)
+    lines = []
+    for index, name in enumerate(series.values()):
+        lines.append(_draw_curve(axes, rows, name, color=f"C{index}"))
     if len(series) > 1:
         axes.legend(lines, list(series), loc="lower left", bbox_to_anchor=(0, 1), ncols=3, frameon=False)
     if all(name.startswith("clip/") or name.endswith("_share") for name in series.values()):
         axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
     axes.set_xlabel("step")
-    return _finished(title, figure)
+    return _as_svg(title, figure)
 
 
-def _curve(axes: Axes, rows: Rows, name: str, color: str) -> Any:
-    rows = [row for row in rows if row.get(name) is not None]
-    steps, values = (np.array([row[key] for row in rows], dtype=float) for key in ("step", name))
+def _draw_curve(axes: Axes, rows: Rows, name: str, color: str) -> Any:
+    """Draw one metric over the steps, and return its handle for the legend."""
+    rows = _rows_with(rows, name)
+    steps = np.array([row["step"] for row in rows], dtype=float)
+    values = np.array([row[name] for row in rows], dtype=float)
     if name.startswith("eval/"):
         errors = [row.get(f"{name}/stderr") or 0 for row in rows]
         return axes.errorbar(steps, values, errors, color=color, marker="o", markersize=4, capsize=3)
     if len(rows) > 2 * SMOOTHED_POINTS:
         axes.plot(steps, values, color=color, alpha=0.25, linewidth=0.7)
-        stretches = np.array_split(np.stack([steps, values], axis=1), SMOOTHED_POINTS)
-        steps, values = np.array([stretch.mean(axis=0) for stretch in stretches]).T
+        points = np.stack([steps, values], axis=1)
+        means = np.array([stretch.mean(axis=0) for stretch in np.array_split(points, SMOOTHED_POINTS)])
+        steps, values = means.T
     return axes.plot(steps, values, color=color, marker=".")[0]
 
 
-def _time_spent(rows: Rows) -> Chart:
+def _time_chart(rows: Rows) -> Chart:
     def total(phase: str) -> float:
         return sum(row.get(f"time/{phase}") or 0 for row in rows)
 
     seconds = {"sampling": total("sample"), "scoring": total("score"), "updating": total("update")}
-    seconds |= {"other": max(0, total("step") - sum(seconds.values())), "evaluating": total("eval")}
-    figure, axes = _blank(left=0.2)
+    seconds["other"] = max(0, total("step") - sum(seconds.values()))
+    seconds["evaluating"] = total("eval")
+
+    figure, axes = _blank_figure(left=0.2)
     whole = sum(seconds.values()) or 1
     bars = axes.barh(list(seconds), list(seconds.values()))
     axes.bar_label(bars, [f"{value / whole:.0%}" for value in seconds.values()], padding=3)
@@ -91,15 +114,15 @@ def _time_spent(rows: Rows) -> Chart:
     axes.margins(x=0.15)
     axes.grid(False)
     axes.set_xlabel("seconds")
-    return _finished("Where the time went", figure)
+    return _as_svg("Where the time went", figure)
 
 
-def _blank(left: float) -> tuple[Figure, Axes]:
+def _blank_figure(left: float) -> tuple[Figure, Axes]:
     figure = Figure(figsize=(4.2, 2.6))
     return figure, figure.add_axes((left, 0.17, 0.97 - left, 0.7))
 
 
-def _finished(title: str, figure: Figure) -> Chart:
+def _as_svg(title: str, figure: Figure) -> Chart:
     image = io.BytesIO()
     figure.savefig(image, format="svg")
     return Chart(title, image.getvalue())

@@ -1,5 +1,6 @@
-"""What a run prints: one plain line a step and, in a terminal, a live view below those lines."""
+"""What a run prints: one plain line per step and, in a terminal, a live view below those lines."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -16,9 +17,10 @@ from gspo_trainer.types import Metrics, SampleRow, Tracker
 
 BARS = "▁▂▃▄▅▆▇█"
 TREND_WIDTH = 40
+PACE_STEPS = 20  # the time left is estimated from this many recent steps
 
 
-class _LastingConsole(Console):
+class _PipeSafeConsole(Console):
     def on_broken_pipe(self) -> None:
         """Fall silent and go on: Ctrl-C also ends the `tee` that reads this, and the run has yet to save."""
         with suppress(SystemExit):
@@ -26,8 +28,10 @@ class _LastingConsole(Console):
 
 
 class Display(Tracker):
+    """Shows the user how a run is going: messages, a line per step, and progress bars in a terminal."""
+
     def __init__(self, steps: int, quiet: bool = False, stderr: bool = False) -> None:
-        self.console = _LastingConsole(quiet=quiet, stderr=stderr, markup=False, highlight=False, emoji=False)
+        self.console = _PipeSafeConsole(quiet=quiet, stderr=stderr, markup=False, highlight=False, emoji=False)
         self.phase = "starting"
         self._steps = steps
         self._bars = Progress(SpinnerColumn(), TextColumn("{task.description}"), BarColumn(), TaskProgressColumn())
@@ -38,13 +42,16 @@ class Display(Tracker):
         self._extremes: list[tuple[str, SampleRow]] = []
 
     def say(self, text: str, style: str | None = None) -> None:
+        """Print a message, with any control characters escaped."""
         self.console.print(inert(text), style=style, soft_wrap=True)
 
     def warn(self, text: str) -> None:
+        """Print a warning."""
         self.say(f"Warning: {text}", "yellow")
 
     @contextmanager
     def live(self) -> Iterator[None]:
+        """Show the live view while the block runs, if the output is a terminal."""
         if self.console.is_interactive and not self.console.quiet:
             with Live(console=self.console, get_renderable=self._view, transient=True, refresh_per_second=4):
                 yield
@@ -52,22 +59,30 @@ class Display(Tracker):
             yield
 
     def start_phase(self, name: str, total: int) -> Callable[[int], None]:
+        """Start the progress bar of a phase, and return the function that advances it. A `total` of 0 means unknown."""
         self.phase = name
         self._bars.remove_task(self._phase_bar)
         self._phase_bar = self._bars.add_task(name, total=total or None)
         return partial(self._bars.advance, self._phase_bar)
 
     def log_samples(self, step: int, rows: Sequence[SampleRow]) -> None:
-        scored = sorted((row for row in rows if row["reward"] is not None), key=lambda row: row["reward"])
-        self._extremes = [("best", scored[-1]), ("worst", scored[0])] if scored else []
+        scored = [row for row in rows if row["reward"] is not None]
+        scored.sort(key=lambda row: row["reward"])
+        if scored:
+            self._extremes = [("best", scored[-1]), ("worst", scored[0])]
+        else:
+            self._extremes = []
 
     def log_metrics(self, step: int, metrics: Metrics) -> None:
         self.say(step_line(step, self._steps, metrics))
-        if (reward := metrics.get("reward/mean")) is not None:
+        reward = metrics.get("reward/mean")
+        if reward is not None:
             self._rewards.append(reward)
-        if seconds := metrics.get("time/step"):
+        seconds = metrics.get("time/step")
+        if seconds:
             self._seconds.append(seconds)
-            left = timedelta(seconds=round(fmean(self._seconds[-20:]) * (self._steps - step)))
+            seconds_per_step = fmean(self._seconds[-PACE_STEPS:])
+            left = timedelta(seconds=round(seconds_per_step * (self._steps - step)))
             description = f"step {step}/{self._steps}, {left} left"
             self._bars.update(self._overall, description=description, completed=step, visible=True)
 
@@ -77,29 +92,40 @@ class Display(Tracker):
             lines.append(Text(f"reward {self._rewards[0]:.3f} {trend(self._rewards)} {self._rewards[-1]:.3f}", "cyan"))
         for label, row in self._extremes:
             start = f"{label:5} {row['reward']:6.3f}  "
-            lines.append(Text(start + one_line(row["completion"], max(20, self.console.width - len(start))), "dim"))
+            room = max(20, self.console.width - len(start))
+            lines.append(Text(start + one_line(row["completion"], room), "dim"))
         return Group(*lines, self._bars)
 
 
 def trend(values: Sequence[float]) -> str:
-    width = -(-len(values) // TREND_WIDTH)
-    means = [fmean(values[start : start + width]) for start in range(0, len(values), width)]
-    low, span = min(means), max(means) - min(means) or 1
-    return "".join(BARS[round((value - low) / span * (len(BARS) - 1))] for value in means)
+    """Draw the values as a sparkline. In a long series, each bar is the mean of several values."""
+    per_bar = math.ceil(len(values) / TREND_WIDTH)
+    means = [fmean(values[start : start + per_bar]) for start in range(0, len(values), per_bar)]
+    lowest = min(means)
+    span = (max(means) - lowest) or 1
+    sparkline = ""
+    for value in means:
+        height = (value - lowest) / span
+        sparkline += BARS[round(height * (len(BARS) - 1))]
+    return sparkline
 
 
 def step_line(step: int, steps: int, metrics: Metrics) -> str:
-    parts = [f"step {step:>{len(str(steps))}}/{steps}"]
+    """Write the line that is printed for a step: its main figures, and its held-out reward if it has one."""
+    digits = len(str(steps))
+    parts = [f"step {step:>{digits}}/{steps}"]
     if "time/step" in metrics:
+        clipped = (metrics["clip/low"] or 0) + (metrics["clip/high"] or 0)
         parts += [
             f"reward {figure(metrics['reward/mean'])}",
             f"flat {figure(metrics['reward/flat_share'], '4.0%')}",
             f"length {figure(metrics['length/mean'], '.0f')}",
             f"entropy {figure(metrics['policy/entropy'], '.2f')}",
-            f"clipped {(metrics['clip/low'] or 0) + (metrics['clip/high'] or 0):3.0%}",
-            *([f"KL {figure(metrics['policy/kl'])}"] if "policy/kl" in metrics else []),
-            f"{figure(metrics['time/step'], '.1f')} s",
+            f"clipped {clipped:3.0%}",
         ]
+        if "policy/kl" in metrics:
+            parts.append(f"KL {figure(metrics['policy/kl'])}")
+        parts.append(f"{figure(metrics['time/step'], '.1f')} s")
     if "eval/reward" in metrics:
         parts.append(f"held-out {with_error(metrics, 'eval/reward')}")
     return "  ".join(parts)

@@ -1,4 +1,4 @@
-"""The run folder's logs, one JSON object a line."""
+"""The run folder's logs, one JSON object per line."""
 
 import json
 import math
@@ -12,11 +12,16 @@ from gspo_trainer.types import Metrics, SampleRow, Tracker
 
 
 def logged_groups(rows: Sequence[SampleRow], sample_groups: int) -> list[SampleRow]:
-    return [row for row in rows if sample_groups < 0 or row["group"] < sample_groups]
+    """Keep the rows of a step's first `sample_groups` groups. A negative number keeps them all."""
+    if sample_groups < 0:
+        return list(rows)
+    return [row for row in rows if row["group"] < sample_groups]
 
 
 @dataclass
 class JsonlLogs(Tracker):
+    """Appends each step's metrics, samples and held-out responses to the run folder's logs."""
+
     folder: RunFolder
     sample_groups: int
 
@@ -27,16 +32,18 @@ class JsonlLogs(Tracker):
         self._append(HELD_OUT, step, rows)
 
     def log_metrics(self, step: int, metrics: Metrics) -> None:
-        # JSON has no NaN or infinity.
-        finite = {
-            name: value if value is not None and math.isfinite(value) else None for name, value in metrics.items()
-        }
+        finite = dict(metrics)
+        for name, value in metrics.items():
+            if value is not None and not math.isfinite(value):
+                finite[name] = None  # JSON has no NaN or infinity
         self._append(METRICS, step, [finite])
 
     def _append(self, log: str, step: int, rows: Iterable[dict[str, Any]]) -> None:
         path = self.folder.path / log
         try:
             with path.open("a", encoding="utf-8") as file:
-                file.writelines(json.dumps({"step": step, **row}, default=str) + "\n" for row in rows)
+                for row in rows:
+                    line = json.dumps({"step": step, **row}, default=str)
+                    file.write(line + "\n")
         except OSError as error:
             raise RunError(f"Cannot write {path}: {error.strerror}.") from None

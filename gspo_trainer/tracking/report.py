@@ -19,10 +19,10 @@ from gspo_trainer.types import Metrics, Tracker, prompt_text
 
 @dataclass
 class Report(Tracker):
-    """Follows `JsonlLogs`, whose files it reads."""
+    """Keeps report.html up to date. It reads the files that `JsonlLogs` writes, so it must come after that tracker."""
 
     folder: RunFolder
-    every: int  # steps, for a run with nothing held out
+    every: int  # steps between refreshes, for a run with nothing held out
     warn: Callable[[str], None]
     _outdated: bool = False
 
@@ -32,6 +32,7 @@ class Report(Tracker):
             self.refresh()
 
     def refresh(self) -> None:
+        """Write the report again if anything has been logged since the last time. A failure is only a warning."""
         if self._outdated:
             self._outdated = False
             try:
@@ -41,8 +42,13 @@ class Report(Tracker):
 
 
 def page(folder: RunFolder) -> str:
-    rows, config = list(folder.rows(METRICS)), from_yaml(folder.config_file)
-    seconds = sum(row.get(name) or 0 for row in rows for name in ("time/step", "time/eval"))
+    """Render the report's HTML from what the run folder holds."""
+    rows = list(folder.rows(METRICS))
+    config = from_yaml(folder.config_file)
+    seconds = 0.0
+    for row in rows:
+        seconds += row.get("time/step") or 0
+        seconds += row.get("time/eval") or 0
     return _template().render(
         name=folder.path.name,
         config=config,

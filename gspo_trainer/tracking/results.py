@@ -7,12 +7,23 @@ from gspo_trainer.types import SampleRow
 
 
 def evaluations(folder: RunFolder) -> list[dict[str, Any]]:
+    """Read the rows of metrics that hold an evaluation, in order."""
     return [row for row in folder.rows(METRICS) if "eval/reward" in row]
 
 
 def before_and_after(folder: RunFolder) -> list[tuple[SampleRow, SampleRow | None]]:
-    """Each logged held-out prompt's first response, and its response in the latest evaluation, if that is another."""
+    """Pair each logged held-out prompt's first response with its latest one, or with None if it has no later one."""
     rows = list(folder.rows(HELD_OUT))
-    first = [row for row in rows if row["step"] == rows[0]["step"]]
-    latest = {str(row["prompt"]): row for row in rows if rows[0]["step"] < row["step"] == rows[-1]["step"]}
-    return [(row, latest.get(str(row["prompt"]))) for row in first]
+    if not rows:
+        return []
+    first_step = rows[0]["step"]
+    last_step = rows[-1]["step"]
+
+    before = []
+    after_by_prompt = {}
+    for row in rows:
+        if row["step"] == first_step:
+            before.append(row)
+        elif row["step"] == last_step and last_step > first_step:
+            after_by_prompt[str(row["prompt"])] = row
+    return [(row, after_by_prompt.get(str(row["prompt"]))) for row in before]

@@ -1,4 +1,4 @@
-"""TensorBoard. Figures only: it would render a response as Markdown."""
+"""Logs metrics to TensorBoard. Responses are left out, because it would render them as Markdown."""
 
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -10,13 +10,17 @@ from gspo_trainer.types import Metrics, Tracker
 
 
 def require_tensorboard() -> None:
+    """Stop before the run starts if TensorBoard is not installed."""
     if not find_spec("tensorboard"):
         raise UserError("log.tensorboard needs TensorBoard: pip install tensorboard")
 
 
 class TensorBoardLog(Tracker):
+    """Writes each step's metrics as TensorBoard scalars. After a failure it warns once, and writes no more."""
+
     def __init__(self, folder: Path, warn: Callable[[str], None]) -> None:
-        self._folder, self._warn = folder, warn
+        self._folder = folder
+        self._warn = warn
         self._writer: Any = None
         self._failed = False
 
@@ -38,5 +42,6 @@ class TensorBoardLog(Tracker):
             self._warn(f"TensorBoard failed, and the run goes on without it: {error}")
 
     def close(self) -> None:
+        """Finish the event file."""
         if self._writer and not self._failed:
             self._writer.close()

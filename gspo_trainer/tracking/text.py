@@ -10,27 +10,44 @@ CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud
 
 
 def escape_what_stdout_cannot_encode() -> None:
+    """Make stdout print an escape sequence, rather than fail, for a character that its encoding lacks."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def inert(text: str) -> str:
+    """Escape the control characters in untrusted text, so that it is safe to show."""
     return CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def one_line(text: str, limit: int) -> str:
+    """Fit untrusted text on one line of about `limit` characters, by cutting out its middle if it is too long."""
     text = inert(" ".join(text.split()))
-    return text if len(text) <= limit else f"{text[: limit // 2]} ... {text[5 - limit // 2 :]}"
+    if len(text) <= limit:
+        return text
+    gap = " ... "
+    half = limit // 2
+    return text[:half] + gap + text[len(gap) - half :]
 
 
 def figure(value: float | None, style: str = ".3f") -> str:
-    return "-" if value is None else format(value, style)
+    """Format a number, or give a dash if there is none."""
+    if value is None:
+        return "-"
+    return format(value, style)
 
 
 def with_error(metrics: dict[str, Any], name: str) -> str:
+    """Format a metric with its standard error if it has one, as in "0.500 +/- 0.020"."""
+    value = figure(metrics.get(name))
     error = metrics.get(f"{name}/stderr")
-    return figure(metrics.get(name)) + ("" if error is None else f" +/- {error:.3f}")
+    if error is None:
+        return value
+    return f"{value} +/- {error:.3f}"
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    """Write a count with its noun, as in "1 step" or "1,000 steps"."""
+    if count == 1:
+        return f"{count} {noun}"
+    return f"{count:,} {noun}s"

@@ -11,10 +11,13 @@ from gspo_trainer.storage.run_folder import RunFolder
 from gspo_trainer.tracking.jsonl import logged_groups
 from gspo_trainer.types import Metrics, SampleRow, Tracker, prompt_text
 
-CONNECT_SECONDS, UPLOAD_SECONDS = 30, 120
+CONNECT_SECONDS = 30
+UPLOAD_SECONDS = 120
 
 
 class WandbRun(Tracker):
+    """Sends metrics and tables of responses to Weights & Biases, or logs them offline if it cannot connect."""
+
     def __init__(
         self,
         config: WandbConfig,
@@ -27,7 +30,7 @@ class WandbRun(Tracker):
         self._sample_groups = sample_groups
         self._tables: dict[str, wandb.Table] = {}
         self._run: Any = None
-        with self._failing_softly():
+        with self._warn_on_failure():
             try:
                 self._run = _start(config, settings, folder, config.mode)
             except wandb.Error as error:
@@ -49,24 +52,29 @@ class WandbRun(Tracker):
     def log_metrics(self, step: int, metrics: Metrics) -> None:
         if self._run:
             present = {name: value for name, value in metrics.items() if value is not None}
-            with self._failing_softly():
+            with self._warn_on_failure():
                 self._run.log({"step": step, **present, **self._tables})
         self._tables = {}
 
     def close(self, failed: bool) -> None:
+        """Upload what is left, and mark the wandb run as finished or failed."""
         if self._run:
-            with self._failing_softly():
+            with self._warn_on_failure():
                 self._run.finish(exit_code=int(failed))
 
     def _add_table(self, name: str, step: int, rows: Sequence[SampleRow]) -> None:
         if self._run and rows:
             columns = ["group", "completion", "finish_reason", "reward"]
-            data = [[step, prompt_text(row["prompt"]), *(row[column] for column in columns)] for row in rows]
-            with self._failing_softly():
+            data = []
+            for row in rows:
+                cells = [row[column] for column in columns]
+                data.append([step, prompt_text(row["prompt"]), *cells])
+            with self._warn_on_failure():
                 self._tables[name] = wandb.Table(columns=["step", "prompt", *columns], data=data)
 
     @contextmanager
-    def _failing_softly(self) -> Iterator[None]:
+    def _warn_on_failure(self) -> Iterator[None]:
+        """Turn any failure in the block into a warning, and stop using wandb."""
         try:
             yield
         except Exception as error:
