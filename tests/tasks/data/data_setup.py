@@ -15,30 +15,37 @@ TOKENIZER = tiny.tokenizer()
 
 @pytest.fixture(autouse=True, scope="module")
 def private_cache(tmp_path_factory):
+    """Keep the tests' Arrow files out of the user's own cache."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path_factory.mktemp("datasets"))
         yield
 
 
 def write_jsonl(path, rows):
+    """Write rows to a JSONL file, and return its path."""
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
 
 
 def numbered(count, start=0):
+    """Make rows whose prompts and answers are all different."""
     return [{"prompt": f"question {number}", "answer": str(number)} for number in range(start, start + count)]
 
 
 def load(path, limit=None, tokenizer=TOKENIZER, **settings):
-    """The training prompts, the held-out ones and the notes. Nothing is held out unless asked for."""
+    """Return the training prompts, the held-out ones and the notes. Nothing is held out unless asked for."""
     notes = []
-    config = DataConfig(path=str(path), **{"holdout": 0} | settings)
-    return *load_prompts(RowReader(config, tokenizer), limit, lambda row: None, notes.append), notes
+    settings.setdefault("holdout", 0)
+    reader = RowReader(DataConfig(path=str(path), **settings), tokenizer)
+    train, held_out = load_prompts(reader, limit, lambda row: None, notes.append)
+    return train, held_out, notes
 
 
 def contents(prompts):
+    """List each prompt's content."""
     return [prompts[index].content for index in range(len(prompts))]
 
 
 def pairs(prompts):
+    """List each prompt's content with its answer."""
     return [(prompts[index].content, prompts[index].row["answer"]) for index in range(len(prompts))]
