@@ -1,9 +1,7 @@
 # What every recipe and file starts from. The keys and their defaults are the schema's: see `gspo-train --help`.
 defaults:
-  - schema
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
-  - _self_
 
 # The run folder holds all that a run writes, so Hydra writes nothing.
 hydra:

@@ -1,24 +1,29 @@
 """Training from Python, as in a notebook."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from gspo_trainer.cli.commands import train_jobs
 from gspo_trainer.cli.compose import compose
-from gspo_trainer.cli.files import Layer, find_config, layers
+from gspo_trainer.cli.files import Layer, find_config
 from gspo_trainer.config.rewards import GIVEN_REWARD
+from gspo_trainer.config.schema import Config
 from gspo_trainer.config.validation import check_keys, escaped
 from gspo_trainer.errors import UserError
 from gspo_trainer.runtime.accelerate_launch import adopt_launcher_settings
 from gspo_trainer.storage.run_folder import METRICS, RunFolder
 from gspo_trainer.tasks.rewards.loading import given_rewards
 
+Source = str | os.PathLike[str] | Mapping[str, Any]
+
 
 @dataclass(frozen=True)
 class Result:
+    """A finished run: where its files are, and the metrics that it logged."""
+
     folder: Path
     model: Path  # opens with `from_pretrained`
     report: Path
@@ -28,48 +33,70 @@ class Result:
         return f"Result(folder={str(self.folder)!r})"
 
 
-def run(*configs: str | os.PathLike[str] | Mapping[str, Any], rewards: Any = None) -> Result:
+def run(*configs: Source, rewards: Any = None) -> Result:
     """Train or resume, as `gspo-train` does, and raise a `RunError` where that would exit with a message.
 
     Each of `configs` is a recipe, a YAML file, a run folder or a mapping of settings; the later one wins.
     `rewards` replaces theirs. Wherever it names a function, it may hold the function itself.
     """
-    stack: list[Layer] = []
-    for each in [*configs, *([] if rewards is None else [{"rewards": rewards}])]:
-        stack += [_layer(each)] if isinstance(each, Mapping) else layers(find_config(os.fspath(each)))
+    if rewards is not None:
+        configs = (*configs, {"rewards": rewards})
     try:
-        for layer in stack:
-            check_keys({name: value for name, value in layer.items() if name != "hydra"})
-            if "rewards" in layer:
-                layer["rewards"] = _by_name(layer["rewards"])
-        (config,) = compose(stack, [], [])
+        (config,) = compose([_layer(each) for each in configs], [], [])
         adopt_launcher_settings(config)
         if "WORLD_SIZE" not in os.environ:
-            if config.distributed.processes == "auto":
-                config.distributed.processes = 1
-            if config.distributed.processes > 1 and GIVEN_REWARD in str(config.rewards):
-                raise UserError("A function cannot reach other ranks. Name the reward as file.py:function.")
-        train_jobs([config], next((Path(each).stem for each in configs if not isinstance(each, Mapping)), "run"))
+            _choose_processes(config)
+        train_jobs([config], _run_name(configs))
     finally:
         given_rewards.clear()
     folder = RunFolder(str(config.output_dir))
     return Result(folder.path, folder.final, folder.report, list(folder.rows(METRICS)))
 
 
-def _layer(settings: Mapping[str, Any]) -> Layer:
-    """With dotted keys nested."""
+def _layer(source: Source) -> Path | Layer:
+    """Return the file that a name stands for, or a mapping's checked settings."""
+    if not isinstance(source, Mapping):
+        return find_config(os.fspath(source))
+    layer = _nested(source)
+    check_keys({name: value for name, value in layer.items() if name != "hydra"})
+    if "rewards" in layer:
+        layer["rewards"] = _by_name(layer["rewards"])
+    return layer
+
+
+def _choose_processes(config: Config) -> None:
+    """From Python, a run stays in the calling process unless it asks for more."""
+    if config.distributed.processes == "auto":
+        config.distributed.processes = 1
+    if config.distributed.processes > 1 and GIVEN_REWARD in str(config.rewards):
+        raise UserError("A function cannot be sent to other ranks. Name the reward as file.py:function.")
+
+
+def _run_name(sources: Sequence[Source]) -> str:
+    for source in sources:
+        if not isinstance(source, Mapping):
+            return Path(source).stem
+    return "run"
+
+
+def _nested(settings: Mapping[str, Any]) -> Layer:
+    """Turn dotted keys into sections, and paths into text."""
     layer: Layer = {}
     for name, value in settings.items():
         section, _, key = name.partition(".")
-        if key or (isinstance(value, Mapping) and name != "rewards"):
-            layer[section] = layer.get(section, {}) | _layer({key: value} if key else value)
+        if key:
+            layer[section] = layer.get(section, {}) | _nested({key: value})
+        elif isinstance(value, Mapping) and name != "rewards":
+            layer[section] = layer.get(section, {}) | _nested(value)
+        elif isinstance(value, os.PathLike):
+            layer[name] = escaped(os.fspath(value))
         else:
-            layer[name] = escaped(os.fspath(value) if isinstance(value, os.PathLike) else value)
+            layer[name] = escaped(value)
     return layer
 
 
 def _by_name(reward: Any) -> Any:
-    """A config is saved as text, so a function waits outside it, under a name."""
+    """Replace each function with a name, and keep the function in `given_rewards`: a config is saved as text."""
     if isinstance(reward, list | tuple):
         return list(map(_by_name, reward))
     if isinstance(reward, Mapping) and "fn" in reward:
@@ -77,6 +104,7 @@ def _by_name(reward: Any) -> Any:
     if not callable(reward):
         return reward
     function = getattr(reward, "func", reward)  # of a `functools.partial`
-    name = f"{GIVEN_REWARD}{len(given_rewards)}:{getattr(function, '__name__', type(function).__name__).strip('<>')}"
+    own_name = getattr(function, "__name__", type(function).__name__).strip("<>")
+    name = f"{GIVEN_REWARD}{len(given_rewards)}:{own_name}"
     given_rewards[name] = reward
     return name

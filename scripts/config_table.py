@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from gspo_trainer.cli.commands import shown
+from gspo_trainer.cli.arguments import shown
 from gspo_trainer.config.schema import Config, settings
 
 PAGE = Path(__file__).parents[1] / "docs" / "config.md"
@@ -10,13 +10,18 @@ HEADER = "| Key | Default | Meaning | Free |\n|---|---|---|---|\n"
 
 
 def updated_page() -> str:
+    """Return the page with one row for each key of the schema."""
     rows = []
     for name, value, declared in settings(Config()):
         rules = declared.metadata
-        choices = ", ".join(f"`{shown(choice)}`" for choice in rules.get("choices", ()))
-        meaning = rules["meaning"] + (choices and f". One of {choices}")
-        rows.append(f"| `{name}` | {shown(value)} | {meaning} | {'yes' if rules.get('free') else 'no'} |\n")
-    return PAGE.read_text(encoding="utf-8").partition(HEADER)[0] + HEADER + "".join(rows)
+        meaning = rules["meaning"]
+        if "choices" in rules:
+            choices = ", ".join(f"`{shown(choice)}`" for choice in rules["choices"])
+            meaning += f". One of {choices}"
+        free = "yes" if rules.get("free") else "no"
+        rows.append(f"| `{name}` | {shown(value)} | {meaning} | {free} |\n")
+    prose = PAGE.read_text(encoding="utf-8").partition(HEADER)[0]
+    return prose + HEADER + "".join(rows)
 
 
 if __name__ == "__main__":

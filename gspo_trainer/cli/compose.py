@@ -1,108 +1,106 @@
-"""From a command line to checked configs, one for each job, through Hydra."""
+"""Turns files, settings and overrides into checked configs, one for each job, through Hydra."""
 
-import os
-import sys
+import argparse
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
-import hydra
+from hydra import version
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import get_args_parser
 from hydra.core.config_store import ConfigStore
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from gspo_trainer.cli.files import CONFIGS, Layer, anchor_paths
+from gspo_trainer.cli.files import BASE, Layer, config_folders
+from gspo_trainer.cli.hydra_errors import explain_hydra_error
+from gspo_trainer.cli.loader import Loader
+from gspo_trainer.cli.overrides import hydra_overrides
+from gspo_trainer.cli.paths import anchor_paths
+from gspo_trainer.cli.source import hydra_name
 from gspo_trainer.config.schema import Config
-from gspo_trainer.config.validation import KEYS, OPEN_KEYS, SECTIONS, check_key, check_keys, explain, parse_config
+from gspo_trainer.config.validation import parse_config
 from gspo_trainer.errors import UserError
 
+# Reserved names, which no user's file shares.
 PRIMARY = "_gspo_job"
+SCHEMA = "_gspo_schema"
 
 
-def compose(stack: Sequence[Layer], overrides: Sequence[str], flags: Sequence[str]) -> list[Config]:
-    """Every job is checked before the first one starts. Flags such as `--cfg job` print, and give no job."""
-    sweep = any(flag in ("-m", "--multirun") for flag in flags)
-    overrides = [_override(text, sweep) for text in overrides]
-    _register(stack, replace_rewards=any(text.startswith("++rewards=") for text in overrides))
-    jobs: list[Layer] = []
+def compose(
+    stack: Sequence[Path | Layer], overrides: Sequence[str], flags: Sequence[str], folders: Sequence[Path] = ()
+) -> list[Config]:
+    """Return the checked config of every job. Flags that print, such as `--cfg=job`, give no job.
 
-    @hydra.main(config_path=str(CONFIGS), config_name=PRIMARY, version_base="1.3")
-    def collect(composed: DictConfig) -> None:
-        values = cast(Layer, OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
-        anchor_paths(values, [Path()])
-        jobs.append(values)
+    `stack` holds files and mappings of settings, and the later one wins. Config groups are looked up beside
+    those files, then in `folders`, and then among the bundled ones.
+    """
+    options = _parse_flags(flags)
+    version.setbase("1.3")
+    loader = Loader([*_folders_of(stack), *folders])
+    hydra = Hydra("gspo-train", loader)
+    jobs = []
+    try:
+        _store_primary(stack)
+        arguments = hydra_overrides(overrides, loader, PRIMARY, options.multirun)
+        if options.cfg:
+            hydra.show_cfg(PRIMARY, arguments, options.cfg, options.package, options.resolve)
+        elif options.info:
+            hydra.show_info(options.info, PRIMARY, arguments)
+        else:
+            jobs = _collect_jobs(hydra, arguments, options.multirun)
+    except (HydraException, OmegaConfBaseException, ValueError) as error:
+        raise explain_hydra_error(error, loader) from None
+    return [parse_config(settings) for settings in jobs]
 
-    with tempfile.TemporaryDirectory() as scratch, _command_line([*flags, *overrides, f"hydra.sweep.dir='{scratch}'"]):
-        try:
-            collect()
-        except (HydraException, OmegaConfBaseException) as error:
-            raise _explained(error) from None
-    return [parse_config(values) for values in jobs]
+
+def _parse_flags(flags: Sequence[str]) -> argparse.Namespace:
+    options = get_args_parser().parse_args(flags)
+    if options.resolve and not options.cfg:
+        raise UserError("--resolve needs --cfg, as in --cfg job --resolve.")
+    if sum(map(bool, [options.multirun, options.cfg, options.info])) > 1:
+        raise UserError("Give only one of --multirun, --cfg and --info.")
+    return options
 
 
-def _register(stack: Sequence[Layer], replace_rewards: bool) -> None:
-    """Under reserved names: found by its own name, a user's file could lose to a packaged one."""
+def _folders_of(stack: Sequence[Path | Layer]) -> list[Path]:
+    folders = []
+    for layer in reversed(stack):
+        if isinstance(layer, Path):
+            folders += config_folders(layer)
+    return folders
+
+
+def _store_primary(stack: Sequence[Path | Layer]) -> None:
+    """Hydra's primary config only lists the schema, the base and the stack, so a user's file need not name them."""
     store = ConfigStore.instance()
-    store.store("schema", Config)
-    names = [f"_gspo_layer_{index}" for index in range(len(stack))]
-    for name, layer in reversed(list(zip(names, stack, strict=True))):
-        # Mappings merge, but one reward's arguments must not reach another.
-        kept = {key: value for key, value in layer.items() if key != "rewards" or not replace_rewards}
-        replace_rewards |= "rewards" in layer
-        try:
-            store.store(name, kept)
-        except OmegaConfBaseException as error:
-            raise explain(error) from None
-    store.store(PRIMARY, {"defaults": ["base", *names, "_self_"]})
+    store.store(SCHEMA, Config)
+    defaults = [SCHEMA, hydra_name(BASE)]
+    for index, layer in enumerate(stack):
+        if isinstance(layer, Path):
+            name = hydra_name(layer)
+        else:
+            name = f"_gspo_settings_{index}"
+            store.store(name, layer)
+        defaults.append(name)
+    store.store(PRIMARY, {"defaults": [*defaults, "_self_"]})
 
 
-def _override(text: str, sweep: bool) -> str:
-    """Checks the key, and quotes text that Hydra's grammar would reject, split at commas or turn into a number."""
-    target, _, value = text.partition("=")
-    key = target.lstrip("+~")
-    if key.startswith("hydra") or target.startswith("~"):
-        return text
-    check_key(key)
-    if key in SECTIONS and not value.startswith("{"):
-        check_keys({key: value})
-    if key in KEYS and KEYS[key].type == list[str] and not value.startswith("["):
-        raise UserError(f"{key} takes a list, as in '{key}=[{value}]'.")
-    target = f"++{key}" if key.startswith(OPEN_KEYS) else key
-    is_text = key in KEYS and KEYS[key].type in (str, str | None) and value != "null"
-    try:
-        parsed = OverridesParser.create().parse_override(f"{target}={value}")
-        if isinstance(parsed._value, QuotedString) or not is_text or (sweep and parsed.is_sweep_override()):
-            return f"{target}={value}"
-    except HydraException:
-        if not is_text and value.startswith(("[", "{")):
-            raise UserError(
-                f"Cannot read {text}. Inside brackets, put text with special characters in quotes."
-            ) from None
-    return f"{target}={QuotedString(value, Quote.single).with_quotes()}"
+def _collect_jobs(hydra: Hydra, arguments: list[str], sweep: bool) -> list[Layer]:
+    """Hydra runs a function that only notes each job's settings, so all are checked before the first one starts."""
+    jobs = []
 
+    def collect(composed: DictConfig) -> None:
+        settings = cast(Layer, OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
+        anchor_paths(settings, [Path()])
+        jobs.append(settings)
 
-def _explained(error: BaseException) -> UserError:
-    cause: BaseException | None = error
-    while cause:
-        if isinstance(cause, OmegaConfBaseException):
-            return explain(cause)
-        cause = cause.__cause__ or cause.__context__
-    if "Ambiguous value" in str(error):
-        return UserError(f"{str(error).splitlines()[0]}. Add -m to sweep over the values, or write a list as [a,b].")
-    return UserError(str(error))
-
-
-@contextmanager
-def _command_line(arguments: list[str]) -> Iterator[None]:
-    """Hydra reads `sys.argv`, and hands errors over only when it is asked for full ones."""
-    before: Any = sys.argv, os.environ.get("HYDRA_FULL_ERROR", "0")
-    sys.argv, os.environ["HYDRA_FULL_ERROR"] = [sys.argv[0], *arguments], "1"
-    try:
-        yield
-    finally:
-        sys.argv, os.environ["HYDRA_FULL_ERROR"] = before
+    if sweep or hydra.get_mode(PRIMARY, arguments) == RunMode.MULTIRUN:
+        with tempfile.TemporaryDirectory() as scratch:
+            hydra.multirun(PRIMARY, collect, [*arguments, "hydra.mode=MULTIRUN", f"hydra.sweep.dir='{scratch}'"])
+    else:
+        hydra.run(PRIMARY, collect, arguments)
+    return jobs

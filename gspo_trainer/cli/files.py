@@ -1,35 +1,53 @@
-"""Recipes and users' YAML files, as layers of settings with their paths made absolute."""
+"""Finds recipes and users' YAML files, and the files that they build on."""
 
-import glob
-import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from gspo_trainer.config.validation import SECTIONS, check_keys, escaped
-from gspo_trainer.config.yaml_files import read_yaml
+from gspo_trainer.config.validation import TOP_LEVEL_KEYS
+from gspo_trainer.config.yaml_files import load_yaml, read_yaml
 from gspo_trainer.errors import UserError, suggestion
-from gspo_trainer.storage.run_folder import EXPORT_MARKER, RunFolder
+from gspo_trainer.storage.run_folder import EXPORT_MARKER
 
 PACKAGE = Path(__file__).parent.parent
-# Inside the package when it is installed from a wheel, and beside it in a checkout.
-CONFIGS = next(path for path in (PACKAGE / "configs", PACKAGE.parent / "configs") if path.is_dir())
-PATH_KEYS = {"model": ("name", "adapter"), "data": ("path", "eval_path")}
+CONFIGS = PACKAGE / "configs"  # where a wheel puts them
+if not CONFIGS.is_dir():
+    CONFIGS = PACKAGE.parent / "configs"  # where a checkout has them
+BASE = CONFIGS / "base.yaml"
 
 Layer = dict[str, Any]
 
 
 def recipes() -> dict[str, str]:
-    """Each bundled recipe's name, and the comment on its first line."""
-    files = sorted(path for path in CONFIGS.glob("*.yaml") if path.stem != "base")
-    return {path.stem: path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ") for path in files}
+    """Return each bundled recipe's name, with the comment on its first line."""
+    found = {}
+    for path in sorted(CONFIGS.glob("*.yaml")):
+        if path != BASE:
+            first_line = path.read_text(encoding="utf-8").partition("\n")[0]
+            found[path.stem] = first_line.removeprefix("# ")
+    return found
 
 
-def find_config(name: str, folder: Path = Path()) -> Path:
-    """A name with no suffix is a recipe before it is a file, and `folder` is where files are looked for."""
-    path = folder / Path(name).expanduser()
+def find_config(name: str, folders: Sequence[Path] = ()) -> Path:
+    """Find the recipe, file or run that a user named, in `folders` and then in the working directory."""
+    for folder in [*folders, Path()]:
+        if path := _look_up(name, folder):
+            return path
+    raise UserError(f"{no_such_config(name)} A setting is written key=value.")
+
+
+def no_such_config(name: str) -> str:
+    """Say that a name is neither a recipe nor a file, and list the recipes."""
+    names = recipes()
+    return f"There is no recipe or file '{name}'.{suggestion(name, names)} The recipes are {', '.join(names)}."
+
+
+def _look_up(name: str, folder: Path) -> Path | None:
+    """A name with no suffix is a recipe before it is a file. With a suffix, it is a file first."""
     if name in recipes():
         return CONFIGS / f"{name}.yaml"
+    path = folder / Path(name).expanduser()
     if (path / EXPORT_MARKER).exists():
         path = path.absolute().parent  # a run's final model stands for the run
     for candidate in (path, path / "config.yaml", Path(f"{path}.yaml"), Path(f"{path}.yml")):
@@ -37,62 +55,71 @@ def find_config(name: str, folder: Path = Path()) -> Path:
             return candidate
     if path.stem in recipes() and name == f"{path.stem}.yaml":
         return CONFIGS / name
-    raise UserError(
-        f"There is no recipe or file '{name}'.{suggestion(name, recipes())} "
-        f"The recipes are {', '.join(recipes())}; a setting is written key=value."
-    )
+    return None
 
 
-def layers(path: Path, including: Sequence[Path] = ()) -> list[Layer]:
-    """The files that this one names under `defaults`, and then its own settings."""
+def defaults_list(path: Path, settings: Layer) -> list[Any]:
+    """Return a file's `defaults` as a list, after checking the form of each entry."""
+    entries = settings.get("defaults") or []
+    if isinstance(entries, str):
+        return [entries]
+    if not isinstance(entries, list) or not all(map(_is_entry, entries)):
+        raise UserError(
+            f"{path}: 'defaults' lists recipes or files by name, and config groups with an option, "
+            "as in 'defaults: [gsm8k, model: small]'."
+        )
+    return entries
+
+
+def _is_entry(entry: Any) -> bool:
+    if not isinstance(entry, dict) or len(entry) != 1:
+        return isinstance(entry, str)
+    ((group, option),) = entry.items()
+    if not isinstance(group, str) or not group:
+        return False
+    if isinstance(option, list):
+        return all(isinstance(name, str) for name in option)
+    return option is None or isinstance(option, str)
+
+
+def whole_config(entry: Any, folder: Path) -> Path | None:
+    """Return the recipe or file that an entry of `defaults` names, or None if the entry is for Hydra to find."""
+    if not isinstance(entry, str) or entry in ("_self_", BASE.stem):
+        return None
+    path = _look_up(entry, folder)
+    if path is None or _is_part_of_a_section(entry, path):
+        return None
+    return path
+
+
+def _is_part_of_a_section(name: str, path: Path) -> bool:
+    """Hydra's `defaults: [model/small]` fills one section. A file with top-level keys is whole, wherever it lies."""
+    package = package_header(path) or name.rpartition("/")[0]
+    if re.split(r"[./]", package)[0] not in TOP_LEVEL_KEYS:
+        return False
+    settings = load_yaml(path)
+    if isinstance(settings, list):
+        return True
+    keys = settings.keys() - {"defaults", "hydra"}
+    return bool(keys) and keys.isdisjoint(TOP_LEVEL_KEYS)
+
+
+def package_header(path: Path) -> str | None:
+    """Return the package in a file's `# @package` header, which says where in the config its keys go."""
+    for line in path.read_text(encoding="utf-8-sig", errors="replace").splitlines():
+        if header := re.match(r"\s*#\s*@package\s+(\S+)", line):
+            return header[1]
+        if not re.match(r"\s*(#\s*@|$)", line):
+            break
+    return None
+
+
+def config_folders(path: Path, including: Sequence[Path] = ()) -> list[Path]:
+    """Return the folders of a file and of the files that it builds on. Its config groups lie in these."""
     if path.resolve() in including:
         raise UserError(f"{path} includes itself through 'defaults'.")
-    own = read_yaml(path)
-    defaults = own.pop("defaults", None) or []
-    defaults = [defaults] if isinstance(defaults, str) else defaults
-    if not (isinstance(defaults, list) and all(isinstance(name, str) for name in defaults)):
-        raise UserError(f"{path}: 'defaults' lists recipes or files by name, as in 'defaults: [gsm8k]'.")
-    own = {name: value for name, value in own.items() if value is not None or name not in SECTIONS}  # an empty section
-    try:
-        check_keys({name: value for name, value in own.items() if name != "hydra"})
-    except UserError as error:
-        raise UserError(f"{path}: {error}") from None
-    anchor_paths(own, [Path(), path.parent])
-    if RunFolder(path.parent).is_run and path.name == "config.yaml":
-        own["output_dir"] = escaped(str(path.parent.absolute()))  # the run may have been moved
-    stack = []
-    for name in defaults if "_self_" in defaults else [*defaults, "_self_"]:
-        if name == "_self_":
-            stack.append(own)
-        elif name != "base":
-            stack += layers(find_config(name, path.parent), [*including, path.resolve()])
-    return stack
-
-
-def anchor_paths(settings: Layer, folders: Sequence[Path]) -> None:
-    """Make absolute each path that exists in one of the folders, so that the saved config works from anywhere."""
-
-    def anchored(value: Any) -> Any:
-        if isinstance(value, str) and value:
-            for folder in folders:
-                path = os.path.abspath(folder / os.path.expanduser(value))
-                if os.path.exists(path) or next(glob.iglob(path, recursive=True), None):
-                    return path
-        return value
-
-    def reward(entry: Any) -> Any:
-        if isinstance(entry, dict) and "fn" in entry:
-            if entry["fn"] == "reward_model" and isinstance(entry.get("args"), dict) and "model" in entry["args"]:
-                entry["args"]["model"] = anchored(entry["args"]["model"])
-            return entry | {"fn": reward(entry["fn"])}
-        if isinstance(entry, str) and ".py:" in entry:
-            file, _, function = entry.rpartition(":")
-            return f"{anchored(file)}:{function}"
-        return [reward(item) for item in entry] if isinstance(entry, list) else entry
-
-    for section, names in PATH_KEYS.items():
-        values = settings.get(section)
-        if isinstance(values, dict):
-            values |= {name: anchored(values[name]) for name in names if name in values}
-    if "rewards" in settings:
-        settings["rewards"] = reward(settings["rewards"])
+    folders = [path.parent]
+    for entry in reversed(defaults_list(path, read_yaml(path))):
+        if included := whole_config(entry, path.parent):
+            folders += config_folders(included, [*including, path.resolve()])
+    return folders

@@ -15,12 +15,14 @@ from gspo_trainer.errors import UserError, suggestion
 
 KEYS = {name: declared for name, _, declared in settings(Config())}
 SECTIONS = {name.partition(".")[0] for name in KEYS if "." in name}
+TOP_LEVEL_KEYS = {name.partition(".")[0] for name in KEYS}  # the sections, and the keys outside them
 BOUNDS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
 OPEN_KEYS = ("rewards", "data.chat_template_kwargs", "vllm.args")  # they hold keys that the schema does not know
 REQUIRED = {"model.name": "Qwen/Qwen3-0.6B", "data.path": "prompts.jsonl", "rewards": "my.py:score"}
 
 
 def parse_config(values: Mapping[str, Any]) -> Config:
+    """Build a `Config` from plain settings, and refuse any that are unknown, missing or impossible."""
     check_keys(values)
     try:
         merged = OmegaConf.merge(OmegaConf.structured(Config), escaped(dict(values)))
@@ -38,17 +40,26 @@ def parse_config(values: Mapping[str, Any]) -> Config:
 
 
 def check_key(name: str) -> None:
-    if name in KEYS or name in SECTIONS or any(name.startswith(f"{key}.") for key in OPEN_KEYS):
+    """Refuse a dotted key that the schema does not have, and suggest the nearest one."""
+    if name in KEYS or name in SECTIONS:
         return
+    for key in OPEN_KEYS:
+        if name.startswith(f"{key}."):
+            return
+    raise UserError(f"Unknown key '{name}'.{_nearest_key(name) or ' Add --help to list the keys.'}")
+
+
+def _nearest_key(name: str) -> str:
+    """The same key in another section is a likelier match than a similar spelling."""
     leaf = name.rpartition(".")[2]
     elsewhere = [key for key in KEYS if key.rpartition(".")[2] == leaf]
-    hint = suggestion(name, elsewhere) or suggestion(name, [*KEYS, *SECTIONS])
     if len(elsewhere) == 1:
-        hint = f" Did you mean '{elsewhere[0]}'?"
-    raise UserError(f"Unknown key '{name}'.{hint or ' Add --help to list the keys.'}")
+        return f" Did you mean '{elsewhere[0]}'?"
+    return suggestion(name, elsewhere) or suggestion(name, [*KEYS, *SECTIONS])
 
 
 def check_keys(values: Mapping[str, Any]) -> None:
+    """Refuse nested settings that hold an unknown key, a dotted key, or a value in place of a section."""
     for name, value in values.items():
         if "." in str(name):
             section, _, rest = str(name).partition(".")
@@ -65,8 +76,11 @@ def check_keys(values: Mapping[str, Any]) -> None:
 
 
 def explain(error: OmegaConfBaseException) -> UserError:
+    """Turn an OmegaConf error into one line that names the key."""
     reason = str(error).splitlines()[0]
-    return UserError(f"{error.full_key}: {reason}" if error.full_key else reason)
+    if error.full_key:
+        return UserError(f"{error.full_key}: {reason}")
+    return UserError(reason)
 
 
 def _check_value(name: str, value: Any, rules: Mapping[str, Any]) -> None:
@@ -83,9 +97,11 @@ def _check_value(name: str, value: Any, rules: Mapping[str, Any]) -> None:
 
 
 def check_combinations(config: Config) -> None:
-    processes, lora = config.distributed.processes, config.lora
+    """Refuse settings that are valid one by one, but do not work together."""
+    processes = config.distributed.processes
+    lora = config.lora
     if processes != "auto" and (type(processes) is not int or processes < 1):
-        raise UserError(f"distributed.processes must be auto or a whole number from 1, not '{processes}'.")
+        raise UserError(f"distributed.processes must be auto or a whole number of at least 1, not '{processes}'.")
     if config.gspo.minibatches > config.rollout.prompts:
         raise UserError(
             f"gspo.minibatches ({config.gspo.minibatches}) cannot exceed rollout.prompts ({config.rollout.prompts}): "
@@ -94,11 +110,14 @@ def check_combinations(config: Config) -> None:
     if config.eval.samples > 1 and config.eval.temperature == 0:
         raise UserError("eval.samples above 1 needs eval.temperature above 0: greedy responses are all the same.")
     if lora.quantize and not (lora.rank or config.model.adapter):
-        raise UserError("lora.quantize freezes the base, so it needs lora.rank above 0 or model.adapter.")
+        raise UserError("lora.quantize freezes the base model, so it needs lora.rank above 0 or model.adapter.")
     if lora.quantize and config.distributed.strategy == "fsdp":
         raise UserError("lora.quantize works on one device and with DDP: 4-bit weights cannot be sharded.")
     if config.gspo.importance_cap and config.gspo.old_logprobs == "engine":
-        raise UserError("With gspo.old_logprobs=engine the ratio already holds the gap. Leave gspo.importance_cap out.")
+        raise UserError(
+            "With gspo.old_logprobs=engine, the ratio already includes the difference between the engine and the "
+            "trainer. Leave gspo.importance_cap out."
+        )
     if config.rollout.engine == "vllm":
         _check_for_vllm(config)
     for name in config.checkpoint.allow_changes:
@@ -114,9 +133,11 @@ def _check_for_vllm(config: Config) -> None:
 
 
 def escaped(value: Any) -> Any:
-    """Text that is already resolved must not be read as an interpolation a second time."""
+    """Escape `${` in text that is already resolved, so that it is not read as an interpolation again."""
     if isinstance(value, dict):
         return {name: escaped(item) for name, item in value.items()}
     if isinstance(value, list):
         return [escaped(item) for item in value]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+    if isinstance(value, str):
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
+    return value

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from gspo_trainer.cli.commands import train_command
 from gspo_trainer.cli.compose import compose
-from gspo_trainer.cli.files import find_config, layers, recipes
+from gspo_trainer.cli.files import find_config, recipes
 from gspo_trainer.config.rewards import reward_entries
 from gspo_trainer.config.yaml_files import from_yaml, to_yaml
 from gspo_trainer.runtime.accelerate_launch import adopt_launcher_settings
@@ -21,7 +21,7 @@ def in_empty_folder(tmp_path, monkeypatch):
 
 
 def jobs(source, *overrides, flags=()):
-    return compose(layers(find_config(str(source))), overrides, flags)
+    return compose([find_config(str(source))], overrides, flags)
 
 
 def refusal(capsys, *arguments):
