@@ -22,7 +22,7 @@ GIVEN_REWARD = "<python>"  # starts the name of a function that was handed to `g
 
 @dataclass
 class RewardEntry:
-    """One item of `rewards`, in its long form."""
+    """One reward in its long form: the function, the name that it is logged under, its weight and its arguments."""
 
     fn: str
     name: str
@@ -31,8 +31,10 @@ class RewardEntry:
 
 
 def reward_entries(rewards: Any) -> list[RewardEntry]:
-    """`rewards` in its long form. Entries that would share a name are numbered."""
-    entries = [_reward_entry(item) for item in (rewards if isinstance(rewards, list) else [rewards])]
+    """Check the `rewards` setting, and return it in its long form. Entries that would share a name are numbered."""
+    if not isinstance(rewards, list):
+        rewards = [rewards]
+    entries = [_reward_entry(item) for item in rewards]
     seen: Counter[str] = Counter()
     for entry in entries:
         seen[entry.name] += 1
@@ -42,23 +44,39 @@ def reward_entries(rewards: Any) -> list[RewardEntry]:
 
 
 def _reward_entry(item: Any) -> RewardEntry:
-    item = {"fn": item} if isinstance(item, str) else item
+    if isinstance(item, str):
+        item = {"fn": item}
     if not isinstance(item, dict):
         raise UserError(f"rewards: {item!r} is not a built-in's name, file.py:function, module:function or a mapping.")
-    allowed = [declared.name for declared in fields(RewardEntry)]
-    for name in item.keys() - set(allowed):
-        raise UserError(
-            f"rewards: unknown key '{name}'.{suggestion(str(name), allowed)} An entry has {', '.join(allowed)}."
-        )
-    fn, weight, args = item.get("fn"), item.get("weight", 1.0), item.get("args") or {}
+    _check_entry_keys(item)
+    fn = item.get("fn")
     if not isinstance(fn, str):
         raise UserError(f"rewards: the entry {item} needs 'fn', the function to call.")
-    if fn not in BUILTIN_REWARDS and not fn.rpartition(":")[0]:
-        hint = f" Name the function, as in {fn}:score." if fn.endswith(".py") else suggestion(fn, BUILTIN_REWARDS)
-        known = ", ".join(BUILTIN_REWARDS)
-        raise UserError(f"Unknown reward '{fn}'.{hint} Give file.py:name, module:name or one of {known}.")
+    _check_function_name(fn)
+    weight = item.get("weight", 1.0)
     if not isinstance(weight, int | float) or not math.isfinite(weight):
         raise UserError(f"rewards: the weight of '{fn}' must be a finite number, not {weight!r}.")
+    args = item.get("args") or {}
     if not isinstance(args, dict):
         raise UserError(f"rewards: the args of '{fn}' must be a mapping, not {args!r}.")
-    return RewardEntry(fn, str(item.get("name") or fn.rpartition(":")[2]), float(weight), args)
+    name = item.get("name") or fn.rpartition(":")[2]
+    return RewardEntry(fn, str(name), float(weight), args)
+
+
+def _check_entry_keys(item: dict[Any, Any]) -> None:
+    allowed = [declared.name for declared in fields(RewardEntry)]
+    for name in item:
+        if name not in allowed:
+            hint = suggestion(str(name), allowed)
+            raise UserError(f"rewards: unknown key '{name}'.{hint} An entry has {', '.join(allowed)}.")
+
+
+def _check_function_name(fn: str) -> None:
+    file_or_module = fn.rpartition(":")[0]
+    if fn in BUILTIN_REWARDS or file_or_module:
+        return
+    hint = suggestion(fn, BUILTIN_REWARDS)
+    if fn.endswith(".py"):
+        hint = f" Name the function, as in {fn}:score."
+    known = ", ".join(BUILTIN_REWARDS)
+    raise UserError(f"Unknown reward '{fn}'.{hint} Give file.py:name, module:name or one of {known}.")

@@ -6,9 +6,9 @@ from typing import Any
 
 
 def key(default: Any, meaning: str, **rules: Any) -> Any:
-    """Declare a key.
+    """Declare a key with its default, its description and the rules for its value.
 
-    Rules are `choices`, `at_least`, `above`, `at_most` and `below`. `free=True` marks a key that
+    The rules are `choices`, `at_least`, `above`, `at_most` and `below`. `free=True` marks a key that
     does not alter the experiment, and so may change when a run resumes.
     """
     metadata = {"meaning": meaning, **rules}
@@ -19,128 +19,204 @@ def key(default: Any, meaning: str, **rules: Any) -> Any:
 
 @dataclass
 class ModelConfig:
-    name: str | None = key(None, "Hub id or folder of a causal language model with safetensors weights. Required")
-    revision: str | None = key(None, "Branch, tag or commit on the Hub")
-    trust_remote_code: bool = key(False, "Run Python code that comes with the model")
-    adapter: str | None = key(None, "Hub id or folder of a LoRA adapter to continue training")
-    precision: str = key("auto", "Compute type; trained weights stay fp32", choices=("auto", "fp32", "bf16", "fp16"))
-    fast_paths: bool = key(True, "`false` runs everything through the model's own forward and cache", free=True)
-    gpu_kernels: bool = key(True, "`false` turns off CUDA graphs, flash attention and the other GPU kernels", free=True)
-    compile: bool = key(False, "Run the layers and the decode step through `torch.compile`", free=True)
-    activation_checkpointing: bool = key(False, "Recompute each layer in the backward pass, to save memory", free=True)
+    """Which model to train, and how to run it."""
+
+    name: str | None = key(None, "The Hub id or folder of a causal language model with safetensors weights. Required")
+    revision: str | None = key(None, "The model's branch, tag or commit on the Hub")
+    trust_remote_code: bool = key(False, "Allow Python code that comes with the model to run")
+    adapter: str | None = key(None, "The Hub id or folder of a LoRA adapter to continue training")
+    precision: str = key(
+        "auto",
+        "The floating-point type to compute in. The trained weights always stay in fp32",
+        choices=("auto", "fp32", "bf16", "fp16"),
+    )
+    fast_paths: bool = key(
+        True,
+        "Use the trainer's fast paths. With `false`, everything runs through the model's own forward pass and cache",
+        free=True,
+    )
+    gpu_kernels: bool = key(True, "Use CUDA graphs, flash attention and the other GPU kernels", free=True)
+    compile: bool = key(False, "Compile the model's layers and the decode step with `torch.compile`", free=True)
+    activation_checkpointing: bool = key(False, "Save memory by recomputing each layer in the backward pass", free=True)
 
 
 @dataclass
 class LoraConfig:
-    rank: int = key(0, "Rank of a new adapter; 0 trains all weights", at_least=0)
-    alpha: float | None = key(None, "Scale numerator; unset means twice the rank", above=0)
-    targets: list[str] = key([], "Names of the modules to adapt; empty means every linear layer but the head")
-    quantize: bool = key(False, "QLoRA: hold the frozen base in 4-bit NF4. Needs the `qlora` extra")
+    """Whether to train a LoRA adapter in place of all weights, and its shape."""
+
+    rank: int = key(0, "The rank of a new LoRA adapter. With 0, all weights are trained", at_least=0)
+    alpha: float | None = key(
+        None, "LoRA's alpha: the adapter is scaled by alpha / rank. Default: twice the rank", above=0
+    )
+    targets: list[str] = key(
+        [], "The names of the modules to adapt. Default: every linear layer except the output head"
+    )
+    quantize: bool = key(False, "Keep the frozen base model in 4-bit NF4, as QLoRA does. This needs the `qlora` extra")
 
 
 @dataclass
 class DataConfig:
-    path: str | None = key(None, "File, glob, folder, Hub id or `builtin:arithmetic`. Required")
-    eval_path: str | None = key(None, "Held-out data, in the same forms")
-    subset: str | None = key(None, "Configuration of a Hub dataset")
-    revision: str | None = key(None, "Branch, tag or commit of a Hub dataset")
-    split: str = key("train", "Split to train on, where the source has splits")
-    eval_split: str | None = key(None, "Split to evaluate on, of `eval_path` or else of `path`")
+    """Where the prompts come from, and how they are formatted."""
+
+    path: str | None = key(
+        None, "The training data: a file, a glob, a folder, a Hub id or `builtin:arithmetic`. Required"
+    )
+    eval_path: str | None = key(None, "The held-out data, in any form that `data.path` takes")
+    subset: str | None = key(None, "The subset (configuration) of a Hub dataset")
+    revision: str | None = key(None, "The branch, tag or commit of a Hub dataset")
+    split: str = key("train", "The split to train on, if the data has splits")
+    eval_split: str | None = key(
+        None, "The split to evaluate on. It comes from `data.eval_path` if that is set, and otherwise from `data.path`"
+    )
     holdout: float = key(
         0.05,
-        "With no held-out data, the share of prompts kept back (at most 1,000); from 1 up, their number",
+        "How many prompts to keep for evaluation when there is no held-out data. "
+        "A value below 1 is a fraction, capped at 1,000 prompts. A value of 1 or more is a number of prompts",
         at_least=0,
     )
-    prompt_column: str = key("prompt", "Column that holds text or chat messages")
-    answer_column: str = key("answer", "Column that rewards receive as `answer`")
-    prompt_template: str | None = key(None, "Builds the prompt from columns, as in `Question: {question}`")
-    system_prompt: str | None = key(None, "System message for prompts that have none")
+    prompt_column: str = key("prompt", "The column that holds the prompt, as text or as chat messages")
+    answer_column: str = key("answer", "The column that rewards receive as `answer`")
+    prompt_template: str | None = key(
+        None, "A template that builds the prompt from columns, as in `Question: {question}`"
+    )
+    system_prompt: str | None = key(None, "A system message to add to prompts that have none")
     chat: Any = key(
         "auto",
-        "`auto` applies the chat template if there is one; `false` sends raw text",
+        "Whether to apply the chat template. `auto` applies it if the model has one, and `false` sends raw text",
         choices=("auto", True, False),
     )
-    chat_template_kwargs: dict[str, Any] = key({}, "Options for the chat template, such as `enable_thinking`")
-    max_prompt_tokens: int | None = key(None, "Drop longer prompts; the model's context always limits them", at_least=1)
+    chat_template_kwargs: dict[str, Any] = key({}, "Options to pass to the chat template, such as `enable_thinking`")
+    max_prompt_tokens: int | None = key(
+        None,
+        "Drop prompts with more tokens than this. The model's context length limits prompts in any case",
+        at_least=1,
+    )
 
 
 @dataclass
 class RolloutConfig:
-    prompts: int = key(16, "Prompts a step, over all ranks", at_least=1)
-    group_size: int = key(8, "Responses a prompt (G)", at_least=2)
-    max_new_tokens: int = key(512, "Longest response", at_least=1)
-    temperature: float = key(1.0, "Of the sampler, the policy and the reference alike", above=0)
-    engine: str = key("native", "What samples", choices=("native", "vllm"), free=True)
-    refill_rounds: int = key(0, "Times a step may draw new prompts to replace flat groups", at_least=0)
-    max_rows: int = key(256, "Most responses that a rank decodes at once", at_least=1, free=True)
+    """How many responses each step samples, and how."""
+
+    prompts: int = key(16, "The number of prompts per step, across all ranks", at_least=1)
+    group_size: int = key(8, "The number of responses per prompt (G in the paper)", at_least=2)
+    max_new_tokens: int = key(512, "The maximum length of a response, in tokens", at_least=1)
+    temperature: float = key(
+        1.0, "The sampling temperature. The log-probs of the policy and of the reference use it too", above=0
+    )
+    engine: str = key("native", "The engine that samples responses", choices=("native", "vllm"), free=True)
+    refill_rounds: int = key(
+        0, "How many times a step may draw new prompts to replace flat groups, whose rewards are all equal", at_least=0
+    )
+    max_rows: int = key(256, "The maximum number of responses that each rank decodes at once", at_least=1, free=True)
     cache_gb: float | None = key(
-        None, "Key/value cache budget a rank; unset means a quarter of the GPU, or 1 on a CPU", above=0, free=True
+        None,
+        "Memory for the key/value cache on each rank, in GB. Default: a quarter of the GPU, or 1 GB on a CPU",
+        above=0,
+        free=True,
     )
 
 
 @dataclass
 class VllmConfig:
-    tensor_parallel: int = key(1, "Ranks that share one copy of the model in vLLM", at_least=1, free=True)
+    """How vLLM runs, when it is the engine."""
+
+    tensor_parallel: int = key(1, "The number of ranks that share one copy of the model in vLLM", at_least=1, free=True)
     max_gap: float | None = key(
         None,
-        "Stop when vLLM's log-probs differ from the trainer's by more a token; "
-        "unset means 0.005 in fp32, 0.03 in fp16 and 0.15 in bf16",
+        "Stop if vLLM's log-probs differ from the trainer's by more than this per token. "
+        "Default: 0.005 in fp32, 0.03 in fp16 and 0.15 in bf16",
         above=0,
         free=True,
     )
-    args: dict[str, Any] = key({}, "Further arguments for `vllm.LLM`, such as `enforce_eager`", free=True)
+    args: dict[str, Any] = key({}, "Extra arguments for `vllm.LLM`, such as `enforce_eager`", free=True)
 
 
 @dataclass
 class ScoringConfig:
+    """How reward functions are run, and what happens when they fail."""
+
     workers: int | None = key(
         None,
-        "Processes a rank for per-response rewards; unset means one a core, up to 8; 0 means none, and no deadline",
+        "The number of processes on each rank that run per-response rewards. "
+        "With 0, there are no worker processes and no timeout. Default: one per CPU core, up to 8",
         at_least=0,
         free=True,
     )
-    timeout: float = key(30.0, "Seconds that a per-response reward may take on one response", above=0, free=True)
-    concurrency: int = key(32, "Calls of an async per-response reward in flight on a rank", at_least=1, free=True)
-    skip_truncated: bool = key(False, "In training, leave responses that hit the length limit unscored")
+    timeout: float = key(
+        30.0, "How long a per-response reward may take on one response, in seconds", above=0, free=True
+    )
+    concurrency: int = key(
+        32, "The maximum number of concurrent calls to an async per-response reward on each rank", at_least=1, free=True
+    )
+    skip_truncated: bool = key(False, "In training, leave a response unscored if it reached the length limit")
     max_unscored: float = key(
-        0.5, "Stop when rewards fail to score more than this share of a step", at_least=0, at_most=1, free=True
+        0.5,
+        "Stop if the rewards fail to score more than this fraction of a step's responses",
+        at_least=0,
+        at_most=1,
+        free=True,
     )
 
 
 @dataclass
 class GspoConfig:
-    objective: str = key("gspo", "What is maximised", choices=("gspo", "gspo_token", "grpo"))
-    clip_low: float | None = key(None, "Unset means 3e-4, or 0.2 for `grpo`", at_least=0, below=1)
-    clip_high: float | None = key(None, "Unset means 4e-4, or 0.27 for `grpo`", at_least=0)
-    minibatches: int = key(4, "Optimizer steps that one pass over a rollout is split into", at_least=1)
-    epochs: int = key(1, "Passes over each rollout", at_least=1)
-    kl_coef: float = key(0.0, "Weight of the KL penalty to the starting policy", at_least=0)
-    router_coef: float = key(0.0, "Weight of a mixture-of-experts model's load-balancing loss", at_least=0)
-    old_logprobs: str = key("trainer", "Whose log-probs stand for the old policy", choices=("trainer", "engine"))
+    """The objective, and how a rollout is split into updates."""
+
+    objective: str = key("gspo", "The objective that training maximises", choices=("gspo", "gspo_token", "grpo"))
+    clip_low: float | None = key(
+        None, "The ratio is clipped below at 1 minus this value. Default: 3e-4, or 0.2 for `grpo`", at_least=0, below=1
+    )
+    clip_high: float | None = key(
+        None, "The ratio is clipped above at 1 plus this value. Default: 4e-4, or 0.27 for `grpo`", at_least=0
+    )
+    minibatches: int = key(
+        4, "The number of minibatches per pass over a rollout. Each is one optimizer step", at_least=1
+    )
+    epochs: int = key(1, "The number of passes over each rollout", at_least=1)
+    kl_coef: float = key(
+        0.0, "The weight of the KL penalty, which keeps the policy near the one it started from", at_least=0
+    )
+    router_coef: float = key(0.0, "The weight of the load-balancing loss of a mixture-of-experts model", at_least=0)
+    old_logprobs: str = key("trainer", "Where the old policy's log-probs come from", choices=("trainer", "engine"))
     importance_cap: float | None = key(
-        None, "Weigh each token's gradient by min(pi_old / pi_engine, this); unset means no weight", at_least=1
+        None,
+        "Weight each token's gradient by pi_old / pi_engine, capped at this value. Default: no weighting",
+        at_least=1,
     )
 
     def clip_range(self) -> tuple[float, float]:
-        low, high = (0.2, 0.27) if self.objective == "grpo" else (3e-4, 4e-4)
-        return (low if self.clip_low is None else self.clip_low, high if self.clip_high is None else self.clip_high)
+        """Return `clip_low` and `clip_high`, with the objective's default for each one that is unset."""
+        low, high = 3e-4, 4e-4
+        if self.objective == "grpo":
+            low, high = 0.2, 0.27
+        if self.clip_low is not None:
+            low = self.clip_low
+        if self.clip_high is not None:
+            high = self.clip_high
+        return low, high
 
 
 @dataclass
 class OptimConfig:
-    name: str = key("adamw", "`sgd` is plain, with no momentum", choices=("adamw", "sgd"))
-    lr: float = key(1e-6, "Peak learning rate", at_least=0)
-    beta1: float = key(0.9, "AdamW's first-moment decay", at_least=0, below=1)
-    beta2: float = key(0.999, "AdamW's second-moment decay", at_least=0, below=1)
-    eps: float = key(1e-8, "AdamW's epsilon", above=0)
-    weight_decay: float = key(0.0, "Applies to every trained weight", at_least=0)
-    max_grad_norm: float = key(1.0, "Gradient clipping; 0 turns it off", at_least=0)
-    schedule: str = key("constant", "Learning rate after the warm-up", choices=("constant", "linear", "cosine"))
-    warmup_steps: int = key(0, "Steps over which the learning rate rises linearly", at_least=0)
+    """The optimizer and its learning rate schedule."""
+
+    name: str = key("adamw", "The optimizer. `sgd` is plain SGD, without momentum", choices=("adamw", "sgd"))
+    lr: float = key(1e-6, "The peak learning rate", at_least=0)
+    beta1: float = key(0.9, "The decay rate of AdamW's first moment", at_least=0, below=1)
+    beta2: float = key(0.999, "The decay rate of AdamW's second moment", at_least=0, below=1)
+    eps: float = key(1e-8, "The epsilon that AdamW adds to its denominator", above=0)
+    weight_decay: float = key(0.0, "The weight decay, which applies to every trained weight", at_least=0)
+    max_grad_norm: float = key(1.0, "Clip the gradient to this norm. 0 turns clipping off", at_least=0)
+    schedule: str = key(
+        "constant", "How the learning rate changes after the warm-up", choices=("constant", "linear", "cosine")
+    )
+    warmup_steps: int = key(
+        0, "The number of steps over which the learning rate rises linearly to its peak", at_least=0
+    )
     micro_batch_tokens: int | None = key(
         None,
-        "Tokens a forward pass; changes memory and rounding only. Unset means what fills a fifth of the GPU, "
-        "from 2,048 to 16,384, or 1,536 on a CPU",
+        "The number of tokens per forward pass. It affects only memory use and rounding. "
+        "Default: as many as fill a fifth of the GPU, between 2,048 and 16,384, or 1,536 on a CPU",
         at_least=1,
         free=True,
     )
@@ -148,65 +224,116 @@ class OptimConfig:
 
 @dataclass
 class EvalConfig:
-    every: int = key(50, "Steps between evaluations; 0 evaluates only before and after", at_least=0, free=True)
-    samples: int = key(1, "Responses a held-out prompt", at_least=1, free=True)
+    """When and how the model is scored on held-out prompts."""
+
+    every: int = key(
+        50,
+        "The number of steps between evaluations. With 0, the model is evaluated only before and after training",
+        at_least=0,
+        free=True,
+    )
+    samples: int = key(1, "The number of responses per held-out prompt", at_least=1, free=True)
     temperature: float | None = key(
-        None, "0 is greedy; unset means greedy for one sample, else `rollout.temperature`", at_least=0, free=True
+        None,
+        "The sampling temperature for evaluation, where 0 is greedy. "
+        "Default: greedy if `eval.samples` is 1, and otherwise `rollout.temperature`",
+        at_least=0,
+        free=True,
     )
     max_prompts: int | None = key(
-        None, "Use only the first so many held-out prompts; 0 for none", at_least=0, free=True
+        None,
+        "Evaluate on at most this many held-out prompts, taken from the start. 0 turns evaluation off",
+        at_least=0,
+        free=True,
     )
-    pass_threshold: float = key(1.0, "A response passes, for pass@k, with at least this reward", free=True)
+    pass_threshold: float = key(1.0, "The lowest reward at which a response counts as a pass for pass@k", free=True)
 
 
 @dataclass
 class CheckpointConfig:
-    every: int = key(50, "Steps between checkpoints; 0 saves only at the end and on a signal", at_least=0, free=True)
-    keep: int = key(2, "Newest checkpoints to keep", at_least=1, free=True)
-    allow_changes: list[str] = key([], "Keys or sections that may differ from the run being resumed", free=True)
+    """When checkpoints are saved, and what may change when a run resumes."""
+
+    every: int = key(
+        50,
+        "The number of steps between checkpoints. With 0, a checkpoint is saved only at the end and on a signal",
+        at_least=0,
+        free=True,
+    )
+    keep: int = key(2, "How many of the newest checkpoints to keep", at_least=1, free=True)
+    allow_changes: list[str] = key(
+        [], "The keys or sections that may differ from those of the run being resumed", free=True
+    )
 
 
 @dataclass
 class DistributedConfig:
-    processes: Any = key("auto", "Ranks to launch; `auto` is every visible GPU, else 1", free=True)
+    """How many ranks train, and how they share the model."""
+
+    processes: Any = key(
+        "auto", "The number of ranks to launch. `auto` is one per visible GPU, or 1 if there is no GPU", free=True
+    )
     strategy: str = key(
         "auto",
-        "`auto` is `ddp`, unless `accelerate launch` asks for FSDP",
+        "How the ranks share the model. `auto` is `ddp`, unless `accelerate launch` asks for FSDP",
         choices=("auto", "ddp", "fsdp"),
         free=True,
     )
-    timeout_minutes: float = key(60.0, "How long a rank waits for one that is alive but silent", above=0, free=True)
+    timeout_minutes: float = key(
+        60.0, "How long a rank waits for another that is alive but does not respond, in minutes", above=0, free=True
+    )
 
 
 @dataclass
 class LogConfig:
-    sample_groups: int = key(2, "Groups written to `samples.jsonl` a step; -1 writes all", at_least=-1, free=True)
-    tensorboard: bool = key(False, "Also write the metrics to `tensorboard/`. Needs the `tensorboard` extra", free=True)
+    """What the run folder records besides the metrics."""
+
+    sample_groups: int = key(
+        2, "The number of groups written to `samples.jsonl` per step. -1 writes all of them", at_least=-1, free=True
+    )
+    tensorboard: bool = key(
+        False, "Also write the metrics to `tensorboard/`. This needs the `tensorboard` extra", free=True
+    )
 
 
 @dataclass
 class WandbConfig:
-    project: str | None = key(None, "Unset means no wandb and no network call", free=True)
-    entity: str | None = key(None, "User or team", free=True)
-    name: str | None = key(None, "Unset means the run folder's name", free=True)
+    """Whether and where the run is logged to Weights & Biases."""
+
+    project: str | None = key(
+        None, "The wandb project to log to. If it is unset, wandb is not used and makes no network call", free=True
+    )
+    entity: str | None = key(None, "The wandb user or team that owns the project", free=True)
+    name: str | None = key(None, "The run's name in wandb. Default: the name of the run folder", free=True)
     mode: str | None = key(
-        None, "Unset leaves it to `WANDB_MODE`", choices=("online", "offline", "disabled"), free=True
+        None, "How wandb logs. Default: what `WANDB_MODE` says", choices=("online", "offline", "disabled"), free=True
     )
 
 
 @dataclass
 class HubConfig:
-    repo: str | None = key(None, "Upload `final/` to this Hugging Face repository; unset uploads nothing", free=True)
-    private: bool = key(True, "Whether a repository that does not exist yet is made private", free=True)
+    """Whether and where the final model is uploaded."""
+
+    repo: str | None = key(
+        None, "The Hugging Face repository to upload `final/` to. If it is unset, nothing is uploaded", free=True
+    )
+    private: bool = key(True, "Make the repository private, if it does not exist yet", free=True)
 
 
 @dataclass
 class Config:
-    output_dir: str | None = key(None, "Run folder; unset means a new one under `runs/`", free=True)
-    seed: int = key(0, "Decides the prompt order, the samples and a new adapter's weights", at_least=0)
-    steps: int = key(100, "A step is one rollout and its minibatch updates", at_least=1, free=True)
+    """All the settings of a run."""
+
+    output_dir: str | None = key(
+        None, "The folder that the run writes to. Default: a new folder under `runs/`", free=True
+    )
+    seed: int = key(0, "The random seed for the prompt order, the samples and a new adapter's weights", at_least=0)
+    steps: int = key(
+        100, "The number of training steps. A step is one rollout and its minibatch updates", at_least=1, free=True
+    )
     rewards: Any = key(
-        None, "One entry or a list: a built-in, `file.py:function`, `module:function` or a mapping. Required"
+        None,
+        "One reward or a list of them. "
+        "Each is a built-in's name, `file.py:function`, `module:function` or a mapping. Required",
     )
     model: ModelConfig = field(default_factory=ModelConfig)
     lora: LoraConfig = field(default_factory=LoraConfig)
@@ -225,7 +352,7 @@ class Config:
 
 
 def settings(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, Field[Any]]]:
-    """Every key under a config or section: its dotted name, value and declaration."""
+    """Yield the dotted name, the value and the declaration of every key in a config or a section."""
     for declared in fields(section):
         value = getattr(section, declared.name)
         if is_dataclass(value):
