@@ -1,0 +1,140 @@
+# What has been released. Add to it with each release, and never take anything out.
+commands:
+  gspo-train: &common_flags [--config-name, -cn, --config-dir, --config-path, -cd, -cp, --multirun, -m, --cfg, -c,
+    --package, -p, --resolve, --info, -i]
+  gspo-check: *common_flags
+  gspo-eval: *common_flags
+  gspo-export: []
+eval_flags: [--json]
+recipes: [gsm8k, paper, quickstart, sentiment]
+python_names: [run, Result, RunError, UserError]
+result_fields: [folder, model, report, metrics]
+
+choices:
+  model.precision: [auto, fp32, bf16, fp16]
+  data.chat: [auto, true, false]
+  rollout.engine: [native, vllm]
+  gspo.objective: [gspo, gspo_token, grpo]
+  gspo.old_logprobs: [trainer, engine]
+  optim.name: [adamw, sgd]
+  optim.schedule: [constant, linear, cosine]
+  distributed.strategy: [auto, ddp, fsdp]
+  wandb.mode: [online, offline, disabled]
+
+builtin_rewards: # with their args
+  exact_match: [ignore_case]
+  judge: [base_url, model, template, max_score, api_key_env, concurrency, retries, timeout, request]
+  last_number: []
+  length: [soft_limit]
+  math: []
+  regex: [pattern, fullmatch]
+  reward_model: [model, label, output, include_prompt, chat, pair, max_length, batch_size, device, revision,
+    trust_remote_code]
+  think_format: []
+reward_entry: [fn, name, weight, args]
+reward_forms: # what each can ask for; `answer` is a column
+  native: [completion, completion_ids, prompt, prompt_text, truncated, max_new_tokens, step, answer]
+  verl: [solution_str, ground_truth, data_source, extra_info]
+  trl: [completions, prompts, completion_ids, trainer_state, log_metric, log_extra, answer]
+
+run_files: [config.yaml, metrics.jsonl, samples.jsonl, eval_samples.jsonl, report.html, run.json, final/config.json,
+  final/model.safetensors, final/README.md, final/adapter/adapter_model.safetensors, checkpoints/step-1/state.json,
+  checkpoints/step-1/config.yaml]
+samples: [step, group, minibatch, prompt, completion, prompt_ids, completion_ids, finish_reason, reward, rewards, advantage]
+eval_samples: [step, group, prompt, completion, prompt_ids, completion_ids, finish_reason, reward, rewards]
+eval_json: [model, prompts, samples, temperature, eval/reward, eval/reward/stderr]
+metrics: [step, reward/mean, reward/std, rewards/native, reward/flat_share, reward/unscored_share, length/mean,
+  length/max, length/truncated_share, policy/entropy, refill/groups, refill/flat_share, loss, clip/low, clip/high,
+  clip/tokens, ratio/mean, ratio/min, ratio/max, ratio/log_rms, policy/kl, moe/router_loss, moe/expert_churn,
+  optim/grad_norm, optim/lr, optim/loss_scale, optim/skipped, sampler/gap, sampler/gap_max, sampler/sequence_gap,
+  sampler/capped_share, time/sample, time/score, time/update, time/step, time/eval, tokens/sampled, tokens/trained,
+  speed/tokens_per_second, speed/sampling_tokens_per_second, memory/peak_gb]
+held_out_metrics: [eval/reward, eval/rewards/native, eval/pass@1, eval/pass@2, eval/length, eval/truncated_share,
+  eval/unscored_share] # each with /stderr too
+
+keys: # with their defaults
+  output_dir: null
+  seed: 0
+  steps: 100
+  rewards: null
+  model.name: null
+  model.revision: null
+  model.trust_remote_code: false
+  model.adapter: null
+  model.precision: auto
+  model.fast_paths: true
+  model.gpu_kernels: true
+  model.compile: false
+  model.activation_checkpointing: false
+  lora.rank: 0
+  lora.alpha: null
+  lora.targets: []
+  lora.quantize: false
+  data.path: null
+  data.eval_path: null
+  data.subset: null
+  data.revision: null
+  data.split: train
+  data.eval_split: null
+  data.holdout: 0.05
+  data.prompt_column: prompt
+  data.answer_column: answer
+  data.prompt_template: null
+  data.system_prompt: null
+  data.chat: auto
+  data.chat_template_kwargs: {}
+  data.max_prompt_tokens: null
+  rollout.prompts: 16
+  rollout.group_size: 8
+  rollout.max_new_tokens: 512
+  rollout.temperature: 1.0
+  rollout.engine: native
+  rollout.refill_rounds: 0
+  rollout.max_rows: 256
+  rollout.cache_gb: null
+  vllm.tensor_parallel: 1
+  vllm.max_gap: null
+  vllm.args: {}
+  scoring.workers: null
+  scoring.timeout: 30.0
+  scoring.concurrency: 32
+  scoring.skip_truncated: false
+  scoring.max_unscored: 0.5
+  gspo.objective: gspo
+  gspo.clip_low: null
+  gspo.clip_high: null
+  gspo.minibatches: 4
+  gspo.epochs: 1
+  gspo.kl_coef: 0.0
+  gspo.router_coef: 0.0
+  gspo.old_logprobs: trainer
+  gspo.importance_cap: null
+  optim.name: adamw
+  optim.lr: 1.0e-06
+  optim.beta1: 0.9
+  optim.beta2: 0.999
+  optim.eps: 1.0e-08
+  optim.weight_decay: 0.0
+  optim.max_grad_norm: 1.0
+  optim.schedule: constant
+  optim.warmup_steps: 0
+  optim.micro_batch_tokens: null
+  eval.every: 50
+  eval.samples: 1
+  eval.temperature: null
+  eval.max_prompts: null
+  eval.pass_threshold: 1.0
+  checkpoint.every: 50
+  checkpoint.keep: 2
+  checkpoint.allow_changes: []
+  distributed.processes: auto
+  distributed.strategy: auto
+  distributed.timeout_minutes: 60.0
+  log.sample_groups: 2
+  log.tensorboard: false
+  wandb.project: null
+  wandb.entity: null
+  wandb.name: null
+  wandb.mode: null
+  hub.repo: null
+  hub.private: true

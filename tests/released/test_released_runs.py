@@ -1,0 +1,78 @@
+"""Run folders that a release wrote give what that release gave."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import datasets
+import pytest
+import torch
+from make_runs import EXTENDED_TO, PLACEHOLDER, RUNS, STEPS, replace_in_text_files
+from projects import Run, assert_same_up_to_rounding
+from safetensors.torch import load_file
+
+from gspo_trainer.cli.commands import eval_command, export_command, train_command
+from gspo_trainer.storage import formats
+
+FORMATS = sorted(Path(__file__).parent.glob("format_*"))
+every_run = pytest.mark.parametrize("run", RUNS)
+
+
+@pytest.fixture(params=FORMATS, ids=lambda folder: folder.name)
+def released(request, tmp_path, monkeypatch):
+    """A user's folder with the runs in it, as the working directory."""
+    folder = shutil.copytree(request.param, tmp_path / "project")
+    replace_in_text_files(folder, PLACEHOLDER, str(folder))
+    monkeypatch.chdir(folder)
+    monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    return folder
+
+
+def test_there_are_runs_for_every_format_and_they_hold_no_absolute_path():
+    assert [folder.name for folder in FORMATS] == [f"format_{n}" for n in range(1, formats.FORMAT_VERSION + 1)]
+    for path in (path for folder in FORMATS for path in folder.rglob("*") if path.is_file()):
+        assert not re.search(rb"""(?m)(^|[ "'`])/\w+/\w+/""", path.read_bytes()), path
+
+
+@every_run
+def test_a_stopped_run_resumes_and_a_finished_one_is_extended(released, run):
+    train_command([run, f"steps={EXTENDED_TO if 'finished' in run else STEPS}"])
+    went_on, expected = Run(run), Run(f"expected/{run}")
+    assert_same_up_to_rounding(went_on, expected)
+    assert went_on.rows("eval_samples") == expected.rows("eval_samples")
+    assert (went_on.path / "report.html").exists()
+
+
+@every_run
+def test_a_run_is_evaluated(released, run, capsys):
+    eval_command([run, "--json"])
+    scores = json.loads(capsys.readouterr().out)
+    expected = json.loads((released / "expected" / run / "evaluation.json").read_text())
+    del expected["time/eval"]
+    assert {name: scores[name] for name in expected} == pytest.approx(expected)
+
+
+@every_run
+def test_a_run_is_exported(released, run):
+    export_command([run, "exported"])
+    expected = load_file(f"expected/{run}/exported.safetensors")
+    torch.testing.assert_close(load_file("exported/model.safetensors"), expected, rtol=0, atol=1e-7)
+
+
+def test_a_later_format_reads_these_through_its_migration(released, monkeypatch):
+    """As if the next release had changed what a checkpoint calls its optimizer, and added a fingerprint."""
+    state = released / "full-stopped" / "checkpoints" / "step-2" / "state.json"
+    written = json.loads(state.read_text())
+    written["method"] = written.pop("optimizer")
+    del written["fingerprints"]["data.path"]
+    state.write_text(json.dumps(written))
+
+    def migration(file_name, values):
+        return values | {"optimizer": values["method"]} if file_name == "state.json" else values
+
+    monkeypatch.setitem(formats.MIGRATIONS, formats.FORMAT_VERSION, migration)
+    monkeypatch.setattr(formats, "FORMAT_VERSION", formats.FORMAT_VERSION + 1)
+    train_command(["full-stopped"])
+    assert_same_up_to_rounding(Run("full-stopped"), Run("expected/full-stopped"))
