@@ -1,35 +1,39 @@
 """From a config to the objects of a run. The only place that picks implementations."""
 
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
-from functools import partial
 
 from gspo_trainer.config.rewards import reward_entries
-from gspo_trainer.config.schema import Config
+from gspo_trainer.config.schema import Config, VllmConfig
 from gspo_trainer.engines.budget import Budget, default_burst, default_cache_bytes
 from gspo_trainer.engines.freshness import STALE_GAPS, FreshnessCheck
 from gspo_trainer.engines.native.engine import NativeEngine
 from gspo_trainer.engines.vllm.engine import VllmEngine
 from gspo_trainer.engines.vllm.setup import require_vllm, samples_in_bf16, start_vllm
 from gspo_trainer.errors import UserError
-from gspo_trainer.learn.batching import Batcher, default_micro_batch_tokens, update_bytes
+from gspo_trainer.learn.batching import Batcher
 from gspo_trainer.learn.learner import Learner
+from gspo_trainer.learn.memory import default_micro_batch_tokens, update_bytes
 from gspo_trainer.learn.optimizer import Optimizer
 from gspo_trainer.learn.passes import PassRunner
 from gspo_trainer.learn.reference import Reference
 from gspo_trainer.model.fingerprint import fingerprints
 from gspo_trainer.model.lora import check_adapter
+from gspo_trainer.model.policy import Policy
 from gspo_trainer.model.precision import precisions_to_try
 from gspo_trainer.model.source import ModelSource
-from gspo_trainer.rollout.collect import Collector, Responder
+from gspo_trainer.rollout.draws import PromptSchedule
 from gspo_trainer.rollout.evaluation import Evaluator
+from gspo_trainer.rollout.exchange import Exchange
+from gspo_trainer.rollout.sampler import Sampler
+from gspo_trainer.rollout.scoring import Scoring
 from gspo_trainer.runtime.cpu import keep_freed_memory
 from gspo_trainer.runtime.gpus import pinned_arithmetic
 from gspo_trainer.runtime.ranks import ParallelGroup, Ranks
 from gspo_trainer.runtime.signals import StopRequest
 from gspo_trainer.startup.assembly import Assembly, assemble, first_that_fits
-from gspo_trainer.startup.kernel_probe import compile_and_compare
+from gspo_trainer.startup.compile_probe import compile_and_compare
 from gspo_trainer.storage.checkpoints import Checkpoints
 from gspo_trainer.storage.run_folder import METRICS, RunFolder
 from gspo_trainer.tasks.data.prompts import Prompts, load_prompts
@@ -39,15 +43,26 @@ from gspo_trainer.tracking.advice import Adviser
 from gspo_trainer.tracking.console import Display
 from gspo_trainer.tracking.jsonl import JsonlLogs
 from gspo_trainer.tracking.report import Report
-from gspo_trainer.tracking.summary import setup_lines
+from gspo_trainer.tracking.summary import batch_plan, setup_lines
 from gspo_trainer.tracking.tensorboard_log import TensorBoardLog, require_tensorboard
-from gspo_trainer.types import Sampling, Tracker
+from gspo_trainer.train import Stages
+from gspo_trainer.types import Engine, Sampling, StartPhase, Tracker
 
 GOLD_ANSWERS_CHECKED = 2000  # of each kind of prompt; math-verify needs milliseconds for one
 
 
-@dataclass
-class Task:
+@dataclass(frozen=True)
+class RankContext:
+    """What all the parts of a job share on one rank."""
+
+    ranks: Ranks
+    display: Display  # silent but on rank 0
+    cleanup: ExitStack  # for what must be closed when the job ends
+    stop: StopRequest
+
+
+@dataclass(frozen=True)
+class Inputs:
     """All that can be loaded and checked before the model's weights are."""
 
     source: ModelSource
@@ -56,13 +71,25 @@ class Task:
     held_out: Prompts
 
 
-def load_task(config: Config, ranks: Ranks, display: Display, cleanup: ExitStack) -> Task:
+@dataclass(frozen=True)
+class RolloutStages:
+    """The stages that training and evaluation have in common."""
+
+    sampler: Sampler
+    scoring: Scoring
+    exchange: Exchange
+
+
+def load_inputs(config: Config, context: RankContext) -> Inputs:
+    """Load the rewards, the tokenizer and the data, so that a mistake in any of them shows within seconds."""
+    display = context.display
     if config.rollout.engine == "vllm":
-        require_vllm(config.vllm, ranks)
+        require_vllm(config.vllm, context.ranks)
     if config.log.tensorboard:
         require_tensorboard()
     display.start_phase("loading the rewards and the data", 0)
-    scorer = cleanup.enter_context(closing(Scorer(reward_entries(config.rewards), config.scoring)))
+    scorer = Scorer(reward_entries(config.rewards), config.scoring)
+    context.cleanup.callback(scorer.close)
     source = ModelSource(config.model)
     if config.model.adapter:
         check_adapter(config.model.adapter, config.lora)
@@ -72,101 +99,115 @@ def load_task(config: Config, ranks: Ranks, display: Display, cleanup: ExitStack
     scorer.start_workers()
     for prompts in (training, held_out):
         _report_unusable_answers(scorer, prompts, display.warn)
-    return Task(source, scorer, training, held_out)
+    return Inputs(source, scorer, training, held_out)
 
 
 def _prompt_token_limit(config: Config, source: ModelSource) -> int | None:
-    context, new_tokens = source.context_length, config.rollout.max_new_tokens
-    if context and new_tokens >= context:
+    context = source.context_length
+    new_tokens = config.rollout.max_new_tokens
+    if not context:
+        return config.data.max_prompt_tokens
+    if new_tokens >= context:
         raise UserError(f"rollout.max_new_tokens={new_tokens} leaves no room for a prompt: the context is {context}.")
-    return min(filter(None, [config.data.max_prompt_tokens, context and context - new_tokens]), default=None)
+    return min(context - new_tokens, config.data.max_prompt_tokens or context)
 
 
 def _report_unusable_answers(scorer: Scorer, prompts: Prompts, warn: Callable[[str], None]) -> None:
     checked = min(len(prompts), GOLD_ANSWERS_CHECKED)
-    if unusable := scorer.unusable_answers(prompts.placed_rows(checked)):
-        report = f"{len(unusable)} of the {checked} answers checked cannot be scored against:\n  " + "\n  ".join(
-            unusable[:3]
-        )
-        if len(unusable) > scorer.config.max_unscored * checked:
-            raise UserError(f"{report}\nCheck data.answer_column, or choose another reward.")
-        warn(report)
+    unusable = scorer.unusable_answers(prompts.placed_rows(checked))
+    if not unusable:
+        return
+    report = "\n  ".join([f"{len(unusable)} of the {checked} answers checked cannot be scored against:", *unusable[:3]])
+    if len(unusable) > scorer.config.max_unscored * checked:
+        raise UserError(f"{report}\nCheck data.answer_column, or choose another reward.")
+    warn(report)
 
 
-def load_policy(
-    config: Config, task: Task, ranks: Ranks, display: Display, cleanup: ExitStack, trainable: bool = True
-) -> Assembly:
+def load_policy(config: Config, inputs: Inputs, context: RankContext, trainable: bool = True) -> Assembly:
+    """Load the model in the best precision that it fits, choose its fast paths, and say what was chosen."""
+    ranks = context.ranks
+    display = context.display
     display.start_phase("loading the model", 0)
     keep_freed_memory(ranks.device)
-    cleanup.enter_context(pinned_arithmetic())  # now that the user's reward files have been imported
-    precisions = precisions_to_try(config.model.precision, ranks.device)
+    context.cleanup.enter_context(pinned_arithmetic())  # now that the user's reward files have been imported
     by_layer = ranks.sharded and config.rollout.engine == "vllm"
-    recipe = task.source, config.model, config.lora, config.seed, ranks
-    assemble_in = partial(assemble, *recipe, trainable=trainable, by_layer=by_layer)
-    assembly = first_that_fits(precisions, assemble_in, task.training[0].ids, ranks)
+
+    def assemble_in(precision: str) -> Assembly:
+        return assemble(inputs.source, config.model, config.lora, config.seed, ranks, precision, trainable, by_layer)
+
+    precisions = precisions_to_try(config.model.precision, ranks.device)
+    assembly = first_that_fits(precisions, assemble_in, inputs.training[0].ids, ranks)
     if assembly.precision != precisions[0]:
         display.say(f"This model overflows fp16, so model.precision=auto takes {assembly.precision}.")
     if config.model.compile:
         display.start_phase("compiling", 0)
-        compile_and_compare(assembly.snapshot)
-    for line in setup_lines(config, assembly, ranks, len(task.training), len(task.held_out)):
+        compile_and_compare(assembly.policy, assembly.snapshot)
+    for line in setup_lines(config, assembly, ranks, len(inputs.training), len(inputs.held_out)):
         display.say(line)
     return assembly
 
 
-def build_responder(
-    config: Config,
-    task: Task,
-    assembly: Assembly,
-    ranks: Ranks,
-    display: Display,
-    stop: StopRequest,
-    cleanup: ExitStack,
-) -> Responder:
-    cache_gb = config.rollout.cache_gb
-    cache_bytes = int(cache_gb * 2**30) if cache_gb else default_cache_bytes(ranks.device)
-    budget = Budget(config.rollout.max_rows, cache_bytes, _pass_tokens(config, assembly), default_burst(ranks.device))
-    shared = task.source.tokenizer, task.scorer, ranks, stop, display.start_phase
-    if config.rollout.engine == "native":
+def build_stages(config: Config, inputs: Inputs, assembly: Assembly, context: RankContext) -> Stages:
+    """All that a step goes through. Call it before a checkpoint is restored: the KL term's reference is taken now."""
+    rollout = build_rollout_stages(config, inputs, assembly, context)
+    schedule = PromptSchedule(config.rollout, inputs.training, inputs.source.stop_ids, config.seed)
+    learner = build_learner(config, assembly, context.ranks, rollout.sampler.engine, context.display.start_phase)
+    for line in batch_plan(config, len(inputs.training), learner.passes.batcher.micro_batch_tokens):
+        context.display.say(line)
+    return Stages(schedule, rollout.sampler, rollout.scoring, rollout.exchange, learner, context.ranks)
+
+
+def build_rollout_stages(config: Config, inputs: Inputs, assembly: Assembly, context: RankContext) -> RolloutStages:
+    """The engine that `rollout.engine` names, and the stages around it."""
+    budget = _budget(config, assembly.policy)
+    engine: Engine
+    if config.rollout.engine == "vllm":
+        engine, check = _build_vllm(config.vllm, inputs.source, assembly, budget, context)
+    else:
         largest_pass = max(budget.prefill_tokens, config.rollout.max_new_tokens)
-        return Responder(NativeEngine(assembly.snapshot, budget, update_bytes(assembly.policy, largest_pass)), *shared)
-    display.start_phase("starting vLLM", 0)
-    vllm = start_vllm(config.vllm, task.source, assembly.policy, budget, ranks)
-    engine = cleanup.enter_context(
-        closing(VllmEngine(vllm, assembly.policy, ParallelGroup(ranks, config.vllm.tensor_parallel)))
+        engine = NativeEngine(assembly.snapshot, budget, update_bytes(assembly.policy, largest_pass))
+        check = None
+    start_phase = context.display.start_phase
+    return RolloutStages(
+        Sampler(engine, inputs.source.tokenizer, context.ranks, context.stop, start_phase),
+        Scoring(inputs.scorer, config.steps, start_phase),
+        Exchange(context.ranks, context.stop, check),
     )
+
+
+def _budget(config: Config, policy: Policy) -> Budget:
+    cache_gb = config.rollout.cache_gb
+    cache_bytes = int(cache_gb * 2**30) if cache_gb else default_cache_bytes(policy.device)
+    return Budget(config.rollout.max_rows, cache_bytes, _pass_tokens(config, policy), default_burst(policy.device))
+
+
+def _pass_tokens(config: Config, policy: Policy) -> int:
+    return config.optim.micro_batch_tokens or default_micro_batch_tokens(policy)
+
+
+def _build_vllm(
+    settings: VllmConfig, source: ModelSource, assembly: Assembly, budget: Budget, context: RankContext
+) -> tuple[Engine, FreshnessCheck]:
+    context.display.start_phase("starting vLLM", 0)
+    vllm = start_vllm(settings, source, assembly.policy, budget, context.ranks)
+    engine = VllmEngine(vllm, assembly.policy, ParallelGroup(context.ranks, settings.tensor_parallel))
+    context.cleanup.callback(engine.close)
     precision = assembly.precision
     if precision == "fp16" and samples_in_bf16(vllm):
         precision = "bf16"
-        display.say("vLLM samples this model in bf16. The trainer stays in fp16, so the ratio is as exact as ever.")
-    limit = config.vllm.max_gap or STALE_GAPS[precision]
-    return Responder(engine, *shared, FreshnessCheck(assembly.policy, ranks, limit))
+        context.display.say("vLLM samples this model in bf16. The trainer stays in fp16, and so does the ratio.")
+    return engine, FreshnessCheck(assembly.policy, context.ranks, settings.max_gap or STALE_GAPS[precision])
 
 
-def _pass_tokens(config: Config, assembly: Assembly) -> int:
-    return config.optim.micro_batch_tokens or default_micro_batch_tokens(assembly.policy)
-
-
-def build_collector(config: Config, task: Task, responder: Responder) -> Collector:
-    return Collector(config.rollout, responder, task.training, task.source.stop_ids, config.seed, config.steps)
-
-
-def build_evaluator(config: Config, task: Task, responder: Responder) -> Evaluator:
-    temperature = config.eval.temperature
-    if temperature is None:
-        temperature = 0 if config.eval.samples == 1 else config.rollout.temperature
-    sampling = Sampling(config.rollout.max_new_tokens, temperature, task.source.stop_ids)
-    return Evaluator(config.eval, responder, task.held_out, sampling, config.seed, config.steps)
-
-
-def build_learner(config: Config, assembly: Assembly, ranks: Ranks) -> Learner:
-    """Before a checkpoint is restored: the reference is whatever the weights are now."""
-    policy, gspo = assembly.policy, config.gspo
+def build_learner(config: Config, assembly: Assembly, ranks: Ranks, engine: Engine, start_phase: StartPhase) -> Learner:
+    """The learner, with the weights as they are now for its reference."""
+    policy = assembly.policy
+    gspo = config.gspo
     weights = policy.trained_weights()
     sampler_is_exact = config.rollout.engine == "native" and assembly.precision == "fp32" and not config.lora.quantize
     batcher = Batcher(
         gspo.minibatches,
-        _pass_tokens(config, assembly),
+        _pass_tokens(config, policy),
         shared_prompt=policy.shortcuts.shared_prompt,
         skip_zero_advantage=not (gspo.kl_coef or gspo.router_coef),
         rank=ranks.rank,
@@ -178,33 +219,48 @@ def build_learner(config: Config, assembly: Assembly, ranks: Ranks) -> Learner:
         policy,
         Reference(weights.values()) if gspo.kl_coef else None,
         Optimizer(config.optim, weights, ranks, scale_loss=assembly.precision == "fp16"),
-        PassRunner(batcher, ranks, assembly.snapshot.release),
+        PassRunner(batcher, ranks, engine.release_kept_memory),
         ranks,
         config.rollout.temperature,
         config.steps,
         recompute_old_logprobs=gspo.old_logprobs == "trainer" and not sampler_is_exact,
+        start_phase=start_phase,
     )
 
 
-def build_checkpoints(config: Config, task: Task, learner: Learner) -> Checkpoints:
-    sources = fingerprints(config.model) | {"data.path": task.training.fingerprint()}
+def build_evaluator(config: Config, inputs: Inputs, stages: Stages | RolloutStages) -> Evaluator:
+    """The evaluator. Unless a temperature is set, one sample is greedy and several are drawn as in training."""
+    temperature = config.eval.temperature
+    if temperature is None:
+        temperature = 0 if config.eval.samples == 1 else config.rollout.temperature
+    sampling = Sampling(config.rollout.max_new_tokens, temperature, inputs.source.stop_ids)
+    return Evaluator(
+        config.eval, inputs.held_out, sampling, config.seed, stages.sampler, stages.scoring, stages.exchange
+    )
+
+
+def build_checkpoints(config: Config, inputs: Inputs, learner: Learner) -> Checkpoints:
+    """The run's checkpoints, which know the weights and the prompts that it started from."""
+    sources = fingerprints(config.model) | {"data.path": inputs.training.fingerprint()}
     folder = RunFolder(str(config.output_dir))
     return Checkpoints(config.checkpoint, folder, learner.optimizer, learner.ranks, sources)
 
 
-def build_trackers(
-    config: Config, folder: RunFolder, precision: str, display: Display, cleanup: ExitStack
-) -> list[Tracker]:
-    report = Report(folder, config.eval.every, display.warn)
-    cleanup.callback(report.refresh)
-    adviser = Adviser(config.rollout, config.gspo, precision, folder.rows(METRICS), display.warn)
-    trackers = [JsonlLogs(folder, config.log.sample_groups), display, adviser, report]
+def build_trackers(config: Config, folder: RunFolder, precision: str, context: RankContext) -> list[Tracker]:
+    """All that hears about the run, on rank 0."""
+    warn = context.display.warn
+    report = Report(folder, config.eval.every, warn)
+    context.cleanup.callback(report.refresh)
+    adviser = Adviser(config.rollout, config.gspo, precision, folder.rows(METRICS), warn)
+    trackers = [JsonlLogs(folder, config.log.sample_groups), context.display, adviser, report]
     if config.log.tensorboard:
-        trackers.append(cleanup.enter_context(closing(TensorBoardLog(folder.path / "tensorboard", display.warn))))
+        tensorboard = TensorBoardLog(folder.path / "tensorboard", warn)
+        context.cleanup.callback(tensorboard.close)
+        trackers.append(tensorboard)
     if config.wandb.project and config.wandb.mode != "disabled":
         from gspo_trainer.tracking.wandb_run import WandbRun  # slow to import, and it starts a service
 
-        remote = WandbRun(config.wandb, asdict(config), config.log.sample_groups, folder, display.warn)
-        cleanup.push(lambda kind, *_: remote.close(failed=kind is not None))
+        remote = WandbRun(config.wandb, asdict(config), config.log.sample_groups, folder, warn)
+        context.cleanup.push(lambda error_type, *_: remote.close(failed=error_type is not None))
         trackers.append(remote)
     return trackers

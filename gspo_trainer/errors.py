@@ -17,10 +17,12 @@ class UserError(RunError):
 
 
 class StepFailed(RunError):
-    """Raised on all ranks together, while the weights are those of a whole step, so the run can save first."""
+    """A step cannot be finished, but the weights are those of the step before, so the run can save first."""
 
 
 class ScoringFailed(StepFailed, UserError):
+    """A reward raised, or left too many responses unscored."""
+
     pass
 
 

@@ -16,11 +16,15 @@ MAX_LOG_RATIO = 20.0
 
 
 class Clip(NamedTuple):
+    """How far the ratio may fall below 1, and rise above it."""
+
     low: float
     high: float
 
 
 class Terms(NamedTuple):
+    """What an objective gives for each response."""
+
     objective: Tensor  # [N], to be maximised
     clipped_low: Tensor  # [N, T], tokens with A < 0 whose ratio fell below the range
     clipped_high: Tensor  # [N, T], tokens with A > 0 whose ratio rose above it
@@ -36,6 +40,7 @@ def group_advantages(rewards: Tensor) -> Tensor:
 
 
 def token_mean(values: Tensor, mask: Tensor) -> Tensor:
+    """mean_t: the mean over each response's sampled tokens."""
     return torch.where(mask, values, 0).sum(-1) / mask.sum(-1)
 
 

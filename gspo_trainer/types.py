@@ -1,22 +1,41 @@
-"""The records that pass between stages: Prompt -> Group -> ScoredGroup -> MicroBatch -> loss."""
+"""The records that pass between the stages of a step, and the protocols that the stages meet.
+
+    Prompt -> Group -> ScoredGroup -> MicroBatch -> loss
+
+Records are frozen: a stage returns its result, and fills in no argument.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import compress
 from statistics import fmean
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 Messages = list[dict[str, Any]]
-Metrics = dict[str, float | None]
+Metrics = dict[str, float | None]  # None: the figure does not exist for this step
 SampleRow = dict[str, Any]  # a line of samples.jsonl
+FinishReason = Literal["stop", "length"]
+# Hears how much more of a phase's work is done.
+Advance = Callable[[int], None]
+# Starts a phase of the progress display, given its name and how much there is to do (0 if that is unknown).
+StartPhase = Callable[[str, int], Advance]
+
+
+def mean(values: Iterable[float | None]) -> float | None:
+    """The mean of the values that exist, or None if none does."""
+    present = [value for value in values if value is not None]
+    return fmean(present) if present else None
 
 
 @dataclass(frozen=True)
 class Prompt:
+    """A row of the data, made ready for the model."""
+
     ids: list[int]
     content: str | Messages  # as the data gives it, after `data.prompt_template`
     text: str  # as the model sees it, after the chat template
@@ -25,12 +44,16 @@ class Prompt:
 
 
 def prompt_text(prompt: str | Messages) -> str:
-    """A row's prompt, which is text or chat messages."""
-    return prompt if isinstance(prompt, str) else "\n".join(f"{each['role']}: {each['content']}" for each in prompt)
+    """A row's prompt as text, whether the row holds text or chat messages."""
+    if isinstance(prompt, str):
+        return prompt
+    return "\n".join(f"{message['role']}: {message['content']}" for message in prompt)
 
 
 @dataclass(frozen=True)
 class Sampling:
+    """How an engine draws tokens, and when it stops."""
+
     max_new_tokens: int
     temperature: float  # 0 is greedy
     stop_ids: frozenset[int]
@@ -38,7 +61,7 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Request:
-    """Asks for one response a seed. All requests of a call have equally many seeds."""
+    """Asks an engine for one response per seed. All requests of a call have equally many seeds."""
 
     prompt_ids: list[int]
     seeds: list[int]
@@ -46,32 +69,77 @@ class Request:
 
 @dataclass(frozen=True)
 class Response:
-    ids: list[int]  # exactly as sampled, the stop token included
-    sampler_logprobs: list[float]
-    truncated: bool
+    """All the tokens that follow a prompt.
+
+    The model sampled some of them. Any others were supplied, as a tool's result is: the model attends to those, but
+    they have no log-prob, and count in no loss and no figure.
+    """
+
+    ids: list[int]  # never tokenized again; the stop token is included
+    sampled: list[bool]  # for each id, whether the model sampled it
+    sampler_logprobs: list[float]  # for each sampled token
+    finish_reason: FinishReason
+    weights_step: int  # how many steps the weights that sampled it had been trained for
+
+    @classmethod
+    def all_sampled(
+        cls, ids: list[int], logprobs: Sequence[float] = (), finish_reason: FinishReason = "stop", weights_step: int = 0
+    ) -> Response:
+        """A response with no supplied tokens. A made-up one, as in a start-up trial, needs only its ids."""
+        return cls(ids, [True] * len(ids), list(logprobs), finish_reason, weights_step)
+
+    @property
+    def truncated(self) -> bool:
+        """Whether it hit the length limit."""
+        return self.finish_reason == "length"
+
+    @property
+    def sampled_ids(self) -> list[int]:
+        """The tokens that training and the figures are about."""
+        return list(compress(self.ids, self.sampled))
+
+    @property
+    def sampled_count(self) -> int:
+        """The response's length, as the objective and the metrics count it."""
+        return sum(self.sampled)
+
+    def first(self, count: int) -> Response:
+        """The response as it was after its first `count` tokens."""
+        if count >= len(self.ids):
+            return self
+        sampled = self.sampled[:count]
+        logprobs = self.sampler_logprobs[: sum(sampled)]
+        return replace(self, ids=self.ids[:count], sampled=sampled, sampler_logprobs=logprobs, finish_reason="length")
 
 
 @dataclass(frozen=True)
 class Group:
+    """A prompt with its responses. Advantages compare the responses within a group."""
+
     prompt: Prompt
     responses: list[Response]
-    completions: list[str]  # decoded for rewards and people; never tokenized again
+    completions: list[str]  # the responses as text, for rewards and people
 
 
 @dataclass(frozen=True)
 class Score:
+    """What the rewards gave one response."""
+
     total: float | None  # None: the response is unscored
-    parts: dict[str, float | None]
+    parts: dict[str, float | None]  # by the name of the reward, unweighted
     unscored_because: str | None = None
     extras: dict[str, float] = field(default_factory=dict)  # other figures that a reward reported
 
 
 @dataclass(frozen=True)
 class ScoredGroup(Group):
+    """A group with a score for each response."""
+
     scores: list[Score]
 
     @property
     def flat(self) -> bool:
+        """Whether its rewards are all equal, so that it teaches nothing."""
         return len({score.total for score in self.scores} - {None}) < 2
 
 
@@ -83,24 +151,40 @@ class Subgroup:
     responses: list[Response]
 
 
-@dataclass
+def responses_in(groups: Iterable[Group | Subgroup]) -> list[Response]:
+    """The responses of all the groups, in order."""
+    return [response for group in groups for response in group.responses]
+
+
+@dataclass(frozen=True)
 class MicroBatch:
-    """What one forward pass holds. Tensors are [N responses, T longest response]."""
+    """What one forward pass holds. Log-probs are [responses, most sampled tokens], with 0 past a response's last."""
 
     subgroups: list[Subgroup]
     advantages: list[float]
     filler: bool = False  # only keeps this rank in step with the others
-    old_logprobs: Tensor | None = None
+    old_logprobs: Tensor | None = None  # None: the policy has not changed yet, so the pass itself gives them
     reference_logprobs: Tensor | None = None
-    # For each router, the old policy's experts as [tokens, experts a token]. Only where churn is measured.
-    old_choices: list[Tensor] = field(default_factory=list)
+    # For each router, the old policy's experts as [sampled tokens, experts per token]. Only where churn is measured.
+    old_choices: Sequence[Tensor] = ()
 
     @property
     def responses(self) -> list[Response]:
-        return [response for subgroup in self.subgroups for response in subgroup.responses]
+        """In the order of the log-probs' rows."""
+        return responses_in(self.subgroups)
 
 
-@dataclass
+@dataclass(frozen=True)
+class Step:
+    """What a finished step did."""
+
+    number: int  # from 1
+    groups: list[ScoredGroup]
+    advantages: list[list[float]]
+    metrics: Metrics
+
+
+@dataclass(frozen=True)
 class Progress:
     """How far a run is. Prompts and random numbers follow from the step, so this is the data position too."""
 
@@ -110,12 +194,24 @@ class Progress:
 
 
 class Engine(Protocol):
-    def generate(
-        self, requests: Sequence[Request], sampling: Sampling, on_finished: Callable[[int], None]
-    ) -> list[list[Response]]:
-        """Sample from the policy's weights as they are now. All ranks call this together.
+    """Samples responses from a copy of the policy's weights. All ranks call each method together."""
+
+    def load(self, weights_step: int) -> None:
+        """Take the policy's weights as they are now. This comes once for each version that is sampled from."""
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling, on_finished: Advance) -> list[list[Response]]:
+        """The responses to each request.
 
         `on_finished` is called often, with the number of responses that have just ended. It may raise.
+        """
+
+    def unload(self) -> None:
+        """Give the memory back to the updates, until the next `load`."""
+
+    def release_kept_memory(self) -> bool:
+        """Free whatever `unload` kept for speed, and keep nothing from now on. Returns whether there was any.
+
+        A rank that has run out of memory calls this alone.
         """
 
 
@@ -130,9 +226,3 @@ class Tracker:
 
     def log_metrics(self, step: int, metrics: Metrics) -> None:
         """The step's row of figures."""
-
-
-def mean(values: Iterable[float | None]) -> float | None:
-    """Of the values that exist."""
-    present = [value for value in values if value is not None]
-    return fmean(present) if present else None

@@ -25,22 +25,22 @@ import torch
 from simulated_gpu.work import Launch, Tally
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from gspo_trainer.config.schema import DistributedConfig, GspoConfig, OptimConfig, RolloutConfig
+from gspo_trainer.build import build_learner
+from gspo_trainer.config.schema import Config, DistributedConfig, GspoConfig, OptimConfig, RolloutConfig
 from gspo_trainer.engines.budget import Budget, default_burst, default_cache_bytes
 from gspo_trainer.engines.native.cache import Feed
-from gspo_trainer.engines.native.decoder import Decoders
+from gspo_trainer.engines.native.decoders import Decoders
+from gspo_trainer.engines.native.engine import NativeEngine
 from gspo_trainer.engines.native.scheduler import decoder_for
 from gspo_trainer.engines.snapshot import Snapshot
-from gspo_trainer.learn.batching import Batcher, default_micro_batch_tokens
 from gspo_trainer.learn.learner import Learner
-from gspo_trainer.learn.optimizer import Optimizer
-from gspo_trainer.learn.passes import PassRunner
-from gspo_trainer.learn.tally import UpdateTally
+from gspo_trainer.learn.memory import default_micro_batch_tokens
 from gspo_trainer.model.experts import fused_experts
 from gspo_trainer.model.loading import checkpoint_activations, place
 from gspo_trainer.model.policy import Policy, Shortcuts
 from gspo_trainer.model.precision import DTYPES
 from gspo_trainer.runtime.ranks import Ranks
+from gspo_trainer.startup.assembly import Assembly
 from gspo_trainer.startup.kernel_probe import kernels_to_try
 from gspo_trainer.types import Group, Prompt, Request, Response, Sampling
 
@@ -116,25 +116,26 @@ def forward_flop(policy: Policy, tokens: int, predictions: int, keys_seen: float
     return 2 * (layers * tokens + policy.head.weight.numel() * predictions + attention * keys_seen)
 
 
-def decode_cost(snapshot: Snapshot, chosen: argparse.Namespace, budget: Budget) -> Cost:
+def decode_cost(trained: Policy, snapshot: Snapshot, chosen: argparse.Namespace, budget: Budget) -> Cost:
     requests = [Request([0] * chosen.prompt_tokens, [0] * GROUP_SIZE)] * (budget.rows // GROUP_SIZE)
     offset = chosen.new_tokens // 2
     with snapshot.taken() as policy:
+        snapshot.freeze()
         decoder = decoder_for(Decoders(policy), requests, Sampling(chosen.new_tokens, 1.0, frozenset()), budget)
         rows = decoder.capacity.rows
         feeds = [Feed(0, offset - 1, *divmod(row, GROUP_SIZE), chosen.prompt_tokens) for row in range(rows)]
         tally, peak = counted(lambda: decoder._step(decoder._shape(feeds, 1)))
-    least = forward_flop(snapshot.policies[0], rows, rows, rows * (chosen.prompt_tokens + offset))
+    least = forward_flop(trained, rows, rows, rows * (chosen.prompt_tokens + offset))
     return Cost(f"Decode step, {rows} rows", tally, peak, least)
 
 
 def pass_cost(learner: Learner, chosen: argparse.Namespace) -> Cost:
     prompt, length = chosen.prompt_tokens, chosen.new_tokens
-    responses = [Response([0] * length, [0.0] * length, True)] * GROUP_SIZE
+    responses = [Response.all_sampled([0] * length, [0.0] * length)] * GROUP_SIZE
     groups = [Group(Prompt([0] * prompt, "", "", None, {}), responses, [])] * 64
     (minibatch,) = learner.passes.batcher.plan(groups, [[1.0] * GROUP_SIZE] * len(groups))
     batch = minibatch.micro_batches[0]
-    tally, peak = counted(lambda: learner.train_on(batch, 1.0, UpdateTally()))
+    tally, peak = counted(lambda: learner.train_on(batch, 1.0))
     prompts, count = len(batch.subgroups), len(batch.responses)
     tokens = prompts * prompt + count * (length - 1)
     keys_seen = prompts * prompt**2 / 2 + count * length * (prompt + length / 2)
@@ -150,10 +151,10 @@ def costs(name: str, chosen: argparse.Namespace) -> list[Cost]:
     pass_tokens = chosen.pass_tokens or default_micro_batch_tokens(policy)
     budget = Budget(RolloutConfig.max_rows, default_cache_bytes(ranks.device), pass_tokens, default_burst(ranks.device))
     memory.total = sys.maxsize
-    optimizer = Optimizer(OptimConfig(), policy.trained_weights(), ranks, scale_loss=False)
-    passes = PassRunner(Batcher(1, pass_tokens, shared_prompt=True, skip_zero_advantage=True), ranks)
-    learner = Learner(GspoConfig(), policy, None, optimizer, passes, ranks, 1.0, 1, recompute_old_logprobs=True)
-    return [decode_cost(snapshot, chosen, budget), pass_cost(learner, chosen)]
+    config = Config(gspo=GspoConfig(minibatches=1), optim=OptimConfig(micro_batch_tokens=pass_tokens))
+    assembly = Assembly(policy, snapshot, chosen.precision, plain_because=None)
+    learner = build_learner(config, assembly, ranks, NativeEngine(snapshot, budget), lambda *_: lambda _: None)
+    return [decode_cost(policy, snapshot, chosen, budget), pass_cost(learner, chosen)]
 
 
 def seconds(launch: Launch) -> float:

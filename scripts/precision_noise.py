@@ -16,15 +16,20 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from gspo_trainer.config.schema import DataConfig, DistributedConfig, GspoConfig, LoraConfig, ModelConfig, OptimConfig
+from gspo_trainer.build import build_learner
+from gspo_trainer.config.schema import (
+    Config,
+    DataConfig,
+    DistributedConfig,
+    GspoConfig,
+    LoraConfig,
+    ModelConfig,
+    OptimConfig,
+)
 from gspo_trainer.engines.budget import Budget
 from gspo_trainer.engines.native.engine import NativeEngine
 from gspo_trainer.gspo import Clip, clipped_surrogate
 from gspo_trainer.jobs.rank import quiet_libraries
-from gspo_trainer.learn.batching import Batcher
-from gspo_trainer.learn.learner import Learner
-from gspo_trainer.learn.optimizer import Optimizer
-from gspo_trainer.learn.passes import PassRunner
 from gspo_trainer.model.policy import Policy
 from gspo_trainer.model.precision import DTYPES
 from gspo_trainer.model.rounding import dithered
@@ -45,16 +50,17 @@ def sample(assembly: Assembly, source: ModelSource, data: str, rows: range, samp
     with open(data, encoding="utf-8") as file:
         prompts = [reader.prompt(json.loads(line)) for line in islice(file, rows.start, rows.stop)]
     requests = [Request(each.ids, list(range(8 * row, 8 * row + 8))) for row, each in zip(rows, prompts, strict=True)]
-    sampled = NativeEngine(assembly.snapshot, Budget(256, 4 << 30, 2048)).generate(requests, sampling)
+    engine = NativeEngine(assembly.snapshot, Budget(256, 4 << 30, 2048))
+    engine.load(0)
+    sampled = engine.generate(requests, sampling, lambda count: None)
+    engine.release_kept_memory()
     return [Group(prompt, responses, []) for prompt, responses in zip(prompts, sampled, strict=True)]
 
 
-def update(policy: Policy, groups: list[Group], ranks: Ranks) -> None:
-    optimizer = Optimizer(OptimConfig(), policy.trained_weights(), ranks, scale_loss=False)
-    batcher = Batcher(1, 2048, policy.shortcuts.shared_prompt, True)
-    learner = Learner(
-        GspoConfig(minibatches=1), policy, None, optimizer, PassRunner(batcher, ranks), ranks, 1.0, 1, False
-    )
+def update(assembly: Assembly, groups: list[Group], ranks: Ranks) -> None:
+    config = Config(steps=1, gspo=GspoConfig(minibatches=1), optim=OptimConfig(micro_batch_tokens=2048))
+    engine = NativeEngine(assembly.snapshot, Budget(1, 0, 0))
+    learner = build_learner(config, assembly, ranks, engine, lambda name, total: lambda count: None)
     learner.update(1, groups, [[1.0, -1.0] * 4])
 
 
@@ -100,7 +106,6 @@ def main() -> None:
     parser.add_argument("--never-stop", action="store_true", help="make every response --tokens long")
     parser.add_argument("--off-grid", action="store_true", help="start as late in a run, not on bf16's values")
     options = parser.parse_args()
-    quiet_libraries()
     ranks, settings = Ranks(DistributedConfig()), ModelConfig(name=options.model)
     keep_freed_memory(ranks.device)
     source = ModelSource(settings)
@@ -113,7 +118,7 @@ def main() -> None:
     earlier = sample(assembly, source, options.data, other_row, Sampling(64, 1.0, source.stop_ids))
     matrices = [(weight, weight.detach().clone()) for weight in assembly.policy.compute_weights()]
     before = {variant: values for variant, values, _ in mean_logprobs(assembly.policy, groups)}
-    update(assembly.policy, earlier, ranks)
+    update(assembly, earlier, ranks)
     after = {
         variant: (values - before[variant], seconds)
         for variant, values, seconds in mean_logprobs(assembly.policy, groups)
@@ -147,4 +152,5 @@ def clipped(log_s: Tensor) -> Tensor:
 
 
 if __name__ == "__main__":
-    main()
+    with quiet_libraries():
+        main()

@@ -19,7 +19,8 @@ from gspo_trainer.errors import RunError, UserError
 from gspo_trainer.runtime.accelerate_launch import adopt_launcher_settings
 from gspo_trainer.runtime.launcher import launch
 from gspo_trainer.runtime.signals import Interrupted, handling_signals, stop_at_once
-from gspo_trainer.storage.run_folder import CHECKPOINT_STATE, RunFolder, find_checkpoint, new_output_dir
+from gspo_trainer.storage.formats import CHECKPOINT_STATE
+from gspo_trainer.storage.run_folder import RunFolder, find_checkpoint, new_output_dir
 from gspo_trainer.storage.upload import check_hub_settings, push
 from gspo_trainer.tracking.text import escape_what_stdout_cannot_encode, inert
 

@@ -8,7 +8,7 @@ from typing import Any
 from gspo_trainer.config.validation import TOP_LEVEL_KEYS
 from gspo_trainer.config.yaml_files import load_yaml, read_yaml
 from gspo_trainer.errors import UserError, suggestion
-from gspo_trainer.storage.run_folder import EXPORT_MARKER
+from gspo_trainer.storage.formats import EXPORT_MARKER
 
 PACKAGE = Path(__file__).parent.parent
 CONFIGS = PACKAGE / "configs"  # where a wheel puts them

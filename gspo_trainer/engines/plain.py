@@ -1,7 +1,7 @@
 """The plain engine: one sequence a row, through the model's own forward and cache."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,9 +9,9 @@ from torch import Tensor
 from transformers import Cache
 
 from gspo_trainer.engines.budget import Budget
-from gspo_trainer.engines.sampling import Draft, extend_drafts, finish_drafts, start_drafts
+from gspo_trainer.engines.sampling import Draft, extend_drafts, start_drafts
 from gspo_trainer.model.policy import Policy
-from gspo_trainer.types import Request, Response, Sampling
+from gspo_trainer.types import Advance, Request, Sampling
 
 
 class _Row(NamedTuple):
@@ -20,13 +20,16 @@ class _Row(NamedTuple):
 
 
 def sample_plain(
-    policy: Policy, requests: Sequence[Request], sampling: Sampling, budget: Budget, on_finished: Callable[[int], None]
-) -> list[list[Response]]:
+    policy: Policy, requests: Sequence[Request], sampling: Sampling, budget: Budget, on_finished: Advance
+) -> list[list[Draft]]:
+    """The finished drafts for each request."""
     drafts = [start_drafts(request) for request in requests]
-    rows = [_Row(request.prompt_ids, draft) for request, group in zip(requests, drafts, strict=True) for draft in group]
+    rows = []
+    for request, group in zip(requests, drafts, strict=True):
+        rows += [_Row(request.prompt_ids, draft) for draft in group]
     for batch in _batches(policy, rows, sampling, budget):
         _decode(policy, batch, sampling, on_finished)
-    return [finish_drafts(group, sampling) for group in drafts]
+    return drafts
 
 
 def _batches(policy: Policy, rows: Sequence[_Row], sampling: Sampling, budget: Budget) -> Iterator[list[_Row]]:
@@ -50,7 +53,7 @@ def _row_bytes(policy: Policy, prompt_tokens: int, sampling: Sampling) -> int:
     return (cached + 40 * prompt_tokens) * policy.width * policy.compute_dtype.itemsize
 
 
-def _decode(policy: Policy, rows: Sequence[_Row], sampling: Sampling, on_finished: Callable[[int], None]) -> None:
+def _decode(policy: Policy, rows: Sequence[_Row], sampling: Sampling, on_finished: Advance) -> None:
     drafts = [row.draft for row in rows]
     padding = [len(rows[0].prompt) - len(row.prompt) for row in rows]
     ids = torch.tensor([[0] * pad + row.prompt for pad, row in zip(padding, rows, strict=True)], device=policy.device)
@@ -73,7 +76,9 @@ def _decode(policy: Policy, rows: Sequence[_Row], sampling: Sampling, on_finishe
             return
         if len(going) < len(drafts):
             kept = torch.tensor(going, device=policy.device)
-            drafts, ids, starts = [drafts[row] for row in going], ids[kept], starts[kept]
+            drafts = [drafts[row] for row in going]
+            ids = ids[kept]
+            starts = starts[kept]
             for cache in caches.values():
                 cache.reorder_cache(kept)
         newest = torch.tensor([draft.ids[-1:] for draft in drafts], device=policy.device)

@@ -10,12 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gspo_trainer.errors import StepFailed
-from gspo_trainer.types import Request, Response, Sampling
+from gspo_trainer.types import FinishReason, Request, Response, Sampling
 
 BLOCK = 128  # divides most vocabularies, which then need no padding
 
 
 class NonFiniteLogits(StepFailed):
+    """The model gave logits that no token can be drawn from."""
+
     ADVICE = (
         "The model's logits are not finite. In fp16 the model may overflow: set model.precision=bf16 or fp32. "
         "Otherwise its weights are broken or training has diverged: lower optim.lr."
@@ -28,8 +30,13 @@ class NonFiniteLogits(StepFailed):
 def draw(logits: Tensor, uniforms: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
     """A token for each row, from the plain softmax of its logits, and that token's log-probability."""
     logits = logits.float()
-    probabilities = (logits if temperature in (0, 1) else logits / temperature).softmax(-1)
-    tokens = inverse_cdf(probabilities, uniforms).clamp_(max=logits.shape[1] - 1) if temperature else logits.argmax(-1)
+    if temperature not in (0, 1):
+        logits = logits / temperature
+    probabilities = logits.softmax(-1)
+    if temperature == 0:
+        tokens = logits.argmax(-1)
+    else:
+        tokens = inverse_cdf(probabilities, uniforms).clamp_(max=logits.shape[1] - 1)
     return tokens, probabilities.gather(1, tokens[:, None]).squeeze(1).log()
 
 
@@ -65,6 +72,7 @@ class Draft:
     logprobs: list[float] = field(default_factory=list)
 
     def finished(self, sampling: Sampling) -> bool:
+        """Whether it has reached a stop token or the length limit."""
         return self.ids[-1] in sampling.stop_ids or len(self.ids) == sampling.max_new_tokens
 
     def extend(self, tokens: Sequence[int], logprobs: Sequence[float], sampling: Sampling) -> None:
@@ -79,6 +87,7 @@ class Draft:
 
 
 def start_drafts(request: Request) -> list[Draft]:
+    """An empty draft for each of the request's seeds."""
     return [Draft(np.random.default_rng(seed)) for seed in request.seeds]
 
 
@@ -90,5 +99,14 @@ def extend_drafts(drafts: Sequence[Draft], logits: Tensor, sampling: Sampling) -
         draft.extend([token], [logprob], sampling)
 
 
-def finish_drafts(drafts: Sequence[Draft], sampling: Sampling) -> list[Response]:
-    return [Response(draft.ids, draft.logprobs, draft.ids[-1] not in sampling.stop_ids) for draft in drafts]
+def finish_drafts(drafts: Sequence[Draft], sampling: Sampling, weights_step: int) -> list[Response]:
+    """The finished drafts as responses."""
+    return [
+        Response.all_sampled(draft.ids, draft.logprobs, finish_reason(draft.ids, sampling), weights_step)
+        for draft in drafts
+    ]
+
+
+def finish_reason(ids: Sequence[int], sampling: Sampling) -> FinishReason:
+    """Why a response with these tokens ended."""
+    return "stop" if ids[-1] in sampling.stop_ids else "length"

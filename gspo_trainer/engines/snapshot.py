@@ -1,10 +1,9 @@
 """The old policy: an unsharded model in the compute type that holds weights only while it samples."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
-from typing import Any
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,113 +17,90 @@ from gspo_trainer.runtime.sharding import local_part, whole
 
 
 class Snapshot:
-    """Build this before the policy is sharded: it copies the policy's modules, without their weights.
+    """A copy of the policy's modules, to be filled with its weights. Build it before the policy is sharded."""
 
-    With `by_layer` it holds only the layer that is running, so all ranks must run the same passes. That
-    serves the start-up probes on a model that no single device can hold.
-    """
-
-    def __init__(self, policy: Policy, by_layer: bool = False) -> None:
-        self._policy = policy
-        self.by_layer = by_layer
+    def __init__(self, policy: Policy) -> None:
+        self._source = policy
+        self._slots: dict[str, _Slot] = {}
+        stand_ins: dict[int, Any] = {id(buffer): buffer for buffer in policy.buffers()}
         compute_weights = policy.compute_weights()
         dithered_weights = policy.dithered_weights()
-        self._dithered = {name for name, weight in policy.named_parameters() if weight in dithered_weights}
-        self._slots: dict[str, tuple[nn.Parameter, torch.dtype]] = {}
-        stand_ins: dict[int, Any] = {id(buffer): buffer for buffer in policy.buffers()}
         for name, weight in policy.named_parameters():
             if weight.is_floating_point():
-                slot = stand_ins[id(weight)] = nn.Parameter(torch.empty(0), requires_grad=False)
-                self._slots[name] = slot, policy.compute_dtype if weight in compute_weights else torch.float32
+                empty = nn.Parameter(torch.empty(0), requires_grad=False)
+                dtype = policy.compute_dtype if weight in compute_weights else torch.float32
+                self._slots[name] = _Slot(empty, dtype, weight in dithered_weights)
+                stand_ins[id(weight)] = empty
             else:
                 stand_ins[id(weight)] = weight  # quantized, so frozen and never sharded
-        self._old = copy.deepcopy(policy, stand_ins)
+        self.old_policy = copy.deepcopy(policy, stand_ins)
         self._rounded_head = torch.empty(0)  # beside the head's own weight, which may be the embedding too
-        self._tensors: list[Tensor] = [self._rounded_head, *(slot for slot, _ in self._slots.values())]
-        self._kept: Any = None
-        self._kept_at: list[int] = []
-        self._may_keep = True
-
-    @property
-    def policies(self) -> tuple[Policy, Policy]:
-        return self._policy, self._old
+        self._tensors: list[Tensor] = [self._rounded_head, *(slot.weight for slot in self._slots.values())]
 
     def use(self, shortcuts: Shortcuts) -> None:
-        for policy in self.policies:
-            policy.use(shortcuts)
+        """Give the policy and its copy the same fast paths."""
+        self._source.use(shortcuts)
+        self.old_policy.use(shortcuts)
 
-    def keep(self, dependent: Any) -> None:
-        """Hold the weights after sampling and refresh them where they lie, for a CUDA graph that reads them there."""
-        if self._may_keep:
-            self._kept, self._kept_at = dependent, self._addresses()
+    @torch.no_grad()
+    def fill(self, only: Collection[nn.Parameter] | None = None) -> None:
+        """Copy the policy's weights in, to where any earlier ones lie. All ranks call this together.
 
-    def take_kept(self) -> Any:
-        """What `keep` was given, unless a weight has moved since."""
-        kept, self._kept = self._kept, None
-        return kept if self._kept_at == self._addresses() else None
-
-    def release(self) -> bool:
-        """Free what is kept, and keep nothing from now on. Returns whether there was anything."""
-        had_kept = self._kept is not None
-        self._kept, self._may_keep = None, False
-        self._free()
-        return had_kept
-
-    def _addresses(self) -> list[int]:
-        return [tensor.data_ptr() for tensor in self._tensors]
-
-    def _free(self) -> None:
-        for tensor in self._tensors:
-            tensor.data = torch.empty(0)
-
-    def copied_bytes(self) -> int:
-        shared = {local_part(weight).data_ptr() for weight in self._policy.parameters()}
-        return sum(tensor.nbytes for tensor in self._tensors if tensor.data_ptr() not in shared)
-
-    @contextmanager
-    def taken(self, for_decoding: bool = True) -> Iterator[Policy]:
-        """The policy as it is now. All ranks enter together, and no update may run inside.
-
-        A weight that is already whole and of the right type is shared, not copied. Adapters are
-        left unmerged: in half precision that would round most of it away.
+        A weight that is already whole and of the right type is shared, not copied, so no update may run until the
+        snapshot is freed or filled again. Adapters are left unmerged: half precision would round most of one away.
         """
-        linear_layers = [module for module in self._old.modules() if isinstance(module, Linear)]
-        try:
-            with torch.no_grad(), ExitStack() as hooks:
-                streamed = self._old.layers if self.by_layer else []
-                in_layers = {slot for layer in streamed for slot in layer.parameters()}
-                self._fill(set(self._old.parameters()) - in_layers)
-                for block in streamed:
-                    hooks.enter_context(block.register_forward_pre_hook(partial(self._swap_in, in_layers)))
-                if for_decoding:
-                    self._freeze(linear_layers)
-                yield self._old
-        finally:
-            for layer in linear_layers:
-                layer.frozen = None
-            if self._kept is None:
-                self._free()
+        for name, weight in self._source.named_parameters():
+            slot = self._slots.get(name)
+            if slot and (only is None or slot.weight in only):
+                gather = whole_and_dithered if slot.dithered else whole
+                _refresh(slot.weight, gather(weight, slot.dtype))
 
-    def _freeze(self, linear_layers: list[Linear]) -> None:
-        old = self._old
-        for layer in linear_layers:
+    @torch.no_grad()
+    def freeze(self) -> None:
+        """Prepare the filled linear layers for many products with few rows each, as in decoding."""
+        old = self.old_policy
+        head = getattr(old.head, "base_layer", old.head)
+        for layer in self._linear_layers():
             if layer.weight.dtype == old.compute_dtype:
                 layer.frozen = frozen_product(layer.weight)
-            elif layer is getattr(old.head, "base_layer", old.head):
+            elif layer is head:
                 _refresh(self._rounded_head, dithered(layer.weight, old.compute_dtype))
                 layer.frozen = frozen_head_product(self._rounded_head, old.kernels)
 
-    def _fill(self, wanted: set[nn.Parameter]) -> None:
-        for name, weight in self._policy.named_parameters():
-            if name in self._slots and self._slots[name][0] in wanted:
-                slot, dtype = self._slots[name]
-                _refresh(slot, (whole_and_dithered if name in self._dithered else whole)(weight, dtype))
+    def free(self) -> None:
+        """Drop the weights, and whatever `freeze` made of them."""
+        for layer in self._linear_layers():
+            layer.frozen = None
+        for tensor in self._tensors:
+            tensor.data = torch.empty(0)
 
-    @torch.compiler.disable
-    def _swap_in(self, in_layers: set[nn.Parameter], layer: nn.Module, inputs: Any) -> None:
-        for slot in in_layers:
-            slot.data = torch.empty(0)
-        self._fill(set(layer.parameters()))
+    @contextmanager
+    def taken(self) -> Iterator[Policy]:
+        """The policy as it is now, for passes without gradients. All ranks enter together."""
+        try:
+            self.fill()
+            with torch.no_grad():
+                yield self.old_policy
+        finally:
+            self.free()
+
+    def addresses(self) -> list[int]:
+        """Where the weights lie. A CUDA graph is valid only while they stay there."""
+        return [tensor.data_ptr() for tensor in self._tensors]
+
+    def copied_bytes(self) -> int:
+        """The memory that it holds beyond the policy's own."""
+        shared = {local_part(weight).data_ptr() for weight in self._source.parameters()}
+        return sum(tensor.nbytes for tensor in self._tensors if tensor.data_ptr() not in shared)
+
+    def _linear_layers(self) -> list[Linear]:
+        return [module for module in self.old_policy.modules() if isinstance(module, Linear)]
+
+
+class _Slot(NamedTuple):
+    weight: nn.Parameter
+    dtype: torch.dtype
+    dithered: bool
 
 
 def _refresh(held: Tensor, fresh: Tensor) -> None:

@@ -1,7 +1,6 @@
 """`gspo-check`: one real step at a learning rate of 0, and what it says about the run to come."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 from datetime import timedelta
 from typing import NamedTuple
@@ -11,12 +10,10 @@ from gspo_trainer.config.schema import Config
 from gspo_trainer.errors import RunError
 from gspo_trainer.jobs.rank import as_rank
 from gspo_trainer.learn.exactness import gradient_error, sampler_gaps
-from gspo_trainer.runtime.signals import StopRequest
 from gspo_trainer.startup.assembly import Assembly
 from gspo_trainer.startup.shortcut_probe import applicable_shortcuts
 from gspo_trainer.tracking.advice import flat_advice, noise_advice, truncation_advice
 from gspo_trainer.tracking.console import Display
-from gspo_trainer.tracking.summary import batch_plan
 from gspo_trainer.tracking.text import counted, figure, one_line
 from gspo_trainer.train import take_step
 from gspo_trainer.types import Metrics, ScoredGroup
@@ -29,6 +26,8 @@ PLAIN_PATH = "Set model.fast_paths=false, which uses only the model's own forwar
 
 
 class Finding(NamedTuple):
+    """A line of the check's output. With advice it is a warning, or a fault."""
+
     topic: str
     fact: str
     advice: str | None = None
@@ -36,82 +35,111 @@ class Finding(NamedTuple):
 
 
 def run_check(config: Config) -> None:
+    """This rank's part of the trial step. Raises if it finds a fault."""
     config = replace(config, optim=replace(config.optim, lr=0.0))
-    with as_rank(config) as (ranks, display, cleanup):
-        task = build.load_task(config, ranks, display, cleanup)
-        assembly = build.load_policy(config, task, ranks, display, cleanup)
-        learner = build.build_learner(config, assembly, ranks)
-        for line in batch_plan(config, len(task.training), learner.passes.batcher.micro_batch_tokens):
-            display.say(line)
-        responder = build.build_responder(config, task, assembly, ranks, display, StopRequest(), cleanup)
-        groups, _, metrics = take_step(1, build.build_collector(config, task, responder), learner, display.start_phase)
-        _show_group(groups[0], display)
+    with as_rank(config) as context:
+        display = context.display
+        inputs = build.load_inputs(config, context)
+        assembly = build.load_policy(config, inputs, context)
+        stages = build.build_stages(config, inputs, assembly, context)
+        step = take_step(1, stages)
+        _show_group(step.groups[0], display)
         display.start_phase("comparing with the closed form", 0)
-        metrics |= sampler_gaps(learner, groups)
-        error = gradient_error(learner, groups)
-        findings = [*_signal(config, metrics), *_exactness(config, assembly, metrics, error), _cost(config, metrics)]
+        metrics = step.metrics | sampler_gaps(stages.learner, step.groups)
+        rounding = "bf16" if config.lora.quantize else assembly.precision  # 4-bit kernels round as coarsely
+        findings = [
+            _rewards(metrics),
+            _length(config, metrics),
+            _fast_paths(assembly),
+            _gradient(gradient_error(stages.learner, step.groups), rounding),
+            _sampler(config, metrics, rounding),
+            _rounding(config, metrics, assembly.precision),
+            _cost(config, metrics),
+        ]
         for finding in findings:
-            verdict, style = (
-                ("FAULT", "red") if finding.is_fault else ("warn", "yellow") if finding.advice else ("ok", None)
-            )
-            display.say(f"{verdict:6}{finding.topic:12}{finding.fact}", style)
-            if finding.advice:
-                display.say(f"{'':18}{finding.advice}")
-    if faults := [finding.topic for finding in findings if finding.is_fault]:
+            _show_finding(finding, display)
+    faults = [finding.topic for finding in findings if finding.is_fault]
+    if faults:
         raise RunError(f"gspo-check found {counted(len(faults), 'fault')}: {', '.join(faults)}.")
 
 
 def _show_group(group: ScoredGroup, display: Display) -> None:
     display.say(f"\nThe first prompt as the model sees it, {counted(len(group.prompt.ids), 'token')}:", "bold")
-    display.say("\n".join(f"  | {line}" for line in group.prompt.text.split("\n")))
+    for line in group.prompt.text.split("\n"):
+        display.say(f"  | {line}")
     display.say("\nResponses to it:", "bold")
-    for response, completion, score in list(zip(group.responses, group.completions, group.scores, strict=True))[
-        :RESPONSES_SHOWN
-    ]:
+    shown = group.responses[:RESPONSES_SHOWN]
+    for response, completion, score in zip(shown, group.completions, group.scores, strict=False):
         parts = ", ".join(f"{name} {figure(value, '.3g')}" for name, value in score.parts.items())
         ending = "cut off" if response.truncated else "stopped"
-        display.say(
-            f"  reward {figure(score.total, '.3g')} ({parts}), {ending} at {counted(len(response.ids), 'token')}"
-        )
+        length = counted(len(response.ids), "token")
+        display.say(f"  reward {figure(score.total, '.3g')} ({parts}), {ending} at {length}")
         display.say(f"  | {one_line(completion, 400)}")
     display.say("")
 
 
-def _signal(config: Config, metrics: Metrics) -> Iterator[Finding]:
-    flat, truncated, unscored = (
-        metrics[name] or 0.0 for name in ("reward/flat_share", "length/truncated_share", "reward/unscored_share")
-    )
-    rewards = f"mean {figure(metrics['reward/mean'])}, {flat:.0%} of groups flat, {unscored:.0%} of responses unscored"
-    yield Finding("rewards", rewards, flat_advice(flat))
-    lengths = f"{metrics['length/mean']:.0f} tokens on average, {truncated:.0%} truncated"
-    yield Finding("length", lengths, truncation_advice(truncated, config.rollout))
+def _show_finding(finding: Finding, display: Display) -> None:
+    line = f"{finding.topic:12}{finding.fact}"
+    if finding.is_fault:
+        display.say(f"FAULT {line}", "red")
+    elif finding.advice:
+        display.say(f"warn  {line}", "yellow")
+    else:
+        display.say(f"ok    {line}")
+    if finding.advice:
+        display.say(f"{'':18}{finding.advice}")
 
 
-def _exactness(config: Config, assembly: Assembly, metrics: Metrics, error: float) -> Iterator[Finding]:
-    shortcuts = applicable_shortcuts(assembly.policy)
-    paths = ", ".join(f"{name.replace('_', ' ')} {'on' if on else 'off'}" for name, on in shortcuts.items())
-    advice = assembly.plain_because and f"Exact but slower, because {assembly.plain_because}. No setting changes that."
-    yield Finding("fast paths", paths, advice)
+def _rewards(metrics: Metrics) -> Finding:
+    flat = metrics["reward/flat_share"] or 0.0
+    unscored = metrics["reward/unscored_share"] or 0.0
+    fact = f"mean {figure(metrics['reward/mean'])}, {flat:.0%} of groups flat, {unscored:.0%} of responses unscored"
+    return Finding("rewards", fact, flat_advice(flat))
 
-    rounding = "bf16" if config.lora.quantize else assembly.precision  # 4-bit kernels round as coarsely
-    overflow = "The gradient is not finite: set model.precision=bf16 or fp32."
-    wrong = not error <= GRADIENT_LIMITS[rounding]
-    advice = (PLAIN_PATH if math.isfinite(error) else overflow) if wrong else None
-    yield Finding("gradient", f"differs from the closed form by {error:.1e} of its norm", advice, wrong)
 
-    gap, noise = metrics["sampler/gap"] or 0.0, metrics["sampler/sequence_gap"] or 0.0
-    wrong = config.rollout.engine == "native" and not gap <= GAP_LIMITS[rounding]  # vLLM is checked in every rollout
-    fact = f"its log-probs differ from the trainer's by {gap:.1e} a token"
-    yield Finding("sampler", fact, PLAIN_PATH if wrong else None, wrong)
+def _length(config: Config, metrics: Metrics) -> Finding:
+    truncated = metrics["length/truncated_share"] or 0.0
+    fact = f"{metrics['length/mean']:.0f} tokens on average, {truncated:.0%} truncated"
+    return Finding("length", fact, truncation_advice(truncated, config.rollout))
+
+
+def _fast_paths(assembly: Assembly) -> Finding:
+    states = []
+    for name, is_on in applicable_shortcuts(assembly.policy).items():
+        states.append(f"{name.replace('_', ' ')} {'on' if is_on else 'off'}")
+    advice = None
+    if assembly.plain_because:
+        advice = f"Exact but slower, because {assembly.plain_because}. No setting changes that."
+    return Finding("fast paths", ", ".join(states), advice)
+
+
+def _gradient(error: float, rounding: str) -> Finding:
+    fact = f"differs from the closed form by {error:.1e} of its norm"
+    if not math.isfinite(error):
+        return Finding("gradient", fact, "The gradient is not finite: set model.precision=bf16 or fp32.", is_fault=True)
+    if error > GRADIENT_LIMITS[rounding]:
+        return Finding("gradient", fact, PLAIN_PATH, is_fault=True)
+    return Finding("gradient", fact)
+
+
+def _sampler(config: Config, metrics: Metrics, rounding: str) -> Finding:
+    gap = metrics["sampler/gap"] or 0.0
+    fact = f"its log-probs differ from the trainer's by {gap:.1e} per token"
+    if config.rollout.engine == "vllm" or gap <= GAP_LIMITS[rounding]:  # vLLM is checked in every rollout
+        return Finding("sampler", fact)
+    return Finding("sampler", fact, PLAIN_PATH, is_fault=True)
+
+
+def _rounding(config: Config, metrics: Metrics, precision: str) -> Finding:
+    noise = metrics["sampler/sequence_gap"] or 0.0
     low, high = config.gspo.clip_range()
     fact = f"{noise:.1e} in log s, against a clip range of {low:g} / {high:g}"
-    yield Finding("rounding", fact, noise_advice(noise, config.gspo, assembly.precision))
+    return Finding("rounding", fact, noise_advice(noise, config.gspo, precision))
 
 
 def _cost(config: Config, metrics: Metrics) -> Finding:
-    phases = ", ".join(f"{name} {metrics[f'time/{name}']:.1f}" for name in ("sample", "score", "update"))
     seconds = metrics["time/step"] or 0.0
-    whole = f"about {timedelta(seconds=round(seconds * config.steps))} for {counted(config.steps, 'step')}"
-    return Finding(
-        "cost", f"{seconds:.1f} s a step ({phases}), {whole}; peak memory {metrics['memory/peak_gb']:.1f} GB"
-    )
+    phases = ", ".join(f"{name} {metrics[f'time/{name}']:.1f}" for name in ("sample", "score", "update"))
+    whole_run = f"about {timedelta(seconds=round(seconds * config.steps))} for {counted(config.steps, 'step')}"
+    memory = f"peak memory {metrics['memory/peak_gb']:.1f} GB"
+    return Finding("cost", f"{seconds:.1f} s per step ({phases}), {whole_run}; {memory}")

@@ -9,49 +9,64 @@ from gspo_trainer.config.schema import Config, LoraConfig
 from gspo_trainer.config.yaml_files import from_yaml
 from gspo_trainer.errors import UserError
 from gspo_trainer.jobs.rank import as_rank
-from gspo_trainer.runtime.signals import StopRequest
 from gspo_trainer.storage.checkpoints import WEIGHTS, keyed, load_tensors
-from gspo_trainer.storage.formats import read_record
-from gspo_trainer.storage.run_folder import CHECKPOINT_STATE, EXPORT_MARKER, RunFolder, find_checkpoint
+from gspo_trainer.storage.formats import CHECKPOINT_STATE, EXPORT_MARKER, read_record
+from gspo_trainer.storage.run_folder import RunFolder, find_checkpoint
 from gspo_trainer.tracking.summary import evaluation_table
 from gspo_trainer.tracking.text import counted
 
 
 def run_evaluation(config: Config, as_json: bool) -> None:
+    """This rank's part of scoring the model that `model.name` names."""
     leak = _leak_warning(config)
     config, checkpoint = _model_to_score(config)
-    with as_rank(config, stderr=as_json) as (ranks, display, cleanup):
-        task = build.load_task(config, ranks, display, cleanup)
-        if not len(task.held_out):
+    with as_rank(config, stderr=as_json) as context:
+        display = context.display
+        inputs = build.load_inputs(config, context)
+        if not len(inputs.held_out):
             raise UserError("There are no held-out prompts. Set data.eval_path, data.eval_split or data.holdout.")
         if leak:
             display.warn(leak)
-        assembly = build.load_policy(config, task, ranks, display, cleanup, trainable=checkpoint is not None)
+        assembly = build.load_policy(config, inputs, context, trainable=checkpoint is not None)
         if checkpoint:
             display.say(f"Weights  {checkpoint}")
             load_tensors(checkpoint, keyed(WEIGHTS, assembly.policy.trained_weights()))
-        responder = build.build_responder(config, task, assembly, ranks, display, StopRequest(), cleanup)
-        evaluator = build.build_evaluator(config, task, responder)
+        stages = build.build_rollout_stages(config, inputs, assembly, context)
+        evaluator = build.build_evaluator(config, inputs, stages)
         metrics = evaluator.evaluate(0).metrics
+        stages.sampler.unload()
         temperature = evaluator.sampling.temperature
         manner = f"at temperature {temperature:g}" if temperature else "greedy"
-        display.say(f"Sampling {counted(config.eval.samples, 'response')} a prompt, {manner}\n")
+        display.say(f"Sampling {counted(config.eval.samples, 'response')} per prompt, {manner}\n")
         display.console.print(evaluation_table(metrics))
-    if as_json and ranks.is_main:
-        about = {"model": str(checkpoint or config.model.name), "prompts": len(task.held_out)}
-        print(json.dumps(about | {"samples": config.eval.samples, "temperature": temperature} | metrics), flush=True)
+    if as_json and context.ranks.is_main:
+        about = {
+            "model": str(checkpoint or config.model.name),
+            "prompts": len(inputs.held_out),
+            "samples": config.eval.samples,
+            "temperature": temperature,
+        }
+        print(json.dumps(about | metrics), flush=True)
 
 
 def _leak_warning(config: Config) -> str | None:
     """A share of the training file is held out from a run only if it is the share that the run itself kept back."""
-    path, data = Path(str(config.model.name)), config.data
-    runs = [run for run in map(RunFolder, [path, *path.parents[:2]]) if run.is_run and run.config_file.exists()]
-    if data.eval_path or data.eval_split or not runs:
+    data = config.data
+    run = _run_around(Path(str(config.model.name)))
+    if data.eval_path or data.eval_split or not run:
         return None
-    own = from_yaml(runs[0].config_file).data
+    own = from_yaml(run.config_file).data
     for key in ("holdout", "prompt_template", "eval_path", "eval_split"):
         if own.path == data.path and getattr(own, key) != getattr(data, key):
             return f"data.{key} is not the run's own, so it may have trained on these prompts. Set data.eval_path."
+    return None
+
+
+def _run_around(path: Path) -> RunFolder | None:
+    """The run that the path is, or whose final model or checkpoint it is."""
+    for run in map(RunFolder, [path, *path.parents[:2]]):
+        if run.is_run and run.config_file.exists():
+            return run
     return None
 
 
@@ -59,11 +74,10 @@ def _model_to_score(config: Config) -> tuple[Config, Path | None]:
     """The config without what only training needs, and the checkpoint to load over its model, if any."""
     if config.rollout.engine == "native":  # it samples from a whole copy, so shards would only add to that
         config = replace(config, distributed=replace(config.distributed, strategy="ddp"))
-    model, path = config.model, Path(str(config.model.name))
-    run = RunFolder(path)
-    if run.is_run and (run.final_step or 0) >= max(run.saved_steps(), default=1):
-        # A QLoRA run trained an adapter over 4-bit weights, which only its checkpoint reproduces.
-        path = path if run.saved_steps() and from_yaml(run.config_file).lora.quantize else run.final
+    model = config.model
+    path = Path(str(model.name))
+    if _is_scored_by_its_export(RunFolder(path)):
+        path = RunFolder(path).final
     if RunFolder(path).is_run or (path / CHECKPOINT_STATE).exists():
         checkpoint = find_checkpoint(path)
         trained = from_yaml(checkpoint / "config.yaml")
@@ -71,5 +85,13 @@ def _model_to_score(config: Config) -> tuple[Config, Path | None]:
     if not (path / EXPORT_MARKER).exists():
         return replace(config, lora=LoraConfig(quantize=config.lora.quantize)), None
     # A merged adapter must not act twice, and quantizing would round most of it away.
-    adapter = None if read_record(path / EXPORT_MARKER)["merged_adapter"] == model.adapter else model.adapter
-    return replace(config, model=replace(model, name=str(path), adapter=adapter), lora=LoraConfig()), None
+    is_merged = read_record(path / EXPORT_MARKER)["merged_adapter"] == model.adapter
+    exported = replace(model, name=str(path), adapter=None if is_merged else model.adapter)
+    return replace(config, model=exported, lora=LoraConfig()), None
+
+
+def _is_scored_by_its_export(run: RunFolder) -> bool:
+    if not run.is_run or (run.final_step or 0) < max(run.saved_steps(), default=1):
+        return False
+    # A QLoRA run trained an adapter over 4-bit weights, which only its checkpoint reproduces.
+    return not (run.saved_steps() and from_yaml(run.config_file).lora.quantize)

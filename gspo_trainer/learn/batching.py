@@ -1,20 +1,22 @@
 """Splits a step's groups into minibatches, each minibatch over the ranks, and each share into micro-batches."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple
 
-import torch
+from torch import Tensor
 
-from gspo_trainer.model.head import chunk_logits
-from gspo_trainer.model.policy import Policy
-from gspo_trainer.runtime.sharding import local_part
 from gspo_trainer.types import Group, MicroBatch, Response, Subgroup
 
+FILLER = MicroBatch([Subgroup([0], [Response.all_sampled([0, 0], [0.0, 0.0])])], [0.0], filler=True)
 
-class Minibatch(NamedTuple):
-    micro_batches: list[MicroBatch]  # this rank's
+
+@dataclass(frozen=True)
+class Minibatch:
+    """This rank's part of the responses of one optimizer step."""
+
+    micro_batches: list[MicroBatch]
     size: int  # responses on all ranks, with or without a pass: the denominator of the objective
 
 
@@ -25,32 +27,8 @@ class _Item(NamedTuple):
     advantage: float
 
 
-def default_micro_batch_tokens(policy: Policy) -> int:
-    """A CPU gains nothing from larger passes. A GPU needs them, or it waits for kernel launches."""
-    if policy.device.type != "cuda":
-        return 1536
-    total = torch.cuda.get_device_properties(policy.device).total_memory
-    return min(max(2048, total // 5 // _token_bytes(policy)), 16384)
-
-
-def update_bytes(policy: Policy, pass_tokens: int) -> int:
-    """What the updates may need beyond the weights and the optimizer's state, with half as much again to spare."""
-    gradients = sum(local_part(weight).nbytes for weight in policy.trained_weights().values())
-    head = policy.head.weight
-    logits = 12 * min(chunk_logits(policy.device), pass_tokens * len(head))
-    # The head or a layer is held several times over while it runs: gathered, rounded, and as a gradient.
-    layers = [sum(weight.numel() for weight in layer.parameters()) for layer in policy.layers]
-    running = 16 * max(head.numel(), *layers, 0)
-    return (gradients + pass_tokens * _token_bytes(policy) + logits + running) * 3 // 2
-
-
-def _token_bytes(policy: Policy) -> int:
-    """A token's activations in a layer are about 40 values for each unit of the model's width."""
-    return 40 * policy.compute_dtype.itemsize * policy.width * max(1, len(policy.layers))
-
-
 def minibatch_ranges(groups: int, minibatches: int) -> list[range]:
-    """Consecutive groups, in counts that differ by at most one, the larger first."""
+    """The groups of each minibatch: consecutive, in counts that differ by at most one, the larger first."""
     size, larger = divmod(groups, minibatches)
     starts = [index * size + min(index, larger) for index in range(minibatches + 1)]
     return [range(start, stop) for start, stop in pairwise(starts)]
@@ -58,6 +36,8 @@ def minibatch_ranges(groups: int, minibatches: int) -> list[range]:
 
 @dataclass(frozen=True)
 class Batcher:
+    """Plans which responses this rank trains on, and in which passes."""
+
     minibatches: int
     micro_batch_tokens: int
     shared_prompt: bool
@@ -67,89 +47,110 @@ class Batcher:
     in_lockstep: bool = False  # under FSDP every rank must run equally many passes
 
     def plan(self, groups: Sequence[Group], advantages: Sequence[Sequence[float]]) -> list[Minibatch]:
-        """Every rank works out the same plan, and keeps its own part."""
+        """The step's minibatches. Every rank works out the same plan, and keeps its own part."""
         plan = []
         for members in minibatch_ranges(len(groups), self.minibatches):
-            items = [
-                _Item(index, groups[index].prompt.ids, response, advantage)
-                for index in members
-                for response, advantage in zip(groups[index].responses, advantages[index], strict=True)
-            ]
-            needed = [item for item in items if item.advantage != 0 or not self.skip_zero_advantage]
-            by_rank = [self._micro_batches(share) for share in self._shares(needed)]
-            own = by_rank[self.rank]
-            if self.in_lockstep:
-                own += [_filler() for _ in range(max(map(len, by_rank)) - len(own))]
-            plan.append(Minibatch(own, len(items)))
+            items = []
+            for index in members:
+                for response, advantage in zip(groups[index].responses, advantages[index], strict=True):
+                    items.append(_Item(index, groups[index].prompt.ids, response, advantage))
+            plan.append(Minibatch(self._own_passes(items), size=len(items)))
         return plan
 
     def tokens_in(self, batch: MicroBatch) -> int:
-        """As the budget counts them."""
+        """The size of a pass, as the budget counts it."""
         items = _items(batch)
         if self.shared_prompt:
-            return sum(map(self._cost, items, [None, *items]))
-        return len(items) * max(self._cost(item, None) for item in items)
+            return sum(self._costs(items))
+        return len(items) * max(self._costs(items))
 
     def split(self, batch: MicroBatch) -> list[MicroBatch]:
-        """Into passes within the budget, each with its share of what has been computed for the batch."""
+        """The batch in passes that keep to the budget, each with its share of what has been computed for the batch."""
         parts = self._micro_batches(_items(batch))
         if len(parts) == 1:
             return [batch]
-        responses = tokens = slice(0, 0)
-        for part in parts:
-            lengths = [len(response.ids) for response in part.responses]
-            responses = slice(responses.stop, responses.stop + len(lengths))
-            tokens = slice(tokens.stop, tokens.stop + sum(lengths))
-            if batch.old_logprobs is not None:
-                part.old_logprobs = batch.old_logprobs[responses, : max(lengths)]
-            if batch.reference_logprobs is not None:
-                part.reference_logprobs = batch.reference_logprobs[responses, : max(lengths)]
-            part.old_choices = [choices[tokens] for choices in batch.old_choices]
-        return parts
+        first_rows = accumulate((len(part.responses) for part in parts), initial=0)
+        return [_with_share_of(batch, part, first_row) for part, first_row in zip(parts, first_rows, strict=False)]
+
+    def _own_passes(self, items: list[_Item]) -> list[MicroBatch]:
+        if self.skip_zero_advantage:
+            items = [item for item in items if item.advantage != 0]
+        by_rank = [self._micro_batches(share) for share in self._shares(items)]
+        own = by_rank[self.rank]
+        if not self.in_lockstep:
+            return own
+        most_passes = max(map(len, by_rank))
+        return own + [FILLER] * (most_passes - len(own))
 
     def _shares(self, items: list[_Item]) -> list[list[_Item]]:
         """Consecutive runs of about equal tokens, so that at most one group is split between two ranks."""
-        costs = [self._cost(item, before) for before, item in zip([None, *items], items, strict=False)]
+        costs = self._costs(items)
+        all_tokens = sum(costs)
         shares: list[list[_Item]] = [[] for _ in range(self.ranks)]
-        total = sum(costs)
         for item, cost, end in zip(items, costs, accumulate(costs), strict=True):
-            shares[int((end - cost / 2) / total * self.ranks)].append(item)
+            middle = end - cost / 2
+            shares[int(middle / all_tokens * self.ranks)].append(item)
         return shares
+
+    def _costs(self, items: list[_Item]) -> list[int]:
+        return list(map(self._cost, items, [None, *items]))
 
     def _cost(self, item: _Item, before: _Item | None) -> int:
         prompt_is_there = self.shared_prompt and before is not None and before.group == item.group
-        return len(item.response.ids) + (0 if prompt_is_there else len(item.prompt_ids))
+        if prompt_is_there:
+            return len(item.response.ids)
+        return len(item.prompt_ids) + len(item.response.ids)
 
     def _micro_batches(self, items: list[_Item]) -> list[MicroBatch]:
         """Fill each up to the budget. A sequence that exceeds the budget by itself gets a pass of its own."""
         runs: list[list[_Item]] = []
         tokens = 0
         for item in items:
-            if runs and self.shared_prompt:
-                tokens += self._cost(item, runs[-1][-1])
-            elif runs:  # every row is padded to the longest
-                tokens = max(tokens // len(runs[-1]), self._cost(item, None)) * (len(runs[-1]) + 1)
+            if runs:
+                tokens = self._tokens_with(item, runs[-1], tokens)
             if not runs or tokens > self.micro_batch_tokens:
                 runs.append([])
                 tokens = self._cost(item, None)
             runs[-1].append(item)
         return [_micro_batch(run) for run in runs]
 
+    def _tokens_with(self, item: _Item, run: list[_Item], tokens: int) -> int:
+        """The size of a run of `tokens` once the item has joined it."""
+        if self.shared_prompt:
+            return tokens + self._cost(item, run[-1])
+        longest = max(tokens // len(run), self._cost(item, None))  # every row is padded to it
+        return longest * (len(run) + 1)
+
 
 def _micro_batch(items: list[_Item]) -> MicroBatch:
-    by_group = [list(members) for _, members in groupby(items, key=lambda item: item.group)]
-    subgroups = [Subgroup(members[0].prompt_ids, [item.response for item in members]) for members in by_group]
+    subgroups = []
+    for _, grouped in groupby(items, key=lambda item: item.group):
+        members = list(grouped)
+        subgroups.append(Subgroup(members[0].prompt_ids, [item.response for item in members]))
     return MicroBatch(subgroups, [item.advantage for item in items])
 
 
 def _items(batch: MicroBatch) -> list[_Item]:
-    advantages = iter(batch.advantages)
-    return [
-        _Item(index, subgroup.prompt_ids, response, next(advantages))
-        for index, subgroup in enumerate(batch.subgroups)
-        for response in subgroup.responses
-    ]
+    """The inverse of `_micro_batch`."""
+    items: list[_Item] = []
+    for index, subgroup in enumerate(batch.subgroups):
+        for response in subgroup.responses:
+            items.append(_Item(index, subgroup.prompt_ids, response, batch.advantages[len(items)]))
+    return items
 
 
-def _filler() -> MicroBatch:
-    return MicroBatch([Subgroup([0], [Response([0, 0], [0.0, 0.0], False)])], [0.0], filler=True)
+def _with_share_of(batch: MicroBatch, part: MicroBatch, first_row: int) -> MicroBatch:
+    lengths = [response.sampled_count for response in part.responses]
+    first_token = sum(response.sampled_count for response in batch.responses[:first_row])
+
+    def own_rows(logprobs: Tensor | None) -> Tensor | None:
+        if logprobs is None:
+            return None
+        return logprobs[first_row : first_row + len(lengths), : max(lengths)]
+
+    return replace(
+        part,
+        old_logprobs=own_rows(batch.old_logprobs),
+        reference_logprobs=own_rows(batch.reference_logprobs),
+        old_choices=[choices[first_token : first_token + sum(lengths)] for choices in batch.old_choices],
+    )

@@ -1,31 +1,39 @@
-"""The updates of one step: old and reference log-probs first, then one optimizer step a minibatch."""
+"""The updates of one step: old and reference log-probs first, then one optimizer step per minibatch."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from gspo_trainer.config.schema import GspoConfig
 from gspo_trainer.errors import RunError, StepFailed, UserError
-from gspo_trainer.gspo import OBJECTIVES, Clip, importance_weights, kl_penalty
 from gspo_trainer.learn.batching import Minibatch
+from gspo_trainer.learn.loss import pass_loss
 from gspo_trainer.learn.optimizer import Optimizer, learning_rate
 from gspo_trainer.learn.passes import PassRunner
 from gspo_trainer.learn.reference import Reference
-from gspo_trainer.learn.tally import UpdateTally
-from gspo_trainer.model.packing import response_mask, sampler_logprobs
+from gspo_trainer.learn.tally import Tally, churn_tally, gap_tally, total, update_metrics
+from gspo_trainer.model.packing import sampler_logprobs
 from gspo_trainer.model.policy import Policy
-from gspo_trainer.model.routers import balance_loss, find_routers, routed_forward
+from gspo_trainer.model.routers import find_routers, routed_forward
 from gspo_trainer.runtime.out_of_memory import OutOfMemory
 from gspo_trainer.runtime.ranks import Ranks
-from gspo_trainer.types import Group, Metrics, MicroBatch
+from gspo_trainer.types import Group, Metrics, MicroBatch, StartPhase
+
+
+@dataclass(frozen=True)
+class TrainedPass:
+    """What is left of a training pass once its gradient has been added to the weights'."""
+
+    batch: MicroBatch  # with its old log-probs, if the pass gave them
+    tally: Tally
 
 
 @dataclass
 class Learner:
-    """All ranks build it together, and call `update` together."""
+    """Turns scored groups into new weights. All ranks build it together, and call `update` together."""
 
     config: GspoConfig
     policy: Policy
@@ -37,6 +45,7 @@ class Learner:
     steps: int
     # Only the native sampler in fp32 agrees with the trainer to well within the clip range.
     recompute_old_logprobs: bool
+    start_phase: StartPhase
     routers: list[nn.Module] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -47,132 +56,85 @@ class Learner:
                 "experts. Leave gspo.router_coef out."
             )
 
-    def update(
-        self,
-        step: int,
-        groups: Sequence[Group],
-        advantages: Sequence[Sequence[float]],
-        on_update: Callable[[int], None] = lambda count: None,
-    ) -> Metrics:
+    def update(self, step: int, groups: Sequence[Group], advantages: Sequence[Sequence[float]]) -> Metrics:
+        """Make all of a step's updates, and return their figures."""
         updates_before = self.optimizer.counters.updates
         try:
-            return self._update(step, groups, advantages, on_update)
+            return self._update(step, groups, advantages)
         except OutOfMemory as error:
             if self.optimizer.counters.updates == updates_before:
                 raise StepFailed(str(error)) from None
             raise RunError(f"{error}\nThe weights are midway through step {step}, so they were not saved.") from None
 
-    def _update(
-        self,
-        step: int,
-        groups: Sequence[Group],
-        advantages: Sequence[Sequence[float]],
-        on_update: Callable[[int], None],
-    ) -> Metrics:
-        minibatches = self.passes.batcher.plan(groups, advantages)
-        updates = minibatches * self.config.epochs
-        self._fix_logprobs(minibatches)
-        # Churn costs a pass, so it is measured once: in the last update, the farthest from the old policy.
-        if self.routers and len(updates) > 1:
-            self.passes.run(updates[-1], self._fix_expert_choices)
+    def _update(self, step: int, groups: Sequence[Group], advantages: Sequence[Sequence[float]]) -> Metrics:
+        updates = self.config.minibatches * self.config.epochs
+        advance = self.start_phase("updating", updates)
+        minibatches = self._with_constants(self.passes.batcher.plan(groups, advantages))
         lr = learning_rate(self.optimizer.config, step, self.steps)
-        tally, norms = UpdateTally(), []
-        for number, minibatch in enumerate(updates, 1):
-            attempts: list[UpdateTally] = []  # a minibatch is repeated if it overflows fp16 or the memory
-            accumulate = partial(self._accumulate, minibatch, attempts, with_churn=number == len(updates))
-            norms.append(self.optimizer.step(accumulate, lr))
-            tally.merge(attempts[-1])
-            on_update(1)
-        for minibatch in minibatches if self.recompute_old_logprobs else minibatches[:1]:
-            for batch in minibatch.micro_batches:
-                tally.add_sampler_gap(batch)
-        metrics = UpdateTally.total(self.ranks.gather(tally)).metrics(groups, self.config, norms, bool(self.routers))
+        tally = Tally()
+        norms = []
+        for number in range(updates):
+            index = number % len(minibatches)
+            accumulate = partial(self._accumulate, minibatches[index], with_churn=number == updates - 1)
+            norm, trained = self.optimizer.step(accumulate, lr)
+            minibatches[index] = replace(minibatches[index], micro_batches=[each.batch for each in trained])
+            tally += total(each.tally for each in trained)
+            norms.append(norm)
+            advance(1)
+        tally += self._gap_to_the_sampler(minibatches)
+        metrics = update_metrics(total(self.ranks.gather(tally)), groups, self.config, norms, bool(self.routers))
         return metrics | {"optim/lr": lr, "optim/loss_scale": self.optimizer.counters.loss_scale}
 
     @torch.no_grad()
-    def _fix_logprobs(self, minibatches: Sequence[Minibatch]) -> None:
-        """All that the loss holds constant, before any weight moves.
-
-        The first minibatch needs no pass for its old log-probs: its own forward pass gives them.
-        """
-
-        def fix_old(batch: MicroBatch) -> None:
-            if self.recompute_old_logprobs:
-                batch.old_logprobs = self.policy(batch.subgroups, self.temperature)
-            else:
-                batch.old_logprobs = sampler_logprobs(batch.responses, self.policy.device)
-
-        def fix_reference(batch: MicroBatch) -> None:
-            batch.reference_logprobs = self.policy(batch.subgroups, self.temperature)
-
-        for minibatch in minibatches[1:]:
-            self.passes.run(minibatch, fix_old)
+    def _with_constants(self, planned: Sequence[Minibatch]) -> list[Minibatch]:
+        """The minibatches with all that the loss holds constant, computed before any weight moves."""
+        # The first needs no pass for its old log-probs: its own training pass gives them.
+        minibatches = [planned[0], *(self._map(self._with_old_logprobs, each) for each in planned[1:])]
         if self.reference:
             with self.reference.swapped_in():
-                for minibatch in minibatches:
-                    self.passes.run(minibatch, fix_reference)
+                minibatches = [self._map(self._with_reference_logprobs, each) for each in minibatches]
+        # Churn costs a pass, so it is measured once: in the last update, the farthest from the old policy.
+        if self.routers and len(minibatches) * self.config.epochs > 1:
+            minibatches[-1] = self._map(self._with_old_choices, minibatches[-1])
+        return minibatches
 
-    @torch.no_grad()
-    def _fix_expert_choices(self, batch: MicroBatch) -> None:
+    def _map(self, add_to: Callable[[MicroBatch], MicroBatch], minibatch: Minibatch) -> Minibatch:
+        return replace(minibatch, micro_batches=self.passes.run(minibatch, add_to))
+
+    def _with_old_logprobs(self, batch: MicroBatch) -> MicroBatch:
+        if self.recompute_old_logprobs:
+            return replace(batch, old_logprobs=self.policy(batch.subgroups, self.temperature))
+        return replace(batch, old_logprobs=sampler_logprobs(batch.responses, self.policy.device))
+
+    def _with_reference_logprobs(self, batch: MicroBatch) -> MicroBatch:
+        return replace(batch, reference_logprobs=self.policy(batch.subgroups, self.temperature))
+
+    def _with_old_choices(self, batch: MicroBatch) -> MicroBatch:
         _, routings = routed_forward(self.policy, self.routers, batch.subgroups, 1.0)
-        batch.old_choices = [routing.choices.short() for routing in routings]
+        return replace(batch, old_choices=[routing.choices.short() for routing in routings])
 
-    def _accumulate(
-        self, minibatch: Minibatch, attempts: list[UpdateTally], loss_scale: float, with_churn: bool
-    ) -> None:
+    def _accumulate(self, minibatch: Minibatch, loss_scale: float, with_churn: bool) -> list[TrainedPass]:
         """Add this rank's part of the minibatch's gradient to the weights' `grad`."""
-        is_old_policy = all(batch.old_logprobs is None for batch in minibatch.micro_batches)
+        train_on = partial(self.train_on, weight=loss_scale / minibatch.size, with_churn=with_churn)
+        return self.passes.run(minibatch, train_on, start_over=self.policy.zero_grad)
 
-        def start_over() -> None:
-            self.policy.zero_grad()
-            attempts.append(UpdateTally())
-            if is_old_policy:  # smaller passes round differently, and the ratio must still be exactly 1
-                for batch in minibatch.micro_batches:
-                    batch.old_logprobs = None
-
-        def run_pass(batch: MicroBatch) -> None:
-            self.train_on(batch, loss_scale / minibatch.size, attempts[-1], with_churn)
-
-        attempts.append(UpdateTally())
-        self.passes.run(minibatch, run_pass, start_over)
-
-    def train_on(self, batch: MicroBatch, weight: float, tally: UpdateTally, with_churn: bool = False) -> None:
+    def train_on(self, batch: MicroBatch, weight: float, with_churn: bool = False) -> TrainedPass:
         """One forward and backward pass, which adds `weight` times the gradient of the batch's summed loss."""
         logprobs, routings = routed_forward(self.policy, self.routers, batch.subgroups, self.temperature)
         if batch.filler:
-            self.policy.backward(logprobs.sum() * 0, batch.subgroups, [True])
-            return
-        if with_churn and batch.old_choices:
-            tally.add_churn(routings, batch.old_choices)
-        slope = self._slope(batch, logprobs, tally)
-        loss = (slope * logprobs).sum()
-        live = slope.ne(0).any(dim=1).tolist()  # false for a clipped response: C_i = 0
-        if self.config.router_coef:
-            balance = balance_loss(routings, batch.responses).sum()
-            tally.add(router_loss=balance, loss=self.config.router_coef * balance)
-            loss, live = loss + self.config.router_coef * balance, [True] * len(live)
-        if any(live) or self.ranks.sharded:
-            self.policy.backward(loss * weight, batch.subgroups, live)
-
-    def _slope(self, batch: MicroBatch, logprobs: Tensor, tally: UpdateTally) -> Tensor:
-        """d loss / d logprobs, for the loss summed over the batch's responses."""
-        logprobs = logprobs.detach().requires_grad_()  # or FSDP would take this for the model's backward pass
+            (logprobs.sum() * 0).backward()
+            return TrainedPass(batch, Tally())
         if batch.old_logprobs is None:
-            batch.old_logprobs = logprobs.detach()
-        mask = response_mask(batch.responses, logprobs.device)
-        objective, clip = OBJECTIVES[self.config.objective], Clip(*self.config.clip_range())
-        sampled = partial(sampler_logprobs, batch.responses, logprobs.device)
-        old_logprobs = sampled() if self.config.old_logprobs == "engine" else batch.old_logprobs
-        terms = objective(logprobs, old_logprobs, logprobs.new_tensor(batch.advantages), mask, clip)
-        loss = -terms.objective.sum()
-        if batch.reference_logprobs is not None:
-            kl = kl_penalty(logprobs, batch.reference_logprobs, mask).sum()
-            loss = loss + self.config.kl_coef * kl
-            tally.add(kl=kl)
-        tally.add_pass(loss, terms, logprobs - old_logprobs, mask)
-        slope = torch.autograd.grad(loss, logprobs)[0]
-        if cap := self.config.importance_cap:
-            weights = importance_weights(old_logprobs, sampled(), cap)
-            tally.add(capped_tokens=(weights.eq(cap) & mask).sum())
-            slope *= weights
-        return slope
+            batch = replace(batch, old_logprobs=logprobs.detach())
+        loss = pass_loss(self.config, batch, logprobs, routings)
+        tally = loss.tally
+        if with_churn and batch.old_choices:
+            tally += churn_tally(routings, batch.old_choices)
+        if loss.has_gradient or self.ranks.sharded:  # under FSDP the other ranks wait for this one's part
+            (loss.surrogate * weight).backward()
+        return TrainedPass(batch, tally)
+
+    def _gap_to_the_sampler(self, minibatches: Sequence[Minibatch]) -> Tally:
+        """Over the minibatches whose old log-probs are the trainer's own."""
+        compared = minibatches if self.recompute_old_logprobs else minibatches[:1]
+        return total(gap_tally(batch) for minibatch in compared for batch in minibatch.micro_batches)

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +14,7 @@ from gspo_trainer.errors import RunError
 from gspo_trainer.runtime.ranks import Ranks
 from gspo_trainer.runtime.sharding import local_part
 
+T = TypeVar("T")
 INITIAL_LOSS_SCALE = 2.0**14
 LOSS_SCALE_GROWTH_INTERVAL = 200
 MAX_SKIPS_IN_A_ROW = 8
@@ -28,6 +31,8 @@ def learning_rate(config: OptimConfig, step: int, steps: int) -> float:
 
 @dataclass
 class OptimizerCounters:
+    """The optimizer's state apart from its tensors. A checkpoint holds these fields by name."""
+
     updates: int = 0
     skipped_in_a_row: int = 0
     scales_loss: bool = False
@@ -36,25 +41,34 @@ class OptimizerCounters:
 
 
 class Optimizer:
+    """Steps this rank's part of each trained weight. All ranks call `step` together."""
+
     def __init__(self, config: OptimConfig, weights: dict[str, nn.Parameter], ranks: Ranks, scale_loss: bool) -> None:
         self.config = config
         self.weights = weights
         self.counters = OptimizerCounters(scales_loss=scale_loss, loss_scale=INITIAL_LOSS_SCALE if scale_loss else 1.0)
         self._ranks = ranks
-        kinds = ("exp_avg", "exp_avg_sq") if config.name == "adamw" else ()
         # Allocated now, so that a model that is too large fails before the first rollout.
-        self.moments = {kind: {name: torch.zeros_like(w) for name, w in weights.items()} for kind in kinds}
+        self.moments: dict[str, dict[str, Tensor]] = {}
+        if config.name == "adamw":
+            for kind in ("exp_avg", "exp_avg_sq"):
+                self.moments[kind] = {name: torch.zeros_like(weight) for name, weight in weights.items()}
 
     def resume(self, counters: OptimizerCounters) -> None:
-        """After a change to or from fp16, the loss scale starts afresh."""
-        same_kind = counters.scales_loss == self.counters.scales_loss
-        self.counters = counters if same_kind else replace(self.counters, updates=counters.updates)
+        """Take a checkpoint's counters, before the first step. After a change to or from fp16, scaling starts anew."""
+        if counters.scales_loss == self.counters.scales_loss:
+            self.counters = counters
+        else:
+            self.counters = replace(self.counters, updates=counters.updates)
 
-    def step(self, accumulate: Callable[[float], None], lr: float) -> float | None:
-        """Update with the gradient that `accumulate(loss_scale)` leaves, and return its norm; None if skipped."""
+    def step(self, accumulate: Callable[[float], T], lr: float) -> tuple[float | None, T]:
+        """Update with the gradient that `accumulate(loss_scale)` leaves in the weights.
+
+        Returns the gradient's norm, or None if the update was skipped, and what `accumulate` last returned.
+        """
         counters = self.counters
         while True:
-            accumulate(counters.loss_scale * self._ranks.gradient_divisor)
+            result = accumulate(counters.loss_scale * self._ranks.gradient_divisor)
             gradients = self._take_gradients()
             norm = self._ranks.norm(gradients) / counters.loss_scale
             if math.isfinite(norm) or counters.loss_scale <= 1:
@@ -65,40 +79,48 @@ class Optimizer:
             counters.updates_at_this_scale = 0
         if not math.isfinite(norm):
             self._count_skip()
-            return None
+            return None, result
         limit = self.config.max_grad_norm
-        self._apply(gradients, (limit / norm if 0 < limit < norm else 1.0) / counters.loss_scale, lr)
+        clipping = limit / norm if 0 < limit < norm else 1.0
+        self._apply(gradients, clipping / counters.loss_scale, lr)
         self._count_update(had_gradient=norm > 0)
-        return norm
+        return norm, result
 
     def _take_gradients(self) -> list[Tensor]:
-        """A weight with no gradient gets zeros: an all-flat minibatch still steps the optimizer."""
-        gradients = [local_part(torch.zeros_like(w) if w.grad is None else w.grad) for w in self.weights.values()]
+        gradients = []
         for weight in self.weights.values():
+            if weight.grad is None:  # an all-flat minibatch still steps the optimizer
+                weight.grad = torch.zeros_like(weight)
+            gradients.append(local_part(weight.grad))
             weight.grad = None
         self._ranks.sum_gradients(gradients)
         return gradients
 
     def _apply(self, gradients: list[Tensor], factor: float, lr: float) -> None:
-        """torch's fused kernels, on this rank's part of each weight."""
-        config = self.config
-        weights = [local_part(weight) for weight in self.weights.values()]
         if factor != 1:
             torch._foreach_mul_(gradients, factor)
-        for weight, gradient in zip(weights, gradients, strict=True):
+        (group,) = self._torch_optimizer.param_groups
+        group["lr"] = lr
+        for weight, gradient in zip(group["params"], gradients, strict=True):
             weight.grad = gradient.contiguous()
-        optimizer: torch.optim.Optimizer
+        self._torch_optimizer.step()
+        self._torch_optimizer.zero_grad()
+
+    @cached_property
+    def _torch_optimizer(self) -> torch.optim.Optimizer:
+        """Built at the first update: by then any checkpoint is restored, and FSDP has settled where its shards lie."""
+        config = self.config
+        parts = [local_part(weight) for weight in self.weights.values()]
         if config.name == "sgd":
-            optimizer = torch.optim.SGD(weights, lr, weight_decay=config.weight_decay)
-        else:
-            betas = config.beta1, config.beta2
-            optimizer = torch.optim.AdamW(weights, lr, betas, config.eps, config.weight_decay, fused=True)
-            steps = torch.full((len(weights),), float(self.counters.updates), device=self._ranks.device)
-            for name, weight, step in zip(self.weights, weights, steps, strict=True):
-                state = {kind: local_part(moments[name]) for kind, moments in self.moments.items()}
-                optimizer.state[weight] = {"step": step, **state}
-        optimizer.step()
-        optimizer.zero_grad()
+            return torch.optim.SGD(parts, config.lr, weight_decay=config.weight_decay)
+        betas = config.beta1, config.beta2
+        optimizer = torch.optim.AdamW(parts, config.lr, betas, config.eps, config.weight_decay, fused=True)
+        steps = torch.full((len(parts),), float(self.counters.updates), device=self._ranks.device)
+        for name, part, step in zip(self.weights, parts, steps, strict=True):
+            optimizer.state[part]["step"] = step
+            for kind, moments in self.moments.items():
+                optimizer.state[part][kind] = local_part(moments[name])
+        return optimizer
 
     def _count_update(self, had_gradient: bool) -> None:
         counters = self.counters
@@ -113,8 +135,9 @@ class Optimizer:
     def _count_skip(self) -> None:
         counters = self.counters
         counters.skipped_in_a_row += 1
+        advice = "Lower optim.lr."
         if counters.scales_loss:
             counters.loss_scale = INITIAL_LOSS_SCALE  # the scale was not the cause
+            advice = "The model overflows fp16: set model.precision=bf16."
         if counters.skipped_in_a_row >= MAX_SKIPS_IN_A_ROW:
-            advice = "The model overflows fp16: set model.precision=bf16" if counters.scales_loss else "Lower optim.lr"
-            raise RunError(f"The gradient was not finite in {MAX_SKIPS_IN_A_ROW} updates in a row. {advice}.")
+            raise RunError(f"The gradient was not finite in {MAX_SKIPS_IN_A_ROW} updates in a row. {advice}")

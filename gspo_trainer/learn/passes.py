@@ -3,63 +3,77 @@
 import gc
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from gspo_trainer.learn.batching import Batcher, Minibatch
 from gspo_trainer.runtime.out_of_memory import OutOfMemory, on_this_rank_alone
 from gspo_trainer.runtime.ranks import Ranks
 from gspo_trainer.types import MicroBatch
 
-RunPass = Callable[[MicroBatch], None]
+T = TypeVar("T")
 
 
 @dataclass
 class PassRunner:
-    batcher: Batcher  # its pass size shrinks for the rest of the run
-    ranks: Ranks
-    # Frees what the sampler keeps between rollouts, and says whether there was any.
-    release_sampler: Callable[[], bool] = lambda: False
+    """Owns the pass size, which it halves for the rest of the run whenever a pass does not fit."""
 
-    def run(self, minibatch: Minibatch, run_pass: RunPass, start_over: Callable[[], None] = lambda: None) -> None:
-        """All ranks call this together, and all raise `OutOfMemory` if one cannot make its passes fit.
+    batcher: Batcher
+    ranks: Ranks
+    release_kept_memory: Callable[[], bool]  # the engine's
+
+    def run(
+        self, minibatch: Minibatch, run_pass: Callable[[MicroBatch], T], start_over: Callable[[], None] = lambda: None
+    ) -> list[T]:
+        """The result of each pass. All ranks call this together, and all raise `OutOfMemory` if one cannot go on.
 
         `start_over` undoes what the passes before a failed one did.
         """
         if self.ranks.sharded:  # the ranks share each pass, so one that fails cannot go back
-            for batch in minibatch.micro_batches:
-                run_pass(batch)
-            return
-        while failed := self._first_failure(minibatch, run_pass):
+            return [run_pass(batch) for batch in minibatch.micro_batches]
+        while True:
+            results, failed = self._attempt(minibatch, run_pass)
+            if failed is None:
+                break
             start_over()
             gc.collect()  # the failed pass's activations
             if not self._make_room(failed):
                 break
-        if tokens := max(self.ranks.gather(self.batcher.tokens_in(failed) if failed else 0)):
-            raise OutOfMemory(
-                f"Out of memory while updating, on a single prompt and response of {tokens:,} tokens, so a smaller "
-                "pass cannot help. Set model.activation_checkpointing=true, lower rollout.max_new_tokens or "
-                "data.max_prompt_tokens, set lora.rank=16, or use distributed.strategy=fsdp on several GPUs."
-            )
+        self._stop_if_any_rank_failed(failed)
+        return results
 
-    def _first_failure(self, minibatch: Minibatch, run_pass: RunPass) -> MicroBatch | None:
-        minibatch.micro_batches[:] = [part for batch in minibatch.micro_batches for part in self.batcher.split(batch)]
-        for batch in minibatch.micro_batches:
-            try:
-                with on_this_rank_alone():
-                    run_pass(batch)
-            except OutOfMemory:
-                return batch
-        return None
+    def _attempt(self, minibatch: Minibatch, run_pass: Callable[[MicroBatch], T]) -> tuple[list[T], MicroBatch | None]:
+        """Every result, or else the pass that ran out of memory."""
+        results = []
+        for planned in minibatch.micro_batches:
+            for batch in self.batcher.split(planned):
+                try:
+                    with on_this_rank_alone():
+                        results.append(run_pass(batch))
+                except OutOfMemory:
+                    return [], batch
+        return results, None
 
     def _make_room(self, failed: MicroBatch) -> bool:
-        released = self.release_sampler()
+        """Returns whether another attempt could go better."""
+        released = self.release_kept_memory()
         if released:
             self.ranks.tell("The updates need the sampler's memory, so each rollout now records its CUDA graphs anew.")
         if len(failed.responses) == 1:
             return released
         tokens = self.batcher.tokens_in(failed)
-        self.batcher = replace(self.batcher, micro_batch_tokens=tokens // 2)
+        half = tokens // 2
+        self.batcher = replace(self.batcher, micro_batch_tokens=half)
         self.ranks.tell(
-            f"Out of memory in a training pass of {tokens:,} tokens. Going on with passes of {tokens // 2:,}, which "
-            f"give the same gradient. To start with those, set optim.micro_batch_tokens={tokens // 2}."
+            f"Out of memory in a training pass of {tokens:,} tokens. Going on with passes of {half:,}, which give "
+            f"the same gradient. To start with those, set optim.micro_batch_tokens={half}."
         )
         return True
+
+    def _stop_if_any_rank_failed(self, failed: MicroBatch | None) -> None:
+        own_tokens = self.batcher.tokens_in(failed) if failed else 0
+        if tokens := max(self.ranks.gather(own_tokens)):
+            raise OutOfMemory(
+                f"Out of memory while updating, on a single prompt and response of {tokens:,} tokens, so a smaller "
+                "pass cannot help. Set model.activation_checkpointing=true, lower rollout.max_new_tokens or "
+                "data.max_prompt_tokens, set lora.rank=16, or use distributed.strategy=fsdp on several GPUs."
+            )

@@ -23,6 +23,8 @@ NEVER = 1 << 30  # the position given to a padding key, so that it lies in every
 
 
 class AttentionOptions(NamedTuple):
+    """What a layer asks of attention, beyond its states."""
+
     scale: float
     window: int | None
     softcap: float | None
@@ -35,6 +37,7 @@ Attend = Callable[[nn.Module, Tensor, Tensor, Tensor, AttentionOptions], Tensor]
 def hand_over(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: None, *, attend: Attend, **kwargs: Any
 ) -> tuple[Tensor, None]:
+    """The attention function that transformers calls. It passes the work to the forward call's `attend`."""
     scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
     options = AttentionOptions(scale, kwargs.get("sliding_window"), kwargs.get("softcap"))
     # Norms, rotary embeddings and some projections leave their results in fp32.
@@ -48,7 +51,8 @@ AttentionInterface.register(IMPLEMENTATION, hand_over)
 
 def visibility_bias(query_positions: Tensor, key_positions: Tensor, window: int | None, dtype: torch.dtype) -> Tensor:
     """0 where a query [B, Q] may see a key [B, K] and -inf elsewhere, as [B, 1, Q, K]."""
-    queries, keys = query_positions[:, None, :, None], key_positions[:, None, None, :]
+    queries = query_positions[:, None, :, None]
+    keys = key_positions[:, None, None, :]
     hidden = keys > queries
     if window:
         hidden |= keys <= queries - window
@@ -56,6 +60,7 @@ def visibility_bias(query_positions: Tensor, key_positions: Tensor, window: int 
 
 
 def attention_weights(scores: Tensor, bias: Tensor, softcap: float | None) -> Tensor:
+    """The softmax of scaled scores, taken in fp32 after any soft cap."""
     exact = scores.float()
     if softcap:
         exact = torch.tanh(exact / softcap) * softcap
@@ -81,35 +86,25 @@ class _Block:
     query_positions: Tensor
     key_positions: Tensor
 
+    def to(self, device: torch.device) -> "_Block":
+        tensors = self.query_index, self.key_index, self.query_positions, self.key_positions
+        return _Block(self.square, *(tensor.to(device) for tensor in tensors))
+
 
 class PackedAttention:
     """An `Attend` for one packed row. Only this step sees padding, and little: like sizes go together."""
 
     def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
-        by_size = defaultdict(list)
-        for segment in segments:
-            sizes = _size_class(segment.length), _size_class(segment.context_length + segment.length)
-            by_size[sizes, segment.context_length > 0].append(segment)
         self._blocks = []
         self._biases: dict[tuple[int, int | None], Tensor] = {}
+        # For each token of the packed row, where its output lies among those of all blocks.
         output_index = torch.empty(sum(segment.length for segment in segments), dtype=torch.long)
         filled = 0
-        for members in by_size.values():
-            start, length, context_start, context_length = torch.tensor(members).T[:, :, None]
-            offsets, keys = torch.arange(int(length.max())), torch.arange(int((context_length + length).max()))
-            # Padding repeats a segment's last token, so that no query is left with nothing to see.
-            queries = offsets.minimum(length - 1)
-            own_keys = start + (keys - context_length).minimum(length - 1)
-            tensors = (
-                start + queries,
-                torch.where(keys < context_length, context_start + keys, own_keys),
-                context_length + queries,
-                torch.where(keys < context_length + length, keys, NEVER),
-            )
-            self._blocks.append(_Block(not context_length.any(), *(tensor.to(device) for tensor in tensors)))
-            real = offsets < length
-            output_index[tensors[0][real]] = filled + real.flatten().nonzero().squeeze(1)
-            filled += real.numel()
+        for members in _by_size(segments):
+            block, is_real = _block(members)
+            output_index[block.query_index[is_real]] = filled + is_real.flatten().nonzero().squeeze(1)
+            filled += is_real.numel()
+            self._blocks.append(block.to(device))
         self._output_index = output_index.to(device)
 
     def __call__(
@@ -117,26 +112,57 @@ class PackedAttention:
     ) -> Tensor:
         outputs = []
         for number, block in enumerate(self._blocks):
-            q, k, v = _gather(query, block.query_index), _gather(key, block.key_index), _gather(value, block.key_index)
-            if options.softcap or not q.is_cpu:  # a GPU's fused kernels that take a mask share no key heads
-                k, v = (_repeat_heads(tensor, q.shape[1]) for tensor in (k, v))
-            fused = partial(F.scaled_dot_product_attention, q, k, v, scale=options.scale, enable_gqa=q.is_cpu)
-            window = options.window if options.window and options.window < k.shape[2] else None
-            if options.softcap:
-                scores = (q * options.scale) @ k.mT
-                out = attention_weights(scores, self._bias(number, window, q.dtype), options.softcap) @ v
-            elif block.square and not window:
-                out = fused(is_causal=True)
-            else:
-                out = fused(self._bias(number, window, q.dtype))
-            outputs.append(out.transpose(1, 2).flatten(0, 1))
+            q = _gather(query, block.query_index)
+            k = _gather(key, block.key_index)
+            v = _gather(value, block.key_index)
+            outputs.append(self._attend(number, q, k, v, options).transpose(1, 2).flatten(0, 1))
         return torch.cat(outputs).index_select(0, self._output_index)[None]
+
+    def _attend(self, number: int, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
+        if options.softcap or not q.is_cpu:  # a GPU's fused kernels that take a mask share no key heads
+            k = _repeat_heads(k, q.shape[1])
+            v = _repeat_heads(v, q.shape[1])
+        window = options.window if options.window and options.window < k.shape[2] else None
+        if options.softcap:
+            scores = (q * options.scale) @ k.mT
+            return attention_weights(scores, self._bias(number, window, q.dtype), options.softcap) @ v
+        fused = partial(F.scaled_dot_product_attention, q, k, v, scale=options.scale, enable_gqa=q.is_cpu)
+        if self._blocks[number].square and not window:
+            return fused(is_causal=True)
+        return fused(self._bias(number, window, q.dtype))
 
     def _bias(self, number: int, window: int | None, dtype: torch.dtype) -> Tensor:
         if (number, window) not in self._biases:
             block = self._blocks[number]
             self._biases[number, window] = visibility_bias(block.query_positions, block.key_positions, window, dtype)
         return self._biases[number, window]
+
+
+def _by_size(segments: Sequence[Segment]) -> list[list[Segment]]:
+    """Segments with about as many queries and keys go together, apart from those with no context."""
+    by_size = defaultdict(list)
+    for segment in segments:
+        keys = segment.context_length + segment.length
+        by_size[_size_class(segment.length), _size_class(keys), segment.context_length > 0].append(segment)
+    return list(by_size.values())
+
+
+def _block(segments: list[Segment]) -> tuple[_Block, Tensor]:
+    """The block, and which of its queries are not padding."""
+    start, length, context_start, context_length = torch.tensor(segments).T[:, :, None]
+    offsets = torch.arange(int(length.max()))
+    keys = torch.arange(int((context_length + length).max()))
+    # Padding repeats a segment's last token, so that no query is left with nothing to see.
+    queries = offsets.minimum(length - 1)
+    own_keys = start + (keys - context_length).minimum(length - 1)
+    block = _Block(
+        square=not context_length.any(),
+        query_index=start + queries,
+        key_index=torch.where(keys < context_length, context_start + keys, own_keys),
+        query_positions=context_length + queries,
+        key_positions=torch.where(keys < context_length + length, keys, NEVER),
+    )
+    return block, offsets < length
 
 
 def _size_class(length: int) -> int:

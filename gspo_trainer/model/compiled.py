@@ -8,6 +8,7 @@ from gspo_trainer.model.policy import Policy
 
 
 def compile_layers(policy: Policy) -> None:
+    """Compile the policy's layers, and mark it so that its decode step is compiled too."""
     # Attention changes with every packing, so the compiled code stops on either side of it.
     AttentionInterface.register(IMPLEMENTATION, torch.compiler.disable(hand_over))
     # Training, scoring, prefill and decoding each need their own code, and sizes of 1 do too.

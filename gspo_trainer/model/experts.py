@@ -26,6 +26,7 @@ class ExpertsForward:
     grouped: bool = False
 
     def adopt(self, model: nn.Module) -> None:
+        """Route the calls of the model's fused experts through this object."""
         for experts in fused_experts(model):
             experts.forward = partial(self, experts)
 

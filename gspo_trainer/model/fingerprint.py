@@ -14,7 +14,7 @@ VALUES_A_TENSOR = 64
 
 
 def fingerprints(model: ModelConfig) -> dict[str, str]:
-    """By the setting that names the weights. Call this once they have loaded."""
+    """A digest of the starting weights, by the setting that names them. Call this once they have loaded."""
     adapter = [cached_file(model.adapter, ADAPTER_WEIGHTS)] if model.adapter else []
     return {"model.name": _digest(_weight_files(str(model.name), model.revision)), "model.adapter": _digest(adapter)}
 

@@ -29,8 +29,7 @@ class FlashAttention:
         position = torch.arange(len(owner)) - (keys.cumsum(0) - keys)[owner]
         origin = torch.where(position < context_length[owner], context_start[owner], (start - context_length)[owner])
         self._key_index = (origin + position).to(device)
-        bounds = [torch.cat([sizes.new_zeros(1), sizes.cumsum(0)]).to(device, torch.int32) for sizes in (length, keys)]
-        self._extents = bounds[0], bounds[1], int(length.max()), int(keys.max())
+        self._extents = _bounds(length, device), _bounds(keys, device), int(length.max()), int(keys.max())
 
     def __call__(
         self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
@@ -39,6 +38,7 @@ class FlashAttention:
 
     @cached_property
     def plain(self) -> PackedAttention:
+        """The twin for the same row, built only if the kernel fails."""
         return PackedAttention(self._segments, self._key_index.device)
 
     def forward(self, states: States, options: AttentionOptions) -> tuple[Tensor, Tensor]:
@@ -88,9 +88,14 @@ class FlashAttention:
         return by_segment.new_zeros(tokens, *by_segment.shape[1:]).index_add_(0, self._key_index, by_segment)
 
 
+def _bounds(sizes: Tensor, device: torch.device) -> Tensor:
+    return torch.cat([sizes.new_zeros(1), sizes.cumsum(0)]).to(device, torch.int32)
+
+
 def _window(options: AttentionOptions) -> tuple[int, int]:
     """The kernel lines a segment's last query up with its last key, so the context is wholly in the past."""
-    return options.window - 1 if options.window else -1, 0
+    keys_before = options.window - 1 if options.window else -1
+    return keys_before, 0
 
 
 class _Attention(torch.autograd.Function):

@@ -23,14 +23,15 @@ FEW_TOKENS = 512
 class Products(Protocol):
     """Rows are sorted by expert. `weight` is [experts, a, b], and `transpose` multiplies by [b, a] instead."""
 
-    def times(self, rows: Tensor, weight: Tensor, transpose: bool) -> Tensor: ...
+    def times(self, rows: Tensor, weight: Tensor, transpose: bool) -> Tensor:
+        """Each row times the matrix of its expert."""
 
     def outer(self, left: Tensor, right: Tensor) -> Tensor:
         """For each expert, `left.T @ right` over its rows."""
 
 
 class Looped:
-    """The plain twin."""
+    """One product for each expert that has rows: the plain twin."""
 
     def __init__(self, ends: Tensor) -> None:
         self._bounds = ends[:-1].tolist()
@@ -45,6 +46,8 @@ class Looped:
 
 
 class GroupedKernel:
+    """torch's grouped product, which reads the experts' bounds on the device."""
+
     def __init__(self, ends: Tensor) -> None:
         self._ends = ends.int()
 
@@ -117,6 +120,7 @@ class Assignment:
         return _Projection.apply(rows, weight, transpose, self)
 
     def compute(self, work: Callable[[Products], Tensor]) -> Tensor:
+        """Do `work` with the grouped kernel if that is on, and otherwise in the way that suits the device."""
         return self._kernels.run(
             Kernel.GROUPED_PRODUCT, lambda: work(GroupedKernel(self._ends)), lambda: work(self._without_kernel)
         )

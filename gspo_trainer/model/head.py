@@ -26,13 +26,16 @@ class LogitTransform:
 
     @classmethod
     def of(cls, config: Any) -> "LogitTransform":
+        """The transform that a config implies. Granite divides, Cohere multiplies, and Gemma 2 has a cap."""
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
         return cls(scale, getattr(config, "final_logit_softcapping", None))
 
     def at(self, temperature: float) -> "LogitTransform":
+        """The transform followed by a division by the temperature."""
         return LogitTransform(self.scale / temperature, self.cap and self.cap / temperature)
 
     def apply_(self, logits: Tensor) -> Tensor:
+        """Transform the logits in place."""
         if self.cap:
             return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
         return logits if self.scale == 1 else logits.mul_(self.scale)
@@ -47,7 +50,7 @@ def chunked_logprobs(
 
 
 def chunk_logits(device: torch.device) -> int:
-    # Each chunk reads all the head's weights, which a GPU does far more slowly than it multiplies.
+    """Logits per chunk. Each chunk reads all the head's weights, which costs a GPU more than multiplying does."""
     return CHUNK_LOGITS * (8 if device.type == "cuda" else 1)
 
 
@@ -73,8 +76,10 @@ class _ChunkedLogprobs(torch.autograd.Function):
     ) -> Tensor:
         hidden = hidden.to(dtype)
         ctx.save_for_backward(hidden, weight, bias, targets)
-        ctx.transform, ctx.kernels = transform, kernels
-        to_logits, logprobs = head_product(dithered(weight, dtype).T, kernels), []
+        ctx.transform = transform
+        ctx.kernels = kernels
+        to_logits = head_product(dithered(weight, dtype).T, kernels)
+        logprobs = []
         for rows, wanted in zip(_chunks(hidden, len(weight)), _chunks(targets, len(weight)), strict=True):
             logprobs.append(_logits(to_logits(rows), bias, transform).log_softmax(-1).gather(1, wanted[:, None]))
         return torch.cat(logprobs).squeeze(1)
@@ -82,16 +87,22 @@ class _ChunkedLogprobs(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets = ctx.saved_tensors
-        transform, factor = ctx.transform, dithered(weight, hidden.dtype)
-        to_logits, to_hidden = head_product(factor.T, ctx.kernels), head_product(factor, ctx.kernels)
+        transform = ctx.transform
+        factor = dithered(weight, hidden.dtype)
+        to_logits = head_product(factor.T, ctx.kernels)
+        to_hidden = head_product(factor, ctx.kernels)
         grad = grad * transform.scale
-        # Most tokens' probabilities are tiny. At the top of fp16's range, their gradients do not underflow.
-        unit = grad.abs().max().clamp(min=1e-30) / FP16_GRADIENT_PEAK if hidden.dtype == torch.float16 else None
-        grad = grad if unit is None else grad / unit
-        grad_hidden, grad_weight = torch.zeros_like(hidden, dtype=grad.dtype), None
+        unit = None
+        if hidden.dtype == torch.float16:
+            # Most tokens' probabilities are tiny. At the top of fp16's range, their gradients do not underflow.
+            unit = grad.abs().max().clamp(min=1e-30) / FP16_GRADIENT_PEAK
+            grad = grad / unit
+        grad_hidden = torch.zeros_like(hidden, dtype=grad.dtype)
+        grad_weight = None
         grad_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
         for index in _chunks(grad.nonzero().squeeze(1), len(weight)):
-            rows, upstream = hidden[index], grad[index, None]
+            rows = hidden[index]
+            upstream = grad[index, None]
             logits = _logits(to_logits(rows), bias, transform)
             # d log p(target) / d logits = onehot(target) - softmax(logits)
             grad_logits = logits.softmax(-1).mul_(-upstream).scatter_add_(1, targets[index, None], upstream)

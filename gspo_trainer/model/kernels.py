@@ -12,6 +12,8 @@ T = TypeVar("T")
 
 
 class Kernel(Enum):
+    """The GPU kernels, each with the name that messages give it."""
+
     WIDE_HEAD = "the head's fp32-output product"
     WIDE_SCORES = "attention's fp32-output product"
     FLASH_ATTENTION = "flash attention"

@@ -1,7 +1,6 @@
-"""A linear layer whose backward pass leaves out the tokens of clipped responses."""
+"""The linear layer of the policy: it rounds its weights with a dither, and multiplies as suits the device."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -19,18 +18,9 @@ def in_compute_type(x: Tensor) -> Tensor:
     return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
 
 
-@dataclass
-class LiveTokens:
-    """During a backward pass, the only tokens of a packed row of `total` that can have a gradient."""
-
-    index: Tensor | None = None
-    total: int = 0
-
-
 class Linear(nn.Linear):
     """Takes over the class of a model's `nn.Linear` layers, and leaves their weights and names alone."""
 
-    live: LiveTokens
     head_kernels: Kernels | None = None  # set on the head, whose result is in fp32
     frozen: Callable[[Tensor], Tensor] | None = None  # set while the layer is part of a snapshot
 
@@ -39,25 +29,31 @@ class Linear(nn.Linear):
         with torch.autocast(x.device.type, enabled=False):
             if torch.compiler.is_compiling():
                 out = x @ dithered_with_gradient(self.weight, x.dtype).T
+            elif self.frozen:
+                out = self.frozen(x)
             else:
-                out = self.frozen(x) if self.frozen else _Product.apply(x, self.weight, self.live, self.head_kernels)
-        return out if self.bias is None else out + self.bias.to(out.dtype)
+                out = _Product.apply(x, self.weight, self.head_kernels)
+        if self.bias is None:
+            return out
+        return out + self.bias.to(out.dtype)
 
 
-def adopt_linear_layers(model: nn.Module, live: LiveTokens) -> None:
+def adopt_linear_layers(model: nn.Module) -> None:
+    """Make every plain `nn.Linear` of the model one of ours."""
     for module in model.modules():
         if type(module) is nn.Linear:
             module.__class__ = Linear
-            vars(module)["live"] = live
 
 
 class _Product(torch.autograd.Function):
+    """It keeps the weight itself for the backward pass, and not a rounded copy."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, live: LiveTokens, head_kernels: Kernels | None) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, head_kernels: Kernels | None) -> Tensor:
         ctx.save_for_backward(x if weight.requires_grad else None, weight)
-        ctx.live, ctx.dtype = live, x.dtype
+        ctx.dtype = x.dtype
         factor = dithered(weight, x.dtype).T
-        if not head_kernels:
+        if head_kernels is None:
             return product(x, factor)
         # Detached, since autograd would forbid a model to change a view of ours in place.
         return head_product(factor, head_kernels)(x).detach()
@@ -65,21 +61,10 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        grad = grad.to(ctx.dtype)
-        # Any other shape means that the model has regrouped the tokens, as it does for experts.
-        index = ctx.live.index if grad.shape[:-1] == (1, ctx.live.total) else None
-
-        def live_rows(tensor: Tensor) -> Tensor:
-            rows = tensor.reshape(-1, tensor.shape[-1])
-            return rows if index is None else rows.index_select(0, index)
-
-        grad_rows = live_rows(grad)
+        grad_rows = grad.to(ctx.dtype).reshape(-1, grad.shape[-1])
         grad_x = grad_weight = None
         if ctx.needs_input_grad[0]:
-            grad_x = product(grad_rows, weight.to(grad.dtype))
-            if index is not None:
-                grad_x = grad_x.new_zeros(ctx.live.total, weight.shape[1]).index_copy_(0, index, grad_x)
-            grad_x = grad_x.view(*grad.shape[:-1], weight.shape[1])
+            grad_x = product(grad_rows, weight.to(ctx.dtype)).view(*grad.shape[:-1], weight.shape[1])
         if ctx.needs_input_grad[1]:
-            grad_weight = product(grad_rows.T, live_rows(x)).to(weight.dtype)
-        return grad_x, grad_weight, None, None
+            grad_weight = product(grad_rows.T, x.reshape(-1, x.shape[-1])).to(weight.dtype)
+        return grad_x, grad_weight, None

@@ -49,18 +49,20 @@ def place(policy: Policy, ranks: Ranks) -> None:
     placed: set[int] = set()
     for module in [*policy.layers, policy]:
         for weight in module.parameters():
-            if id(weight) not in placed and weight.is_floating_point():
-                frozen_matrix = weight in compute_weights and not weight.requires_grad
-                dtype = policy.compute_dtype if frozen_matrix else torch.float32
-                weight.data = weight.data.to(ranks.device, dtype, copy=weight.requires_grad)
-                compute_weights.discard(weight)  # or the set would keep the unsharded weight alive
+            if id(weight) in placed or not weight.is_floating_point():
+                continue
+            is_frozen_matrix = weight in compute_weights and not weight.requires_grad
+            dtype = policy.compute_dtype if is_frozen_matrix else torch.float32
+            weight.data = weight.data.to(ranks.device, dtype, copy=weight.requires_grad)
+            compute_weights.discard(weight)  # or the set would keep the unsharded weight alive
         for buffer in module.buffers():
-            buffer.data = buffer.data.to(ranks.device, torch.float32 if buffer.is_floating_point() else buffer.dtype)
+            dtype = torch.float32 if buffer.is_floating_point() else buffer.dtype
+            buffer.data = buffer.data.to(ranks.device, dtype)
         ranks.shard(module)
         placed.update(map(id, module.parameters()))
 
 
 def checkpoint_activations(layers: list[nn.Module]) -> None:
-    """Transformers' own switch works only in training mode, which would turn dropout on."""
+    """Recompute these layers in the backward pass. Transformers' own switch needs training mode, and so dropout."""
     for layer in layers:
         layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)

@@ -18,6 +18,7 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 
 def check_adapter(adapter: str, lora: LoraConfig) -> None:
+    """Refuse an adapter that cannot be continued, before the model loads."""
     import peft  # slow to import, and most runs do without
 
     try:
@@ -28,10 +29,14 @@ def check_adapter(adapter: str, lora: LoraConfig) -> None:
         raise UserError(f"model.adapter={adapter} is of type {config.peft_type.value}; only LoRA is supported.")
     if lora.rank not in (0, config.r):
         raise UserError(f"lora.rank={lora.rank}, but model.adapter has rank {config.r}. Leave lora.rank out.")
-    # peft would fall back on a pickle.
-    local = Path(adapter).is_dir()
-    if not ((Path(adapter) / ADAPTER_WEIGHTS).exists() if local else file_exists(adapter, ADAPTER_WEIGHTS)):
+    if not _has_safetensors(adapter):  # peft would fall back on a pickle
         raise UserError(f"model.adapter={adapter} has no {ADAPTER_WEIGHTS}; pickled weights are never loaded.")
+
+
+def _has_safetensors(adapter: str) -> bool:
+    if Path(adapter).is_dir():
+        return (Path(adapter) / ADAPTER_WEIGHTS).exists()
+    return file_exists(adapter, ADAPTER_WEIGHTS)
 
 
 def add_adapter(model: Any, lora: LoraConfig, adapter: str | None, seed: int) -> Any:
@@ -43,7 +48,8 @@ def add_adapter(model: Any, lora: LoraConfig, adapter: str | None, seed: int) ->
         if adapter:
             adapted = peft.PeftModel.from_pretrained(model, adapter, is_trainable=True, torch_device="cpu")
         else:
-            targets, alpha = lora.targets or _linear_layers(model), lora.alpha or 2 * lora.rank
+            targets = lora.targets or _linear_layers(model)
+            alpha = lora.alpha or 2 * lora.rank
             config = peft.LoraConfig(r=lora.rank, lora_alpha=alpha, target_modules=targets, task_type="CAUSAL_LM")
             adapted = peft.get_peft_model(model, config)
     except (ValueError, RuntimeError) as error:
@@ -63,6 +69,7 @@ def _linear_layers(model: Any) -> list[str]:
 
 
 def quantization_options(compute_dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
+    """What `from_pretrained` needs to load the base in 4 bits."""
     if not find_spec("bitsandbytes"):
         raise UserError("lora.quantize needs bitsandbytes: pip install bitsandbytes")
     config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=compute_dtype)
@@ -70,6 +77,7 @@ def quantization_options(compute_dtype: torch.dtype, device: torch.device) -> di
 
 
 def prepare_quantized(model: nn.Module) -> None:
+    """Make the 4-bit layers fit for training in the compute type."""
     from bitsandbytes.nn import Linear4bit
 
     for layer in model.modules():

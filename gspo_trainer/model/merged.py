@@ -17,7 +17,7 @@ from gspo_trainer.runtime.sharding import whole
 @torch.inference_mode(False)
 @torch.no_grad()
 def merged_weights(policy: Policy) -> Iterator[tuple[str, Tensor]]:
-    """One at a time, and a tied weight under both of its names. All ranks must read to the end together."""
+    """The weights one at a time, a tied one under both of its names. All ranks must read to the end together."""
     for name, tensor in _tensors(policy.model, ""):
         is_matrix = tensor.ndim > 1 and tensor.is_floating_point()
         gathered = whole_and_dithered(tensor, policy.compute_dtype) if is_matrix else whole(tensor)
@@ -25,8 +25,9 @@ def merged_weights(policy: Policy) -> Iterator[tuple[str, Tensor]]:
 
 
 def head_is_tied(policy: Policy) -> bool:
-    """An adapter on either end of a tied weight unties it, once it is merged."""
-    head, embedding = policy.head, policy.model.get_input_embeddings()
+    """Whether the head is still the embedding once merged. An adapter on either of them unties the two."""
+    head = policy.head
+    embedding = policy.model.get_input_embeddings()
     return head.weight is embedding.weight and not (_is_adapted(head) or _is_adapted(embedding))
 
 

@@ -1,10 +1,12 @@
-"""Two ways to lay a micro-batch out for the model: packed into one row, or one sequence a row.
+"""Two ways to lay a micro-batch out for the model: packed into one row, or one sequence per row.
 
-A response's last token predicts nothing, so neither layout feeds it.
+A response's last token predicts nothing, so neither layout feeds it. Supplied tokens are fed like any other, and
+nothing predicts them.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import compress, count
 from typing import Any
 
 import torch
@@ -17,8 +19,10 @@ from gspo_trainer.types import Response, Subgroup
 
 @dataclass(frozen=True)
 class Layout:
-    inputs: dict[str, Any]  # for the model's forward
-    predictors: Tensor  # for each response token, the flattened input position whose output predicts it
+    """A micro-batch as the model's forward takes it."""
+
+    inputs: dict[str, Any]
+    predictors: Tensor  # for each sampled token, the flattened input position whose output predicts it
 
 
 def packed_layout(
@@ -38,7 +42,8 @@ def packed_layout(
         positions += range(prompt.length)
         for response in subgroup.responses:
             fed = response.ids[:-1]
-            predictors += [prompt.start + prompt.length - 1, *range(len(ids), len(ids) + len(fed))]
+            before_each_token = [prompt.start + prompt.length - 1, *range(len(ids), len(ids) + len(fed))]
+            predictors += compress(before_each_token, response.sampled)
             if fed:
                 segments.append(Segment(len(ids), len(fed), prompt.start, prompt.length))
             ids += fed
@@ -52,34 +57,24 @@ def packed_layout(
 
 
 def padded_layout(subgroups: Sequence[Subgroup], device: torch.device) -> Layout:
-    """One sequence a row. Padding goes on the right, where no real token of a causal model can see it."""
-    pairs = [(subgroup.prompt_ids, response.ids) for subgroup in subgroups for response in subgroup.responses]
-    ids = pad_sequence([torch.tensor(prompt + response[:-1]) for prompt, response in pairs], batch_first=True)
-    predictors = [
-        row * ids.shape[1] + len(prompt) - 1 + offset
-        for row, (prompt, response) in enumerate(pairs)
-        for offset in range(len(response))
-    ]
+    """One sequence per row. Padding goes on the right, where no real token of a causal model can see it."""
+    pairs = [(subgroup.prompt_ids, response) for subgroup in subgroups for response in subgroup.responses]
+    ids = pad_sequence([torch.tensor(prompt + response.ids[:-1]) for prompt, response in pairs], batch_first=True)
+    predictors: list[int] = []
+    for row, (prompt, response) in enumerate(pairs):
+        end_of_prompt = row * ids.shape[1] + len(prompt) - 1
+        predictors += compress(count(end_of_prompt), response.sampled)
     inputs = {"input_ids": ids.to(device), "attention_mask": torch.ones_like(ids, device=device)}
     return Layout(inputs, torch.tensor(predictors, device=device))
 
 
-def live_tokens(subgroups: Sequence[Subgroup], live_responses: Sequence[bool]) -> Tensor:
-    """Which tokens of the packed row belong to a live response, or to a prompt that has one."""
-    remaining = iter(live_responses)
-    flags: list[bool] = []
-    for subgroup in subgroups:
-        own = [next(remaining) for _ in subgroup.responses]
-        flags += [any(own)] * len(subgroup.prompt_ids)
-        for response, live in zip(subgroup.responses, own, strict=True):
-            flags += [live] * (len(response.ids) - 1)
-    return torch.tensor(flags)
-
-
 def response_mask(responses: Sequence[Response], device: torch.device) -> Tensor:
-    lengths = torch.tensor([len(response.ids) for response in responses])
+    """Which entries of the responses' log-probs are real, as [responses, most sampled tokens]."""
+    lengths = torch.tensor([response.sampled_count for response in responses])
     return (torch.arange(int(lengths.max())) < lengths[:, None]).to(device)
 
 
 def sampler_logprobs(responses: Sequence[Response], device: torch.device) -> Tensor:
-    return pad_sequence([torch.tensor(each.sampler_logprobs) for each in responses], batch_first=True).to(device)
+    """The log-probs that the engine reported, in the same shape as the policy's."""
+    rows = [torch.tensor(response.sampler_logprobs) for response in responses]
+    return pad_sequence(rows, batch_first=True).to(device)

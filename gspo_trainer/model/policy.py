@@ -14,9 +14,9 @@ from gspo_trainer.model.experts import ExpertsForward, fused_experts
 from gspo_trainer.model.flash import FlashAttention
 from gspo_trainer.model.head import LogitTransform, chunked_logprobs
 from gspo_trainer.model.kernels import Kernel, Kernels
-from gspo_trainer.model.linear import Linear, LiveTokens, adopt_linear_layers
-from gspo_trainer.model.packing import Layout, live_tokens, packed_layout, padded_layout, response_mask
-from gspo_trainer.types import Subgroup
+from gspo_trainer.model.linear import Linear, adopt_linear_layers
+from gspo_trainer.model.packing import Layout, packed_layout, padded_layout, response_mask
+from gspo_trainer.types import Subgroup, responses_in
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,8 @@ class Shortcuts:
 
 
 class Policy(nn.Module):
+    """The model under training. Calling it gives the log-probs of responses, by the fast paths that are on."""
+
     def __init__(self, model: Any, compute_dtype: torch.dtype, device: torch.device) -> None:
         super().__init__()
         # Never in training mode: dropout would make the ratio differ from 1 with unchanged weights.
@@ -42,8 +44,7 @@ class Policy(nn.Module):
         self.compiled = False
         self.transform = LogitTransform.of(model.config.get_text_config())
         self._own_attention = model.config._attn_implementation
-        self._live = LiveTokens()
-        adopt_linear_layers(model, self._live)
+        adopt_linear_layers(model)
         for module in self.head.modules():
             vars(module)["head_kernels"] = self.kernels
         self._experts = ExpertsForward(self.kernels)
@@ -55,33 +56,42 @@ class Policy(nn.Module):
 
     @property
     def head(self) -> nn.Linear:
+        """The layer that turns hidden states into logits."""
         return self.model.get_output_embeddings()
 
     @property
     def width(self) -> int:
+        """The size of a token's embedding."""
         return self.model.get_input_embeddings().weight.shape[1]
 
     @property
     def layers(self) -> list[nn.Module]:
         """The repeated blocks: the unit of sharding and of activation checkpointing."""
         names = self.model._no_split_modules or ()
-        blocks = [module for module in self.model.modules() if any(c.__name__ in names for c in type(module).__mro__)]
+        blocks = []
+        for module in self.model.modules():
+            if any(ancestor.__name__ in names for ancestor in type(module).__mro__):
+                blocks.append(module)
         nested = {inner for block in blocks for inner in block.modules() if inner is not block}
         return [block for block in blocks if block not in nested]
 
     def trained_weights(self) -> dict[str, nn.Parameter]:
+        """The weights that the optimizer steps, by the names that checkpoints give them."""
         return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
 
     def compute_weights(self) -> set[nn.Parameter]:
         """Weights that only ever act in the compute type: the matrices inside the layers."""
-        return {w for layer in self.layers for w in layer.parameters() if w.ndim > 1 and w.is_floating_point()}
+        weights = nn.ModuleList(self.layers).parameters()
+        return {weight for weight in weights if weight.ndim > 1 and weight.is_floating_point()}
 
     def dithered_weights(self) -> set[Tensor]:
         """Those that a pass rounds with `dithered`. Autocast rounds any others to the nearest value."""
         linear = {module.weight for module in self.modules() if isinstance(module, Linear)}
-        return linear | {w for experts in fused_experts(self) for w in experts.parameters() if w.ndim == 3}
+        in_experts = nn.ModuleList(fused_experts(self)).parameters()
+        return linear | {weight for weight in in_experts if weight.ndim == 3}
 
     def use(self, shortcuts: Shortcuts) -> None:
+        """Turn these fast paths on, and all others off."""
         if shortcuts.shared_prompt != self.shortcuts.shared_prompt:
             self.model.set_attn_implementation(IMPLEMENTATION if shortcuts.shared_prompt else self._own_attention)
         self._experts.grouped = shortcuts.grouped_experts
@@ -89,8 +99,9 @@ class Policy(nn.Module):
 
     def autocast(self) -> torch.autocast:
         """Products run in the compute type. Embeddings, norms, the residual stream and the logits stay in fp32."""
-        half = self.compute_dtype != torch.float32
-        return torch.autocast(self.device.type, self.compute_dtype if half else None, enabled=half, cache_enabled=False)
+        if self.compute_dtype == torch.float32:
+            return torch.autocast(self.device.type, enabled=False)
+        return torch.autocast(self.device.type, self.compute_dtype, cache_enabled=False)
 
     def hidden_states(self, **inputs: Any) -> Tensor:
         """The input of the head, as [rows * tokens, width]."""
@@ -98,10 +109,12 @@ class Policy(nn.Module):
             return self.model.base_model(**inputs, use_cache=False).last_hidden_state.flatten(0, 1)
 
     def logits(self, hidden: Tensor) -> Tensor:
+        """The logits for hidden states, as the model's own forward would give them."""
         with self.autocast():
             return self.transform.apply_(self.head(hidden))
 
     def layout(self, subgroups: Sequence[Subgroup]) -> Layout:
+        """The subgroups as inputs for the model: packed if it can share prompts, and otherwise padded."""
         if not self.shortcuts.shared_prompt:
             return padded_layout(subgroups, self.device)
         if Kernel.FLASH_ATTENTION in self.kernels:
@@ -109,32 +122,24 @@ class Policy(nn.Module):
         return packed_layout(subgroups, self.device)
 
     def forward(self, subgroups: Sequence[Subgroup], temperature: float) -> Tensor:
-        """log pi(y_it) as [responses, longest response], with 0 past each response's end."""
+        """log pi(y_it) of the sampled tokens, as [responses, most sampled tokens], with 0 past a response's last."""
         layout = self.layout(subgroups)
-        responses = [response for subgroup in subgroups for response in subgroup.responses]
-        targets = torch.tensor([token for response in responses for token in response.ids], device=self.device)
+        responses = responses_in(subgroups)
+        targets = torch.tensor([token for response in responses for token in response.sampled_ids], device=self.device)
         if self.shortcuts.chunked_head:
-            hidden = self.hidden_states(**layout.inputs).index_select(0, layout.predictors)
-            transform = self.transform.at(temperature)
-            logprobs = chunked_logprobs(hidden, targets, self.head, transform, self.compute_dtype, self.kernels)
+            logprobs = self._through_chunked_head(layout, targets, temperature)
         else:
-            with self.autocast():
-                logits = self.model(**layout.inputs, use_cache=False).logits
-            logits = logits.flatten(0, 1).index_select(0, layout.predictors).float()
-            logprobs = (logits / temperature).log_softmax(-1).gather(1, targets[:, None]).squeeze(1)
+            logprobs = self._through_own_head(layout, targets, temperature)
         mask = response_mask(responses, self.device)
         return logprobs.new_zeros(mask.shape).masked_scatter(mask, logprobs)
 
-    def backward(self, loss: Tensor, subgroups: Sequence[Subgroup], live_responses: Sequence[bool]) -> None:
-        """`loss.backward()`, for a loss that depends on the live responses only.
+    def _through_chunked_head(self, layout: Layout, targets: Tensor, temperature: float) -> Tensor:
+        hidden = self.hidden_states(**layout.inputs).index_select(0, layout.predictors)
+        transform = self.transform.at(temperature)
+        return chunked_logprobs(hidden, targets, self.head, transform, self.compute_dtype, self.kernels)
 
-        No token attends to another response's tokens, so the others have a gradient of exactly 0
-        in every layer, and the matrix products can leave them out.
-        """
-        if self.shortcuts.shared_prompt and not all(live_responses):
-            live = live_tokens(subgroups, live_responses)
-            self._live.index, self._live.total = live.nonzero().squeeze(1).to(self.device), len(live)
-        try:
-            loss.backward()
-        finally:
-            self._live.index = None
+    def _through_own_head(self, layout: Layout, targets: Tensor, temperature: float) -> Tensor:
+        with self.autocast():
+            logits = self.model(**layout.inputs, use_cache=False).logits
+        logits = logits.flatten(0, 1).index_select(0, layout.predictors).float()
+        return (logits / temperature).log_softmax(-1).gather(1, targets[:, None]).squeeze(1)

@@ -21,7 +21,9 @@ def precisions_to_try(precision: str, device: torch.device) -> list[str]:
         return [precision]
     if device.type == "cpu":
         return ["fp32"]
-    return ["fp16", "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"]
+    if torch.cuda.is_bf16_supported(including_emulation=False):
+        return ["fp16", "bf16"]
+    return ["fp16", "fp32"]
 
 
 @torch.no_grad()
@@ -36,5 +38,5 @@ def fits_fp16(policy: Policy, prompt_ids: Sequence[int]) -> bool:
     with ExitStack() as undo:
         for module in policy.model.modules():
             undo.enter_context(module.register_forward_hook(record))
-        logprobs = policy([Subgroup(list(prompt_ids), [Response([0], [], False)])], 1.0)
+        logprobs = policy([Subgroup(list(prompt_ids), [Response.all_sampled([0])])], 1.0)
     return bool(logprobs.isfinite().all() and torch.stack(peaks).max() <= FP16_SAFE_PEAK)

@@ -33,6 +33,7 @@ def whole_and_dithered(weight: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def dithered_with_gradient(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """`dithered`, for code that leaves the backward pass to autograd."""
     if weight.dtype == dtype:
         return weight
     return (weight + (dithered(weight, dtype) - weight.detach())).to(dtype)

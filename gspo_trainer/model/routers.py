@@ -22,7 +22,7 @@ class Routing(NamedTuple):
 def find_routers(policy: Policy) -> list[nn.Module]:
     """The modules that return scores and a choice of experts for each token. All ranks call this together."""
     with _recording(policy.model.modules()) as seen:
-        policy([Subgroup([0], [Response([0, 0], [], False)])], 1.0)
+        policy([Subgroup([0], [Response.all_sampled([0, 0])])], 1.0)
     # A wrapper, such as an adapter's, passes its router's output on.
     return [module for module in seen if sum(inner in seen for inner in module.modules()) == 1]
 
@@ -30,7 +30,7 @@ def find_routers(policy: Policy) -> list[nn.Module]:
 def routed_forward(
     policy: Policy, routers: Sequence[nn.Module], subgroups: Sequence[Subgroup], temperature: float
 ) -> tuple[Tensor, list[Routing]]:
-    """The policy's log-probs, and each router's work at the positions that predict a response token."""
+    """The policy's log-probs, and each router's work at the positions that predict a sampled token."""
     with _recording(routers) as seen:
         logprobs = policy(subgroups, temperature)
     if not seen:
@@ -44,7 +44,7 @@ def balance_loss(routings: Sequence[Routing], responses: Sequence[Response]) -> 
 
     Of the E experts, e gets the share f_e of the response's choices and the mean probability p_e.
     """
-    lengths = [len(response.ids) for response in responses]
+    lengths = [response.sampled_count for response in responses]
     token_mean = torch.block_diag(*(torch.full((1, n), 1 / n) for n in lengths)).to(routings[0].logits.device)
     losses = []
     for logits, choices in routings:
@@ -76,7 +76,9 @@ def _recording(modules: Iterable[nn.Module]) -> Iterator[dict[nn.Module, Routing
 
 def _as_routing(output: Any) -> Routing | None:
     """Routers order their outputs in several ways. The logits are the widest: the others cover chosen experts only."""
-    tables = [part for part in output if isinstance(part, Tensor) and part.ndim == 2] if type(output) is tuple else []
+    if type(output) is not tuple:
+        return None
+    tables = [part for part in output if isinstance(part, Tensor) and part.ndim == 2]
     scores = [table for table in tables if table.is_floating_point()]
     choices = [table for table in tables if table.dtype in (torch.int32, torch.int64)]
     if not scores or len(choices) != 1:

@@ -12,6 +12,8 @@ from gspo_trainer.errors import UserError
 
 
 class ModelSource:
+    """A model's config and tokenizer, checked to be those of a causal language model."""
+
     def __init__(self, settings: ModelConfig) -> None:
         self.name = str(settings.name)
         self.options = {"revision": settings.revision, "trust_remote_code": settings.trust_remote_code}
@@ -30,6 +32,7 @@ class ModelSource:
 
     @property
     def context_length(self) -> int | None:
+        """The most tokens that the model takes, if its config says."""
         return getattr(self.config.get_text_config(), "max_position_embeddings", None)
 
     @property
@@ -43,6 +46,7 @@ class ModelSource:
 
     @contextmanager
     def explaining_failure(self) -> Iterator[None]:
+        """Turn a failure to read the model's files into a one-line error."""
         try:
             yield
         except (OSError, ValueError) as error:

@@ -20,31 +20,42 @@ NOT_HONOURED = {
 def adopt_launcher_settings(config: Config) -> None:
     """Take over what `accelerate launch` was told, or refuse it."""
     asked = {name: value.lower() for name, value in os.environ.items()}
-    for name, (what, instead) in NOT_HONOURED.items():
-        if asked.get(name, "no") not in ("no", "false", "1" if name.endswith("STEPS") else "0"):
-            raise UserError(f"Accelerate is set to use {what} ({name}), which gspo-train does not. Use {instead}.")
-    precision = asked.get("ACCELERATE_MIXED_PRECISION", "no")
-    if precision != "no":
-        if precision not in ("bf16", "fp16") or config.model.precision not in ("auto", precision):
-            raise UserError(
-                f"Accelerate is set to {precision}. Set its mixed_precision to no, and use model.precision."
-            )
-        config.model.precision = precision
+    _refuse_what_we_would_ignore(asked)
+    _adopt_precision(config, asked.get("ACCELERATE_MIXED_PRECISION", "no"))
     if asked.get("ACCELERATE_USE_FSDP") == "true":
-        if config.distributed.strategy == "ddp":
-            raise UserError("Accelerate is set to use FSDP, but distributed.strategy is ddp. Change one of them.")
-        if not _shards_fully(asked):
-            raise UserError(
-                "gspo-train shards fully, with FSDP2. Set fsdp_version: 2 and fsdp_reshard_after_forward: true."
-            )
-        config.distributed.strategy = "fsdp"
-        config.model.activation_checkpointing |= asked.get("FSDP_ACTIVATION_CHECKPOINTING") == "true"
-        check_combinations(config)
+        _adopt_sharding(config, asked)
     if "WORLD_SIZE" in asked and config.distributed.processes not in ("auto", int(asked["WORLD_SIZE"])):
         raise UserError(
             f"distributed.processes={config.distributed.processes}, but the launcher started {asked['WORLD_SIZE']}. "
             "Set distributed.processes=auto."
         )
+
+
+def _refuse_what_we_would_ignore(asked: dict[str, str]) -> None:
+    for name, (what, instead) in NOT_HONOURED.items():
+        neutral_number = "1" if name.endswith("STEPS") else "0"
+        if asked.get(name, "no") not in ("no", "false", neutral_number):
+            raise UserError(f"Accelerate is set to use {what} ({name}), which gspo-train does not. Use {instead}.")
+
+
+def _adopt_precision(config: Config, precision: str) -> None:
+    if precision == "no":  # Accelerate says that when nothing is set too
+        return
+    if precision not in ("bf16", "fp16") or config.model.precision not in ("auto", precision):
+        raise UserError(f"Accelerate is set to {precision}. Set its mixed_precision to no, and use model.precision.")
+    config.model.precision = precision
+
+
+def _adopt_sharding(config: Config, asked: dict[str, str]) -> None:
+    if config.distributed.strategy == "ddp":
+        raise UserError("Accelerate is set to use FSDP, but distributed.strategy is ddp. Change one of them.")
+    if not _shards_fully(asked):
+        raise UserError(
+            "gspo-train shards fully, with FSDP2. Set fsdp_version: 2 and fsdp_reshard_after_forward: true."
+        )
+    config.distributed.strategy = "fsdp"
+    config.model.activation_checkpointing |= asked.get("FSDP_ACTIVATION_CHECKPOINTING") == "true"
+    check_combinations(config)
 
 
 def _shards_fully(asked: dict[str, str]) -> bool:

@@ -53,4 +53,6 @@ def _has_onednn() -> bool:
 def _product_dtype(dtype: torch.dtype) -> torch.dtype:
     """oneDNN also accepts half precision where it must emulate it, which is slower than fp32."""
     has_unit = {torch.bfloat16: torch.cpu._is_avx512_bf16_supported, torch.float16: torch.cpu._is_amx_fp16_supported}
-    return dtype if dtype not in has_unit or (_has_onednn() and has_unit[dtype]()) else torch.float32
+    if dtype not in has_unit or (_has_onednn() and has_unit[dtype]()):
+        return dtype
+    return torch.float32

@@ -18,6 +18,7 @@ WAYS_ON = (
 
 
 def cpu_was_asked_for() -> bool:
+    """Whether the environment hides the GPUs, or tells Accelerate to use the CPU."""
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     return hidden or os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("true", "1")
 

@@ -18,6 +18,7 @@ from gspo_trainer.runtime.signals import Interrupted, StopRequest, handling_sign
 
 Job = Callable[[Config], None]
 
+SECONDS_FOR_THE_FIRST_CAUSE = 30  # once a rank has lost contact, how long the one that failed has to say why
 SIGNAL_HINTS = {
     signal.SIGKILL: " The system does that when it runs out of memory.",
     signal.SIGABRT: " NCCL does that when it loses contact with another rank, or when one is silent for longer than "
@@ -47,9 +48,11 @@ def _ranks_to_start(config: Config) -> int:
     from gspo_trainer.runtime.gpus import usable_gpus
 
     gpus = usable_gpus()
-    if wanted != "auto" and 0 < gpus < wanted:
+    if wanted == "auto":
+        return max(gpus, 1)
+    if 0 < gpus < wanted:
         raise UserError(f"distributed.processes={wanted}, but only {gpus} GPUs are visible.")
-    return max(gpus, 1) if wanted == "auto" else wanted
+    return wanted
 
 
 def _supervise(job: Job, config: Config, count: int, shared: dict[str, str]) -> None:
@@ -72,21 +75,37 @@ def _supervise(job: Job, config: Config, count: int, shared: dict[str, str]) -> 
             sender.close()
             running[receiver] = rank, process
         with handling_signals(pass_on):
-            # After a failure of one rank the others are killed. Those that were interrupted are saving, and get time.
-            while running and all(isinstance(outcome, Interrupted | RankLost) for outcome in outcomes):
-                if not (ended := wait(list(running), timeout=30 if _lost(outcomes) else None)):
+            while running and not _one_has_failed(outcomes):
+                patience = SECONDS_FOR_THE_FIRST_CAUSE if _lost(outcomes) else None
+                ended = wait(list(running), timeout=patience)
+                if not ended:
                     break
-                outcomes += filter(None, [_outcome(receiver, *running.pop(receiver)) for receiver in ended])
+                for each in ended:
+                    if outcome := _outcome(each, *running.pop(each)):
+                        outcomes.append(outcome)
     finally:
         for _, process in running.values():
             process.kill()
             process.join()
-    for outcome in sorted(outcomes, key=lambda each: isinstance(each, Interrupted) + 2 * isinstance(each, RankLost)):
-        raise Interrupted(stop.number or outcome.number, str(outcome)) if isinstance(outcome, Interrupted) else outcome
+    if outcomes:
+        raise _first_cause(outcomes, stop.number)
+
+
+def _one_has_failed(outcomes: list[BaseException]) -> bool:
+    """Then the others are killed. After an interrupt they are saving, and get time."""
+    return not all(isinstance(outcome, Interrupted | RankLost) for outcome in outcomes)
 
 
 def _lost(outcomes: list[BaseException]) -> bool:
     return any(isinstance(outcome, RankLost) for outcome in outcomes)
+
+
+def _first_cause(outcomes: list[BaseException], signal_number: int) -> BaseException:
+    """A rank's own failure comes before an interrupt, and that before the loss of contact that follows either."""
+    cause = min(outcomes, key=lambda outcome: (isinstance(outcome, RankLost), isinstance(outcome, Interrupted)))
+    if isinstance(cause, Interrupted):
+        return Interrupted(signal_number or cause.number, str(cause))
+    return cause
 
 
 def _outcome(receiver: Any, rank: int, process: Any) -> BaseException | None:

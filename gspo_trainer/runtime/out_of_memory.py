@@ -14,14 +14,16 @@ ADVICE = """What to change:
 
 
 class OutOfMemory(RunError):
-    """It cut no exchange between ranks short, so they can still agree to stop, and save."""
+    """Memory ran out without cutting an exchange between ranks short, so they can still agree to stop and save."""
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an error means that the host or a GPU has run out of memory."""
     return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and bool(NO_MEMORY.search(str(error))))
 
 
 def out_of_memory_message(phase: str) -> str:
+    """The message for running out of memory in this phase of a run."""
     return f"Out of memory while {phase}. {ADVICE}"
 
 

@@ -1,4 +1,4 @@
-"""Ranks, and all that passes between them. The only importer of Accelerate and torch.distributed."""
+"""Ranks, and all that passes between them. The only importer of Accelerate."""
 
 import atexit
 import os
@@ -30,20 +30,9 @@ class Ranks:
     def __init__(self, config: DistributedConfig) -> None:
         self.count = int(os.environ.get("WORLD_SIZE", 1))
         on_gpu = usable_gpus() > 0
-        self.rank = 0
         self.timeout = timedelta(minutes=config.timeout_minutes)
         self.on_one_machine = self.count in (1, int(os.environ.get("LOCAL_WORLD_SIZE", 0)))
-        if self.count > 1:
-            options: dict[str, Any] = {"backend": "gloo", "timeout": self.timeout}
-            if on_gpu:
-                options = {"backend": "nccl", "timeout": self.timeout + WATCHDOG_MARGIN}
-            if meeting_point := os.environ.get("GSPO_RENDEZVOUS"):  # from our own launcher
-                options |= {"init_method": meeting_point, "rank": int(os.environ["RANK"]), "world_size": self.count}
-            # Without `cpu=True`, Accelerate lets each CPU process believe that it is the only one.
-            state = PartialState(cpu=not on_gpu, **options)
-            if state.num_processes != self.count:
-                raise UserError(f"WORLD_SIZE is {self.count}, but Accelerate found {state.num_processes} ranks.")
-            self.rank = state.process_index
+        self.rank = self._join(on_gpu) if self.count > 1 else 0
         self.device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
         if on_gpu:
             require_working(self.device)
@@ -53,8 +42,22 @@ class Ranks:
         self.sharded = self.count > 1 and config.strategy == "fsdp"
         self._mesh = init_device_mesh(self.device.type, (self.count,)) if self.sharded else None
 
+    def _join(self, on_gpu: bool) -> int:
+        """Form the process group, and return this rank's number."""
+        options: dict[str, Any] = {"backend": "gloo", "timeout": self.timeout}
+        if on_gpu:
+            options = {"backend": "nccl", "timeout": self.timeout + WATCHDOG_MARGIN}
+        if meeting_point := os.environ.get("GSPO_RENDEZVOUS"):  # from our own launcher
+            options |= {"init_method": meeting_point, "rank": int(os.environ["RANK"]), "world_size": self.count}
+        # Without `cpu=True`, Accelerate lets each CPU process believe that it is the only one.
+        state = PartialState(cpu=not on_gpu, **options)
+        if state.num_processes != self.count:
+            raise UserError(f"WORLD_SIZE is {self.count}, but Accelerate found {state.num_processes} ranks.")
+        return state.process_index
+
     @property
     def is_main(self) -> bool:
+        """Whether this is rank 0, which alone prints and writes the logs."""
         return self.rank == 0
 
     def gather(self, value: T) -> list[T]:
@@ -66,6 +69,16 @@ class Ranks:
         for _, notices in gathered:
             self._hear(notices)
         return [value for value, _ in gathered]
+
+    def own_share(self, items: Sequence[T]) -> Sequence[T]:
+        """This rank's items, when they are dealt out in turn."""
+        return items[self.rank :: self.count]
+
+    def join_shares(self, own: Sequence[T]) -> list[T]:
+        """The inverse of `own_share`: all ranks' items in the order in which they were dealt, on every rank."""
+        shares = self.gather(own)
+        total = sum(map(len, shares))
+        return [shares[index % self.count][index // self.count] for index in range(total)]
 
     def tell(self, text: str) -> None:
         """Pass a notice to every rank's `on_notice`, at the next `gather`. However many send it, it is heard once."""
@@ -86,6 +99,7 @@ class Ranks:
             raise _lost(error) from None
 
     def barrier(self) -> None:
+        """Wait for all ranks."""
         self.gather(None)
 
     def shard(self, module: nn.Module) -> None:
@@ -96,7 +110,7 @@ class Ranks:
 
     @property
     def gradient_divisor(self) -> int:
-        """FSDP averages gradients over the ranks, where we want their sum."""
+        """What to multiply a loss by: FSDP averages gradients over the ranks, where we want their sum."""
         return self.count if self.sharded else 1
 
     def sum_gradients(self, gradients: Sequence[Tensor]) -> None:
@@ -122,13 +136,15 @@ class Ranks:
 
 
 class ParallelGroup:
-    """This rank's run of `size` consecutive ranks. All ranks build theirs together."""
+    """The consecutive ranks that hold one tensor-parallel copy of a model. All ranks build theirs together."""
 
     def __init__(self, ranks: Ranks, size: int) -> None:
-        self.size, self.place = size, ranks.rank % size
+        self.size = size
+        self.place = ranks.rank % size
         self._group = dist.new_subgroups(size, timeout=ranks.timeout, backend="gloo")[0] if size > 1 else None
 
     def gather(self, value: T) -> list[T]:
+        """Every member's value, on every member."""
         return _gather(value, self.size, self._group)
 
 
@@ -147,7 +163,8 @@ def buckets(tensors: Iterable[Tensor], limit_bytes: int) -> Iterator[list[Tensor
         size = tensor.numel() * tensor.element_size()
         if bucket and filled + size > limit_bytes:
             yield bucket
-            bucket, filled = [], 0
+            bucket = []
+            filled = 0
         bucket.append(tensor)
         filled += size
     if bucket:
@@ -156,7 +173,7 @@ def buckets(tensors: Iterable[Tensor], limit_bytes: int) -> Iterator[list[Tensor
 
 @contextmanager
 def joined(config: DistributedConfig) -> Iterator[Ranks]:
-    """The process group outlives this context, because a sweep under torchrun cannot form it twice."""
+    """Join the other ranks. The process group outlives this, because a sweep under torchrun cannot form it twice."""
     try:
         yield Ranks(config)
     except RuntimeError as error:

@@ -1,5 +1,6 @@
 """Tensors that FSDP may have spread over the ranks. Each function also takes a plain tensor."""
 
+import math
 from typing import Any
 
 import torch
@@ -12,11 +13,13 @@ def local_rows(tensor: Tensor) -> slice:
     """The rows of a tensor that this rank holds."""
     if not isinstance(tensor, DTensor):
         return slice(None)
-    start = min(dist.get_rank() * -(-len(tensor) // dist.get_world_size()), len(tensor))
+    rows_per_rank = math.ceil(len(tensor) / dist.get_world_size())
+    start = min(dist.get_rank() * rows_per_rank, len(tensor))
     return slice(start, start + len(tensor.to_local()))
 
 
 def local_part(tensor: Tensor) -> Tensor:
+    """This rank's part of a tensor, detached. It shares the tensor's memory."""
     tensor = tensor.detach()
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 

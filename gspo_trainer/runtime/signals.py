@@ -10,9 +10,12 @@ SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class Interrupted(KeyboardInterrupt):
+    """SIGTERM or Ctrl-C, with the number of the signal."""
+
     def __init__(self, number: int, message: str = "Interrupted.") -> None:
         super().__init__(number, message)
-        self.number, self.message = number, message
+        self.number = number
+        self.message = message
 
     def __str__(self) -> str:
         return self.message
@@ -20,7 +23,7 @@ class Interrupted(KeyboardInterrupt):
 
 @contextmanager
 def handling_signals(handler: Callable[[int, Any], None]) -> Iterator[None]:
-    """A signal that this process was told to ignore stays ignored."""
+    """Handle SIGTERM and Ctrl-C inside this context. One that this process was told to ignore stays ignored."""
     with ExitStack() as undo:
         for number in SIGNALS:
             if threading.current_thread() is threading.main_thread() and signal.getsignal(number) != signal.SIG_IGN:
@@ -29,6 +32,7 @@ def handling_signals(handler: Callable[[int, Any], None]) -> Iterator[None]:
 
 
 def stop_at_once(number: int, frame: Any) -> None:
+    """A signal handler for when there is nothing to save."""
     raise Interrupted(number)
 
 
@@ -44,5 +48,6 @@ class StopRequest:
         self.number = self.number or number
 
     def honour(self) -> None:
+        """Raise `Interrupted` if a signal has come."""
         if self.number:
             raise Interrupted(self.number)

@@ -9,38 +9,43 @@ from contextlib import contextmanager
 
 import torch
 
+from gspo_trainer.runtime.ranks import Ranks
 from gspo_trainer.types import Metrics
 
 
 class Stopwatch:
-    """Wall-clock seconds of one step, by phase."""
+    """Times one step by the wall clock, phase by phase."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
         self._start = time.perf_counter()
         self.seconds: dict[str, float] = defaultdict(float)
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
+        """Add the time inside this context to the phase, with any work that a GPU has yet to finish."""
         start = time.perf_counter()
         yield
-        if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)
+        if self._ranks.device.type == "cuda":
+            torch.cuda.synchronize(self._ranks.device)
         self.seconds[name] += time.perf_counter() - start
 
     def metrics(self, sampled_tokens: int) -> Metrics:
+        """The step's times and speeds so far, and the largest rank's peak memory. All ranks call this together."""
         elapsed = time.perf_counter() - self._start
-        return {
-            **{f"time/{name}": seconds for name, seconds in self.seconds.items()},
+        metrics: Metrics = {f"time/{name}": seconds for name, seconds in self.seconds.items()}
+        return metrics | {
             "time/step": elapsed,
             "tokens/sampled": sampled_tokens,
             "speed/tokens_per_second": sampled_tokens / elapsed,
             "speed/sampling_tokens_per_second": sampled_tokens / self.seconds["sample"],
+            "memory/peak_gb": max(self._ranks.gather(_peak_memory_gb(self._ranks.device))),
         }
 
 
-def peak_memory_gb(device: torch.device) -> float:
+def _peak_memory_gb(device: torch.device) -> float:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / 2**30
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak / (2**30 if sys.platform == "darwin" else 2**20)
+    units_per_gb = 2**30 if sys.platform == "darwin" else 2**20
+    return peak / units_per_gb

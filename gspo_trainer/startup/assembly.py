@@ -14,10 +14,13 @@ from gspo_trainer.model.precision import DTYPES, fits_fp16
 from gspo_trainer.model.source import ModelSource
 from gspo_trainer.runtime.ranks import Ranks
 from gspo_trainer.startup.kernel_probe import probe_kernels
+from gspo_trainer.startup.layerwise import LayerwiseSnapshot
 from gspo_trainer.startup.shortcut_probe import probe
 
 
 class Assembly(NamedTuple):
+    """A model that is ready to train, and what was chosen for it."""
+
     policy: Policy
     snapshot: Snapshot
     precision: str
@@ -35,6 +38,7 @@ def assemble(
     trainable: bool = True,
     by_layer: bool = False,
 ) -> Assembly:
+    """Load the model in one precision, and turn on the fast paths that hold for it. All ranks call this together."""
     options: dict[str, Any] = quantization_options(DTYPES[precision], ranks.device) if lora.quantize else {}
     model = load_model(source, **options)
     if lora.quantize:
@@ -44,11 +48,12 @@ def assemble(
     if not trainable:
         model.requires_grad_(False)
     policy = Policy(model, DTYPES[precision], ranks.device)
-    snapshot = Snapshot(policy, by_layer)
+    snapshot = LayerwiseSnapshot(policy) if by_layer else Snapshot(policy)
     place(policy, ranks)
     if settings.activation_checkpointing:
         checkpoint_activations(policy.layers)
-    failure, faults = None, []
+    failure = None
+    faults = []
     if settings.fast_paths:
         # Ranks must agree, because the path decides how they split a minibatch.
         shortcuts, failure = min(ranks.gather(probe(snapshot)), key=lambda found: astuple(found.shortcuts))
@@ -64,10 +69,13 @@ def assemble(
 def first_that_fits(
     precisions: Sequence[str], assemble_in: Callable[[str], Assembly], prompt_ids: Sequence[int], ranks: Ranks
 ) -> Assembly:
-    """A model that overflows is loaded afresh, because its frozen weights are already rounded to fp16."""
+    """The model in the first precision that it does not overflow.
+
+    One that overflows is loaded afresh, because its frozen weights are already rounded to fp16.
+    """
     for precision in precisions[:-1]:
         assembly = assemble_in(precision)
-        with assembly.snapshot.taken(for_decoding=False) as sampler:
+        with assembly.snapshot.taken() as sampler:
             fits = fits_fp16(sampler, prompt_ids)
         if all(ranks.gather(fits)):
             return assembly

@@ -9,19 +9,19 @@ from torch import Tensor, nn
 
 from gspo_trainer.engines.native.graphs import run_without_syncs
 from gspo_trainer.engines.snapshot import Snapshot
-from gspo_trainer.errors import UserError
 from gspo_trainer.model.attention import AttentionOptions
-from gspo_trainer.model.compiled import compile_layers, tolerate_later_failures
 from gspo_trainer.model.experts import fused_experts
 from gspo_trainer.model.grouped import GroupedKernel, Looped, Products
 from gspo_trainer.model.kernels import Kernel
 from gspo_trainer.model.packing import packed_layout
 from gspo_trainer.model.policy import Policy
 from gspo_trainer.model.wide import wide_product, widened_product
-from gspo_trainer.startup.shortcut_probe import TEMPERATURE, narrow_windows, trial_samples, trial_subgroups
+from gspo_trainer.startup.layerwise import LayerwiseSnapshot
+from gspo_trainer.startup.trials import narrow_windows, relative_distance, trial_samples, trial_subgroups
+from gspo_trainer.types import responses_in
 
 
-class Trial(NamedTuple):
+class _Trial(NamedTuple):
     error: Callable[[Policy], float]
     limit: float
 
@@ -29,11 +29,12 @@ class Trial(NamedTuple):
 def probe_kernels(snapshot: Snapshot) -> list[str]:
     """Turn on the kernels that hold, and return why any others do not. All ranks call this together."""
     faults: list[str] = []
-    with snapshot.taken(for_decoding=False) as policy:
+    with snapshot.taken() as policy:
         kernels = policy.kernels
-        kernels.enabled, kernels.on_failure = set(), faults.append
+        kernels.enabled = set()
+        kernels.on_failure = faults.append
         trials = _trials(policy.compute_dtype)
-        for kernel in kernels_to_try(policy, decodes=not snapshot.by_layer):
+        for kernel in kernels_to_try(policy, decodes=not isinstance(snapshot, LayerwiseSnapshot)):
             kernels.enabled.add(kernel)
             error = kernels.run(kernel, partial(trials[kernel].error, policy), lambda: 0.0)
             if kernel in kernels and error > trials[kernel].limit:
@@ -44,7 +45,8 @@ def probe_kernels(snapshot: Snapshot) -> list[str]:
 
 def kernels_to_try(policy: Policy, decodes: bool = True) -> list[Kernel]:
     """Those that could serve this run. The graph comes last, so that it records the others."""
-    half, shortcuts = policy.compute_dtype != torch.float32, policy.shortcuts
+    half = policy.compute_dtype != torch.float32
+    shortcuts = policy.shortcuts
     hopper_or_blackwell = torch.cuda.get_device_capability(policy.device)[0] in (9, 10)
     groups_on_the_gpu = policy.compute_dtype == torch.bfloat16 and hopper_or_blackwell
     applies = {
@@ -57,19 +59,15 @@ def kernels_to_try(policy: Policy, decodes: bool = True) -> list[Kernel]:
     return [kernel for kernel in applies if applies[kernel]]
 
 
-def _trials(dtype: torch.dtype) -> dict[Kernel, Trial]:
+def _trials(dtype: torch.dtype) -> dict[Kernel, _Trial]:
     rounding = 8 * torch.finfo(dtype).eps
     return {
-        Kernel.WIDE_HEAD: Trial(_head_error, 1e-4),
-        Kernel.WIDE_SCORES: Trial(_scores_error, 1e-5),
-        Kernel.FLASH_ATTENTION: Trial(_flash_error, rounding),
-        Kernel.GROUPED_PRODUCT: Trial(_grouped_error, rounding),
-        Kernel.CUDA_GRAPHS: Trial(_graph_error, 1e-3),
+        Kernel.WIDE_HEAD: _Trial(_head_error, 1e-4),
+        Kernel.WIDE_SCORES: _Trial(_scores_error, 1e-5),
+        Kernel.FLASH_ATTENTION: _Trial(_flash_error, rounding),
+        Kernel.GROUPED_PRODUCT: _Trial(_grouped_error, rounding),
+        Kernel.CUDA_GRAPHS: _Trial(_graph_error, 1e-3),
     }
-
-
-def _distance(actual: Tensor, expected: Tensor) -> float:
-    return ((actual.float() - expected.float()).norm() / expected.float().norm()).nan_to_num(nan=torch.inf).item()
 
 
 def _random(*shape: int, like: Policy) -> Tensor:
@@ -78,13 +76,13 @@ def _random(*shape: int, like: Policy) -> Tensor:
 
 def _scores_error(policy: Policy) -> float:
     queries, keys = _random(2, 3, 2, 40, 64, like=policy).to(policy.compute_dtype)[:, :, :, :24]
-    return _distance(wide_product(queries, keys.mT), widened_product(queries, keys.mT))
+    return relative_distance(wide_product(queries, keys.mT), widened_product(queries, keys.mT))
 
 
 def _head_error(policy: Policy) -> float:
     weight = policy.head.weight.to(policy.compute_dtype)
     hidden = _random(8, weight.shape[1], like=policy).to(weight.dtype)
-    return _distance(wide_product(hidden, weight.T), widened_product(hidden, weight.T))
+    return relative_distance(wide_product(hidden, weight.T), widened_product(hidden, weight.T))
 
 
 def _grouped_error(policy: Policy) -> float:
@@ -98,25 +96,28 @@ def _grouped_error(policy: Policy) -> float:
         return [products.times(left, weight, False), products.times(right, weight, True), products.outer(left, right)]
 
     run_without_syncs(lambda: results(GroupedKernel(ends)))
-    return max(map(_distance, results(GroupedKernel(ends)), results(Looped(ends))))
+    return max(map(relative_distance, results(GroupedKernel(ends)), results(Looped(ends))))
 
 
 def _flash_error(policy: Policy) -> float:
     """Outputs and gradients in every layer, with its shapes and options. Random states hide no token."""
     subgroups = trial_subgroups(policy, seed=0)
     inputs = packed_layout(subgroups, policy.device).inputs
-    plain, flash = inputs["attend"], policy.layout(subgroups).inputs["attend"]
+    plain = inputs["attend"]
+    flash = policy.layout(subgroups).inputs["attend"]
     errors: list[float] = []
 
     @torch.enable_grad()
     def compare(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-        states = [_random(3, *each.shape, like=policy)[i].to(each.dtype) for i, each in enumerate((query, key, value))]
-        q, k, v = (each.requires_grad_() for each in states)
+        states = []
+        for index, real in enumerate((query, key, value)):
+            states.append(_random(3, *real.shape, like=policy)[index].to(real.dtype).requires_grad_())
+        q, k, v = states
         results = []
         for attention in (flash, plain):
             out = attention(layer, q, k, v, options)
             results.append([out, *torch.autograd.grad(out, states, _random(*out.shape, like=policy).to(out.dtype))])
-        errors.extend(map(_distance, *results))
+        errors.extend(map(relative_distance, *results))
         return plain(layer, query, key, value, options)
 
     with narrow_windows(policy):
@@ -128,31 +129,12 @@ def _graph_error(policy: Policy) -> float:
     def logprobs() -> Tensor:
         # Only in a burst does a shape recur, and get recorded.
         sampled = trial_samples(policy, trial_subgroups(policy, seed=0), tokens=8, burst=8)
-        return torch.tensor([response.sampler_logprobs for subgroup in sampled for response in subgroup.responses])
+        return torch.tensor([response.sampler_logprobs for response in responses_in(sampled)])
 
     replayed = logprobs()
     enabled = policy.kernels.enabled
     policy.kernels.enabled = enabled - {Kernel.CUDA_GRAPHS}
     try:
-        return _distance(replayed, logprobs())
+        return relative_distance(replayed, logprobs())
     finally:
         policy.kernels.enabled = enabled
-
-
-def compile_and_compare(snapshot: Snapshot) -> None:
-    """`model.compile`. All ranks call this together."""
-    with snapshot.taken(for_decoding=False) as policy:
-        if not policy.shortcuts.shared_cache:
-            raise UserError("model.compile needs the fast paths, which are off for this run. Leave model.compile out.")
-        subgroups = trial_subgroups(policy, seed=0)
-        expected = policy(subgroups, TEMPERATURE)
-        for each in snapshot.policies:
-            compile_layers(each)
-        try:
-            error = _distance(policy(subgroups, TEMPERATURE), expected)
-        except torch._dynamo.exc.TorchDynamoException as failure:
-            reason = " ".join(str(failure).splitlines()[:2])
-            raise UserError(f"model.compile fails here: {reason} Leave model.compile out.") from None
-    if error > max(1e-4, 8 * torch.finfo(policy.compute_dtype).eps):
-        raise UserError(f"model.compile changes this model's log-probs by {error:.1e}. Leave model.compile out.")
-    tolerate_later_failures()

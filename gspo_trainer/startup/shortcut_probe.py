@@ -9,10 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gspo_trainer.engines.budget import Budget, default_burst
-from gspo_trainer.engines.native.decoder import Decoders
-from gspo_trainer.engines.native.scheduler import decoder_for, sample_shared
-from gspo_trainer.engines.plain import sample_plain
+from gspo_trainer.engines.budget import default_burst
 from gspo_trainer.engines.snapshot import Snapshot
 from gspo_trainer.errors import UserError, summary
 from gspo_trainer.model.experts import fused_experts
@@ -20,31 +17,32 @@ from gspo_trainer.model.linear import Linear
 from gspo_trainer.model.packing import response_mask, sampler_logprobs
 from gspo_trainer.model.policy import Policy, Shortcuts
 from gspo_trainer.runtime.out_of_memory import is_out_of_memory
-from gspo_trainer.types import Request, Response, Sampling, Subgroup
+from gspo_trainer.startup.trials import TEMPERATURE, narrow_windows, trial_samples, trial_subgroups
+from gspo_trainer.types import Response, Subgroup, responses_in
 
-TEMPERATURE = 1.5
-NARROW_WINDOW = 5
 # A fault shows on any tokens. Rounding can tip a near tie between two experts on some, so a miss is tried again.
 TRIALS = 3
 # The largest error allowed in a log-probability, as a share of their spread.
 TOLERANCE, QUANTIZED_TOLERANCE = 1e-3, 0.1
 
 
-class Finding(NamedTuple):
+class Choice(NamedTuple):
+    """The shortcuts that hold for a model."""
+
     shortcuts: Shortcuts
     failure: str | None  # why the shortcuts that are off do not hold
 
 
-def probe(snapshot: Snapshot) -> Finding:
-    """All ranks call this together."""
-    with snapshot.taken(for_decoding=False) as policy, _in_fp32(policy), narrow_windows(policy):
+def probe(snapshot: Snapshot) -> Choice:
+    """Find the shortcuts that hold for this model. All ranks call this together."""
+    with snapshot.taken() as policy, _in_fp32(policy), narrow_windows(policy):
         try:
             return _best_shortcuts(policy)
         finally:
             policy.use(Shortcuts())
 
 
-def _best_shortcuts(policy: Policy) -> Finding:
+def _best_shortcuts(policy: Policy) -> Choice:
     trials = [trial_subgroups(policy, seed) for seed in range(TRIALS)]
     expected = _logprobs(policy, Shortcuts(), trials[0])
     if not expected.isfinite().all():
@@ -64,7 +62,7 @@ def _best_shortcuts(policy: Policy) -> Finding:
         if fault := fault_of(Shortcuts(padded_prompts=True)):
             failures.append(f"sampling with padded prompts {fault}")
         shortcuts = replace(shortcuts, padded_prompts=not fault)
-    return Finding(shortcuts, "; ".join(failures) or None)
+    return Choice(shortcuts, "; ".join(failures) or None)
 
 
 def applicable_shortcuts(policy: Policy) -> dict[str, bool]:
@@ -77,13 +75,14 @@ def applicable_shortcuts(policy: Policy) -> dict[str, bool]:
     return shortcuts
 
 
-def _best_chain(policy: Policy, fault_of: Callable[[Shortcuts], str | None]) -> Finding:
+def _best_chain(policy: Policy, fault_of: Callable[[Shortcuts], str | None]) -> Choice:
     """The three shortcuts of which each needs the one before."""
     # A new adapter on the head changes nothing yet, so no trial would show that it is left out.
     if type(policy.head) is not Linear:
-        return Finding(Shortcuts(), "the chunked head needs a plain linear output layer, with no adapter")
+        return Choice(Shortcuts(), "the chunked head needs a plain linear output layer, with no adapter")
 
-    head_only, everything = Shortcuts(chunked_head=True), Shortcuts(True, True, True)
+    head_only = Shortcuts(chunked_head=True)
+    everything = Shortcuts(chunked_head=True, shared_prompt=True, shared_cache=True)
     # The plain sampler needs the model's own attention, so the last two stand or fall together.
     for name, shortcuts, fallback in [
         ("the chunked head", head_only, Shortcuts()),
@@ -91,8 +90,8 @@ def _best_chain(policy: Policy, fault_of: Callable[[Shortcuts], str | None]) -> 
         ("the shared key/value cache", everything, head_only),
     ]:
         if fault := fault_of(shortcuts):
-            return Finding(fallback, f"{name} {fault}")
-    return Finding(everything, None)
+            return Choice(fallback, f"{name} {fault}")
+    return Choice(everything, None)
 
 
 def _fault(policy: Policy, shortcuts: Shortcuts, trials: list[list[Subgroup]], limit: float) -> str | None:
@@ -109,23 +108,10 @@ def _fault(policy: Policy, shortcuts: Shortcuts, trials: list[list[Subgroup]], l
     return f"differs from the model's own forward by {error:.1e} in log-probability"
 
 
-def trial_subgroups(policy: Policy, seed: int) -> list[Subgroup]:
-    vocabulary = policy.model.get_input_embeddings().weight.shape[0]
-    generator = torch.Generator().manual_seed(seed)
-
-    def tokens(count: int) -> list[int]:
-        return torch.randint(vocabulary, (count,), generator=generator).tolist()
-
-    return [
-        Subgroup(tokens(prompt), [Response(tokens(length), [], False) for length in lengths])
-        for prompt, lengths in [(7, (3, 8)), (3, (6, 1))]
-    ]
-
-
 def _lookahead(policy: Policy, subgroups: list[Subgroup]) -> float:
     """How far the tokens that follow a response's start move its log-probs."""
     start = subgroups[0].responses[0].ids
-    continued = [Response(start + subgroup.prompt_ids[:3], [], False) for subgroup in subgroups]
+    continued = [Response.all_sampled(start + subgroup.prompt_ids[:3]) for subgroup in subgroups]
     one, other = _logprobs(policy, Shortcuts(), [Subgroup(subgroups[0].prompt_ids, continued)]).view(2, -1)
     return (one - other)[: len(start)].abs().max().item()
 
@@ -136,26 +122,14 @@ def _scoring_error(policy: Policy, shortcuts: Shortcuts, subgroups: list[Subgrou
 
 def _logprobs(policy: Policy, shortcuts: Shortcuts, subgroups: list[Subgroup]) -> Tensor:
     policy.use(shortcuts)
-    responses = [response for subgroup in subgroups for response in subgroup.responses]
+    responses = responses_in(subgroups)
     return policy(subgroups, TEMPERATURE)[response_mask(responses, policy.device)]
-
-
-def trial_samples(policy: Policy, subgroups: list[Subgroup], tokens: int, burst: int) -> list[Subgroup]:
-    """The subgroups' prompts with sampled responses."""
-    requests = [Request(subgroup.prompt_ids, [0, 1]) for subgroup in subgroups]
-    sampling, budget = Sampling(tokens, TEMPERATURE, frozenset()), Budget(4, 1 << 30, 64, burst)
-    if policy.shortcuts.shared_cache:
-        decoder = decoder_for(Decoders(policy), requests, sampling, budget)
-        groups = sample_shared(decoder, requests, sampling, budget.prefill_tokens, lambda count: None)
-    else:
-        groups = sample_plain(policy, requests, sampling, budget, lambda count: None)
-    return [Subgroup(subgroup.prompt_ids, group) for subgroup, group in zip(subgroups, groups, strict=True)]
 
 
 def _sampling_error(policy: Policy, shortcuts: Shortcuts, subgroups: list[Subgroup]) -> float:
     policy.use(shortcuts)
     sampled = trial_samples(policy, subgroups, tokens=4, burst=default_burst(policy.device))
-    claimed = sampler_logprobs([response for subgroup in sampled for response in subgroup.responses], policy.device)
+    claimed = sampler_logprobs(responses_in(sampled), policy.device)
     return (claimed.flatten() - _logprobs(policy, Shortcuts(), sampled)).abs().max().item()
 
 
@@ -181,16 +155,4 @@ def _in_fp32(policy: Policy) -> Iterator[None]:
         for layer in policy.layers:
             undo.enter_context(layer.register_forward_pre_hook(widen))
             undo.enter_context(layer.register_forward_hook(restore, always_call=True))
-        yield
-
-
-@contextmanager
-def narrow_windows(policy: Policy) -> Iterator[None]:
-    """Shrink attention windows until the trial outgrows them, to catch a model that applies one by mask alone."""
-    with ExitStack() as undo:
-        for holder in (policy.model.config.get_text_config(), *policy.modules()):
-            for name in ("sliding_window", "attention_chunk_size"):
-                if size := vars(holder).get(name):
-                    undo.callback(setattr, holder, name, size)
-                    setattr(holder, name, NARROW_WINDOW)
         yield

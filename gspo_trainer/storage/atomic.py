@@ -7,6 +7,7 @@ PARTIAL = ".partial"
 
 
 def flush_to_disk(path: Path) -> None:
+    """Wait until a file, or the list of a folder's entries, is on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -15,6 +16,7 @@ def flush_to_disk(path: Path) -> None:
 
 
 def partial_path(path: Path) -> Path:
+    """The name under which something is written until it is whole."""
     return path.with_name(path.name + PARTIAL)
 
 
@@ -28,5 +30,6 @@ def publish(path: Path) -> None:
 
 
 def write_atomically(path: Path, text: str) -> None:
+    """Replace a text file in one go."""
     partial_path(path).write_text(text, encoding="utf-8")
     publish(path)

@@ -16,8 +16,8 @@ from gspo_trainer.learn.optimizer import Optimizer, OptimizerCounters
 from gspo_trainer.runtime.ranks import Ranks, buckets
 from gspo_trainer.runtime.sharding import local_part, local_rows, whole
 from gspo_trainer.storage.atomic import flush_to_disk, partial_path, publish, write_atomically
-from gspo_trainer.storage.formats import read_record, record
-from gspo_trainer.storage.run_folder import CHECKPOINT_STATE, RunFolder, may_change
+from gspo_trainer.storage.formats import CHECKPOINT_STATE, read_record, record
+from gspo_trainer.storage.run_folder import RunFolder, may_change
 from gspo_trainer.types import Progress
 
 PART_BYTES = 256 << 20
@@ -26,6 +26,8 @@ WEIGHTS = "weights"
 
 @dataclass
 class Checkpoints:
+    """Saves and restores the weights, the optimizer and the progress of a run."""
+
     config: CheckpointConfig
     folder: RunFolder
     optimizer: Optimizer
@@ -34,6 +36,7 @@ class Checkpoints:
     _saved: Progress | None = None
 
     def is_due(self, step: int) -> bool:
+        """Whether `checkpoint.every` asks for a checkpoint after this step."""
         return self.config.every > 0 and step % self.config.every == 0
 
     def restore(self) -> tuple[Progress, dict[str, int]]:
@@ -43,22 +46,19 @@ class Checkpoints:
             return Progress(), {}
         path = saved[max(saved)]
         state = read_record(path / CHECKPOINT_STATE)
-        for name, fingerprint in self.fingerprints.items():
-            if state["fingerprints"][name] != fingerprint and not may_change(name, self.config.allow_changes):
-                raise UserError(
-                    f"What {name} holds has changed since {path} was saved. Restore it, choose another output_dir, "
-                    f"or continue with it: 'checkpoint.allow_changes=[{name}]'"
-                )
+        self._refuse_changed_sources(path, state["fingerprints"])
         # A run that was allowed to change from SGD to AdamW starts with fresh moments.
         same_optimizer = state["optimizer"] == self.optimizer.config.name
-        load_tensors(path, self._tensors() if same_optimizer else keyed(WEIGHTS, self.optimizer.weights))
         if same_optimizer:
+            load_tensors(path, self._tensors())
             self.optimizer.resume(OptimizerCounters(**state["counters"]))
+        else:
+            load_tensors(path, keyed(WEIGHTS, self.optimizer.weights))
         self._saved = Progress(**state["progress"])
-        return Progress(**state["progress"]), state["log_sizes"]
+        return self._saved, state["log_sizes"]
 
     def save(self, progress: Progress) -> None:
-        """All ranks call this together."""
+        """Write a checkpoint, unless it would equal the last one. All ranks call this together."""
         if progress == self._saved or progress.step == 0:
             return
         path = self.folder.checkpoints / f"step-{progress.step}"
@@ -72,12 +72,24 @@ class Checkpoints:
         except (OSError, SafetensorError) as error:
             shutil.rmtree(partial_path(path), ignore_errors=True)
             raise RunError(f"Cannot save {path}: {error}. Earlier checkpoints are untouched.") from None
-        self._saved = Progress(progress.step, progress.unlogged)
+        self._saved = progress
         self.ranks.barrier()
 
+    def _refuse_changed_sources(self, path: Path, saved: Mapping[str, str]) -> None:
+        for name, fingerprint in self.fingerprints.items():
+            # An older release may not have taken this fingerprint.
+            has_changed = name in saved and saved[name] != fingerprint
+            if has_changed and not may_change(name, self.config.allow_changes):
+                raise UserError(
+                    f"What {name} holds has changed since {path} was saved. Restore it, choose another output_dir, "
+                    f"or continue with it: 'checkpoint.allow_changes=[{name}]'"
+                )
+
     def _tensors(self) -> dict[str, Tensor]:
-        by_kind: dict[str, Mapping[str, Tensor]] = {WEIGHTS: self.optimizer.weights, **self.optimizer.moments}
-        return {key: tensor for kind, named in by_kind.items() for key, tensor in keyed(kind, named).items()}
+        tensors = keyed(WEIGHTS, self.optimizer.weights)
+        for kind, moments in self.optimizer.moments.items():
+            tensors |= keyed(kind, moments)
+        return tensors
 
     def _write_tensors(self, folder: Path) -> None:
         """The ranks take turns to keep a part, and then all write at once. None holds more than a part."""
@@ -119,6 +131,7 @@ class Checkpoints:
 
 
 def keyed(kind: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The tensors under the keys that a checkpoint gives them."""
     return {f"{kind}/{name}": tensor for name, tensor in tensors.items()}
 
 
@@ -130,13 +143,19 @@ def load_tensors(path: Path, targets: Mapping[str, Tensor]) -> None:
         for part in sorted(path.glob("part-*.safetensors")):
             with safe_open(part, "pt") as file:
                 for key in missing.intersection(file.keys()):
-                    stored, target = file.get_slice(key), targets[key]
-                    if tuple(stored.get_shape()) != target.shape:
-                        raise UserError(f"{path} does not fit the model: {key} has the shape {stored.get_shape()}.")
-                    if local_part(target).numel():
-                        local_part(target).copy_(stored[local_rows(target)] if target.ndim else file.get_tensor(key))
+                    _load_own_rows(file, key, targets[key], path)
                     missing.remove(key)
     except (OSError, SafetensorError) as error:
         raise UserError(f"{path} is damaged: {error}. {advice}") from None
     if missing:
         raise UserError(f"{path} is damaged, or is of another model: it lacks {min(missing)}. {advice}")
+
+
+def _load_own_rows(file: Any, key: str, target: Tensor, checkpoint: Path) -> None:
+    stored = file.get_slice(key)
+    if tuple(stored.get_shape()) != target.shape:
+        raise UserError(f"{checkpoint} does not fit the model: {key} has the shape {stored.get_shape()}.")
+    if not target.ndim:
+        local_part(target).copy_(file.get_tensor(key))
+    elif local_part(target).numel():
+        local_part(target).copy_(stored[local_rows(target)])

@@ -16,13 +16,11 @@ from gspo_trainer.model.lora import add_adapter
 from gspo_trainer.model.source import ModelSource
 from gspo_trainer.storage.atomic import partial_path, publish
 from gspo_trainer.storage.checkpoints import WEIGHTS, keyed, load_tensors
-from gspo_trainer.storage.formats import read_record, record
-from gspo_trainer.storage.run_folder import CHECKPOINT_STATE, EXPORT_MARKER, RunFolder
-from gspo_trainer.tracking.card import model_card
-from gspo_trainer.tracking.results import evaluations
+from gspo_trainer.storage.formats import CHECKPOINT_STATE, EXPORT_MARKER, read_record, record
 
 
-def export(checkpoint: Path, target: Path) -> None:
+def export(checkpoint: Path, target: Path, card: str) -> None:
+    """Write the model, its tokenizer and the given model card. The target appears whole or not at all."""
     state = read_record(checkpoint / CHECKPOINT_STATE)
     config = from_yaml(checkpoint / "config.yaml")
     source = ModelSource(config.model)
@@ -32,7 +30,8 @@ def export(checkpoint: Path, target: Path) -> None:
         if fingerprints(config.model)["model.name"] != state["fingerprints"]["model.name"]:
             raise UserError(f"{source.name} has changed since the adapter in {checkpoint} was trained on it.")
         adapted = add_adapter(model, config.lora, config.model.adapter, config.seed)
-    load_tensors(checkpoint, keyed(WEIGHTS, {name: w for name, w in model.named_parameters() if w.requires_grad}))
+    trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    load_tensors(checkpoint, keyed(WEIGHTS, trained))
     folder = partial_path(target)
     shutil.rmtree(folder, ignore_errors=True)
     try:
@@ -40,10 +39,8 @@ def export(checkpoint: Path, target: Path) -> None:
             adapted.save_pretrained(folder / "adapter", save_embedding_layers=False)
             model = _merged(adapted)
         _save(model, source, folder)
-        step, run = state["progress"]["step"], RunFolder(checkpoint.absolute().parent.parent)
-        card = model_card(config, step, evaluations(run) if run.is_run else [])
         (folder / "README.md").write_text(card, encoding="utf-8")
-        marker = record(step=step, merged_adapter=config.model.adapter)
+        marker = record(step=state["progress"]["step"], merged_adapter=config.model.adapter)
         (folder / EXPORT_MARKER).write_text(marker, encoding="utf-8")
         publish(target)
     except (OSError, SafetensorError) as error:
@@ -51,15 +48,9 @@ def export(checkpoint: Path, target: Path) -> None:
         raise RunError(f"Cannot write {target}: {error}. The checkpoint is untouched.") from None
 
 
-def export_final(folder: RunFolder, step: int) -> None:
-    """An extended run keeps its earlier model."""
-    if folder.final_step is not None:
-        folder.final.rename(folder.path / f"final-step-{folder.final_step}")
-    export(folder.saved_steps()[step], folder.final)
-
-
 def _merged(adapted: Any) -> Any:
-    head, embedding = adapted.get_output_embeddings(), adapted.get_input_embeddings()
+    head = adapted.get_output_embeddings()
+    embedding = adapted.get_input_embeddings()
     if head.weight is embedding.weight and (hasattr(head, "base_layer") or hasattr(embedding, "base_layer")):
         # Merging into a tied weight would change both of its uses.
         getattr(head, "base_layer", head).weight = torch.nn.Parameter(head.weight.detach().clone())

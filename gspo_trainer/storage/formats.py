@@ -1,24 +1,40 @@
-"""The versioned records of run folders, checkpoints and exports, and the one place where old ones are migrated."""
+"""The versioned records of run folders, checkpoints and exports, and the one place where old ones are migrated.
+
+To change a format, raise `FORMAT_VERSION`, add a migration from the version before, and add runs in the new format to
+tests/released when it is released. Files are migrated as they are read, and never rewritten.
+"""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from gspo_trainer.errors import UserError
 
-FORMAT_VERSION = 1  # of run folders, checkpoints and exports alike
+FORMAT_VERSION = 1
+RUN_MARKER, CHECKPOINT_STATE, EXPORT_MARKER = "run.json", "state.json", "gspo.json"
+
+Record = dict[str, Any]
+# By the version that each reads. Given the record's file name and values, it returns the next version's values.
+MIGRATIONS: dict[int, Callable[[str, Record], Record]] = {}
 
 
 def record(**values: Any) -> str:
+    """The text of a record in the current format."""
     return json.dumps({"format_version": FORMAT_VERSION, **values}, indent=2) + "\n"
 
 
-def read_record(path: Path) -> dict[str, Any]:
+def read_record(path: Path) -> Record:
+    """A record of any released format, as the current format would have it."""
     try:
         values = json.loads(path.read_text(encoding="utf-8"))
         version = values["format_version"]
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise UserError(f"{path} is damaged, or was not written by gspo-train ({error!r}).") from None
-    if version != FORMAT_VERSION:
-        raise UserError(f"{path} has format version {version}, and this release reads {FORMAT_VERSION}. Upgrade it.")
+    if version not in range(1, FORMAT_VERSION + 1):
+        raise UserError(
+            f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. Upgrade gspo-train."
+        )
+    for older in range(int(version), FORMAT_VERSION):
+        values = MIGRATIONS[older](path.name, values)
     return values

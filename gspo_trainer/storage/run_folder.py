@@ -18,17 +18,20 @@ from gspo_trainer.config.schema import Config, settings
 from gspo_trainer.config.yaml_files import from_yaml, to_yaml
 from gspo_trainer.errors import UserError
 from gspo_trainer.storage.atomic import PARTIAL, flush_to_disk, write_atomically
-from gspo_trainer.storage.formats import read_record, record
+from gspo_trainer.storage.formats import CHECKPOINT_STATE, EXPORT_MARKER, RUN_MARKER, read_record, record
 
-MARKER, LOCK, CHECKPOINT_STATE, EXPORT_MARKER = "run.json", ".lock", "state.json", "gspo.json"
+LOCK = ".lock"
 METRICS, SAMPLES, HELD_OUT = LOGS = ("metrics.jsonl", "samples.jsonl", "eval_samples.jsonl")
 
 
 def new_output_dir(name: str) -> str:
+    """A folder under `runs/` for a run that names none."""
     return str(Path("runs", f"{name}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}").absolute())
 
 
 class RunFolder:
+    """A path that holds a run, or is to hold one."""
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         self.config_file = self.path / "config.yaml"
@@ -38,23 +41,30 @@ class RunFolder:
 
     @property
     def is_run(self) -> bool:
-        return (self.path / MARKER).is_file()
+        """Whether a run has claimed this folder."""
+        return (self.path / RUN_MARKER).is_file()
 
     @property
     def run_id(self) -> str:
-        return read_record(self.path / MARKER)["run_id"]
+        """The id that the run keeps when it resumes, and by which wandb knows it."""
+        return read_record(self.path / RUN_MARKER)["run_id"]
 
     @property
     def final_step(self) -> int | None:
+        """The step of `final/`, or None if the run has not finished."""
         marker = self.final / EXPORT_MARKER
         return read_record(marker)["step"] if marker.exists() else None
 
     def saved_steps(self) -> dict[int, Path]:
         """The whole checkpoints, oldest first."""
-        found = [(re.fullmatch(r"step-(\d+)", path.name), path) for path in self.checkpoints.glob("step-*")]
-        return dict(sorted((int(match[1]), path) for match, path in found if match))
+        saved = {}
+        for path in self.checkpoints.glob("step-*"):
+            if match := re.fullmatch(r"step-(\d+)", path.name):
+                saved[int(match[1])] = path
+        return dict(sorted(saved.items()))
 
     def rows(self, log: str) -> Iterator[dict[str, Any]]:
+        """The rows of one of the logs, without a last line that a crash left unfinished."""
         if (self.path / log).exists():
             with (self.path / log).open(encoding="utf-8") as file:
                 yield from (json.loads(line) for line in file if line.endswith("\n"))
@@ -62,12 +72,11 @@ class RunFolder:
     def needs_training(self, config: Config) -> bool:
         """False for a finished run. Refuses a folder that this config must not write. Changes nothing."""
         if not self.is_run:
-            ours = {LOCK, MARKER + PARTIAL}
-            if self.path.exists() and (not self.path.is_dir() or {entry.name for entry in self.path.iterdir()} - ours):
-                raise UserError(f"output_dir={self.path} is not empty and is not a run. Choose a new or empty folder.")
+            self._require_empty()
             return True
-        read_record(self.path / MARKER)
-        saved, final_step = max(self.saved_steps(), default=0), self.final_step
+        read_record(self.path / RUN_MARKER)
+        saved = max(self.saved_steps(), default=0)
+        final_step = self.final_step
         if saved or final_step or any(row["step"] for row in self.rows(METRICS)):
             self._refuse_changes(config)
         if final_step is not None and config.steps <= final_step:
@@ -83,7 +92,7 @@ class RunFolder:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """The system drops the lock when its holder dies, so none is ever stale."""
+        """Lock the folder for this run. The system drops the lock when its holder dies, so none is ever stale."""
         lock = FileLock(self.path / LOCK, blocking=False)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -94,7 +103,7 @@ class RunFolder:
             raise UserError(f"Cannot write to output_dir={self.path}: {error.strerror}.") from None
         try:
             if not self.is_run:
-                write_atomically(self.path / MARKER, record(run_id=secrets.token_hex(8)))
+                write_atomically(self.path / RUN_MARKER, record(run_id=secrets.token_hex(8)))
             yield
         finally:
             lock.release()
@@ -110,23 +119,36 @@ class RunFolder:
             shutil.rmtree(leftover)
 
     def log_sizes(self) -> dict[str, int]:
+        """Flush the logs, and return their lengths for a checkpoint to record."""
         for log in LOGS:
             flush_to_disk(self.path / log)
         return {log: (self.path / log).stat().st_size for log in LOGS}
 
+    def _require_empty(self) -> None:
+        if not self.path.exists():
+            return
+        ours = {LOCK, RUN_MARKER + PARTIAL}
+        if not self.path.is_dir() or any(entry.name not in ours for entry in self.path.iterdir()):
+            raise UserError(f"output_dir={self.path} is not empty and is not a run. Choose a new or empty folder.")
+
     def _refuse_changes(self, config: Config) -> None:
         before = {name: value for name, value, _ in settings(from_yaml(self.config_file))}
-        changed = {
-            name: f"\n  {name}: {before[name]!r} -> {value!r}"
-            for name, value, declared in settings(config)
-            if not declared.metadata.get("free") and not may_change(name, config.checkpoint.allow_changes)
-            if (reward_entries(value) != reward_entries(before[name]) if name == "rewards" else value != before[name])
-        }
+        changed = {}
+        for name, value, declared in settings(config):
+            is_free = declared.metadata.get("free") or may_change(name, config.checkpoint.allow_changes)
+            if not is_free and not _means_the_same(name, before[name], value):
+                changed[name] = f"\n  {name}: {before[name]!r} -> {value!r}"
         if changed:
             raise UserError(
                 f"{self.path} holds a run with other settings:{''.join(changed.values())}\n"
                 f"Choose another output_dir, or continue with them: 'checkpoint.allow_changes=[{','.join(changed)}]'"
             )
+
+
+def _means_the_same(name: str, before: Any, now: Any) -> bool:
+    if name == "rewards":  # an entry has a short form and a long one
+        return reward_entries(before) == reward_entries(now)
+    return before == now
 
 
 def find_checkpoint(path: Path) -> Path:
@@ -139,4 +161,5 @@ def find_checkpoint(path: Path) -> Path:
 
 
 def may_change(name: str, allowed: Sequence[str]) -> bool:
+    """Whether `checkpoint.allow_changes` lists the key or its section."""
     return name in allowed or name.partition(".")[0] in allowed

@@ -8,7 +8,7 @@ from gspo_trainer.errors import RunError, UserError
 
 
 def check_hub_settings(settings: HubConfig) -> None:
-    """Before training, and without the network."""
+    """Refuse a bad repository name or a missing token before training, without the network."""
     from huggingface_hub import get_token
     from huggingface_hub.utils import validate_repo_id
 
@@ -21,7 +21,7 @@ def check_hub_settings(settings: HubConfig) -> None:
 
 
 def push(settings: HubConfig, model: Path) -> str:
-    """Returns the repository's address."""
+    """Upload a model folder, and return the repository's address."""
     from huggingface_hub import HfApi
 
     hub = HfApi()

@@ -15,11 +15,12 @@ from gspo_trainer.engines.native import cache
 from gspo_trainer.engines.native.engine import NativeEngine
 from gspo_trainer.learn.advantages import advantages_of
 from gspo_trainer.learn.learner import Learner
-from gspo_trainer.model import policy
+from gspo_trainer.learn.loss import PassLoss, pass_loss
 from gspo_trainer.model.kernels import Kernel
-from gspo_trainer.rollout.collect import Collector
+from gspo_trainer.rollout.draws import Rollout
 from gspo_trainer.runtime import cpu
 from gspo_trainer.runtime.stopwatch import Stopwatch
+from gspo_trainer.train import Stages
 from gspo_trainer.types import Request, Response, Sampling
 
 ANY = "Any device"
@@ -89,7 +90,10 @@ def no_flat_skip(learner: Learner, engine: NativeEngine) -> AbstractContextManag
 
 
 def no_clip_skip(*_: Any) -> AbstractContextManager:
-    return patch.object(policy.Policy, "backward", lambda self, loss, *_: loss.backward())
+    def always_backward(*arguments: Any) -> PassLoss:
+        return replace(pass_loss(*arguments), has_gradient=True)
+
+    return patch("gspo_trainer.learn.learner.pass_loss", always_backward)
 
 
 def without_kernel(kernel: Kernel) -> Callable[[Learner, NativeEngine], AbstractContextManager]:
@@ -112,7 +116,7 @@ SAVINGS = [
     Saving("pass", "Shared-prompt pass, unpadded", ANY, "update", lambda run, _: shortcuts(run, shared_prompt=False)),
     Saving("head", "Chunked head, responses only", ANY, "update", lambda run, _: shortcuts(run, chunked_head=False)),
     Saving("flat", "No pass for flat groups", ANY, "update", no_flat_skip),
-    Saving("clip", "No backward products for clipped responses", ANY, "update", no_clip_skip),
+    Saving("clip", "No backward pass when all its responses are clipped", ANY, "update", no_clip_skip),
     Saving(
         "old",
         "No pass for old log-probs in fp32",
@@ -136,9 +140,11 @@ SAVINGS = [
 ]
 
 
-def ablate(names: Sequence[str], collector: Collector, learner: Learner) -> list[tuple]:
+def ablate(names: Sequence[str], stages: Stages) -> list[tuple]:
     """Each update starts from the same weights and optimizer state, so the same responses are clipped."""
-    engine, device, optimizer = collector.responder.engine, learner.policy.device, learner.optimizer
+    learner, engine = stages.learner, stages.sampler.engine
+    device, optimizer = learner.policy.device, learner.optimizer
+    draw = stages.schedule.next_draw(1, Rollout())
     state = [*optimizer.weights.values(), *(each for kind in optimizer.moments.values() for each in kind.values())]
     saved, counters = [each.detach().to("cpu", copy=True) for each in state], copy.copy(optimizer.counters)
     groups = []
@@ -148,13 +154,15 @@ def ablate(names: Sequence[str], collector: Collector, learner: Learner) -> list
             for tensor, value in zip(state, saved, strict=True):
                 tensor.copy_(value)
         optimizer.counters = copy.copy(counters)
-        engine.snapshot.take_kept()  # its graphs were recorded with another saving undone
+        engine.kept = None  # its graphs were recorded with another saving undone
         with context:
             for _ in range(2 if device.type == "cuda" else 1):  # a GPU's first round records graphs
-                clock = Stopwatch(device)
+                clock = Stopwatch(stages.ranks)
                 if phase == "sample":
-                    sampled = collector.collect(1, clock).groups
-                    groups[:] = groups or sampled
+                    with clock.phase(phase):
+                        sampled = stages.sampler.sample(draw)
+                        stages.sampler.unload()
+                    groups[:] = groups or stages.scoring.score(draw, sampled)
             if phase == "update":
                 with clock.phase(phase):
                     learner.update(1, groups, [advantages_of(group) for group in groups])

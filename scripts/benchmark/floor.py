@@ -16,7 +16,7 @@ def step_work(learner: Learner, groups: Sequence[ScoredGroup], metrics: Metrics)
     """Operations in the weights' products, with every saving taken. Attention is not counted."""
     policy, shape = learner.policy, learner.policy.model.config
     layers, head = sum(weight.numel() for weight in policy.compute_weights()), policy.head.weight.numel()
-    lengths = [[len(response.ids) for response in group.responses] for group in groups]
+    lengths = [[response.sampled_count for response in group.responses] for group in groups]
     sampled, trained = sum(map(sum, lengths)), metrics["tokens/trained"]
     prompts = sum(len(group.prompt.ids) for group in groups)
     trained_prompts = sum(len(group.prompt.ids) for group in groups if not group.flat)

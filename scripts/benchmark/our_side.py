@@ -11,7 +11,6 @@ from workloads import GROUP_SIZE, LEARNING_RATE, MINIBATCHES, Job
 from gspo_trainer import build
 from gspo_trainer.cli.compose import compose
 from gspo_trainer.jobs.rank import as_rank
-from gspo_trainer.runtime.signals import StopRequest
 from gspo_trainer.train import take_step
 
 
@@ -27,16 +26,13 @@ def run(job: Job) -> dict:
         "optim": {"lr": LEARNING_RATE},
     }
     (config,) = compose([settings], job.overrides, [])
-    with as_rank(config, stderr=True) as (ranks, display, cleanup), ExitStack() as patches:
+    with as_rank(config, stderr=True) as context, ExitStack() as patches:
         if not job.keep_freed_memory:
             patches.enter_context(patch.object(build, "keep_freed_memory", lambda device: None))
-        task = build.load_task(config, ranks, display, cleanup)
-        assembly = build.load_policy(config, task, ranks, display, cleanup)
-        learner = build.build_learner(config, assembly, ranks)
-        responder = build.build_responder(config, task, assembly, ranks, display, StopRequest(), cleanup)
-        collector = build.build_collector(config, task, responder)
+        inputs = build.load_inputs(config, context)
+        stages = build.build_stages(config, inputs, build.load_policy(config, inputs, context), context)
         steps = []
-        for step in range(1, job.steps + 1):
-            groups, _, metrics = take_step(step, collector, learner, display.start_phase)
-            steps.append(metrics | step_work(learner, groups, metrics))
-        return {"steps": steps, "ablations": ablate(job.ablate, collector, learner) if job.ablate else []}
+        for number in range(1, job.steps + 1):
+            step = take_step(number, stages)
+            steps.append(step.metrics | step_work(stages.learner, step.groups, step.metrics))
+        return {"steps": steps, "ablations": ablate(job.ablate, stages) if job.ablate else []}

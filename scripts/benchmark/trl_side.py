@@ -11,10 +11,13 @@ from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 from workloads import GROUP_SIZE, LEARNING_RATE, MINIBATCHES, Job
 
+from gspo_trainer.config.schema import DistributedConfig
 from gspo_trainer.runtime.cpu import keep_freed_memory
-from gspo_trainer.runtime.stopwatch import Stopwatch, peak_memory_gb
+from gspo_trainer.runtime.ranks import Ranks
+from gspo_trainer.runtime.stopwatch import Stopwatch
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+RANKS = Ranks(DistributedConfig())
+DEVICE = RANKS.device
 
 
 class StepTimer(TrainerCallback):
@@ -24,7 +27,7 @@ class StepTimer(TrainerCallback):
         self.rows: list[dict] = []
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
-        self.clock = Stopwatch(DEVICE)
+        self.clock = Stopwatch(RANKS)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if state.global_step % MINIBATCHES == 0:
@@ -32,8 +35,8 @@ class StepTimer(TrainerCallback):
                 pass
             row = self.clock.metrics(self.tokens)
             row["time/update"] = row["time/step"] - row["time/sample"] - row["time/score"]
-            self.rows.append(row | {"reward/flat_share": self.flat_share, "memory/peak_gb": peak_memory_gb(DEVICE)})
-            self.clock = Stopwatch(DEVICE)
+            self.rows.append(row | {"reward/flat_share": self.flat_share})
+            self.clock = Stopwatch(RANKS)
 
     def timed(self, phase: str, function: Callable) -> Callable:
         def wrapper(*args: Any, **kwargs: Any) -> Any:

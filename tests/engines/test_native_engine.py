@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from parity import MANY, assert_logprobs_match, ids, responses
-from rig import DEVICE, ROOMY, TEMPERATURE, Rig, requests, weights
+from rig import DEVICE, ROOMY, TEMPERATURE, Rig, generate, requests, weights
 
 from gspo_trainer.engines.budget import Budget
 from gspo_trainer.engines.native.cache import SharedCache
@@ -34,7 +34,7 @@ def test_each_prompt_is_prefilled_once_and_waits_for_room(zoo_folder):
     with rig.snapshot.taken() as old_policy:
         old_policy.model.get_input_embeddings().register_forward_pre_hook(lambda _, args: passes.append(args[0].shape))
     engine = NativeEngine(rig.snapshot, ROOMY._replace(rows=6))
-    groups = engine.generate(MANY, Sampling(16, 1.0, rig.source.stop_ids), finished.append)
+    groups = generate(engine, MANY, Sampling(16, 1.0, rig.source.stop_ids), finished.append)
 
     fed = sum(len(request.prompt_ids) for request in MANY) + sum(len(r.ids) - 1 for group in groups for r in group)
     assert sum(shape.numel() for shape in passes) == fed + 1  # one token sizes the cache
@@ -44,7 +44,7 @@ def test_each_prompt_is_prefilled_once_and_waits_for_room(zoo_folder):
 
 def test_the_plain_engine_pads_prompts_into_one_batch_as_far_as_its_budget_allows(zoo_folder):
     rig, prefills = Rig(zoo_folder("qwen3_5_text")), []
-    embedding = rig.snapshot.policies[1].model.get_input_embeddings()
+    embedding = rig.snapshot.old_policy.model.get_input_embeddings()
     embedding.register_forward_pre_hook(lambda _, args: prefills.append(tuple(args[0].shape)))
     expected = ids(Rig(zoo_folder("qwen3_5_text"), fast_paths=False).sample(MANY[:4], 16))
     for cache_bytes, shapes in [(1 << 30, [(12, 14)]), (1, [(3, 14), (6, 9), (3, 2)])]:

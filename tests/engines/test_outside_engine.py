@@ -67,7 +67,7 @@ def test_a_snapshot_by_layer_holds_one_layer_and_passes_the_probe(tiny_model):
     made = assemble(source, ModelConfig(name=tiny_model), LoraConfig(), 0, RANKS, "bf16", by_layer=True)
     assert made.policy.shortcuts.shared_prompt and not made.plain_because
     batch = subgroups((6, [5, 2]))
-    with made.snapshot.taken(for_decoding=False) as old:
+    with made.snapshot.taken() as old:
         torch.testing.assert_close(old(batch, 1.0), made.policy(batch, 1.0))
         assert [any(weight.numel() for weight in layer.parameters()) for layer in old.layers] == [False, True]
 

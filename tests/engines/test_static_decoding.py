@@ -44,7 +44,7 @@ def test_any_schedule_and_any_shared_opening_samples_the_same(fast_and_plain, ta
 
 def test_a_common_opening_is_computed_once(zoo_folder):
     rig, passes = Rig(zoo_folder("llama")), []
-    embedding = rig.snapshot.policies[1].model.get_input_embeddings()
+    embedding = rig.snapshot.old_policy.model.get_input_embeddings()
     embedding.register_forward_pre_hook(lambda _, args: passes.append(args[0].numel()))
     asked = [Request([*tokens(40), first, 9, 9], [0, 1]) for first in (5, 6, 7)]
     assert_logprobs_match(rig.twin(), rig.sample(asked, 1, budget=ROOMY._replace(prefill_tokens=50)))

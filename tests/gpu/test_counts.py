@@ -6,7 +6,7 @@ import pytest
 import tiny
 import torch
 import zoo
-from rig import ROOMY, Rig, group, requests, subgroups
+from rig import ROOMY, Rig, generate, group, requests, subgroups
 
 from gspo_trainer.engines.native.decoder import Decoder
 from gspo_trainer.engines.native.engine import NativeEngine
@@ -86,9 +86,9 @@ def test_the_host_looks_once_a_burst(zoo_folder, gpu):
     engine, syncs = NativeEngine(Rig(zoo_folder("llama"), "fp16").snapshot, BURSTS), []
     for new_tokens in (5, 17, 18):  # the first comes from the prefill
         rollout = requests((9,), 8), Sampling(new_tokens, 1.0, frozenset())
-        engine.generate(*rollout)  # records the graph
+        generate(engine, *rollout)  # records the graph
         with gpu.counting() as tally:
-            engine.generate(*rollout)
+            generate(engine, *rollout)
         syncs.append(len(tally.syncs))
     assert syncs[0] == syncs[1] < syncs[2]
 
@@ -147,4 +147,4 @@ def test_qlora_attends_in_half_precision_through_the_flash_kernel(zoo_folder, gp
     rig.sample(budget=BURSTS)
     config = rig.model.config
     values = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
-    assert rig.snapshot.take_kept().token_bytes == 2 * values
+    assert rig.engine.kept.token_bytes == 2 * values

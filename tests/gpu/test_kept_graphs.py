@@ -1,9 +1,11 @@
 """CUDA graphs last from one rollout to the next, while the updates leave room for their cache."""
 
+import gc
+
 import pytest
 import torch
 from parity import MANY
-from rig import ROOMY, TEMPERATURE, Rig, requests
+from rig import ROOMY, TEMPERATURE, Rig, generate, requests
 
 from gspo_trainer.engines.native.engine import NativeEngine
 from gspo_trainer.engines.native.graphs import GraphRecorder
@@ -27,17 +29,17 @@ def test_a_recorded_step_survives_an_update_and_samples_from_the_new_weights(
 ):
     rig = Rig(zoo_folder("qwen2"), precision, lora_rank)
     engine, sampling = NativeEngine(rig.snapshot, BURSTS), Sampling(12, TEMPERATURE, frozenset())
-    before = engine.generate(MANY[:4], sampling)
+    before = generate(engine, MANY[:4], sampling)
     with torch.no_grad():
         for weight in rig.policy.trained_weights().values():
             weight.mul_(1.5)
     recordings.clear()
 
-    after = engine.generate(MANY[:4], sampling)
+    after = generate(engine, MANY[:4], sampling)
 
     assert not recordings and Kernel.CUDA_GRAPHS in rig.kernels
     rig.kernels.enabled.remove(Kernel.CUDA_GRAPHS)
-    assert before != after == engine.generate(MANY[:4], sampling)
+    assert before != after == generate(engine, MANY[:4], sampling)
 
 
 def test_evaluations_refills_and_longer_prompts_cost_no_graph_a_second_time(zoo_folder, recordings):
@@ -50,34 +52,37 @@ def test_evaluations_refills_and_longer_prompts_cost_no_graph_a_second_time(zoo_
         (MANY[:1], BRIEFLY),
     ]
     recordings.clear()
-    first = [engine.generate(*each) for each in rollouts]
+    first = [generate(engine, *each) for each in rollouts]
     assert len(recordings) == 4
-    assert [engine.generate(*each) for each in reversed(rollouts)] == first[::-1]
+    assert [generate(engine, *each) for each in reversed(rollouts)] == first[::-1]
     assert len(recordings) == 4
 
 
 def test_a_cache_of_a_quarter_of_the_gpu_is_kept_unless_the_updates_need_its_room(zoo_folder, gpu, monkeypatch):
     rig = Rig(zoo_folder("llama"), "fp16")
+    rig.engine.budget = BURSTS
+    gc.collect()
     held = gpu.memory.allocated
-    NativeEngine(rig.snapshot, BURSTS).generate(MANY, BRIEFLY)
+    generate(rig.engine, MANY, BRIEFLY)
     kept = gpu.memory.allocated - held
+    rig.engine.release_kept_memory()
     monkeypatch.setattr(gpu.memory, "total", held + 4 * kept)
     for update_bytes, stays in [(2 * kept, True), (4 * kept, False)]:
-        NativeEngine(rig.snapshot, BURSTS, update_bytes).generate(MANY[:3], BRIEFLY)
+        generate(NativeEngine(rig.snapshot, BURSTS, update_bytes), MANY[:3], BRIEFLY)
         assert (rig.snapshot.copied_bytes() > 0) == stays
 
 
 def test_graphs_are_recorded_again_when_a_weight_has_moved(zoo_folder, recordings):
     rig = Rig(zoo_folder("llama"))
     engine = NativeEngine(rig.snapshot, BURSTS)
-    before = engine.generate(MANY[:2], BRIEFLY)
+    before = generate(engine, MANY[:2], BRIEFLY)
     recordings.clear()
-    _, old_policy = rig.snapshot.policies
+    old_policy = rig.snapshot.old_policy
     old_policy.head.weight.data = old_policy.head.weight.data.clone()
-    assert engine.generate(MANY[:2], BRIEFLY) == before and recordings
+    assert generate(engine, MANY[:2], BRIEFLY) == before and recordings
 
 
 def test_without_graphs_nothing_is_held_between_rollouts(zoo_folder):
     rig = Rig(zoo_folder("llama"), "fp16", gpu_kernels=False)
-    NativeEngine(rig.snapshot, BURSTS).generate(MANY[:2], BRIEFLY)
-    assert (rig.snapshot.take_kept(), rig.snapshot.copied_bytes()) == (None, 0)
+    generate(rig.engine, MANY[:2], BRIEFLY)
+    assert (rig.engine.kept, rig.snapshot.copied_bytes()) == (None, 0)

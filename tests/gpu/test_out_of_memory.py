@@ -26,7 +26,7 @@ def notices(monkeypatch):
 
 def sampled(rig):
     groups = rig.sample(requests((30, 2, 14, 9), group_size=8), 24, budget=ROOMY._replace(burst=16))
-    rig.snapshot.release()
+    rig.engine.release_kept_memory()
     return groups
 
 
@@ -41,7 +41,7 @@ def sampled(rig):
 def test_a_pass_that_does_not_fit_is_halved_with_the_same_gradient(
     zoo_folder, gpu, notices, model_type, settings, gspo
 ):
-    rig = Rig(zoo_folder(model_type), **TWO_STEPS)
+    rig = Rig(zoo_folder(model_type), **settings)
     groups, options, roomy = sampled(rig), {"optim": {"lr": 0.02}, **gspo}, []
     peak = peak_of(gpu, lambda: roomy.extend(rig.update(groups, ADVANTAGES, **options)))
     assert not notices

@@ -4,7 +4,7 @@ import pytest
 import torch
 from faults import with_free_memory
 from parity import MANY
-from rig import DEVICE, ROOMY, Rig
+from rig import DEVICE, ROOMY, Rig, generate
 from simulated_gpu.graphs import FreedMemory
 
 from gspo_trainer.engines import snapshot
@@ -103,11 +103,11 @@ def test_a_buffer_freed_after_capture_is_caught():
 def test_weights_that_are_replaced_under_a_kept_graph_are_caught(zoo_folder, monkeypatch):
     rig, sampling = Rig(zoo_folder("llama"), "fp16"), Sampling(6, 1.0, frozenset())
     engine = NativeEngine(rig.snapshot, ROOMY._replace(burst=4))
-    monkeypatch.setattr(snapshot.Snapshot, "_addresses", lambda self: [])
+    monkeypatch.setattr(snapshot.Snapshot, "addresses", lambda self: [])
     monkeypatch.setattr(snapshot, "_refresh", lambda held, fresh: setattr(held, "data", fresh))
-    engine.generate(MANY[:2], sampling)
+    generate(engine, MANY[:2], sampling)
     with pytest.raises(FreedMemory):
-        engine.generate(MANY[:2], sampling)
+        generate(engine, MANY[:2], sampling)
 
 
 def test_memory_runs_out_at_the_given_size_and_comes_back(gpu):

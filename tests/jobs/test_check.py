@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 from gspo_trainer import build
 from gspo_trainer.cli.commands import check_command
 from gspo_trainer.engines.native.cache import SharedCache
-from gspo_trainer.model import policy
+from gspo_trainer.model import head
 from gspo_trainer.model.head import LogitTransform
 
 
@@ -48,8 +48,8 @@ def test_the_probe_catches_a_broken_head_and_the_run_stays_exact(project, capsys
 
 
 def test_a_broken_backward_pass_is_a_fault_and_the_advice_cures_it(project, capsys, monkeypatch):
-    whole = policy.live_tokens
-    monkeypatch.setattr(policy, "live_tokens", lambda *given: whole(*given).roll(1))
+    backward = head._ChunkedLogprobs.backward
+    monkeypatch.setattr(head._ChunkedLogprobs, "backward", lambda ctx, grad: backward(ctx, grad.roll(1)))
     verdicts, printed = check(capsys, status=1)
     assert verdicts["gradient"] == "FAULT" and "model.fast_paths=false" in printed
     assert check(capsys, "model.fast_paths=false")[0]["gradient"] == "ok"

@@ -3,10 +3,9 @@
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from rig import group
+from rig import group, made_up
 
 from gspo_trainer.learn.batching import Batcher
-from gspo_trainer.types import Response
 
 RESPONSE = st.tuples(st.integers(1, 30), st.sampled_from([0.0, 0.0, 1.5, -0.5]))
 GROUP = st.tuples(st.integers(1, 30), st.lists(RESPONSE, min_size=2, max_size=5))
@@ -32,7 +31,7 @@ def test_every_response_is_planned_once_within_the_budget(shapes, minibatches, b
     shared_prompt, skip, in_lockstep = (data.draw(st.booleans()) for _ in range(3))
     minibatches = min(minibatches, len(shapes))
     groups = [
-        group([index] * prompt, [Response([sample] * length, [], False) for sample, (length, _) in enumerate(own)])
+        group([index] * prompt, [made_up([sample] * length) for sample, (length, _) in enumerate(own)])
         for index, (prompt, own) in enumerate(shapes)
     ]
     advantages = [[advantage for _, advantage in own] for _, own in shapes]
@@ -57,7 +56,7 @@ def test_every_response_is_planned_once_within_the_budget(shapes, minibatches, b
 
 
 def test_ranks_get_about_equal_tokens():
-    groups = [group([1] * 4, [Response([2] * length, [], False)] * 4) for length in (5, 5, 5, 5, 32)]
+    groups = [group([1] * 4, [made_up([2] * length)] * 4) for length in (5, 5, 5, 5, 32)]
     shares = [Batcher(1, 10**6, True, True, rank, 2).plan(groups, [[1.0] * 4] * 5)[0] for rank in range(2)]
     # Ten responses each would leave 170 tokens to one rank.
     assert max(tokens_in(share.micro_batches[0], True) for share in shares) == 4 + 4 * 32

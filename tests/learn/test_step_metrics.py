@@ -8,13 +8,13 @@ from rig import DEVICE, group
 
 from gspo_trainer.config.schema import GspoConfig
 from gspo_trainer.gspo import Clip, gspo
-from gspo_trainer.learn.tally import UpdateTally
+from gspo_trainer.learn.tally import Tally, objective_tally, total, update_metrics
 from gspo_trainer.rollout.metrics import rollout_metrics
 from gspo_trainer.types import Response, Score, ScoredGroup
 
 
 def responses(*lengths):
-    return [Response([5] * length, [-float(length)] * length, truncated=length == 4) for length in lengths]
+    return [Response.all_sampled([5] * n, [-float(n)] * n, "length" if n == 4 else "stop") for n in lengths]
 
 
 def test_rollout_figures_leave_out_unscored_responses_and_weigh_entropy_by_token():
@@ -38,14 +38,14 @@ def test_rollout_figures_leave_out_unscored_responses_and_weigh_entropy_by_token
 
 
 def test_update_figures_combine_over_ranks_and_count_skipped_responses():
-    tallies = [UpdateTally() for _ in range(3)]  # the last rank had no pass
-    for tally, (length, ratio, advantage) in zip(tallies, [(1, 2.0, 1.0), (3, 0.5, 1.0)], strict=False):
+    tallies = [Tally()]  # of a rank that had no pass
+    for length, ratio, advantage in [(1, 2.0, 1.0), (3, 0.5, 1.0)]:
         logprobs = torch.full((1, length), math.log(ratio), device=DEVICE)
         mask = torch.ones_like(logprobs).bool()
         terms = gspo(logprobs, 0 * logprobs, logprobs.new_tensor([advantage]), mask, Clip(0.1, 0.1))
-        tally.add_pass(-terms.objective.sum(), terms, logprobs, mask)
+        tallies.append(objective_tally(-terms.objective.sum(), terms, logprobs, mask))
 
-    metrics = UpdateTally.total(tallies).metrics([group([1], responses(1, 3, 2, 2))], GspoConfig(), [3.0, None], False)
+    metrics = update_metrics(total(tallies), [group([1], responses(1, 3, 2, 2))], GspoConfig(), [3.0, None], False)
 
     assert metrics == pytest.approx(
         {

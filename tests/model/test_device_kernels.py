@@ -14,7 +14,7 @@ from gspo_trainer.model.attention import AttentionOptions, Segment
 from gspo_trainer.model.flash import FlashAttention
 from gspo_trainer.model.kernels import Kernel, Kernels
 from gspo_trainer.runtime import cpu
-from gspo_trainer.startup import kernel_probe
+from gspo_trainer.startup.compile_probe import compile_and_compare
 
 needs_cpu = pytest.mark.skipif(DEVICE.type != "cpu", reason="is about a CPU")
 
@@ -53,7 +53,7 @@ def test_logits_stay_within_a_chunk_with_a_wide_vocabulary_and_a_long_response(t
     rig = Rig(tiny.save(tmp_path, **shape, num_attention_heads=1, num_key_value_heads=1))
     batch = subgroups((4, (4096,)))
     with LargestOutput() as largest:
-        rig.policy.backward(rig.policy(batch, 1.0).sum(), batch, [True])
+        rig.policy(batch, 1.0).sum().backward()
     chunk = head.CHUNK_LOGITS * (8 if DEVICE.type == "cuda" else 1)
     # The only other large tensor is the attention mask, of tokens squared.
     assert chunk / 2 < largest.values <= max(chunk, 4100**2)
@@ -65,12 +65,13 @@ def test_compiled_layers_sample_and_train_as_the_plain_model_does(zoo_folder, mo
     if DEVICE.type == "cpu":  # the same tracing, without minutes in a C++ compiler
         monkeypatch.setattr(torch, "compile", lambda *args, **kwargs: compile_(*args, backend="aot_eager", **kwargs))
     rig = Rig(zoo_folder("llama"))
-    kernel_probe.compile_and_compare(rig.snapshot)
+    compile_and_compare(rig.policy, rig.snapshot)
     assert_logprobs_match(rig.twin(), rig.sample(MANY[:3], 6, budget=ROOMY._replace(burst=4)))
     assert_matches_twin(rig, rig.twin(), UNEVEN, [True, False, True, True, True, False, True])
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0
 
 
 def test_compiling_the_plain_path_is_refused(zoo_folder):
+    rig = Rig(zoo_folder("llama"), fast_paths=False)
     with pytest.raises(UserError, match="needs the fast paths"):
-        kernel_probe.compile_and_compare(Rig(zoo_folder("llama"), fast_paths=False).snapshot)
+        compile_and_compare(rig.policy, rig.snapshot)

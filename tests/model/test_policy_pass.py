@@ -6,14 +6,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from parity import UNEVEN, assert_matches_twin
-from rig import DEVICE, TEMPERATURE, Rig, subgroups
+from rig import DEVICE, TEMPERATURE, Rig, made_up, subgroups
 from torch.utils.flop_counter import FlopCounterMode
 
 from gspo_trainer.model import head
 from gspo_trainer.model.kernels import Kernel, Kernels
 from gspo_trainer.model.policy import Shortcuts
 from gspo_trainer.runtime import cpu
-from gspo_trainer.types import Response, Subgroup
+from gspo_trainer.types import Subgroup
 
 PATHS = {"plain": Shortcuts(), "chunked head": Shortcuts(True), "shared prompt": Shortcuts(True, True, True)}
 
@@ -56,11 +56,12 @@ def test_the_shortcuts_save_the_work_that_they_promise(zoo_folder):
     def backward_products(live):
         loss = policy(batch, 1.0)[live].sum()
         with FlopCounterMode(display=False) as counter:
-            policy.backward(loss, batch, live)
+            loss.backward()
         return counter.get_flop_counts()["Global"][torch.ops.aten.mm]
 
-    # The prompt and one response are half the row.
-    assert backward_products([True, False, False, False]) <= backward_products([True] * 4) / 2
+    # The head's three backward products leave out the tokens of a response with no gradient.
+    saved = backward_products([True] * 4) - backward_products([True, False, False, False])
+    assert saved == 3 * 2 * policy.head.weight.numel() * 3 * 11
 
 
 @pytest.mark.parametrize(("model_type", "lora_rank"), [("llama", 0), ("llama", 4), ("qwen3_5_text", 0)])
@@ -128,7 +129,7 @@ def test_the_stop_token_is_trained_and_one_in_the_prompt_is_seen(tmp_path, pad_t
     tokenizer = tiny.tokenizer(pad_token=pad_token)
     rig = Rig(tiny.save(tmp_path, tokens=tokenizer, pad_token_id=tokenizer.pad_token_id))
     rig.snapshot.use(PATHS[path])
-    responses = [Response([tiny.EOS], [0.0], False), Response([7, 8, 9, tiny.EOS], [0.0] * 4, False)]
+    responses = [made_up([tiny.EOS]), made_up([7, 8, 9, tiny.EOS])]
     assert_matches_twin(rig, rig.twin(), [Subgroup([tiny.EOS, 5, tiny.EOS, 6], responses)])
 
 
@@ -136,4 +137,4 @@ def test_a_word_sampled_in_two_pieces_is_trained_as_two(zoo_folder):
     rig = Rig(zoo_folder("llama"))
     ids = rig.source.tokenizer.convert_tokens_to_ids(["a", "b"])
     assert len(rig.source.tokenizer.encode(rig.source.tokenizer.decode(ids))) == 1
-    assert_matches_twin(rig, rig.twin(), [Subgroup([5], [Response(ids, [0.0, 0.0], True)])])
+    assert_matches_twin(rig, rig.twin(), [Subgroup([5], [made_up(ids)])])

@@ -43,5 +43,5 @@ def test_a_shard_rounds_as_the_whole_does(dtype):
 @pytest.mark.parametrize("model_type", ["qwen2", "gpt2", "mixtral"])
 def test_the_snapshot_rounds_as_the_trainer_does(zoo_folder, model_type):
     rig, batch = Rig(zoo_folder(model_type), "bf16"), subgroups((5, (4, 7)))
-    with rig.snapshot.taken(for_decoding=False) as old_policy:
+    with rig.snapshot.taken() as old_policy:
         assert torch.equal(old_policy(batch, 1.0), rig.policy(batch, 1.0))

@@ -119,7 +119,7 @@ def test_accelerate_starts_two_ranks(project, strategy, options):
 def test_ctrl_c_saves_two_fsdp_ranks_and_one_rank_continues(project):
     settings = ["optim.name=adamw", "optim.lr=1e-4", "optim.eps=1e-3", "gspo.kl_coef=0.1", "eval.max_prompts=0"]
     settings.append("rewards=rewards.py:signalling")
-    sharded = ["steps=10000", "distributed.processes=2", "distributed.strategy=fsdp"]
+    sharded = ["steps=8", "distributed.processes=2", "distributed.strategy=fsdp"]
     output = output_of(project.start("run", *settings, *sharded, SIGNAL_AT="3 Ctrl-C 0 0"), 130)
     step = project.run("run").metrics[-1]["step"]
     assert output.count(f"Saved step {step}.") == 1 and "Traceback" not in output

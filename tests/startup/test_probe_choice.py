@@ -78,7 +78,8 @@ def test_a_shortcut_that_raises_is_named_with_its_error(zoo_folder, monkeypatch)
 def test_a_model_with_no_attention_and_nested_blocks_takes_the_plain_path(tmp_path):
     rig = Rig(tiny.save(tmp_path, "mamba"))
     assert rig.policy.layers == list(rig.model.base_model.layers)
-    assert_falls_back(rig, HEAD_ONLY, "the shared-prompt pass differs")
+    assert_falls_back(rig, Shortcuts(chunked_head=True), "the shared-prompt pass differs")
+    assert "sampling with padded prompts differs" in rig.plain_because
 
 
 def test_an_adapter_on_the_head_is_trained(zoo_folder):

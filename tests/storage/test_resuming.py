@@ -6,7 +6,7 @@ import signal
 import pytest
 import tiny
 import torch
-from projects import assert_identical
+from projects import DEADLINE_SECONDS, assert_identical
 from safetensors.torch import load_file
 
 from gspo_trainer.cli.commands import export_command, train_command
@@ -60,7 +60,7 @@ def test_a_failing_reward_costs_no_finished_step(project, monkeypatch, capsys, m
 def test_a_run_whose_output_nobody_reads_any_more_still_saves(project):
     process = project.start("run", *SIGNALLING, SIGNAL_AT="3 SIGTERM 0")
     process.stdout.close()
-    process.wait(timeout=900)
+    assert process.wait(timeout=DEADLINE_SECONDS) == 128 + signal.SIGTERM
     assert project.run("run").checkpoints == ["step-2"]
 
 

@@ -20,8 +20,10 @@ def distributions(model, prompt_ids, response_ids, temperature=1.0):
     return (logits[0, len(prompt_ids) - 1 : -1].double() / temperature).log_softmax(-1)
 
 
-def logprobs(model, prompt_ids, response_ids, temperature=1.0):
-    return distributions(model, prompt_ids, response_ids, temperature)[range(len(response_ids)), response_ids]
+def logprobs(model, prompt_ids, response_ids, temperature=1.0, sampled=None):
+    """Of the response's tokens. With `sampled`, a 1 or 0 for each, only of those that the model sampled."""
+    values = distributions(model, prompt_ids, response_ids, temperature)[range(len(response_ids)), response_ids]
+    return values if sampled is None else values[[place for place, flag in enumerate(sampled) if flag]]
 
 
 def indicator(ratio, advantage, clip_low, clip_high):
@@ -32,13 +34,14 @@ def indicator(ratio, advantage, clip_low, clip_high):
 def closed_form_backward(model, old_model, rows, temperature=1.0, clip_low=3e-4, clip_high=4e-4):
     """Add -dJ = -mean_i C_i A_i s_i mean_t d log pi(y_it) to the model's `grad`, and return each C_i.
 
-    `rows` is one minibatch, as (prompt ids, response ids, advantage).
+    `rows` is one minibatch, as (prompt ids, response ids, advantage), and then `sampled` if some were supplied.
     """
     indicators = []
-    for prompt_ids, response_ids, advantage in rows:
-        mean_logprob = logprobs(model, prompt_ids, response_ids, temperature).mean()
+    for prompt_ids, response_ids, advantage, *sampled in rows:
+        mean_logprob = logprobs(model, prompt_ids, response_ids, temperature, *sampled).mean()
         with torch.no_grad():
-            ratio = (mean_logprob - logprobs(old_model, prompt_ids, response_ids, temperature).mean()).exp().item()
+            old_mean_logprob = logprobs(old_model, prompt_ids, response_ids, temperature, *sampled).mean()
+            ratio = (mean_logprob - old_mean_logprob).exp().item()
         indicators.append(indicator(ratio, advantage, clip_low, clip_high))
         (-indicators[-1] * advantage * ratio * mean_logprob / len(rows)).backward()
     return indicators

@@ -38,7 +38,7 @@ def assert_matches_twin(rig, twin, batch, live=None):
     (expected * slope.to(DEVICE)).sum().backward()
 
     logprobs = rig.policy(batch, TEMPERATURE)
-    rig.policy.backward((logprobs * slope.to(DEVICE)).sum(), batch, live)
+    (logprobs * slope.to(DEVICE)).sum().backward()
 
     torch.testing.assert_close(logprobs, expected, atol=2e-5, rtol=0)
     assert oracle.relative_error(oracle.gradients(rig.model), oracle.gradients(twin)) < 2e-5

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -56,6 +57,7 @@ scoring: {{workers: 0}}
 distributed: {{processes: 1}}
 log: {{sample_groups: -1}}
 """
+DEADLINE_SECONDS = 900
 # On the CPU, so that any number of ranks can start on any machine.
 ON_CPU = {"CUDA_VISIBLE_DEVICES": ""}
 
@@ -106,16 +108,19 @@ class Project:
 
 def output_of(process, status=0):
     try:
-        output = process.communicate(timeout=900)[0]
-    finally:
-        process.kill()
+        output = process.communicate(timeout=DEADLINE_SECONDS)[0]
+    except BaseException:
+        os.killpg(process.pid, signal.SIGKILL)
+        raise
     assert process.returncode == status, output
     return output
 
 
 def wait_for(condition, process):
+    deadline = time.monotonic() + DEADLINE_SECONDS
     while not condition():
         assert process.poll() is None, process.stdout.read()
+        assert time.monotonic() < deadline
         time.sleep(0.01)
 
 

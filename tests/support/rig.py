@@ -2,20 +2,25 @@
 
 import copy
 import random
+from dataclasses import replace
 
 import oracle
 import peft
 import tiny
 import torch
 
-from gspo_trainer.config.schema import DistributedConfig, GspoConfig, LoraConfig, ModelConfig, OptimConfig
+from gspo_trainer.build import build_learner
+from gspo_trainer.config.schema import (
+    Config,
+    DistributedConfig,
+    GspoConfig,
+    LoraConfig,
+    ModelConfig,
+    OptimConfig,
+    RolloutConfig,
+)
 from gspo_trainer.engines.budget import Budget
 from gspo_trainer.engines.native.engine import NativeEngine
-from gspo_trainer.learn.batching import Batcher
-from gspo_trainer.learn.learner import Learner
-from gspo_trainer.learn.optimizer import Optimizer
-from gspo_trainer.learn.passes import PassRunner
-from gspo_trainer.learn.reference import Reference
 from gspo_trainer.model.source import ModelSource
 from gspo_trainer.runtime.ranks import Ranks
 from gspo_trainer.startup.assembly import assemble
@@ -38,12 +43,29 @@ def requests(prompt_lengths=(9, 2, 14, 9), group_size=3, seed=0):
     ]
 
 
+def made_up(ids):
+    return Response.all_sampled(ids, [0.0] * len(ids))
+
+
 def subgroups(*shapes):
     """Made-up responses: one subgroup for each (prompt length, response lengths)."""
     return [
-        Subgroup(tokens(prompt), [Response(tokens(n, (prompt, i)), [0.0] * n, False) for i, n in enumerate(lengths)])
+        Subgroup(tokens(prompt), [made_up(tokens(length, (prompt, index))) for index, length in enumerate(lengths)])
         for prompt, lengths in shapes
     ]
+
+
+def no_progress(name, total):
+    return lambda count: None
+
+
+def generate(engine, asked, sampling, on_finished=lambda count: None):
+    """One rollout, from the weights as they are now."""
+    engine.load(0)
+    try:
+        return engine.generate(asked, sampling, on_finished)
+    finally:
+        engine.unload()
 
 
 def group(prompt_ids, responses):
@@ -73,7 +95,9 @@ class Rig:
         settings = ModelConfig(name=folder, precision=precision, **settings)
         self.source = ModelSource(settings)
         lora = LoraConfig(rank=lora_rank, targets=list(lora_targets), quantize=quantize)
-        assembly = assemble(self.source, settings, lora, 0, RANKS, precision)
+        self.config = Config(steps=10, model=settings, lora=lora, rollout=RolloutConfig(temperature=TEMPERATURE))
+        self.assembly = assembly = assemble(self.source, settings, lora, 0, RANKS, precision)
+        self.engine = NativeEngine(assembly.snapshot, ROOMY)
         self.policy, self.snapshot = assembly.policy, assembly.snapshot
         self.precision, self.plain_because = assembly.precision, assembly.plain_because
         self.kernels, self.kernel_faults = self.policy.kernels, assembly.kernel_faults
@@ -93,27 +117,20 @@ class Rig:
     def sample(self, asked=None, max_new_tokens=10, temperature=TEMPERATURE, budget=ROOMY):
         asked = asked or requests()
         sampling = Sampling(max_new_tokens, temperature, self.source.stop_ids)
-        sampled = NativeEngine(self.snapshot, budget).generate(asked, sampling)
+        self.engine.budget = budget
+        sampled = generate(self.engine, asked, sampling)
         return [group(request.prompt_ids, responses) for request, responses in zip(asked, sampled, strict=True)]
 
     def learner(self, optim=None, micro_batch_tokens=2048, skip=True, **gspo):
         """By default, plain SGD at a rate of 1 in one minibatch: the change in the weights is the gradient."""
-        config = GspoConfig(**{"minibatches": 1} | gspo)
-        optim = OptimConfig(**{"name": "sgd", "lr": 1.0, "max_grad_norm": 0} | (optim or {}))
-        trained = self.policy.trained_weights()
-        skip = skip and not (config.kl_coef or config.router_coef)
-        batcher = Batcher(config.minibatches, micro_batch_tokens, self.policy.shortcuts.shared_prompt, skip)
-        return Learner(
-            config,
-            self.policy,
-            Reference(trained.values()) if config.kl_coef else None,
-            Optimizer(optim, trained, RANKS, scale_loss=self.precision == "fp16"),
-            PassRunner(batcher, RANKS, self.snapshot.release),
-            RANKS,
-            TEMPERATURE,
-            steps=10,
-            recompute_old_logprobs=self.precision != "fp32",
+        plain_sgd = {"name": "sgd", "lr": 1.0, "max_grad_norm": 0, "micro_batch_tokens": micro_batch_tokens}
+        config = replace(
+            self.config, gspo=GspoConfig(**{"minibatches": 1} | gspo), optim=OptimConfig(**plain_sgd | (optim or {}))
         )
+        learner = build_learner(config, self.assembly, RANKS, self.engine, no_progress)
+        if not skip:
+            learner.passes.batcher = replace(learner.passes.batcher, skip_zero_advantage=False)
+        return learner
 
     def update(self, groups, advantages, **settings):
         """One step's change in the trained weights, and its metrics. The weights are then put back."""

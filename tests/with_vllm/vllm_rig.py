@@ -5,7 +5,7 @@ from contextlib import closing, contextmanager
 import oracle
 import torch
 import zoo
-from rig import RANKS, TEMPERATURE, Rig, group, requests
+from rig import RANKS, TEMPERATURE, Rig, generate, group, requests
 
 from gspo_trainer.config.schema import VllmConfig
 from gspo_trainer.engines.budget import Budget
@@ -35,7 +35,7 @@ class VllmRig(Rig):
         # One prompt fills a block of the cache, so that a stale prefix would show.
         asked = asked or requests(prompt_lengths=(9, 2, 140))
         sampling = Sampling(max_new_tokens, temperature, self.source.stop_ids if stop_ids is None else stop_ids)
-        sampled = self.engine.generate(asked, sampling)
+        sampled = generate(self.engine, asked, sampling)
         return [group(request.prompt_ids, responses) for request, responses in zip(asked, sampled, strict=True)]
 
     @torch.no_grad()

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import takewhile
 from typing import NamedTuple
 
 import torch
@@ -21,6 +20,8 @@ SHORTEST_SHARED_OPENING = 16
 
 
 class Capacity(NamedTuple):
+    """How much a cache can hold."""
+
     slots: int  # prompts
     prompt_tokens: int
     rows: int  # responses
@@ -29,6 +30,7 @@ class Capacity(NamedTuple):
 
     @property
     def tokens(self) -> int:
+        """The number of tokens that it has room for."""
         return self.slots * self.prompt_tokens + self.rows * self.response_tokens
 
 
@@ -65,13 +67,18 @@ def token_states(policy: Policy) -> TokenStates:
 
 def shared_opening(prompts: Sequence[list[int]]) -> int:
     """How many first tokens, such as a system prompt's or worked examples', one prefill computes for all prompts."""
-    columns = zip(*(prompt[:-1] for prompt in prompts), strict=False)
-    common = sum(1 for _ in takewhile(lambda tokens: len(set(tokens)) == 1, columns))
-    return common if len(prompts) > 1 and common >= SHORTEST_SHARED_OPENING else 0
+    if len(prompts) < 2:
+        return 0
+    common = 0
+    for tokens in zip(*(prompt[:-1] for prompt in prompts), strict=False):
+        if len(set(tokens)) > 1:
+            break
+        common += 1
+    return common if common >= SHORTEST_SHARED_OPENING else 0
 
 
 class SharedCache:
-    """Prompts live in slots and responses in rows. The rows in use are always the first ones."""
+    """Keys and values, with prompts in slots and responses in rows. The rows in use are always the first ones."""
 
     def __init__(self, policy: Policy, states: TokenStates, capacity: Capacity, memory: Tensor) -> None:
         """`memory` is a flat tensor with room for the states of `capacity.tokens` tokens."""
@@ -95,9 +102,8 @@ class SharedCache:
         subgroups = [Subgroup(prompt, []) for prompt in prompts]
         if opening := shared_opening(prompts):
             # The rest of each prompt goes in as a response does, whose last token is not fed.
-            subgroups = [
-                Subgroup(prompts[0][:opening], [Response([*each[opening:], 0], [], False) for each in prompts])
-            ]
+            rests = [Response.all_sampled([*prompt[opening:], 0]) for prompt in prompts]
+            subgroups = [Subgroup(prompts[0][:opening], rests)]
         inputs = self._policy.layout(subgroups).inputs
         lengths = torch.tensor([len(prompt) for prompt in prompts])
         owner = torch.repeat_interleave(lengths)
@@ -120,9 +126,9 @@ class SharedCache:
         `feeds` is [the fields of `Feed`, rows]. `seats` [slots, group size] names the row of each response.
         """
         token, offset, slot, sample, prompt_length = feeds
-        row, in_prompt, in_response = (
-            torch.arange(size, device=feeds.device) for size in (shape.rows, shape.prompt_tokens, shape.own_tokens)
-        )
+        row = torch.arange(shape.rows, device=feeds.device)
+        in_prompt = torch.arange(shape.prompt_tokens, device=feeds.device)
+        in_response = torch.arange(shape.own_tokens, device=feeds.device)
         start = prompt_length[:, None]
         position = start + offset[:, None]
         key_positions = torch.cat([torch.where(in_prompt < start, in_prompt, NEVER), start + in_response], dim=1)
@@ -131,7 +137,8 @@ class SharedCache:
         def attend(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
             prompt = [stored[: shape.slots, :, : shape.prompt_tokens] for stored in self._prompts[layer]]
             own = [stored[: shape.rows, :, : shape.own_tokens] for stored in self._responses[layer]]
-            own[0][row, :, offset], own[1][row, :, offset] = key[:, :, 0], value[:, :, 0]
+            for stored, new in zip(own, (key, value), strict=True):
+                stored[row, :, offset] = new[:, :, 0]
             if options.window not in biases:
                 biases[options.window] = visibility_bias(position, key_positions, options.window, torch.float32)
             read = partial(self._read, query, prompt, own, (seats, slot, sample), biases[options.window], options)
@@ -143,6 +150,7 @@ class SharedCache:
         return self._policy.logits(hidden)
 
     def move_rows(self, sources: Sequence[int], targets: Sequence[int], tokens: int) -> None:
+        """Copy the first `tokens` of each source row over its target row."""
         source, target = torch.tensor([sources, targets], device=self._policy.device)
         for pair in self._responses.values():
             for stored in pair:
@@ -162,7 +170,9 @@ def _read(
     scoring: Product,
 ) -> Tensor:
     """One softmax over a row's prompt and its own tokens. A slot's rows read its prompt in one product."""
-    (prompt_keys, prompt_values), (own_keys, own_values), (seats, slot, sample) = prompt, own, seating
+    prompt_keys, prompt_values = prompt
+    own_keys, own_values = own
+    seats, slot, sample = seating
 
     def times_prompt(multiply: Product, by_row: Tensor, by_slot: Tensor) -> Tensor:
         """[rows, heads, queries a head, a] x [slots, heads, a, b] -> [rows, heads, queries a head, b]"""

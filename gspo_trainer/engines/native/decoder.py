@@ -7,24 +7,27 @@ from functools import partial
 import numpy as np
 import torch
 
-from gspo_trainer.engines.native.cache import Capacity, Feed, Shape, SharedCache, token_states
-from gspo_trainer.engines.native.graphs import GraphRecorder, Step
+from gspo_trainer.engines.native.cache import Capacity, Feed, Shape, SharedCache
+from gspo_trainer.engines.native.graphs import Work
 from gspo_trainer.engines.sampling import draw
 from gspo_trainer.model.kernels import Kernel
 from gspo_trainer.model.policy import Policy
 
 IDLE = Feed(token=0, offset=0, slot=0, sample=0, prompt_length=1)  # pads a shape; its results are dropped
-MOST_DECODERS = 32  # a run needs a few: for training, evaluation and refills, by the length of the longest prompt
 
 
 def rounded(size: int, least: int) -> int:
     """Up to the next of 1, 1.5, 2, 3, 4, 6, ... times `least`, so that few shapes occur."""
     power = least * 2 ** max(0, math.ceil(math.log2(size / least)))
-    return power * 3 // 4 if least < size <= power * 3 // 4 else power
+    between_powers = power * 3 // 4
+    return between_powers if least < size <= between_powers else power
 
 
 class Decoder:
-    """With a `burst` above 1, shapes are rounded up, and the host sees the tokens only after that many steps."""
+    """Decodes over one layout of the cache.
+
+    With a `burst` above 1, shapes are rounded up, and the host sees the tokens only after that many steps.
+    """
 
     def __init__(
         self,
@@ -33,18 +36,23 @@ class Decoder:
         capacity: Capacity,
         temperature: float,
         burst: int,
-        record: Callable[[Step], Step],
+        record: Callable[[Work], Work],
     ) -> None:
-        self.cache, self.capacity, self.temperature, self.burst = cache, capacity, temperature, burst
-        self.replays: dict[Shape, Step | None] = {}
-        self._kernels, self._record = policy.kernels, record
+        self.cache = cache
+        self.capacity = capacity
+        self.temperature = temperature
+        self.burst = burst
+        self.replays: dict[Shape, Work | None] = {}
+        self._kernels = policy.kernels
+        self._record = record
         self._draw = torch.compile(draw, dynamic=True) if policy.compiled else draw
         zeros = partial(torch.zeros, device=policy.device)
         self._feeds = zeros(len(Feed._fields), capacity.rows, dtype=torch.long)
         self._seats = zeros(capacity.slots, capacity.group_size, dtype=torch.long)
         self._tick = zeros(1, dtype=torch.long)
         self._uniforms = zeros(burst, capacity.rows, dtype=torch.float64)
-        self._tokens, self._logprobs = zeros(burst, capacity.rows, dtype=torch.long), zeros(burst, capacity.rows)
+        self._tokens = zeros(burst, capacity.rows, dtype=torch.long)
+        self._logprobs = zeros(burst, capacity.rows)
 
     def run(self, feeds: Sequence[Feed], uniforms: np.ndarray) -> tuple[list[list[int]], list[list[float]]]:
         """Draw a token for each of `uniforms` [rows, steps]. A row goes on past its stop token."""
@@ -103,36 +111,3 @@ class Decoder:
         token.copy_(tokens)
         offset += 1
         self._tick += 1
-
-
-class Decoders:
-    """One block of cache memory, and a decoder for each way that it has been laid out, with its CUDA graphs."""
-
-    def __init__(self, policy: Policy) -> None:
-        self._policy = policy
-        self._states = token_states(policy)
-        self._token_values = sum(state.numel() for pair in self._states.values() for state in pair)
-        self._memory = next(iter(self._states.values()))[0].new_empty(0)
-        self.by_layout: dict[tuple[Capacity, float, int], Decoder] = {}
-
-    @property
-    def token_bytes(self) -> int:
-        return self._token_values * self._memory.element_size()
-
-    def get(self, capacity: Capacity, temperature: float, burst: int) -> Decoder:
-        """It is valid until the next call."""
-        values = capacity.tokens * self._token_values
-        if values > len(self._memory) or len(self.by_layout) > MOST_DECODERS:
-            self._start_afresh(values)
-        self._memory[:values].zero_()  # what is masked must still be finite
-        layout = capacity, temperature, burst
-        if layout not in self.by_layout:
-            cache = SharedCache(self._policy, self._states, capacity, self._memory)
-            self.by_layout[layout] = Decoder(self._policy, cache, *layout, self._recorder)
-        return self.by_layout[layout]
-
-    def _start_afresh(self, values: int) -> None:
-        self.by_layout.clear()
-        self._recorder = GraphRecorder()
-        self._memory = self._memory.new_empty(0)  # freed first, so that the two never exist together
-        self._memory = self._memory.new_empty(values)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-Step = Callable[[], None]
+Work = Callable[[], None]
 
 
 class GraphRecorder:
@@ -16,8 +16,9 @@ class GraphRecorder:
     def _pool(self) -> Any:
         return torch.cuda.graph_pool_handle()
 
-    def __call__(self, step: Step) -> Step:
-        stream, graph = _capture_stream(), torch.cuda.CUDAGraph()
+    def __call__(self, step: Work) -> Work:
+        stream = _capture_stream()
+        graph = torch.cuda.CUDAGraph()
         stream.wait_stream(torch.cuda.current_stream())
         try:
             # Around the capture too: one that fails does not restore the stream.

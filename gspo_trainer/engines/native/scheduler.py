@@ -1,16 +1,18 @@
-"""The fast engine's scheduler: one prefill a prompt, finished rows leave, and waiting prompts take their place."""
+"""The fast engine's scheduler: one prefill per prompt, finished rows leave, and waiting prompts take their place."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
 from gspo_trainer.engines.budget import Budget
 from gspo_trainer.engines.native.cache import Capacity, Feed, SharedCache, shared_opening
-from gspo_trainer.engines.native.decoder import Decoder, Decoders, rounded
-from gspo_trainer.engines.sampling import Draft, extend_drafts, finish_drafts, start_drafts
-from gspo_trainer.types import Request, Response, Sampling
+from gspo_trainer.engines.native.decoder import Decoder, rounded
+from gspo_trainer.engines.native.decoders import Decoders
+from gspo_trainer.engines.sampling import Draft, extend_drafts, start_drafts
+from gspo_trainer.types import Advance, Request, Sampling
 
 
 class _Row(NamedTuple):
@@ -23,80 +25,90 @@ class _Row(NamedTuple):
         return Feed(self.draft.ids[-1], len(self.draft.ids) - 1, self.slot, self.sample, self.prompt_length)
 
 
+def sample_shared(
+    decoders: Decoders, requests: Sequence[Request], sampling: Sampling, budget: Budget, on_finished: Advance
+) -> list[list[Draft]]:
+    """The finished drafts for each request. `on_finished` hears, after every burst, how many have just ended."""
+    decoder = decoder_for(decoders, requests, sampling, budget)
+    drafts = [start_drafts(request) for request in requests]
+    waiting = deque(zip(requests, drafts, strict=True))
+    rows: list[_Row] = []
+    while waiting or rows:
+        if slots := _slots_to_fill(waiting, rows, decoder.capacity, budget.prefill_tokens):
+            admitted = [waiting.popleft() for _ in slots]
+            rows += _prefill(decoder, admitted, slots, sampling)
+        else:
+            _decode(decoder, rows, sampling)
+        going = _without_finished(rows, decoder.cache, sampling)
+        on_finished(len(rows) - len(going))
+        rows = going
+    return drafts
+
+
 def decoder_for(decoders: Decoders, requests: Sequence[Request], sampling: Sampling, budget: Budget) -> Decoder:
-    capacity = _capacity(requests, sampling, budget, decoders.token_bytes)
+    """A decoder with room for as many whole groups as the budget allows, and never for fewer than one."""
+    group_size = len(requests[0].seeds)
+    longest = max(len(request.prompt_ids) for request in requests)
+    if budget.burst > 1:
+        longest = rounded(longest, 128)
+    # Two slots for each group's worth of rows: a prompt stays until its slowest response ends.
+    group_bytes = (2 * longest + group_size * sampling.max_new_tokens) * decoders.token_bytes
+    groups = max(1, min(budget.cache_bytes // group_bytes, budget.rows // group_size, len(requests)))
+    slots = min(2 * groups, len(requests))
+    capacity = Capacity(slots, longest, groups * group_size, sampling.max_new_tokens, group_size)
     return decoders.get(capacity, sampling.temperature, budget.burst)
 
 
-def sample_shared(
-    decoder: Decoder,
-    requests: Sequence[Request],
-    sampling: Sampling,
-    prefill_tokens: int,
-    on_finished: Callable[[int], None],
-) -> list[list[Response]]:
-    """`on_finished` hears, after every burst, how many responses have just ended."""
-    capacity = decoder.capacity
-    drafts = [start_drafts(request) for request in requests]
-    waiting = deque(range(len(requests)))
-    rows: list[_Row] = []
-    while waiting or rows:
-        if admitted := _admit(waiting, rows, requests, capacity, prefill_tokens):
-            logits = decoder.cache.prefill([requests[index].prompt_ids for index in admitted], list(admitted.values()))
-            started = [
-                _Row(draft, slot, sample, len(requests[index].prompt_ids))
-                for index, slot in admitted.items()
-                for sample, draft in enumerate(drafts[index])
-            ]
-            extend_drafts([row.draft for row in started], logits.repeat_interleave(capacity.group_size, 0), sampling)
-            rows += started
-        else:
-            steps = min(decoder.burst, sampling.max_new_tokens - max(len(row.draft.ids) for row in rows))
-            uniforms = np.stack([row.draft.random.random(steps) for row in rows])
-            for row, tokens, logprobs in zip(rows, *decoder.run([row.feed() for row in rows], uniforms), strict=True):
-                row.draft.extend(tokens, logprobs, sampling)
-        on_finished(_retire(rows, decoder.cache, sampling))
-    return [finish_drafts(group, sampling) for group in drafts]
-
-
-def _capacity(requests: Sequence[Request], sampling: Sampling, budget: Budget, token_bytes: int) -> Capacity:
-    """As many whole groups as the budget allows, and never fewer than one."""
-    group_size, longest = len(requests[0].seeds), max(len(request.prompt_ids) for request in requests)
-    if budget.burst > 1:
-        longest = rounded(longest, 128)
-    tokens = budget.cache_bytes // token_bytes
-    # Two slots for each group's worth of rows: a prompt stays until its slowest response ends.
-    groups = min(tokens // (2 * longest + group_size * sampling.max_new_tokens), budget.rows // group_size)
-    groups = max(1, min(groups, len(requests)))
-    return Capacity(min(2 * groups, len(requests)), longest, groups * group_size, sampling.max_new_tokens, group_size)
-
-
-def _admit(
-    waiting: deque[int], rows: list[_Row], requests: Sequence[Request], capacity: Capacity, prefill_tokens: int
-) -> dict[int, int]:
-    """Take the next requests that there is room for off the queue, and give each a slot."""
+def _slots_to_fill(
+    waiting: deque[tuple[Request, list[Draft]]], rows: list[_Row], capacity: Capacity, prefill_tokens: int
+) -> list[int]:
+    """A slot for each of the next requests that there is room for, in the cache and in one prefill."""
     room = min((capacity.rows - len(rows)) // capacity.group_size, len(waiting))
-    slots = sorted(set(range(capacity.slots)) - {row.slot for row in rows})[:room]
-    opening = shared_opening([requests[index].prompt_ids for index, _ in zip(waiting, slots, strict=False)])
-    prefill_tokens -= opening
-    admitted: dict[int, int] = {}
-    for slot in slots:
-        prefill_tokens -= len(requests[waiting[0]].prompt_ids) - opening
-        if admitted and prefill_tokens < 0:
-            break
-        admitted[waiting.popleft()] = slot
-    return admitted
+    taken = {row.slot for row in rows}
+    slots = sorted(set(range(capacity.slots)) - taken)[:room]
+    prompts = [request.prompt_ids for request, _ in islice(waiting, len(slots))]
+    opening = shared_opening(prompts)
+    tokens = opening
+    for count, prompt in enumerate(prompts):
+        tokens += len(prompt) - opening
+        if count > 0 and tokens > prefill_tokens:
+            return slots[:count]
+    return slots
 
 
-def _retire(rows: list[_Row], cache: SharedCache, sampling: Sampling) -> int:
-    """Drop the finished rows, by moving the last unfinished ones into their places."""
+def _prefill(
+    decoder: Decoder, admitted: list[tuple[Request, list[Draft]]], slots: list[int], sampling: Sampling
+) -> list[_Row]:
+    """Store the prompts, and give each of their responses its first token."""
+    logits = decoder.cache.prefill([request.prompt_ids for request, _ in admitted], slots)
+    rows = []
+    for (request, drafts), slot in zip(admitted, slots, strict=True):
+        for sample, draft in enumerate(drafts):
+            rows.append(_Row(draft, slot, sample, len(request.prompt_ids)))
+    extend_drafts([row.draft for row in rows], logits.repeat_interleave(decoder.capacity.group_size, 0), sampling)
+    return rows
+
+
+def _decode(decoder: Decoder, rows: list[_Row], sampling: Sampling) -> None:
+    """Add a burst of tokens to every row."""
+    longest = max(len(row.draft.ids) for row in rows)
+    steps = min(decoder.burst, sampling.max_new_tokens - longest)
+    uniforms = np.stack([row.draft.random.random(steps) for row in rows])
+    tokens, logprobs = decoder.run([row.feed() for row in rows], uniforms)
+    for row, own_tokens, own_logprobs in zip(rows, tokens, logprobs, strict=True):
+        row.draft.extend(own_tokens, own_logprobs, sampling)
+
+
+def _without_finished(rows: list[_Row], cache: SharedCache, sampling: Sampling) -> list[_Row]:
+    """The rows that go on. The last of them move, in the cache too, into the places of those that have finished."""
     finished = [row.draft.finished(sampling) for row in rows]
-    remaining = finished.count(False)
-    holes = [index for index in range(remaining) if finished[index]]
-    movers = [index for index in range(remaining, len(rows)) if not finished[index]]
+    count = finished.count(False)
+    holes = [index for index in range(count) if finished[index]]
+    movers = [index for index in range(count, len(rows)) if not finished[index]]
     if holes:
-        cache.move_rows(movers, holes, max(len(rows[index].draft.ids) for index in movers) - 1)
+        cached_tokens = max(len(rows[index].draft.ids) for index in movers) - 1
+        cache.move_rows(movers, holes, cached_tokens)
+    going = rows[:count]
     for hole, mover in zip(holes, movers, strict=True):
-        rows[hole] = rows[mover]
-    del rows[remaining:]
-    return len(finished) - remaining
+        going[hole] = rows[mover]
+    return going

@@ -20,6 +20,7 @@ INSTALL = f"pip install 'vllm{SUPPORTED}'"
 
 
 def require_vllm(settings: VllmConfig, ranks: Ranks) -> None:
+    """Import vLLM with our settings, or say what to install."""
     if ranks.count % settings.tensor_parallel:
         raise UserError(f"vllm.tensor_parallel={settings.tensor_parallel} must divide the rank count, {ranks.count}.")
     _set_environment(ranks)
@@ -46,10 +47,13 @@ def _set_environment(ranks: Ranks) -> None:
 def start_vllm(settings: VllmConfig, source: ModelSource, policy: Policy, budget: Budget, ranks: Ranks) -> Any:
     """vLLM's `LLMEngine`, asleep. All ranks call this together."""
     on_gpu = policy.device.type == "cuda"
+    overrides: dict[str, Any] = {"head_dtype": "float32"}
+    if not head_is_tied(policy):
+        overrides["tie_word_embeddings"] = False
     arguments = {
         **source.options,
         "dtype": policy.compute_dtype,
-        "hf_overrides": {"head_dtype": "float32"} | ({} if head_is_tied(policy) else {"tie_word_embeddings": False}),
+        "hf_overrides": overrides,
         "load_format": "dummy",
         "skip_tokenizer_init": True,
         "generation_config": "vllm",
@@ -92,4 +96,5 @@ def _start(name: str, arguments: dict[str, Any]) -> Any:
 
 
 def samples_in_bf16(engine: Any) -> bool:
+    """Whether vLLM computes in bf16, as it does for a family that it refuses in fp16."""
     return engine.model_config.dtype == torch.bfloat16

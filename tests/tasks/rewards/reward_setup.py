@@ -12,32 +12,41 @@ CONTEXT = RewardContext(step=3, steps=10, max_new_tokens=20)
 
 
 def group(completions, prompt="question", prompt_text=None, **columns):
-    """Responses of one token a character, truncated if they reach the limit."""
+    """Make a group whose responses have one token per character, and are truncated if they reach the limit."""
     messages = prompt if isinstance(prompt, list) else None
-    ids = [list(map(ord, completion)) for completion in completions]
-    responses = [Response(each, [0.0] * len(each), len(each) >= CONTEXT.max_new_tokens) for each in ids]
+    responses = []
+    for completion in completions:
+        ids = [ord(character) for character in completion]
+        finish_reason = "length" if len(ids) >= CONTEXT.max_new_tokens else "stop"
+        responses.append(Response.all_sampled(ids, finish_reason=finish_reason))
     row = {"prompt": prompt} | columns
     return Group(Prompt([1], prompt, prompt_text or str(prompt), messages, row), responses, list(completions))
 
 
 @contextmanager
 def running(rewards, workers=0, **settings):
+    """Give a scorer whose workers have started, and close it afterwards."""
     with closing(Scorer(reward_entries(rewards), ScoringConfig(workers=workers, **settings))) as scorer:
         scorer.start_workers()
         yield scorer
 
 
 def scores(scorer, *groups):
+    """Check the groups' rows as loading does, then list the score of every response."""
     for each in groups:
         scorer.check_row(each.prompt.row)
-    return [score for scored in scorer.score(groups, CONTEXT, training=True) for score in scored.scores]
+    found = []
+    for scored in scorer.score(groups, CONTEXT, training=True):
+        found.extend(scored.scores)
+    return found
 
 
 def totals(rewards, *groups, **settings):
+    """List every response's total under these rewards."""
     with running(rewards, **settings) as scorer:
         return [score.total for score in scores(scorer, *groups)]
 
 
 def ours(function, **entry):
-    """An entry for a function of `example_rewards`."""
+    """Make an entry of `rewards` for a function of `example_rewards`."""
     return {"fn": f"example_rewards:{function}", **entry}

@@ -1,0 +1,110 @@
+"""Which prompts a step samples, and with which random numbers. Both follow from the seed and the step alone."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from gspo_trainer.config.schema import RolloutConfig
+from gspo_trainer.rollout.metrics import rollout_metrics
+from gspo_trainer.tasks.data.prompts import Prompts
+from gspo_trainer.types import Metrics, Prompt, Sampling, ScoredGroup, mean, responses_in
+
+TRAINING, EVALUATION = 0, 1  # separate random streams, so that evaluating never changes what training samples
+
+
+def response_seeds(count: int, *place: int) -> list[int]:
+    """A seed for each response of a group. They depend on its place in the run, not on ranks, batching or restarts."""
+    return np.random.SeedSequence(place).generate_state(count, np.uint64).tolist()
+
+
+@dataclass(frozen=True)
+class GroupOrder:
+    """A group that is yet to be sampled."""
+
+    position: int  # in the step's batch, or among the held-out prompts
+    read_prompt: Callable[[], Prompt]  # only the rank that samples the group reads and tokenizes it
+    seeds: list[int]
+
+
+@dataclass(frozen=True)
+class Draw:
+    """Groups that all ranks sample and score together."""
+
+    orders: list[GroupOrder]
+    sampling: Sampling
+    step: int
+    training: bool
+
+    @property
+    def weights_step(self) -> int:
+        """A step samples from the weights before it, and its evaluation from those after it."""
+        return self.step - 1 if self.training else self.step
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """What a step has drawn so far."""
+
+    draws: tuple[dict[int, ScoredGroup], ...] = ()  # each draw's groups, by their position in the batch
+
+    def extended(self, draw: Draw, groups: list[ScoredGroup]) -> "Rollout":
+        """The rollout with one more draw, whose groups replace those at the same positions."""
+        positions = [order.position for order in draw.orders]
+        return Rollout((*self.draws, dict(zip(positions, groups, strict=True))))
+
+    @property
+    def groups(self) -> list[ScoredGroup]:
+        """The batch to train on: the newest group at each position."""
+        newest: dict[int, ScoredGroup] = {}
+        for draw in self.draws:
+            newest |= draw
+        return list(newest.values())
+
+    @property
+    def every_group(self) -> list[ScoredGroup]:
+        """Those that were replaced too."""
+        return [group for draw in self.draws for group in draw.values()]
+
+    @property
+    def sampled_tokens(self) -> int:
+        """The engine's work in this step."""
+        return sum(response.sampled_count for response in responses_in(self.every_group))
+
+
+@dataclass(frozen=True)
+class PromptSchedule:
+    """Decides what each step draws: its batch of prompts, and then new prompts in place of flat groups."""
+
+    config: RolloutConfig
+    prompts: Prompts
+    stop_ids: frozenset[int]
+    seed: int
+
+    def next_draw(self, step: int, rollout: Rollout) -> Draw | None:
+        """The draw that should follow those in `rollout`, or None if the batch is complete."""
+        attempt = len(rollout.draws)
+        if attempt == 0:
+            positions = list(range(self.config.prompts))
+        else:
+            positions = [position for position, group in enumerate(rollout.groups) if group.flat]
+        if not positions or attempt > self.config.refill_rounds:
+            return None
+        orders = [self._order(step, attempt, position) for position in positions]
+        sampling = Sampling(self.config.max_new_tokens, self.config.temperature, self.stop_ids)
+        return Draw(orders, sampling, step, training=True)
+
+    def metrics(self, rollout: Rollout) -> Metrics:
+        """The figures of the first draw, because a refill keeps only prompts of middling difficulty."""
+        metrics = rollout_metrics(list(rollout.draws[0].values()))
+        if self.config.refill_rounds:
+            metrics["refill/groups"] = len(rollout.every_group) - len(rollout.groups)
+            metrics["refill/flat_share"] = mean(group.flat for group in rollout.groups)
+        return metrics
+
+    def _order(self, step: int, attempt: int, position: int) -> GroupOrder:
+        place_in_the_data = (step - 1) * self.config.prompts + position
+        read_prompt = partial(self.prompts.draw, self.seed, attempt, place_in_the_data)
+        seeds = response_seeds(self.config.group_size, TRAINING, step, attempt, position, self.seed)
+        return GroupOrder(position, read_prompt, seeds)

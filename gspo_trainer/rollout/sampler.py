@@ -1,0 +1,66 @@
+"""From prompts to groups, through the engine. Each rank samples its own share of a draw."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+from gspo_trainer.errors import StepFailed
+from gspo_trainer.rollout.draws import Draw
+from gspo_trainer.runtime.out_of_memory import OutOfMemory, on_this_rank_alone, out_of_memory_message
+from gspo_trainer.runtime.ranks import Ranks
+from gspo_trainer.runtime.signals import StopRequest
+from gspo_trainer.types import Engine, Group, Prompt, Request, Response, StartPhase
+
+
+@dataclass
+class Sampler:
+    """Hands prompts to the engine, and sees that it has the right version of the weights."""
+
+    engine: Engine
+    tokenizer: Any
+    ranks: Ranks
+    stop: StopRequest
+    start_phase: StartPhase
+    _loaded_step: int | None = None
+
+    def sample(self, draw: Draw) -> list[Group]:
+        """This rank's groups of the draw. All ranks call this together."""
+        orders = self.ranks.own_share(draw.orders)
+        phase = "sampling" if draw.training else "evaluating"
+        advance = self.start_phase(phase, sum(len(order.seeds) for order in orders))
+
+        def on_finished(count: int) -> None:
+            advance(count)
+            self.stop.honour()
+
+        # With several ranks, only an engine knows which of its work involves no other.
+        alone = on_this_rank_alone() if self.ranks.count == 1 else nullcontext()
+        try:
+            with alone:
+                self._load(draw.weights_step)
+                prompts = [order.read_prompt() for order in orders]
+                requests = [Request(prompt.ids, order.seeds) for prompt, order in zip(prompts, orders, strict=True)]
+                responses = self.engine.generate(requests, draw.sampling, on_finished)
+        except OutOfMemory:
+            raise StepFailed(out_of_memory_message(phase)) from None
+        return list(map(self._group, prompts, responses))
+
+    def unload(self) -> None:
+        """Free the engine's memory before the weights change. All ranks call this together."""
+        if self._loaded_step is not None:
+            self._loaded_step = None
+            self.engine.unload()
+
+    def _load(self, weights_step: int) -> None:
+        """A refill, and a step after an evaluation, find the engine loaded already."""
+        if weights_step != self._loaded_step:
+            self.unload()
+            self.engine.load(weights_step)
+            self._loaded_step = weights_step
+
+    def _group(self, prompt: Prompt, responses: list[Response]) -> Group:
+        return Group(prompt, responses, [self._text(response) for response in responses])
+
+    def _text(self, response: Response) -> str:
+        ids = response.ids if response.truncated else response.ids[:-1]
+        return self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
