@@ -79,6 +79,12 @@ class DataConfig:
     prompt_template: str | None = key(
         None, "A template that builds the prompt from columns, as in `Question: {question}`"
     )
+    last_turn: str = key(
+        "continue",
+        "What to do when a prompt's last message is the assistant's. "
+        "`continue` has the model go on from it. `answer` takes it out of the prompt and makes it the row's answer",
+        choices=("continue", "answer"),
+    )
     system_prompt: str | None = key(None, "A system message to add to prompts that have none")
     chat: Any = key(
         "auto",

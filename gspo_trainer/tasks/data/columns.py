@@ -17,6 +17,10 @@ class MissingColumn(BadRow):
     """A row lacks a column that its prompt is made from."""
 
 
+class Unscorable(BadRow):
+    """No reward can score a response to this row, so it is dropped and counted."""
+
+
 def find_column(name: str, columns: Collection[str]) -> str | None:
     """Find the column of that name, or else the only one that differs from it just in letter case or spacing."""
     if name in columns:
