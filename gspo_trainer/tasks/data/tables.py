@@ -30,6 +30,7 @@ class Table:
     name: str
     dataset: Any
     has_splits: bool = False  # its source holds named splits, of which this is one
+    notes: tuple[str, ...] = ()  # warnings for the user, such as what was skipped
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -78,8 +79,12 @@ class TextTable(Table):
         return json.loads(self.dataset.data["block"][number].as_py())
 
 
-def open_table(path: str, split: str | None, subset: str | None = None, revision: str | None = None) -> Table:
+def open_table(
+    path: str | list[str], split: str | None, subset: str | None = None, revision: str | None = None
+) -> Table:
     """Open a source of rows. `split=None` asks for held-out data: the test or validation split, or the only one."""
+    if not isinstance(path, str):
+        return _from_files(", ".join(path), [Path(entry).expanduser() for entry in path])
     try:
         table = _open(os.path.expanduser(path), split, subset, revision)
     except DatasetGenerationError as error:
