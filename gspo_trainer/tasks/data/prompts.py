@@ -1,7 +1,8 @@
 """The training and held-out prompts. The batch for a step is a pure function of the seed and the step."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+import json
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
@@ -10,7 +11,7 @@ import numpy as np
 
 from gspo_trainer.config.schema import DataConfig
 from gspo_trainer.errors import UserError
-from gspo_trainer.tasks.data.columns import BadRow, MissingColumn, Row
+from gspo_trainer.tasks.data.columns import BadRow, MissingColumn, Row, find_column
 from gspo_trainer.tasks.data.lengths import LengthCheck
 from gspo_trainer.tasks.data.rows import RowReader
 from gspo_trainer.tasks.data.tables import Table, open_table
@@ -27,6 +28,8 @@ class Prompts:
     reader: RowReader
     rows: np.ndarray  # the indices of the table's rows that are in use
     hashes: np.ndarray  # the hash of each such row's prompt
+    reward_columns: Collection[str] | None = None  # the columns that rewards ask for; None means all
+    corrections: tuple[str, ...] = ()  # how these prompts differ from what the first release made of the same rows
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -50,6 +53,17 @@ class Prompts:
     def fingerprint(self) -> str:
         """Hash the prompts in their order, so that a resumed run can tell whether its data has changed."""
         return hashlib.sha256(self.hashes.tobytes()).hexdigest()
+
+    def rows_fingerprint(self) -> str:
+        """Hash what the rewards and the chat template get from the rows besides the prompt."""
+        digest = hashlib.sha256()
+        for index in self.rows.tolist():
+            row = self.reader.with_answer(self.table[index])
+            if self.reward_columns is not None:
+                columns = [find_column(name, row) for name in self.reward_columns]
+                row = {column: row[column] for column in columns if column}
+            digest.update(json.dumps(row, sort_keys=True, default=str).encode())
+        return digest.hexdigest()
 
     def draw(self, seed: int, stream: int, position: int) -> Prompt:
         """Return the prompt at a position in an endless stream of shuffled epochs."""
@@ -75,15 +89,20 @@ class _Scanned(NamedTuple):
 
 
 def load_prompts(
-    reader: RowReader, token_limit: int | None, check_row: Callable[[Row], None], note: Callable[[str], None]
+    reader: RowReader,
+    token_limit: int | None,
+    check_row: Callable[[Row], None],
+    note: Callable[[str], None],
+    max_unscorable: float = 0.5,
+    reward_columns: Collection[str] | None = None,
 ) -> tuple[Prompts, Prompts]:
     """Load the training and the held-out prompts. Every row is checked, and those over `token_limit` are dropped."""
     config = reader.config
-    train_table = _open_split(config, str(config.path), config.split)
+    train_table = _open_split(config, config.path or "", config.split)
     train = _scan(train_table, reader, token_limit, check_row)
 
     if config.eval_path or (config.eval_split and train_table.has_splits):
-        held_out_table = _open_split(config, config.eval_path or str(config.path), config.eval_split)
+        held_out_table = _open_split(config, config.eval_path or config.path or "", config.eval_split)
         held_out = _scan(held_out_table, reader, token_limit, check_row)
         _note_overlap(train.prompts, held_out.prompts, note)
     else:
@@ -101,7 +120,7 @@ def load_prompts(
         )
     train_prompts = _drop_too_long(train, "training", token_limit, note)
     held_out_prompts = _drop_too_long(held_out, "held-out", token_limit, note)
-    return train_prompts, held_out_prompts
+    return replace(train_prompts, reward_columns=reward_columns), held_out_prompts
 
 
 def _open_split(config: DataConfig, path: str, split: str | None) -> Table:
