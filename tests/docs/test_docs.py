@@ -39,3 +39,12 @@ def test_every_test_that_a_page_names_exists():
     source = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
     named = {name for page in PAGES for name in re.findall(r"`(test_\w+)`", page.read_text())}
     assert named and not {name for name in named if f"def {name}(" not in source}
+
+
+def test_every_source_file_that_a_page_names_exists():
+    folders = {path.name for path in [*ROOT.iterdir(), *(ROOT / "gspo_trainer").iterdir()] if path.is_dir()}
+    named = {name for page in PAGES for name in re.findall(r"`(\w+/[\w/]+\.py)`", page.read_text())}
+    ours = {name for name in named if name.partition("/")[0] in folders}
+    assert ours and not {
+        name for name in ours if not (ROOT / name).exists() and not (ROOT / "gspo_trainer" / name).exists()
+    }
