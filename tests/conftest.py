@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from functools import cache
@@ -15,6 +16,19 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 def pytest_itemcollected(item):
     if item.path.parent == Path(__file__).with_name("gpu"):
         item.add_marker("gpu")
+    if "project" in item.fixturenames and not item.get_closest_marker("quick"):
+        item.add_marker("slow")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collecting imports the libraries, whose objects live to the end. The garbage collector can leave them alone."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(scope="session")

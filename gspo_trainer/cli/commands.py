@@ -1,6 +1,7 @@
 """The commands `gspo-train`, `gspo-eval`, `gspo-check` and `gspo-export`."""
 
 import argparse
+import gc
 import os
 import signal
 import sys
@@ -92,7 +93,19 @@ def export_command(argv: Sequence[str] | None = None) -> None:
 
 def _call(function: str, *args: Any, **kwargs: Any) -> None:
     """Call a function by its name, so that torch is imported last, and only by a process that needs it."""
+    if function.partition(":")[0] not in sys.modules:
+        _import_for_good(function)
     resolve_name(function)(*args, **kwargs)
+
+
+def _import_for_good(name: str) -> None:
+    """The libraries' objects live to the end. Keeping the garbage collector off them saves a quarter of start-up."""
+    gc.disable()
+    try:
+        resolve_name(name)
+        gc.freeze()
+    finally:
+        gc.enable()
 
 
 def _read_command_line(

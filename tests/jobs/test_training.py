@@ -26,6 +26,7 @@ def mean_logprob(model, row, temperature):
     return (logits / temperature).log_softmax(-1)[range(len(completion)), completion].mean()
 
 
+@pytest.mark.quick
 def test_replaying_the_samples_through_the_closed_form_gives_the_final_weights(project):
     lr, temperature, low, high = 0.02, 0.8, 3e-4, 4e-4
     run = project.train("run", f"rollout.temperature={temperature}", "optim.max_grad_norm=0", "rollout.prompts=6")
@@ -71,6 +72,7 @@ def test_reward_rises_and_falls_when_its_sign_is_flipped(project, sign):
     assert after > 2 * before if sign > 0 else after < before / 2
 
 
+@pytest.mark.quick
 def test_the_run_folder_keeps_the_contract(project, capsys):
     run = project.train("run", "log.sample_groups=2", "eval.every=2")
     printed = capsys.readouterr().out

@@ -74,6 +74,7 @@ def test_a_change_to_fp16_starts_loss_scaling_and_the_permission_is_not_kept(pro
         assert message in capsys.readouterr().err
 
 
+@pytest.mark.quick
 def test_rows_after_the_checkpoint_are_neither_lost_nor_doubled(project, monkeypatch):
     settings = [*SIGNALLING, "checkpoint.every=2"]
     monkeypatch.setenv("SIGNAL_AT", "4 raise 0")
