@@ -1,29 +1,50 @@
-"""Caches text files as one Arrow file in the `datasets` cache, so that their rows need not stay in memory.
+"""Caches data files as Arrow files in the `datasets` cache, so that their rows need not stay in memory.
 
-Each record is a block of rows as JSON text, because JSON keeps each value's own type. We write the file ourselves
-because `Dataset.from_generator` is several times slower.
+For text files, each record is a block of rows as JSON text, because JSON keeps each value's own type. We write the
+file ourselves because `Dataset.from_generator` is several times slower.
 """
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
-from itertools import chain, islice
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import datasets
 import pyarrow
+import pyarrow.parquet
+from datasets.table import table_cast
 from filelock import FileLock
 
+from gspo_trainer.tasks.data import limits
+from gspo_trainer.tasks.data.grids import PlacedRows
+from gspo_trainer.tasks.data.notes import Notes
 from gspo_trainer.tasks.data.text_files import read_rows
 
-VERSION = 2  # raise it when the text readers change what they give
+VERSION = 3  # raise it when the readers change what they give
 ROWS_PER_BLOCK = 50
-BLOCKS_PER_BATCH = 20
-SCHEMA = pyarrow.schema({"block": pyarrow.large_string()})  # a list of [place, row]
+CHARACTERS_PER_BATCH = 300_000
+PARQUET_ROWS_PER_BATCH = 10_000  # a row group may be the whole file
+BLOCKS_SCHEMA = pyarrow.schema({"block": pyarrow.large_string()})  # a list of [place, row]
+
+Writer = Callable[[Path], list[str]]  # writes an Arrow file, and returns notes for the user
 
 
-def cached_rows(files: Sequence[Path]) -> Path:
-    """Return the Arrow file that holds these files' rows, and write it first if the files are new or have changed."""
+def cached_rows(files: Sequence[Path]) -> tuple[Any, list[str]]:
+    """Return a dataset of blocks that holds the rows of text files or workbooks, and the notes from reading them."""
+    return _cached(files, partial(_write_blocks, files))
+
+
+def cached_parquet(file: Path, schema: pyarrow.Schema) -> Any:
+    """Return a dataset that holds a parquet file's rows, in the given schema."""
+    dataset, _ = _cached([file], partial(_write_parquet, file, schema), variant=schema.serialize().to_pybytes())
+    return dataset
+
+
+def _cached(files: Sequence[Path], write: Writer, variant: bytes = b"") -> tuple[Any, list[str]]:
+    """Map the Arrow file for these files, and write it first if they are new or have changed."""
     names = []
     states = []
     for file in files:
@@ -33,28 +54,72 @@ def cached_rows(files: Sequence[Path]) -> Path:
 
     folder = Path(datasets.config.HF_DATASETS_CACHE, "gspo_trainer", _digest(names))
     folder.mkdir(parents=True, exist_ok=True)
-    target = folder / f"{_digest((VERSION, states))}.arrow"
+    target = folder / f"{_digest((VERSION, states, variant))}.arrow"
+    notes_file = folder / "notes.json"
     with FileLock(folder / "lock"):  # every rank comes here, and one of them writes
-        if not target.exists():
+        if not (target.exists() and notes_file.exists()):
             for outdated in folder.glob("*.arrow"):
                 outdated.unlink()
             unfinished = folder / "unfinished.arrow"
-            _write(files, unfinished)
+            notes_file.write_text(json.dumps(write(unfinished)))
             unfinished.rename(target)
-    return target
+        return datasets.Dataset.from_file(str(target)), json.loads(notes_file.read_text())
 
 
-def _write(files: Sequence[Path], path: Path) -> None:
-    blocks = _json_blocks(files)
-    with pyarrow.OSFile(str(path), "wb") as sink, pyarrow.ipc.new_stream(sink, SCHEMA) as writer:
-        while batch := list(islice(blocks, BLOCKS_PER_BATCH)):
-            writer.write_batch(pyarrow.record_batch([batch], schema=SCHEMA))
+def _write_parquet(file: Path, schema: pyarrow.Schema, path: Path) -> list[str]:
+    with (
+        pyarrow.OSFile(str(file)) as source,
+        pyarrow.OSFile(str(path), "wb") as sink,
+        pyarrow.ipc.new_stream(sink, schema) as writer,
+    ):
+        for batch in pyarrow.parquet.ParquetFile(source).iter_batches(PARQUET_ROWS_PER_BATCH):
+            writer.write_table(table_cast(pyarrow.Table.from_batches([batch]), schema))
+    return []
 
 
-def _json_blocks(files: Sequence[Path]) -> Iterator[str]:
-    rows = chain.from_iterable(map(read_rows, files))
+def _write_blocks(files: Sequence[Path], path: Path) -> list[str]:
+    notes = Notes()
+    blocks = _json_blocks(_rows_of_all(files, notes))
+    with pyarrow.OSFile(str(path), "wb") as sink, pyarrow.ipc.new_stream(sink, BLOCKS_SCHEMA) as writer:
+        while batch := _next_batch(blocks):
+            writer.write_batch(pyarrow.record_batch([batch], schema=BLOCKS_SCHEMA))
+    return notes.sentences()
+
+
+def _rows_of_all(files: Sequence[Path], notes: Notes) -> PlacedRows:
+    for file in files:
+        rows = read_rows(file, notes)
+        first = next(rows, None)
+        if first is None:
+            notes.add(str(file), "the file has no rows.")
+            continue
+        yield first
+        yield from rows
+
+
+def _json_blocks(rows: PlacedRows) -> Iterator[str]:
     while block := list(islice(rows, ROWS_PER_BLOCK)):
-        yield json.dumps(block)
+        text = json.dumps(block)
+        if len(text) > limits.MAX_ROW_SIZE:  # the readers limit only lines and cells
+            for place, row in block:
+                if _characters(row) > limits.MAX_ROW_SIZE:
+                    raise limits.row_too_large(place)
+        yield text
+
+
+def _characters(row: dict[str, Any]) -> int:
+    return sum(len(str(cell)) for cell in row.values())
+
+
+def _next_batch(blocks: Iterator[str]) -> list[str]:
+    batch = []
+    characters = 0
+    for block in blocks:
+        batch.append(block)
+        characters += len(block)
+        if characters >= CHARACTERS_PER_BATCH:
+            break
+    return batch
 
 
 def _digest(value: object) -> str:

@@ -1,90 +1,40 @@
-"""Opens any source of rows as a `Table`: files, a folder, a saved dataset or a dataset on the Hub."""
+"""Opens any source of rows as a `Table`: files, a folder, a saved dataset, a dataset on the Hub, or a list of them."""
 
 import glob
-import json
 import os
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
-from typing import Any
 
 import datasets
 from datasets.exceptions import DatasetGenerationError
 
 from gspo_trainer.errors import UserError
 from gspo_trainer.tasks.data.arithmetic import arithmetic_rows
-from gspo_trainer.tasks.data.cache import ROWS_PER_BLOCK, cached_rows
-from gspo_trainer.tasks.data.columns import Row
-from gspo_trainer.tasks.data.text_files import READERS
+from gspo_trainer.tasks.data.cache import cached_rows
+from gspo_trainer.tasks.data.decoding import COMPRESSIONS
+from gspo_trainer.tasks.data.folders import declared_subsets, folder_contents
+from gspo_trainer.tasks.data.notes import listed
+from gspo_trainer.tasks.data.parquet_files import parquet_datasets
+from gspo_trainer.tasks.data.table_types import ArrowTable, JoinedTable, Table, TextTable
+from gspo_trainer.tasks.data.text_files import SUFFIXES, format_suffix
 
 BUILTIN = "builtin:arithmetic"
-SUFFIXES = (*READERS, ".parquet")
 HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
-
-
-@dataclass(frozen=True)
-class Table:
-    """Gives the rows of an Arrow dataset that is mapped from disk. A row becomes an object only when it is read."""
-
-    name: str
-    dataset: Any
-    has_splits: bool = False  # its source holds named splits, of which this is one
-    notes: tuple[str, ...] = ()  # warnings for the user, such as what was skipped
-
-    def __len__(self) -> int:
-        return len(self.dataset)
-
-    def __getitem__(self, index: int) -> Row:
-        return self.dataset[index]
-
-    def __iter__(self) -> Iterator[Row]:
-        for batch in self.dataset.with_format("arrow").iter(1000):  # far quicker than the dataset's own iterator
-            columns = self.dataset.features.decode_batch(batch.to_pydict())
-            for values in zip(*columns.values(), strict=True):
-                yield dict(zip(columns, values, strict=True))
-
-    def place(self, index: int) -> str:
-        """Say where a row is, for use in messages."""
-        return f"{self.name}, row {index + 1}"
-
-
-class TextTable(Table):
-    """Gives the rows of text files, from the blocks that `cached_rows` writes."""
-
-    def __len__(self) -> int:
-        if len(self.dataset) == 0:
-            return 0
-        last = len(self.dataset) - 1  # every block before it is full
-        return last * ROWS_PER_BLOCK + len(self._block(last))
-
-    def __getitem__(self, index: int) -> Row:
-        _, row = self._place_and_row(index)
-        return row
-
-    def __iter__(self) -> Iterator[Row]:
-        for text in self.dataset.data["block"]:
-            for _, row in json.loads(text.as_py()):
-                yield row
-
-    def place(self, index: int) -> str:
-        place, _ = self._place_and_row(index)
-        return place
-
-    def _place_and_row(self, index: int) -> list[Any]:
-        number, offset = divmod(index, ROWS_PER_BLOCK)
-        return self._block(number)[offset]
-
-    def _block(self, number: int) -> list[Any]:
-        return json.loads(self.dataset.data["block"][number].as_py())
 
 
 def open_table(
     path: str | list[str], split: str | None, subset: str | None = None, revision: str | None = None
 ) -> Table:
-    """Open a source of rows. `split=None` asks for held-out data: the test or validation split, or the only one."""
+    """Open a source of rows, or join a list of them in its order.
+
+    `split=None` asks for held-out data: the test or validation split, or the only one.
+    """
     if not isinstance(path, str):
-        return _from_files(", ".join(path), [Path(entry).expanduser() for entry in path])
+        return _from_list(path, split, subset, revision)
     try:
         table = _open(os.path.expanduser(path), split, subset, revision)
     except DatasetGenerationError as error:
@@ -96,20 +46,30 @@ def open_table(
     return table
 
 
+def _from_list(paths: list[str], split: str | None, subset: str | None, revision: str | None) -> Table:
+    if not paths:
+        raise UserError("The list of data files is empty.")
+    table = _joined(", ".join(paths), [open_table(path, split, subset, revision) for path in paths])
+    times_read = Counter(file.resolve() for file in table.files)
+    repeated = [file for file, count in times_read.items() if count > 1]
+    if repeated:
+        return _with_notes(table, f"These files are listed more than once, so their rows repeat: {listed(repeated)}.")
+    return table
+
+
 def _open(path: str, split: str | None, subset: str | None, revision: str | None) -> Table:
     local = Path(path)
     if path == BUILTIN:
-        return Table(path, datasets.Dataset.from_list(list(arithmetic_rows())))
+        return ArrowTable(name=path, dataset=datasets.Dataset.from_list(list(arithmetic_rows())))
     if local.is_file():
         return _from_files(path, [local])
     if (local / "state.json").exists() or (local / "dataset_dict.json").exists():
         return _from_saved_dataset(path, split)
     if local.is_dir():
         return _from_folder(path, split, subset)
-    if re.search(r"[*?[]", path):
-        matches = glob.glob(path, recursive=True)
-        return _from_files(path, sorted(map(Path, matches)))
-    if local.suffix.lower() in SUFFIXES or not HUB_ID.fullmatch(path):
+    if glob.has_magic(path):
+        return _from_glob(path)
+    if format_suffix(local) in SUFFIXES or not HUB_ID.fullmatch(path):
         raise UserError(f"There is no file or folder {path}")
     return _from_hub(path, split, subset, revision)
 
@@ -119,20 +79,45 @@ def _from_saved_dataset(path: str, split: str | None) -> Table:
     saved.reset_format()  # a saved format would turn cells into tensors
     if isinstance(saved, dict):
         split = _choose_split(path, list(saved), split)
-        return Table(path, saved[split], has_splits=True)
-    return Table(path, saved)
+        return ArrowTable(name=path, dataset=saved[split], has_splits=True)
+    return ArrowTable(name=path, dataset=saved)
 
 
 def _from_folder(path: str, split: str | None, subset: str | None) -> Table:
     folder = Path(path)
-    if subset and not (folder / "README.md").exists():  # only a dataset card declares subsets
+    subsets = declared_subsets(folder)
+    notes = []
+    if subset and not subsets:
         if (folder / subset).is_dir():
-            path = str(folder / subset)
-        return _open(path, split, subset=None, revision=None)
-    files_by_split = datasets.load_dataset_builder(path, subset).config.data_files
-    split = _choose_split(path, list(files_by_split), split)
-    files = [Path(file) for file in files_by_split[split]]
-    return replace(_from_files(path, files), has_splits=True)
+            return _open(str(folder / subset), split, subset=None, revision=None)
+        notes.append(f"{path} has no subset '{subset}', so the whole folder is read.")
+    contents = folder_contents(folder, subsets, subset)
+    notes += contents.notes
+    try:
+        split = _choose_split(path, list(contents.files_by_split), split)
+    except UserError as error:
+        raise UserError(" ".join([str(error), *contents.notes])) from None
+    table = _from_files(path, contents.files_by_split[split])
+    return _with_notes(replace(table, has_splits=True), *notes)
+
+
+def _from_glob(pattern: str) -> Table:
+    # The part that exists is a name and no pattern, even if it is `dir[1]`.
+    root = next(parent for parent in Path(pattern).parents if parent.is_dir())
+    names = glob.glob(str(Path(pattern).relative_to(root)), root_dir=root, recursive=True)
+    matches = sorted({root / name for name in names})
+    files = [match for match in matches if not match.is_dir()]
+    if not files:
+        raise UserError(f"No file matches {pattern}")
+    table = _from_files(pattern, files)
+
+    accounted_for = set(files)
+    for file in files:
+        accounted_for.update(file.parents)
+    folders = [match for match in matches if match not in accounted_for]
+    if folders:
+        return _with_notes(table, f"{pattern}: left out the folders {listed(folders)}. Write ** to look inside them.")
+    return table
 
 
 def _from_hub(path: str, split: str | None, subset: str | None, revision: str | None) -> Table:
@@ -140,7 +125,7 @@ def _from_hub(path: str, split: str | None, subset: str | None, revision: str | 
         present = datasets.get_dataset_split_names(path, subset, revision=revision)
         split = _choose_split(path, present, wanted=None)
     dataset = datasets.load_dataset(path, subset, split=split, revision=revision)
-    return Table(path, dataset, has_splits=True)
+    return ArrowTable(name=path, dataset=dataset, has_splits=True)
 
 
 def _choose_split(path: str, present: list[str], wanted: str | None) -> str:
@@ -160,16 +145,44 @@ def _choose_split(path: str, present: list[str], wanted: str | None) -> str:
 
 
 def _from_files(name: str, files: list[Path]) -> Table:
-    if not files:
-        raise UserError(f"No file matches {name}")
-    suffixes = {file.suffix.lower() for file in files}
-    if suffixes == {".parquet"}:
-        patterns = [glob.escape(str(file)) for file in files]
-        # Without a batch size it reads a row group at once, which may be the whole file.
-        return Table(name, datasets.Dataset.from_parquet(patterns, batch_size=10_000))
-    if not suffixes <= READERS.keys():
+    unreadable = [file for file in files if format_suffix(file) not in SUFFIXES]
+    if unreadable:
         raise UserError(
-            f"Cannot read {name} ({', '.join(sorted(suffixes))}): data files must all be .parquet, "
-            f"or all among {', '.join(READERS)}."
+            f"Cannot read {listed(unreadable)}: a data file's name must end in {', '.join(SUFFIXES)}. "
+            f"A text file's may also have {', '.join(COMPRESSIONS)} after that."
         )
-    return TextTable(name, datasets.Dataset.from_file(str(cached_rows(files))))
+    parts: list[Table] = []
+    for is_parquet, neighbours in groupby(files, key=lambda file: format_suffix(file) == ".parquet"):
+        if is_parquet:
+            parts += _parquet_tables(tuple(neighbours))
+        else:
+            parts.append(_text_table(name, tuple(neighbours)))
+    return _joined(name, parts)
+
+
+def _parquet_tables(files: tuple[Path, ...]) -> list[Table]:
+    tables: list[Table] = []
+    for file, dataset in zip(files, parquet_datasets(files), strict=True):
+        tables.append(ArrowTable(name=str(file), dataset=dataset, files=(file,)))
+    return tables
+
+
+def _text_table(name: str, files: tuple[Path, ...]) -> Table:
+    dataset, notes = cached_rows(files)
+    return TextTable(name=name, dataset=dataset, notes=tuple(notes), files=files)
+
+
+def _joined(name: str, parts: Sequence[Table]) -> Table:
+    if len(parts) == 1 and parts[0].name == name:
+        return parts[0]
+    notes: list[str] = []
+    files: list[Path] = []
+    for part in parts:
+        notes += part.notes
+        files += part.files
+    has_splits = all(part.has_splits for part in parts)
+    return JoinedTable(name=name, parts=tuple(parts), has_splits=has_splits, notes=tuple(notes), files=tuple(files))
+
+
+def _with_notes(table: Table, *notes: str) -> Table:
+    return replace(table, notes=(*notes, *table.notes))

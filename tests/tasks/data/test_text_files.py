@@ -3,7 +3,9 @@
 import csv
 import json
 
+import pandas
 import pytest
+import xopen
 from data_setup import contents, load, pairs, private_cache, write_jsonl  # noqa: F401
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -35,6 +37,16 @@ FILES = {
     "key-case.jsonl": JSONL.replace('"prompt"', '"Prompt"'),
     "list.json": json.dumps(OBJECTS, indent=2) + "\n",
     "lines.json": JSONL,
+    "wrapped.json": json.dumps({"data": OBJECTS}),
+    "pandas.json": pandas.DataFrame(OBJECTS).to_json(),
+    "tabs.txt": TSV,
+    "commas.txt": CSV,
+    "title.csv": "My prompts\n\n" + CSV,
+    "padded-title.csv": "My prompts,\n" + CSV,
+    "title-with-commas.csv": '"Sums", by Ann, 2024\n# version,2\nExported:;today\n' + SEMICOLONS,
+    "title.txt": "My prompts\n" + TSV,
+    "header-twice.csv": CSV.replace("Café", "\ufeffPrompt,Answer\nCafé"),
+    "joined.jsonl": JSONL.replace("\n{", "\n\ufeff{"),
 }
 SAVES = {
     "as is": lambda text: text,
@@ -59,6 +71,25 @@ def test_a_text_file_has_one_prompt_a_line(tmp_path, save):
     assert contents(load(tmp_path / "a.txt")[0]) == ['one, "two"', "  three\u2028four"]
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le"])
+@pytest.mark.parametrize("name", ["tabs.txt", "plain.csv", "plain.jsonl", "list.json"])
+def test_excels_unicode_text_opens(tmp_path, name, encoding):
+    (tmp_path / name).write_bytes(("\ufeff" + FILES[name].replace("\n", "\r\n")).encode(encoding))
+    assert pairs(load(tmp_path / name)[0]) == CLEAN
+
+
+@pytest.mark.parametrize("compression", ["gz", "bz2", "xz", "zst"])
+@pytest.mark.parametrize("name", ["plain.jsonl", "lines.json", "title.csv", "tabs.txt"])
+def test_a_compressed_file_is_read_unless_it_is_cut_short(tmp_path, name, compression):
+    path = tmp_path / f"{name}.{compression}"
+    with xopen.xopen(path, "wb", threads=0) as file:
+        file.write(FILES[name].encode())
+    assert pairs(load(path)[0]) == CLEAN
+    path.write_bytes(path.read_bytes()[:-12])
+    with pytest.raises(UserError, match=f"Cannot read .*{name}"):
+        load(path)
+
+
 def test_json_answers_keep_their_own_types(tmp_path):
     answers = [7, "007", "1/2", 0.5, 7.0, "2024-01-01", 10**30, True, None, ["a", 1], {"x": 1}]
     path = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "p", "answer": answer} for answer in answers])
@@ -80,18 +111,15 @@ def test_a_cell_may_be_longer_than_pythons_default_limit(tmp_path):
     ("name", "content", "message"),
     [
         ("a.csv", "prompt,answer\nfine,1\none, two,3\n", "line 3: 3 cells, but the header has 2.*double quotes"),
-        ("a.csv", 'prompt,answer\n"two\nlines",1\n\nshort\n', "line 5: 1 cells"),
+        ("a.csv", 'prompt,answer\n"two\nlines",1\n\na,b,c\n', "line 5: 3 cells"),
+        ("a.csv", 'prompt,answer\n"Hello" she said,1\n', "line 2: bad quoting"),
         ("a.csv", 'prompt,answer\n"never closed,1\nnext,2\n', "line 2: bad quoting"),
-        ("a.tsv", 'prompt\tanswer\n"Hello" she said\t1\n', "line 2: bad quoting"),
         ("a.csv", "prompt,prompt\na,b\n", "line 1: .*'prompt' twice"),
-        ("a.csv", "My prompts\n\nprompt,answer\na,1\n", "line 3: .*header must come first"),
-        ("a.csv", "My prompts,\nprompt,answer\na,1\n", "line 2: .*header must come first"),
         ("a.csv", "What is 1?,1\nWhat is 2?,2\n", "no column 'prompt'.*first line must be the header"),
         ("a.csv", "prompt,answer\na,1\n,2\n", "line 3: the prompt is empty"),
         ("a.csv", "prompt\n\"[{'role': 'user', 'content': 'a'}]\"\n", "line 2: .*messages written as text"),
         ("a.csv", "prompt,answer\n", "has no rows"),
-        ("a.csv", "prompt\nCafé\n".encode("cp1252"), "not UTF-8"),
-        ("a.txt", "prompt\n".encode("utf-16"), "not UTF-8"),
+        ("a.csv", "prompt\nCafé\n".encode("cp1252"), "not UTF-8 text, near .*Caf.*'CSV UTF-8'"),
         ("a.txt", "", "has no rows"),
         ("a.jsonl", '{"prompt": "a"}\n\n{"prompt": "b"\n', "line 3: not valid JSON"),
         ("a.jsonl", '[\n{"prompt": "a"}\n]\n', r"line 1: .*name it \.json"),
@@ -99,11 +127,14 @@ def test_a_cell_may_be_longer_than_pythons_default_limit(tmp_path):
         ("a.jsonl", '{"prompt": "a"}\n{"prompt": null}\n', "line 2: the column 'prompt' is empty"),
         ("a.jsonl", '{"prompt": "a"}\n{"promt": "b"}\n', "line 2: no column 'prompt'. Did you mean 'promt'"),
         ("a.jsonl", '{"prompt": 5}\n', "line 1: a prompt must be text"),
-        ("a.jsonl", '{"prompt": [{"from": "human", "value": "a"}]}\n', "line 1: .*'role'"),
         ("a.jsonl", '{"prompt": "half an emoji \\ud83d"}\n', "line 1: .*not valid Unicode"),
         ("a.json", '[{"prompt": "a"},\n]', "line [12]: not valid JSON"),
         ("a.json", '[{"prompt": "a"}, 3]', "item 2: expected an object"),
+        ("a.json", "[" * 2000, "cannot read the JSON"),
+        ("a.json", '{"train": [{"prompt": "a"}], "test": [{"prompt": "b"}]}', r"several lists of rows \(train, test"),
+        ("a.jsonl.gz", "not gzip at all", "Cannot read"),
         ("a.xlsx", "PK", r"\.xlsx.*\.csv"),
+        ("a.ods", "PK", r"must end in .*\.xlsx"),
         ("a.parquet", "not parquet", "Cannot read"),
     ],
 )
