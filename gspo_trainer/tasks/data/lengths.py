@@ -2,7 +2,8 @@
 
 from array import array
 
-from gspo_trainer.tasks.data.rows import RowReader
+from gspo_trainer.tasks.data.rows import MAX_PROMPT_BYTES, RowReader
+from gspo_trainer.tasks.data.tools import Tools
 from gspo_trainer.types import Messages
 
 PROBE = "qzq"  # a message's content that no chat template contains by itself
@@ -19,49 +20,44 @@ class LengthCheck:
     """
 
     def __init__(self, reader: RowReader, token_limit: int | None) -> None:
+        self.too_large = array("q")  # the indices of the prompts over `MAX_PROMPT_BYTES`, which are never tokenized
         self._reader = reader
         self._limit = token_limit
-        self._safe_bytes: dict[tuple[str, ...], float] = {}  # by the roles of the messages
         self._doubtful: dict[int, str] = {}  # rendered prompts, by index
         self._doubtful_characters = 0
         self._too_long = array("q")
 
-    def add(self, index: int, content: str | Messages, size: int) -> None:
-        """Check one prompt, whose text is `size` bytes long. Raises `BadRow` if the chat template rejects it."""
-        if isinstance(content, str):
-            roles: tuple[str, ...] = ("user",)
-            only_role_and_content = True
-        else:
-            roles = tuple([message["role"] for message in content])
-            only_role_and_content = max(map(len, content)) == 2
+    def bytes_that_fit(self, content: str | Messages, tools: Tools | None = None) -> float:
+        """Work out how many bytes of text surely fit in a conversation of this shape, with these tools."""
+        messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
+        if max(map(len, messages)) > 2:  # a template may print any other key, whose size differs by row
+            return -1
+        # An empty message stays empty, because a template may put a default in its place.
+        probes = [message | {"content": message["content"] and PROBE} for message in messages]
+        text = self._reader.render(probes, tools)
+        room = MAX_PROMPT_BYTES - len(text.encode())
+        if self._limit is not None and room > 0:
+            template_tokens = len(self._reader.tokenize([text])[0])
+            room = min(room, self._limit - template_tokens - SLACK_TOKENS_PER_MESSAGE * len(messages))
+        expected = sum(1 for probe in probes if probe["content"])
+        repeats = max(text.count(PROBE) - expected, 0)  # a template may print a message twice
+        return room / (1 + repeats)
 
-        if only_role_and_content:  # a template may print any other key, and `size` does not count those
-            if roles not in self._safe_bytes:
-                self._safe_bytes[roles] = self._bytes_that_fit(roles)
-            if size <= self._safe_bytes[roles]:
-                return
-
-        text = self._reader.render(content)
+    def add_doubtful(self, index: int, content: str | Messages, tools: Tools | None = None) -> None:
+        """Measure a prompt that has more bytes than surely fit. Raises `BadRow` if the chat template rejects it."""
+        text = self._reader.render(content, tools)
+        if len(text.encode()) > MAX_PROMPT_BYTES:
+            self.too_large.append(index)
+            return
         self._doubtful[index] = text
         self._doubtful_characters += len(text)
         if self._doubtful_characters > BATCH_CHARACTERS:
             self._measure_doubtful()
 
     def too_long(self) -> "array[int]":
-        """Return the indices of the prompts added so far that are over the limit."""
+        """Return the indices of the prompts added so far that are over the token limit."""
         self._measure_doubtful()
         return self._too_long
-
-    def _bytes_that_fit(self, roles: tuple[str, ...]) -> float:
-        """Work out how many bytes of content surely fit in a conversation with these roles."""
-        # Rendered even without a limit, to find a conversation that the template rejects.
-        text = self._reader.render([{"role": role, "content": PROBE} for role in roles])
-        if self._limit is None:
-            return float("inf")
-        template_tokens = len(self._reader.tokenize([text])[0])
-        room = self._limit - template_tokens - SLACK_TOKENS_PER_MESSAGE * len(roles)
-        repeats = max(text.count(PROBE) - len(roles), 0)  # a template may print a message twice
-        return room / (1 + repeats)
 
     def _measure_doubtful(self) -> None:
         if self._doubtful and self._limit is not None:

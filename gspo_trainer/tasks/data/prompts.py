@@ -1,23 +1,25 @@
 """The training and held-out prompts. The batch for a step is a pure function of the seed and the step."""
 
 import hashlib
-import json
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import NamedTuple
 
 import numpy as np
 
 from gspo_trainer.config.schema import DataConfig
 from gspo_trainer.errors import UserError
-from gspo_trainer.tasks.data.columns import BadRow, MissingColumn, Row, find_column
-from gspo_trainer.tasks.data.lengths import LengthCheck
-from gspo_trainer.tasks.data.rows import RowReader
+from gspo_trainer.tasks.data.columns import BadRow, Row, Unscorable
+from gspo_trainer.tasks.data.remarks import count_rows
+from gspo_trainer.tasks.data.rows import MAX_PROMPT_BYTES, RowReader
+from gspo_trainer.tasks.data.scan import Scan, scan_table
 from gspo_trainer.tasks.data.tables import Table, open_table
+from gspo_trainer.tasks.data.template_checks import template_warnings
 from gspo_trainer.types import Prompt
 
 MAX_HOLDOUT_SHARE_PROMPTS = 1000  # the most that `data.holdout` takes when it is a share
+UNSCORABLE_ROWS_SHOWN = 3
+UNSCORABLE_ADVICE = "Check data.answer_column, or choose another reward."
 
 
 @dataclass(frozen=True)
@@ -28,8 +30,8 @@ class Prompts:
     reader: RowReader
     rows: np.ndarray  # the indices of the table's rows that are in use
     hashes: np.ndarray  # the hash of each such row's prompt
-    reward_columns: Collection[str] | None = None  # the columns that rewards ask for; None means all
-    corrections: tuple[str, ...] = ()  # how these prompts differ from what the first release made of the same rows
+    checksums: np.ndarray  # the checksum of what else each such row gives the rewards and the chat template
+    corrections: tuple[str, ...] = ()  # each way in which version 0.1.0 made other prompts of the same rows
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -43,7 +45,7 @@ class Prompts:
 
     def where(self, chosen: np.ndarray | slice) -> "Prompts":
         """Select some of the prompts, by a mask, indices or a slice."""
-        return replace(self, rows=self.rows[chosen], hashes=self.hashes[chosen])
+        return replace(self, rows=self.rows[chosen], hashes=self.hashes[chosen], checksums=self.checksums[chosen])
 
     def placed_rows(self, limit: int) -> Iterator[tuple[str, Row]]:
         """Yield the first `limit` rows, each with its place in the data for use in messages."""
@@ -55,15 +57,8 @@ class Prompts:
         return hashlib.sha256(self.hashes.tobytes()).hexdigest()
 
     def rows_fingerprint(self) -> str:
-        """Hash what the rewards and the chat template get from the rows besides the prompt."""
-        digest = hashlib.sha256()
-        for index in self.rows.tolist():
-            row = self.reader.with_answer(self.table[index])
-            if self.reward_columns is not None:
-                columns = [find_column(name, row) for name in self.reward_columns]
-                row = {column: row[column] for column in columns if column}
-            digest.update(json.dumps(row, sort_keys=True, default=str).encode())
-        return digest.hexdigest()
+        """Hash what `fingerprint` leaves out: the answers, the rewards' other columns, the roles and the tools."""
+        return hashlib.sha256(self.checksums.tobytes()).hexdigest()
 
     def draw(self, seed: int, stream: int, position: int) -> Prompt:
         """Return the prompt at a position in an endless stream of shuffled epochs."""
@@ -77,17 +72,6 @@ def _epoch_order(seed: int, stream: int, epoch: int, size: int) -> np.ndarray:
     return np.random.default_rng([seed, stream, epoch]).permutation(size)
 
 
-class _Scanned(NamedTuple):
-    """Holds prompts that have been checked, before the long ones are dropped."""
-
-    prompts: Prompts
-    fits: np.ndarray  # for each prompt, whether it is within the token limit
-
-    def where(self, chosen: np.ndarray) -> "_Scanned":
-        """Select some of the prompts, by a mask or indices."""
-        return _Scanned(self.prompts.where(chosen), self.fits[chosen])
-
-
 def load_prompts(
     reader: RowReader,
     token_limit: int | None,
@@ -96,50 +80,139 @@ def load_prompts(
     max_unscorable: float = 0.5,
     reward_columns: Collection[str] | None = None,
 ) -> tuple[Prompts, Prompts]:
-    """Load the training and the held-out prompts. Every row is checked, and those over `token_limit` are dropped."""
-    config = reader.config
-    train_table = _open_split(config, config.path or "", config.split)
-    train = _scan(train_table, reader, token_limit, check_row)
+    """Load the training and the held-out prompts. Every row is checked, and long or unscorable ones are dropped.
 
-    if config.eval_path or (config.eval_split and train_table.has_splits):
-        held_out_table = _open_split(config, config.eval_path or config.path or "", config.eval_split)
-        held_out = _scan(held_out_table, reader, token_limit, check_row)
-        _note_overlap(train.prompts, held_out.prompts, note)
+    `check_row` raises `Unscorable` for a row to drop, and `max_unscorable` is the largest share of a table that may
+    be. `reward_columns` are those that `rows_fingerprint` covers beside the answer; None means all.
+    """
+    config = reader.config
+    loader = _Loader(reader, token_limit, check_row, note, max_unscorable, reward_columns)
+    for warning in template_warnings(reader.template):
+        note(warning)
+    train = loader.scan(config.path, config.split)
+    train_rows = np.arange(len(train.hashes))
+
+    if config.eval_path or (config.eval_split and train.table.has_splits):
+        held_out = loader.scan(config.eval_path or config.path, config.eval_split)
+        held_out_rows = np.arange(len(held_out.hashes))
+        _note_overlap(train, held_out, note)
     else:
         if config.eval_split:
-            note(f"{config.path} has no splits, so data.holdout applies instead of data.eval_split.")
+            note(f"{train.table.name} has no splits, so data.holdout applies instead of data.eval_split.")
         # Split before dropping, so that every model is evaluated on the same prompts.
-        held_out = train.where(_holdout_rows(train.prompts.hashes, config))
-        is_held_out = np.isin(train.prompts.hashes, held_out.prompts.hashes)
-        train = train.where(~is_held_out)
+        held_out = train
+        held_out_rows = _holdout_rows(train.hashes, config)
+        train_rows = train_rows[~np.isin(train.hashes, train.hashes[held_out_rows])]
 
-    if not train.fits.any():
-        raise UserError(
-            f"Every training prompt is over {token_limit} tokens, the limit that data.max_prompt_tokens, "
-            "rollout.max_new_tokens and the model's context leave."
-        )
-    train_prompts = _drop_too_long(train, "training", token_limit, note)
-    held_out_prompts = _drop_too_long(held_out, "held-out", token_limit, note)
-    return replace(train_prompts, reward_columns=reward_columns), held_out_prompts
+    loader.require_some_usable(train, train_rows)
+    return loader.usable(train, train_rows, "training"), loader.usable(held_out, held_out_rows, "held-out")
 
 
-def _open_split(config: DataConfig, path: str, split: str | None) -> Table:
+@dataclass(frozen=True)
+class _Loader:
+    """Scans sources and drops the rows that cannot be used, telling the user of both."""
+
+    reader: RowReader
+    token_limit: int | None
+    check_row: Callable[[Row], None]
+    note: Callable[[str], None]
+    max_unscorable: float
+    reward_columns: Collection[str] | None
+
+    def scan(self, path: str | list[str] | None, split: str | None) -> Scan:
+        """Open a source, check its rows, and report what was found."""
+        table = _open_split(self.reader.config, path, split)
+        for text in table.notes:
+            self.note(text)
+        scan = scan_table(table, self.reader, self.token_limit, self.check_row, self.reward_columns)
+        total = len(scan.hashes)
+        for remark, rows in scan.remarks.items():
+            if remark.note:
+                which = f"{len(rows):,} of {count_rows(total)} (first: {table.place(int(rows[0]))})"
+                self.note(remark.note.replace("<rows>", which))
+        if len(scan.unscorable) > self.max_unscorable * total:
+            headline = f"No reward can score {len(scan.unscorable):,} of the {count_rows(total)} of {table.name}:"
+            raise UserError(f"{headline}{self._reasons(table, scan.unscorable)}\n{UNSCORABLE_ADVICE}")
+        return scan
+
+    def require_some_usable(self, scan: Scan, rows: np.ndarray) -> None:
+        """Raise `UserError` if every one of the training rows would be dropped."""
+        small = _without(rows, scan.too_large)
+        if not len(small):
+            first = scan.table.place(int(rows[0]))
+            raise UserError(f"Every training prompt is over the limit of {MAX_PROMPT_BYTES:,} bytes (first: {first}).")
+        short = _without(small, scan.too_long)
+        if not len(short):
+            raise UserError(
+                f"Every training prompt is over {self.token_limit} tokens, the limit that data.max_prompt_tokens, "
+                "rollout.max_new_tokens and the model's context leave."
+            )
+        if not len(_without(short, scan.unscorable)):
+            reasons = self._reasons(scan.table, short)
+            raise UserError(f"No reward can score any training prompt that fits:{reasons}\n{UNSCORABLE_ADVICE}")
+
+    def usable(self, scan: Scan, rows: np.ndarray, kind: str) -> Prompts:
+        """Make prompts of these rows, less the long and the unscorable ones. `kind` names them in notes."""
+        total = len(rows)
+        corrections = _corrections(scan, rows)
+        too_large = np.intersect1d(rows, scan.too_large, assume_unique=True)
+        too_long = np.intersect1d(rows, scan.too_long, assume_unique=True)
+        for dropped, limit in ((too_large, f"{MAX_PROMPT_BYTES:,} bytes"), (too_long, f"{self.token_limit} tokens")):
+            if len(dropped):
+                first = scan.table.place(int(dropped[0]))
+                self.note(f"Dropped {len(dropped)} of {total} {kind} prompts that are over {limit} (first: {first}).")
+                rows = _without(rows, dropped)
+        if len(too_large) and self.token_limit is None:
+            corrections.append(f"prompts over {MAX_PROMPT_BYTES:,} bytes are dropped in {count_rows(len(too_large))}")
+
+        unscorable = np.intersect1d(rows, scan.unscorable, assume_unique=True)
+        if len(unscorable):
+            reasons = self._reasons(scan.table, unscorable)
+            self.note(f"Dropped {len(unscorable)} of {total} {kind} prompts that no reward can score:{reasons}")
+            verb = "is" if len(unscorable) == 1 else "are"
+            corrections.append(f"{count_rows(len(unscorable))} that no reward can score {verb} dropped")
+            rows = _without(rows, unscorable)
+        return Prompts(scan.table, self.reader, rows, scan.hashes[rows], scan.checksums[rows], tuple(corrections))
+
+    def _reasons(self, table: Table, unscorable: np.ndarray) -> str:
+        """Write a line for each of the first unscorable rows. They are checked again, so the scan keeps no reasons."""
+        lines = ""
+        for row in unscorable[:UNSCORABLE_ROWS_SHOWN].tolist():
+            try:
+                self.check_row(self.reader.with_answer(table[row]))
+            except Unscorable as reason:
+                lines += f"\n  {table.place(row)}: {reason}"
+        return lines
+
+
+def _open_split(config: DataConfig, path: str | list[str] | None, split: str | None) -> Table:
+    if path is None:
+        raise UserError("Set data.path.")
     if path == config.path:  # the subset and the revision belong to this source only
         return open_table(path, split, config.subset, config.revision)
     return open_table(path, split)
 
 
-def _note_overlap(train: Prompts, held_out: Prompts, note: Callable[[str], None]) -> None:
+def _note_overlap(train: Scan, held_out: Scan, note: Callable[[str], None]) -> None:
     shared = int(np.isin(held_out.hashes, train.hashes).sum())
+    total = len(held_out.hashes)
     if shared:
-        note(f"{shared} of {len(held_out)} held-out prompts also occur in training, which may flatter the scores.")
+        note(f"{shared} of {total} held-out prompts also occur in training, which may flatter the scores.")
 
 
-def _drop_too_long(scanned: _Scanned, kind: str, token_limit: int | None, note: Callable[[str], None]) -> Prompts:
-    dropped = int((~scanned.fits).sum())
-    if dropped:
-        note(f"Dropped {dropped} of {len(scanned.fits)} {kind} prompts that are over {token_limit} tokens.")
-    return scanned.prompts.where(scanned.fits)
+def _corrections(scan: Scan, rows: np.ndarray) -> list[str]:
+    phrases = []
+    for remark, remarked_rows in scan.remarks.items():
+        if not remark.correction:
+            continue
+        count = int(np.isin(rows, remarked_rows).sum())
+        if count:
+            phrases.append(remark.correction.replace("<rows>", count_rows(count)))
+    return phrases
+
+
+def _without(rows: np.ndarray, dropped: np.ndarray) -> np.ndarray:
+    return rows[~np.isin(rows, dropped)]
 
 
 def _holdout_rows(hashes: np.ndarray, config: DataConfig) -> np.ndarray:
@@ -152,34 +225,3 @@ def _holdout_rows(hashes: np.ndarray, config: DataConfig) -> np.ndarray:
     if count >= len(first_rows):
         raise UserError(f"data.holdout={count} leaves none of the {len(first_rows)} different prompts to train on.")
     return first_rows[:count]
-
-
-def _scan(table: Table, reader: RowReader, token_limit: int | None, check_row: Callable[[Row], None]) -> _Scanned:
-    """Check and hash every row, and find which prompts fit. The loop may run millions of times, so keep it lean."""
-    hashes = bytearray()
-    lengths = LengthCheck(reader, token_limit)
-    for index, row in enumerate(table):
-        try:
-            content = reader.content(row)
-            check_row(reader.with_answer(row))
-            if isinstance(content, str):
-                text = content
-            else:
-                # Without roles, so that a text and the same text as a user's message count as one prompt.
-                parts = [message["content"] for message in content]
-                text = "\0".join(parts)
-            encoded = text.encode()
-            lengths.add(index, content, len(encoded))
-        except BadRow as error:
-            message = f"{table.place(index)}: {error}"
-            if isinstance(error, MissingColumn) and table.name.lower().endswith((".csv", ".tsv")):
-                message += " The file's first line must be the header."
-            raise UserError(message) from None
-        except UnicodeEncodeError as error:
-            raise UserError(f"{table.place(index)}: the prompt is not valid Unicode ({error.reason}).") from None
-        hashes += hashlib.blake2b(encoded, digest_size=8).digest()
-
-    prompts = Prompts(table, reader, np.arange(len(table)), np.frombuffer(hashes, dtype="<u8"))
-    fits = np.ones(len(table), dtype=bool)
-    fits[lengths.too_long()] = False
-    return _Scanned(prompts, fits)

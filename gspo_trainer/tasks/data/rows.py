@@ -1,18 +1,26 @@
 """Turns a row of the data into a prompt: its content, its gold answer, and the tokens that the model gets."""
 
-import string
+from functools import lru_cache
 from typing import Any
 
-from jinja2 import TemplateError
-
 from gspo_trainer.config.schema import DataConfig
-from gspo_trainer.errors import UserError
+from gspo_trainer.tasks.data.chat_template import ChatTemplate
 from gspo_trainer.tasks.data.columns import BadRow, Row, find_column, missing_column, required_cell, verl_ground_truth
+from gspo_trainer.tasks.data.messages import MESSAGES_AS_TEXT, read_messages
+from gspo_trainer.tasks.data.prompt_template import PromptTemplate
+from gspo_trainer.tasks.data.remarks import OnRemark, Remark, ignore
+from gspo_trainer.tasks.data.tools import Tools, read_tools
 from gspo_trainer.types import Messages, Prompt
 
-# How a list of messages begins once pandas or a spreadsheet has made text of it.
-MESSAGES_AS_TEXT = ('[{"role"', "[{'role'", '[{"content"', "[{'content'")
+# About half a million tokens. A tokenizer needs a few hundred times a text's size in memory.
+MAX_PROMPT_BYTES = 2_000_000
 ABSENT = object()  # None will not do, because a cell can hold it
+
+RESPELLED = Remark(correction="roles are respelled in <rows>")
+NOT_TOOLS = Remark(note="The 'tools' column is not a list of tool definitions in <rows>, so only rewards get it.")
+TURN_REMOVED = Remark(correction="the last assistant message is out of the prompt in <rows>")
+TURN_UNUSED = Remark(note="The answer comes from its column, and not from the last assistant message, in <rows>.")
+NO_TURN = Remark(note="data.last_turn=answer finds no last assistant message in <rows>.")
 
 
 class RowReader:
@@ -21,64 +29,69 @@ class RowReader:
     def __init__(self, config: DataConfig, tokenizer: Any) -> None:
         self.config = config
         self.tokenizer = tokenizer
-        has_template = bool(tokenizer.chat_template)
-        if config.chat is True and not has_template:
-            raise UserError("data.chat=true, but the model's tokenizer has no chat template. Use data.chat=auto.")
-        self._use_chat_template = has_template and config.chat is not False
-        self._template_fields = _template_fields(config.prompt_template or "")
+        self.template = ChatTemplate(config, tokenizer)
+        self._prompt_template = PromptTemplate(config.prompt_template) if config.prompt_template else None
+        self._turn_is_answer = config.last_turn == "answer"
         self._start_ids = _start_ids(tokenizer)
 
-    def content(self, row: Row) -> str | Messages:
+    def content(self, row: Row, remark: OnRemark = ignore) -> str | Messages:
         """Read the row's prompt, as text or as chat messages."""
-        content: Any
-        if self.config.prompt_template:
-            content = self._fill_template(self.config.prompt_template, row)
+        cell: Any
+        if self._prompt_template:
+            cell = self._prompt_template.fill(row, remark)
         else:
-            content = required_cell(row, self.config.prompt_column, "data.prompt_column")
-        if isinstance(content, str):
-            if not content.strip():
+            cell = row.get(self.config.prompt_column)
+            if cell is None:
+                cell = required_cell(row, self.config.prompt_column, "data.prompt_column")
+
+        if isinstance(cell, str):
+            if not cell or cell.isspace():
                 raise BadRow("the prompt is empty.")
-            if content.startswith(MESSAGES_AS_TEXT):
+            if cell[0] == "[" and MESSAGES_AS_TEXT.match(cell):
                 raise BadRow("the prompt is chat messages written as text. Save them as a list, in JSONL or parquet.")
-            return content
-        if not _are_messages(content):
-            raise BadRow(f"a prompt must be text, or messages with a 'role' and a text 'content', not {content!r:.80}.")
-        # Arrow fills in the keys that only other rows' messages have, with None.
-        messages = []
-        for message in content:
-            messages.append({key: value for key, value in message.items() if value is not None})
+            if self._turn_is_answer:
+                remark(NO_TURN)
+            return cell
+        messages = read_messages(cell, self._respell, remark)
+        if self._turn_is_answer:
+            return self._without_last_turn(messages, row, remark)
         return messages
 
     def with_answer(self, row: Row) -> Row:
         """Return the row with its gold answer under `answer`, wherever the data's layout keeps it."""
-        name = self.config.answer_column
-        column = find_column(name, row)
-        if column:
-            return row | {"answer": row[column]}
-        if name != "answer":
-            raise BadRow(f"{missing_column(name, row)} Set data.answer_column.")
+        answered = self._with_answer_column(row)
+        if self._turn_is_answer and not _has_answer(answered):
+            turn = self._last_turn(row)
+            if turn:
+                return row | {"answer": turn["content"] or turn.get("tool_calls")}
+        return answered
 
-        # The user named no column, so try the other common layouts.
-        gold = verl_ground_truth(row, ABSENT)
-        if gold is not ABSENT:
-            return row | {"answer": gold}
-        column = find_column("solution", row) or find_column("ground_truth", row)
-        if column:
-            return row | {"answer": row[column]}
-        return row
+    def tools(self, row: Row, remark: OnRemark = ignore) -> Tools | None:
+        """Read the tools that the row offers the model, unless the settings already say what it sees of tools."""
+        column = find_column("tools", row)
+        if column is None or "tools" in self.template.options or column in self.prompt_columns(row):
+            return None
+        tools = read_tools(row[column])
+        if tools is None:
+            remark(NOT_TOOLS)
+        return tools or None  # given an empty list, Llama's template still explains how to call tools
 
-    def render(self, content: str | Messages) -> str:
+    def prompt_columns(self, row: Row) -> list[str | None]:
+        """List the columns that the row's prompt is made from."""
+        if self._prompt_template:
+            return [find_column(name, row) for name in self._prompt_template.columns]
+        return [find_column(self.config.prompt_column, row)]
+
+    def messages(self, content: str | Messages) -> Messages:
+        """Make a conversation of a prompt, with `data.system_prompt` first unless it has its own."""
+        messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
+        if self.config.system_prompt and messages[0]["role"] != "system":
+            return [{"role": "system", "content": self.config.system_prompt}, *messages]
+        return messages
+
+    def render(self, content: str | Messages, tools: Tools | None = None) -> str:
         """Write a prompt as the model sees it, with the system prompt and the chat template applied."""
-        messages = self._messages(content)
-        if not self._use_chat_template:
-            return "\n\n".join(message["content"] for message in messages)
-        prefilled = messages[-1]["role"] == "assistant"  # the model continues that message, as in TRL
-        options = {"add_generation_prompt": not prefilled, "continue_final_message": prefilled}
-        options |= self.config.chat_template_kwargs
-        try:
-            return self.tokenizer.apply_chat_template(messages, tokenize=False, **options)
-        except (TemplateError, TypeError, ValueError) as error:
-            raise BadRow(f"the model's chat template rejects the prompt: {error}") from None
+        return self.template.render(self.messages(content), tools)
 
     def tokenize(self, texts: list[str]) -> list[list[int]]:
         """Tokenize rendered prompts. If the tokenizer uses a BOS token, it is added wherever the text lacks it."""
@@ -94,28 +107,75 @@ class RowReader:
     def prompt(self, row: Row) -> Prompt:
         """Make a row ready for the model and the rewards."""
         content = self.content(row)
-        text = self.render(content)
+        text = self.render(content, self.tools(row))
+        if len(text.encode(errors="replace")) > MAX_PROMPT_BYTES:
+            raise BadRow(f"the prompt is over the limit of {MAX_PROMPT_BYTES:,} bytes.")
         messages = None
         if isinstance(content, list) or self.config.chat is True:
-            messages = self._messages(content)
+            messages = self.messages(content)
         ids = self.tokenize([text])[0]
         return Prompt(ids, content, text, messages, self.with_answer(row))
 
-    def _fill_template(self, template: str, row: Row) -> str:
-        values = {name: required_cell(row, name, "data.prompt_template") for name in self._template_fields}
-        for name, value in values.items():
-            if _are_messages(value) and f"{{{name}}}" in template:
-                raise BadRow(f"'{name}' holds chat messages. In data.prompt_template, write {{{name}[0][content]}}.")
-        try:
-            return template.format_map(values)
-        except (LookupError, AttributeError, TypeError, ValueError) as error:
-            raise BadRow(f"data.prompt_template does not fit the row ({error!r}).") from None
+    def _respell(self, spelling: str, remark: OnRemark) -> str:
+        role = self.template.role_for(spelling)
+        # Raw text shows no roles, but a row's own system message still displaces `data.system_prompt`.
+        is_visible = self.template.is_applied or (role == "system" and self.config.system_prompt)
+        if role != spelling and is_visible:
+            remark(RESPELLED)
+        return role
 
-    def _messages(self, content: str | Messages) -> Messages:
-        messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
-        if self.config.system_prompt and messages[0]["role"] != "system":
-            return [{"role": "system", "content": self.config.system_prompt}, *messages]
-        return messages
+    def _with_answer_column(self, row: Row) -> Row:
+        name = self.config.answer_column
+        if name == "answer" and name in row:
+            return row
+        column, fallback = _answer_columns(name, tuple(row))
+        if column:
+            return row | {"answer": row[column]}
+        if name != "answer":
+            raise BadRow(f"{missing_column(name, row)} Set data.answer_column.")
+
+        # The user named no column, so try the other common layouts.
+        gold = verl_ground_truth(row, ABSENT)
+        if gold is not ABSENT:
+            return row | {"answer": gold}
+        if fallback:
+            return row | {"answer": row[fallback]}
+        return row
+
+    def _last_turn(self, row: Row) -> dict[str, Any] | None:
+        """Find the assistant's message that the row's prompt cell ends with."""
+        column = find_column(self.config.prompt_column, row)
+        if self._prompt_template or column is None or not isinstance(row[column], list):
+            return None
+        last = read_messages(row[column], self._respell, ignore)[-1]
+        if last["role"] == "assistant":
+            return last
+        return None
+
+    def _without_last_turn(self, messages: Messages, row: Row, remark: OnRemark) -> Messages:
+        if messages[-1]["role"] != "assistant":
+            remark(NO_TURN)
+            return messages
+        if not any(message["content"].strip() for message in messages[:-1]):
+            raise BadRow("the prompt is empty once data.last_turn=answer takes the assistant's message out.")
+        remark(TURN_REMOVED)
+        if _has_answer(self._with_answer_column(row)):
+            remark(TURN_UNUSED)
+        return messages[:-1]
+
+
+def _has_answer(row: Row) -> bool:
+    answer = row.get("answer")
+    if isinstance(answer, str):
+        return bool(answer.strip())
+    return answer is not None and answer == answer  # NaN is not equal to itself
+
+
+@lru_cache(maxsize=256)  # every row asks the same question
+def _answer_columns(name: str, columns: tuple[str, ...]) -> tuple[str | None, str | None]:
+    """Find the answer's column, and the one that stands in for it in other common layouts."""
+    fallback = find_column("solution", columns) or find_column("ground_truth", columns)
+    return find_column(name, columns), fallback
 
 
 def _start_ids(tokenizer: Any) -> list[int]:
@@ -124,25 +184,3 @@ def _start_ids(tokenizer: Any) -> list[int]:
     if bos is not None and tokenizer("a")["input_ids"][:1] == [bos]:
         return [bos]
     return []
-
-
-def _are_messages(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(map(_is_message, value))
-
-
-def _is_message(item: Any) -> bool:
-    return isinstance(item, dict) and isinstance(item.get("role"), str) and isinstance(item.get("content"), str)
-
-
-def _template_fields(template: str) -> set[str]:
-    """Find the columns that `data.prompt_template` names."""
-    advice = "Write a column as {name}, and double any other brace, as in \\boxed{{}}."
-    try:
-        fields = [field for _, field, _, _ in string.Formatter().parse(template) if field is not None]
-    except ValueError as error:
-        raise UserError(f"data.prompt_template: {error}. {advice}") from None
-    if "" in fields:
-        raise UserError(f"data.prompt_template has empty braces. {advice}")
-    if template and not fields:
-        raise UserError(f"data.prompt_template has no column in it. {advice}")
-    return {field.partition("[")[0] for field in fields}

@@ -32,12 +32,27 @@ def numbered(count, start=0):
     return [{"prompt": f"question {number}", "answer": str(number)} for number in range(start, start + count)]
 
 
-def load(path, limit=None, tokenizer=TOKENIZER, **settings):
+def chat(**texts):
+    """Make messages from keywords, as in `chat(system="be brief", user="hi")`."""
+    return [{"role": role, "content": text} for role, text in texts.items()]
+
+
+def load(
+    path,
+    limit=None,
+    tokenizer=TOKENIZER,
+    check_row=lambda row: None,
+    max_unscorable=0.5,
+    reward_columns=None,
+    **settings,
+):
     """Return the training prompts, the held-out ones and the notes. Nothing is held out unless asked for."""
     notes = []
     settings.setdefault("holdout", 0)
-    reader = RowReader(DataConfig(path=str(path), **settings), tokenizer)
-    train, held_out = load_prompts(reader, limit, lambda row: None, notes.append)
+    if not isinstance(path, list):
+        path = str(path)
+    reader = RowReader(DataConfig(path=path, **settings), tokenizer)
+    train, held_out = load_prompts(reader, limit, check_row, notes.append, max_unscorable, reward_columns)
     return train, held_out, notes
 
 

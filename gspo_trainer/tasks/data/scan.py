@@ -1,0 +1,204 @@
+"""The one pass over a table at start-up, which checks, measures and hashes every row."""
+
+import hashlib
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from gspo_trainer.errors import UserError
+from gspo_trainer.tasks.data.checksums import cells_checksum, value_checksum
+from gspo_trainer.tasks.data.columns import BadRow, MissingColumn, Row, Unscorable, find_column
+from gspo_trainer.tasks.data.last_turn import LastTurnCheck
+from gspo_trainer.tasks.data.lengths import LengthCheck
+from gspo_trainer.tasks.data.messages import TEXT_SHAPE, Shape, text_and_shape
+from gspo_trainer.tasks.data.remarks import Remark
+from gspo_trainer.tasks.data.rows import RowReader
+from gspo_trainer.tasks.data.tables import Table
+from gspo_trainer.tasks.data.template_checks import check_conversation
+from gspo_trainer.tasks.data.tools import Tools
+from gspo_trainer.types import Messages
+
+# Other trainers put these columns in the prompt.
+UNSEEN_COLUMNS = ("system", "system_prompt", "chat_template_kwargs", "image", "images")
+MAX_KNOWN_SHAPES = 10_000  # bounds the memory where every row has tools of its own
+EMPTY_PROMPT_HASH = hashlib.blake2b(digest_size=8)  # copying this is quicker than making a new one
+
+
+@dataclass(frozen=True)
+class Scan:
+    """Holds what was found in a table. `hashes` and `checksums` have an entry per row; other arrays list rows."""
+
+    table: Table
+    hashes: np.ndarray  # of the prompt's text
+    checksums: np.ndarray  # of what else the rewards and the chat template get
+    too_large: np.ndarray  # over the limit in bytes
+    too_long: np.ndarray  # over the limit in tokens
+    unscorable: np.ndarray
+    remarks: dict[Remark, np.ndarray]
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """Holds what is the same for all rows that have the same columns."""
+
+    has_tools: bool
+    checksummed: list[str]
+    unseen: list[tuple[str, Remark]]
+
+
+@dataclass(frozen=True)
+class _KnownShape:
+    """Holds what is the same for all conversations that have the same shape and tools."""
+
+    bytes_that_fit: float
+    remarks: list[Remark]
+    checksum: int
+    is_continued: bool
+    has_other_keys: bool
+
+
+def scan_table(
+    table: Table,
+    reader: RowReader,
+    token_limit: int | None,
+    check_row: Callable[[Row], None],
+    reward_columns: Collection[str] | None,
+) -> Scan:
+    """Check every row of a table. A row that cannot be used raises `UserError` with its place."""
+    scanner = _Scanner(reader, token_limit, check_row, reward_columns)
+    for index, row in enumerate(table):
+        try:
+            scanner.add(index, row)
+        except BadRow as error:
+            message = f"{table.place(index)}: {error}"
+            if isinstance(error, MissingColumn) and table.name.lower().endswith((".csv", ".tsv")):
+                message += " The file's first line must be the header."
+            raise UserError(message) from None
+        except UnicodeEncodeError as error:
+            raise UserError(f"{table.place(index)}: the prompt is not valid Unicode ({error.reason}).") from None
+    return scanner.result(table)
+
+
+class _Scanner:
+    """Gathers a `Scan` row by row. `add` may run millions of times, so it leaves all it can to layouts and shapes."""
+
+    def __init__(
+        self,
+        reader: RowReader,
+        token_limit: int | None,
+        check_row: Callable[[Row], None],
+        reward_columns: Collection[str] | None,
+    ) -> None:
+        self._reader = reader
+        self._check_row = check_row
+        self._reward_columns = reward_columns
+        self._lengths = LengthCheck(reader, token_limit)
+        self._hashes = bytearray()
+        self._checksums = array("I")
+        self._unscorable = array("q")
+        self._remarked_rows: defaultdict[Remark, array[int]] = defaultdict(lambda: array("q"))
+        self._row_remarks: list[Remark] = []
+        self._remark = self._row_remarks.append
+        self._last_turns = LastTurnCheck(self._remark)
+        self._layout = lru_cache(maxsize=256)(self._find_layout)
+        self._shapes: dict[Shape, _KnownShape] = {}
+        self._template_remarks: dict[tuple[Shape, bool], list[Remark]] = {}
+
+    def add(self, index: int, row: Row) -> None:
+        """Take in the next row. Raises `BadRow` if it cannot be used."""
+        content = self._reader.content(row, self._remark)
+        row = self._reader.with_answer(row)
+        layout = self._layout(*row)
+        tools = self._reader.tools(row, self._remark) if layout.has_tools else None
+        if isinstance(content, str):
+            text, shape = content, TEXT_SHAPE
+        else:
+            text, shape = text_and_shape(content)
+        key = (shape, repr(tools)) if tools else shape
+        known = self._shapes.get(key) or self._learn_shape(key, shape, content, tools)
+
+        try:
+            self._check_row(row)
+        except Unscorable:
+            self._unscorable.append(index)
+        except BadRow as error:
+            if known.is_continued and "answer" not in row:
+                raise BadRow(f"{error} If the last message is the answer, set data.last_turn=answer.") from None
+            raise
+
+        encoded = text.encode()
+        if len(encoded) > known.bytes_that_fit:
+            self._lengths.add_doubtful(index, content, tools)
+        prompt_hash = EMPTY_PROMPT_HASH.copy()
+        prompt_hash.update(encoded)
+        self._hashes += prompt_hash.digest()
+        checksum = cells_checksum(row, layout.checksummed, known.checksum)
+        if known.has_other_keys:
+            checksum = value_checksum(content, checksum)
+        self._checksums.append(checksum)
+
+        if known.is_continued:
+            self._last_turns.add(text.rpartition("\0")[2], row.get("answer"))
+        if self._row_remarks or known.remarks or layout.unseen:
+            self._record_remarks(index, row, layout, known)
+
+    def result(self, table: Table) -> Scan:
+        """Return what was found in the rows added so far."""
+        return Scan(
+            table=table,
+            hashes=np.frombuffer(self._hashes, dtype="<u8"),
+            checksums=np.asarray(self._checksums, dtype="<u4"),
+            too_large=np.asarray(self._lengths.too_large),
+            too_long=np.asarray(self._lengths.too_long()),
+            unscorable=np.asarray(self._unscorable),
+            remarks={remark: np.asarray(rows) for remark, rows in self._remarked_rows.items()},
+        )
+
+    def _record_remarks(self, index: int, row: Row, layout: _Layout, known: _KnownShape) -> None:
+        remarks = self._row_remarks + known.remarks
+        for column, remark in layout.unseen:
+            if row[column]:
+                remarks.append(remark)
+        for remark in dict.fromkeys(remarks):  # once per row, however many of its messages it is about
+            self._remarked_rows[remark].append(index)
+        self._row_remarks.clear()
+
+    def _find_layout(self, *columns: str) -> _Layout:
+        row = dict.fromkeys(columns)
+        prompt_columns = self._reader.prompt_columns(row)
+        if self._reward_columns is not None:
+            wanted = {find_column(name, columns) for name in ("answer", *self._reward_columns)}
+        elif self._reader.config.prompt_template:  # it may show only part of a cell
+            wanted = set(columns)
+        else:
+            wanted = set(columns) - set(prompt_columns)
+
+        unseen = []
+        for name in UNSEEN_COLUMNS:
+            column = find_column(name, columns)
+            if column and column not in prompt_columns:
+                note = f"The model does not see the column '{column}', which has a value in <rows>."
+                unseen.append((column, Remark(note)))
+        checksummed = sorted(column for column in wanted if column is not None)
+        return _Layout(find_column("tools", columns) is not None, checksummed, unseen)
+
+    def _learn_shape(self, key: Shape, shape: Shape, content: str | Messages, tools: Tools | None) -> _KnownShape:
+        if len(self._shapes) >= MAX_KNOWN_SHAPES:
+            self._shapes.clear()
+            self._template_remarks.clear()
+        checked = (shape, bool(tools))
+        if checked not in self._template_remarks:
+            self._template_remarks[checked] = check_conversation(self._reader, content, tools)
+        messages = self._reader.messages(content)
+        self._shapes[key] = _KnownShape(
+            bytes_that_fit=self._lengths.bytes_that_fit(content, tools),
+            remarks=self._template_remarks[checked],
+            checksum=value_checksum([shape, tools]),
+            is_continued=messages[-1]["role"] == "assistant",
+            has_other_keys=max(map(len, messages)) > 2,
+        )
+        return self._shapes[key]
