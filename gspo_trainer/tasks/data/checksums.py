@@ -27,16 +27,26 @@ def value_checksum(value: Any, start: int = 0) -> int:
 
 def cells_checksum(row: Row, columns: Sequence[str], start: int) -> int:
     """Continue the checksum `start` with some of a row's cells. An empty cell counts as an absent one."""
-    text = ""
-    others = {}
-    for column in columns:
-        value = row[column]
-        if isinstance(value, str):  # the usual case, and far quicker than JSON
-            text += f"{column}\0{value}\0"
-        elif value is not None:
-            others[column] = value
-    if others:
-        text += _as_json(others)
+    text = _cells_text(row, columns)
     if "\r" in text:
         text = text.replace("\r\n", "\n")
-    return zlib.crc32(text.encode("utf-8", "surrogatepass"), start)
+    try:
+        return zlib.crc32(text.encode(), start)
+    except UnicodeEncodeError:  # JSON can hold half of a surrogate pair, which is no harm outside the prompt
+        return value_checksum(text, start)
+
+
+def _cells_text(cells: Row, names: Sequence[str]) -> str:
+    """Write cells as text. JSON would do for all, but one call to it costs as much as the rest of a row's checks."""
+    text = ""
+    for name in names:
+        value = cells[name]
+        if isinstance(value, str):
+            text += f"{name}'{value}\0"
+        elif isinstance(value, dict):
+            text += f"{name}({_cells_text(value, sorted(value))})"
+        elif isinstance(value, int | float):
+            text += f"{name}={value}\0"
+        elif value is not None:
+            text += f"{name}={_as_json(value)}\0"
+    return text

@@ -29,13 +29,12 @@ def read_messages(cell: Any, respell: Callable[[str, OnRemark], str], remark: On
     for item in cell:
         if _is_standard(item):
             message = item
-            is_empty = False
         else:
             message = _read_message(item, respell, remark)
-            if message["content"].strip():
-                is_empty = False
-            elif message["role"] == "user":
-                remark(EMPTY_USER_MESSAGE)
+        if message["content"].strip():
+            is_empty = False
+        elif message["role"] == "user":
+            remark(EMPTY_USER_MESSAGE)
         messages.append(message)
     if is_empty:
         raise BadRow("the prompt is empty.")
@@ -68,10 +67,9 @@ def text_and_shape(messages: Messages) -> tuple[str, Shape]:
 
 
 def _is_standard(item: Any) -> bool:
-    if not isinstance(item, dict) or len(item) != 2 or item.get("role") not in STANDARD_ROLES:
+    if not isinstance(item, dict) or len(item) != 2:
         return False
-    text = item.get("content")
-    return isinstance(text, str) and text != "" and not text.isspace()
+    return item.get("role") in STANDARD_ROLES and isinstance(item.get("content"), str)
 
 
 def _read_message(item: Any, respell: Callable[[str, OnRemark], str], remark: OnRemark) -> dict[str, Any]:
