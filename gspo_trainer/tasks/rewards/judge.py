@@ -1,17 +1,14 @@
 """The built-in `judge`: a language model behind an OpenAI-compatible endpoint gives the score."""
 
 import asyncio
-import os
 import re
-from json import JSONDecodeError
 from typing import Any
 
-import openai
-
 from gspo_trainer.errors import UserError
+from gspo_trainer.tasks.rewards.answers import after_thinking, text_to_rate
+from gspo_trainer.tasks.rewards.judge_endpoint import Endpoint
 from gspo_trainer.tasks.rewards.loading import Unscored
-from gspo_trainer.tasks.rewards.text import after_thinking, completion_text
-from gspo_trainer.types import prompt_text
+from gspo_trainer.types import prompt_text as prompt_as_text
 
 TEMPLATE = """Rate how well the response answers the prompt, from 0 (worst) to {max_score} (best).
 
@@ -31,7 +28,7 @@ BARE_SCORE = re.compile(rf"({NUMBER})(?:\s*(?:/|out of)\s*{NUMBER})?")
 class Judge:
     """Asks a language model to rate each response. The score is the verdict's number divided by `max_score`.
 
-    The API key is read from the environment. It is sent to the endpoint, and never saved or shown.
+    A response whose thinking was never closed scores 0, without a request.
     """
 
     def __init__(
@@ -42,38 +39,34 @@ class Judge:
         max_score: float = 10,
         api_key_env: str = "OPENAI_API_KEY",
         concurrency: int = 8,
-        retries: int = 4,
+        retries: int | None = None,
         timeout: float = 120,
         request: dict[str, Any] | None = None,
+        rate_limit_wait: float | None = None,
+        answer_only: bool = False,
     ) -> None:
         if "{completion}" not in template:
             raise UserError("judge: the template must contain {completion}.")
-        if not base_url.startswith(("http://", "https://")):
-            raise UserError("judge: base_url must start with http:// or https://, as in http://localhost:8000/v1")
-        host = base_url.partition("://")[2].partition("/")[0]
-        if "@" in host:
-            raise UserError("judge: base_url is saved with the run, so it cannot hold a password. Use api_key_env.")
         if concurrency < 1 or max_score <= 0:
             raise UserError("judge: concurrency and max_score must be above 0.")
-        self._key = os.environ.get(api_key_env, "").strip()
-        self._client = openai.AsyncOpenAI(
-            base_url=base_url, api_key=self._key or "none", max_retries=retries, timeout=timeout
-        )
-        self._request = {"model": model, "temperature": 0, "extra_body": request}
+        self._endpoint = Endpoint(base_url, model, api_key_env, concurrency, retries, rate_limit_wait, timeout, request)
         self._template = template
         self._max_score = max_score
-        self._key_variable = api_key_env
-        self._slots = asyncio.Semaphore(concurrency)
+        self._answer_only = answer_only
 
-    async def __call__(self, /, prompts: list[Any], completions: list[Any], **columns: Any) -> list[float | Unscored]:
+    async def __call__(
+        self, /, prompts: list[Any], completions: list[Any], prompt_text: list[Any] | None = None, **columns: Any
+    ) -> list[float | Unscored]:
         """Score a batch of responses, with the arguments of a TRL reward."""
-        questions = []
+        columns["prompt_text"] = prompt_text or [""] * len(prompts)
+        self._endpoint.forget_failures()
+        ratings = []
         for index, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
             cells = {name: column[index] for name, column in columns.items() if isinstance(column, list)}
-            questions.append(self._question(prompt, completion, cells))
+            ratings.append(self._rate(prompt, completion, cells))
 
         # Let every request end before raising, so that none is left pending on the loop.
-        outcomes = await asyncio.gather(*map(self._ask, questions), return_exceptions=True)
+        outcomes = await asyncio.gather(*ratings, return_exceptions=True)
         scores = []
         for outcome in outcomes:
             if isinstance(outcome, BaseException):
@@ -87,42 +80,49 @@ class Judge:
         fields = set(TEMPLATE_FIELD.findall(self._template))
         return sorted(fields - {"prompt", "completion", "max_score"})
 
-    def _question(self, prompt: Any, completion: Any, cells: dict[str, Any]) -> str:
+    async def _rate(self, prompt: Any, completion: Any, cells: dict[str, Any]) -> float | Unscored:
+        response = text_to_rate(completion, str(cells["prompt_text"]), self._answer_only)
+        if response is None:
+            return 0.0
+        reply = await self._endpoint.ask(self._question(prompt, response, cells))
+        if isinstance(reply, Unscored):
+            return reply
+        return self._read_reply(reply)
+
+    def _question(self, prompt: Any, response: str, cells: dict[str, Any]) -> str:
         values = cells | {
-            "prompt": prompt_text(prompt),
-            "completion": completion_text(completion),
+            "prompt": prompt_as_text(prompt),
+            "completion": response,
             "max_score": f"{self._max_score:g}",
         }
         # In one pass, so that braces in a response are never read as a field.
         return TEMPLATE_FIELD.sub(lambda field: str(values[field[1]]), self._template)
 
-    async def _ask(self, question: str) -> float | Unscored:
-        request: dict[str, Any] = {"messages": [{"role": "user", "content": question}], **self._request}
-        try:
-            async with self._slots:
-                reply = await self._client.chat.completions.create(**request)
-        except (openai.AuthenticationError, openai.PermissionDeniedError) as error:
-            # The server's own words may quote the key.
-            problem = "refused the key in" if self._key else "needs a key in"
-            raise UserError(
-                f"judge: the endpoint {problem} ${self._key_variable} (HTTP {error.status_code})."
-            ) from None
-        except (openai.APIError, JSONDecodeError) as error:
-            reason = str(error)
-            if self._key:
-                reason = reason.replace(self._key, "[key]")
-            return Unscored(f"the request to {self._client.base_url} failed: {reason:.200}")
-        return self._read_reply(reply)
-
     def _read_reply(self, reply: Any) -> float | Unscored:
-        if not getattr(reply, "choices", None):
-            return Unscored(f"the reply of {self._client.base_url} is not a chat completion")
-        if reply.choices[0].finish_reason == "length":  # a number in half a verdict is not its score
-            return Unscored("the verdict was cut off: raise max_tokens in the judge's args.request")
-        score = read_verdict(reply.choices[0].message.content or "")
+        match reply:
+            case {"choices": [{"finish_reason": "length"}, *_]}:  # a number in half a verdict is not its score
+                return Unscored("the verdict was cut off: raise max_tokens in the judge's args.request")
+            case {"choices": [{"message": {"content": content}}, *_]}:
+                score = read_verdict(_content_text(content))
+            case {"choices": [_, *_]}:
+                return Unscored("the endpoint's reply holds no message with a verdict")
+            case _:
+                return Unscored("the endpoint's reply is not a chat completion")
         if score is None or not 0 <= score <= self._max_score:
             return Unscored(f"the verdict holds no score from 0 to {self._max_score:g}")
         return score / self._max_score
+
+
+def _content_text(content: Any) -> str:
+    """Read a message's content, which is text or a list of parts. Thinking and other parts are left out."""
+    match content:
+        case str():
+            return content
+        case list():
+            return "".join(map(_content_text, content))
+        case {"text": str(text)} if content.get("type", "text") in ("text", "output_text"):
+            return text
+    return ""
 
 
 def read_verdict(verdict: str) -> float | None:

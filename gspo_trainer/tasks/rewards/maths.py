@@ -1,141 +1,193 @@
-"""The built-in `math` reward. We choose which text is the final answer; math-verify decides what equals what."""
+"""The built-in `math` reward. It chooses which text is the final answer, in the response and in the gold one."""
 
-import logging
 import re
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
-from math_verify import ExprExtractionConfig, LatexExtractionConfig, parse, verify
+import sympy
 
-from gspo_trainer.tasks.rewards.text import NUMBER, after_thinking, without_exponent
+from gspo_trainer.tasks.rewards.answer_marks import (
+    after_last_hashes,
+    boxed_lists,
+    closing_bold_number,
+    distinct_contents,
+    filled_boxes,
+    find_boxes,
+)
+from gspo_trainer.tasks.rewards.answers import after_thinking, given_answer, tagged_answer
+from gspo_trainer.tasks.rewards.maths_equality import are_equal
+from gspo_trainer.tasks.rewards.maths_parsing import parse_prose, parse_together, parse_values
+from gspo_trainer.tasks.rewards.notation import in_latex_notation
+from gspo_trainer.tasks.rewards.value_lists import (
+    WORD,
+    gold_list,
+    has_words,
+    leading_value,
+    split_values,
+    stated_lists,
+)
 
-# math-verify's time limits need signals, which only a main thread can use. We turn them off and rely on the worker's
-# deadline, and this silences the warning about that.
-logging.getLogger("math_verify").setLevel(logging.ERROR)
-
-BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
-HASHES = re.compile(r"####[ \t]*(\S.*)")
-HEADING = re.compile(r"\**(?:\d+[.)]\s+\**)?[a-zA-Z]{3,}(?![a-zA-Z(])")  # Markdown's ####, not GSM8K's
-BOLD_NUMBER = re.compile(rf"\*\*\\?\$?({NUMBER.pattern})\*\*")
-PERCENT = re.compile(rf"({NUMBER.pattern})\s*\\?%")
-SPACED_THOUSANDS = re.compile(r"-?\d{1,3}(?:\s\d{3})+(?:\.\d+)?")
-SEVERAL_NUMBERS = re.compile(r"\d+(?:\s+\d+)+")
-LEADING_ZEROS = re.compile(r"^(-?)0+(?=\d)")
+GOLD_TYPES = (str, int, float, Decimal)
+NOT_ANSWERS = frozenset(("", "n/a", "n.a.", "na", "no"))  # LaTeX would read them as algebra
+NOT_IN_A_SENTENCE = re.compile(r"[^a-zA-Z\s.,;:!?'\"_-]")
+PLAIN_NUMBER = re.compile(r"-?[0-9]{1,100}(?:\.[0-9]{1,100})?")
 UNESCAPED_DOLLAR = re.compile(r"(?<!\\)\$")
-UNESCAPED_BRACE = re.compile(r"(?<!\\)[{}]")
-NOT_ANSWERS = ("n/a", "na", "no")  # LaTeX would read them as algebra
-PROSE = re.compile(r"(?<![\\a-zA-Z{])[a-zA-Z]{3,}(?![a-zA-Z(])")
 
 
-def math(completion: str, answer: Any) -> float | None:
+def math(completion: str, answer: Any, prompt_text: str = "") -> float | None:
     """Give 1 if the response's final answer equals the gold one, or None if the gold one cannot be read."""
-    gold = _gold_expressions(answer)
-    if not gold:
+    golds = _gold_expressions(answer)
+    if not golds:
         return None
-    given = _final_answer(after_thinking(completion))
-    return float(verify(gold, given, timeout_seconds=None))
+    reply = after_thinking(completion, prompt_text)
+    tagged = tagged_answer(reply)
+    text = in_latex_notation(reply if tagged is None else tagged)
+    if _any_equal(golds, _final_answer(text, is_only_the_answer=tagged is not None)):
+        return 1.0
+    # Only a gold that is more than a number can be matched by a list, so a list of guesses earns nothing.
+    compound_golds = [gold for gold in golds if not _is_one_number(gold)]
+    if not compound_golds:
+        return 0.0
+    return float(_any_equal(compound_golds, _listed_answers(text)))
+
+
+def may_use_answer(answer: Any) -> bool:
+    """Rule out, without parsing, a gold answer that is empty or only words. `can_use_answer` may rule out more."""
+    if isinstance(answer, list):
+        return any(map(may_use_answer, answer))
+    if not isinstance(answer, GOLD_TYPES):
+        return False
+    text = str(answer).strip()
+    if len(text) <= 4 and text.lower() in NOT_ANSWERS:
+        return False
+    # LaTeX would read a word such as "unknown" as a product of letters, which a response could then match.
+    return NOT_IN_A_SENTENCE.search(text) is not None or WORD.search(text) is None
+
+
+def can_use_answer(answer: Any) -> bool:
+    """Tell whether the gold answer can be read. Unless it is a plain number, this parses it."""
+    if isinstance(answer, GOLD_TYPES) and PLAIN_NUMBER.fullmatch(str(answer)):
+        return True
+    return bool(_gold_expressions(answer))
+
+
+# Loading looks for these attributes, to drop the rows whose gold answer cannot be read.
+vars(math).update(may_use_answer=may_use_answer, can_use_answer=can_use_answer)
+
+
+def _any_equal(golds: list[Any], readings: list[Any]) -> bool:
+    return any(are_equal(gold, given) for gold in golds for given in readings)
+
+
+def _is_one_number(gold: Any) -> bool:
+    if isinstance(gold, sympy.Eq):
+        gold = gold.rhs
+    return isinstance(gold, sympy.Expr) and gold.is_number
 
 
 def _gold_expressions(answer: Any) -> list[Any]:
-    """Parse the expressions that count as right: one, or one for each item of a list."""
+    """Parse the expressions that count as right. Each item of a list is an alternative."""
     if isinstance(answer, list):
         expressions = []
         for item in answer:
             expressions.extend(_gold_expressions(item))
         return expressions
-    if not isinstance(answer, str | int | float | Decimal):
+    if not may_use_answer(answer):
         return []
-    text = without_exponent(str(answer).strip())  # LaTeX would see Euler's number in it
-    if text.casefold() in NOT_ANSWERS:
-        return []
-    return _parse_gold(text)
-
-
-# `Scorer.unusable_answers` looks for this attribute, to report unreadable gold answers before training.
-vars(math)["can_use_answer"] = _gold_expressions
+    return _parse_gold(str(answer))
 
 
 @lru_cache(maxsize=4096)
-def _parse_gold(text: str) -> list[Any]:
-    # LaTeX would read a word such as "unknown" as a product of letters, which a response could then match.
-    if BOX.search(text) or HASHES.search(text) or PROSE.search(text) or UNESCAPED_DOLLAR.search(text):
-        return _final_answer(text)
-    return _parse_latex(text)
+def _parse_gold(gold: str) -> list[Any]:
+    text = in_latex_notation(given_answer(gold))
+    if not may_use_answer(text):
+        return []
+    boxes = filled_boxes(text)
+    if boxes:
+        return parse_together(_different_values(distinct_contents(boxes)))
+    if after_last_hashes(text) is not None:
+        return _final_answer(text, is_only_the_answer=False)
+
+    is_one_expression = "\n" not in text or "\\" in text
+    if is_one_expression and not has_words(text):
+        found = parse_values(text)
+        if found or not UNESCAPED_DOLLAR.search(text):
+            return list(map(_without_working, found))
+    values = gold_list(text)
+    if len(values) > 1:
+        return parse_together(values)
+    return _final_answer(text, is_only_the_answer=True)
 
 
-def _final_answer(text: str) -> list[Any]:
+def _without_working(gold: Any) -> Any:
+    """Take 5 + 3 = 8 to mean 8."""
+    if isinstance(gold, sympy.Eq) and not gold.free_symbols:
+        return gold.rhs
+    return gold
+
+
+def _different_values(texts: list[str]) -> list[str]:
+    """Keep one text of each value: a solution may box its result twice, in two forms."""
+    kept: list[str] = []
+    kept_readings: list[Any] = []
+    for text in reversed(texts):
+        readings = parse_values(text)
+        if not _any_equal(kept_readings, readings):
+            kept.insert(0, text)
+            kept_readings.extend(readings)
+    return kept
+
+
+def _final_answer(text: str, is_only_the_answer: bool) -> list[Any]:
     """Parse the last box, or what follows the last ####, or a closing number in bold, or the last mathematics."""
-    boxed = _last_box(text)
-    if boxed is not None:
-        return _parse_latex(boxed)
+    boxes = filled_boxes(text)
+    if boxes:
+        return parse_values(boxes[-1].content)
 
-    marked = _after_last_hashes(text)
+    marked = after_last_hashes(text)
     if marked is not None:
-        text = marked  # from here on, the rest of the response is ignored
-        if not PROSE.search(text):
-            found = _parse_latex(text.strip().strip("*$"))
-            if found:
-                return found
-
-    bold = _closing_bold_number(text)
-    if bold is not None:
-        return _parse_latex(bold)
-
-    text = text.replace("**", "").strip()
-    is_bare_latex = "\\" in text and not PROSE.search(text)
-    if is_bare_latex:
-        found = _parse_latex(text.rstrip(".").strip("$"))
+        text = marked.strip()  # from here on, the rest of the response is ignored
+        is_only_the_answer = True
+    if is_only_the_answer:
+        found = _parse_answer_line(text)
         if found:
             return found
-    return parse(text, fallback_mode="no_fallback", parsing_timeout=None)
+
+    bold = closing_bold_number(text)
+    if bold is not None:
+        return parse_values(bold)
+
+    text = text.replace("**", "").strip()
+    if find_boxes(text):  # the box is empty, so the last number of the working is not the answer
+        return parse_prose(text, only_if_stated=True)
+    is_bare_latex = "\\" in text and not has_words(text)
+    if is_bare_latex and len(split_values(text)) == 1:
+        found = parse_values(text)
+        if found:
+            return found
+    return parse_prose(text)
 
 
-def _parse_latex(latex: str) -> list[Any]:
-    """Parse text that is one expression and nothing else. The list is empty if it cannot be read."""
-    latex = latex.strip().removesuffix(".").removeprefix("**").removesuffix("**")
-    if SPACED_THOUSANDS.fullmatch(latex):
-        latex = "".join(latex.split())
-    if SEVERAL_NUMBERS.fullmatch(latex):  # the parser would add them up
+def _parse_answer_line(line: str) -> list[Any]:
+    """Parse a line that is one or more values, each perhaps followed by words that describe it."""
+    if "\n" in line and "\\begin" not in line:
         return []
-    percent = PERCENT.fullmatch(latex)
-    if percent:  # the LaTeX parser fails on these with the ANTLR that Hydra pins
-        return parse(f"{percent[1]}%", [ExprExtractionConfig()], "no_fallback", parsing_timeout=None)
-    if NUMBER.fullmatch(latex):
-        latex = LEADING_ZEROS.sub(r"\1", latex.replace(",", ""))
-    return parse(f"\\boxed{{{latex}}}", [LatexExtractionConfig()], "no_fallback", "first_match", parsing_timeout=None)
+    if all(not has_words(piece) or leading_value(piece) for piece in split_values(line)):
+        return parse_values(line)
+    return parse_values(leading_value(line) or "")
 
 
-def _last_box(text: str) -> str | None:
-    """Find the content of the last box whose braces close."""
-    for opening in reversed(list(BOX.finditer(text))):
-        rest = text[opening.end() :]
-        depth = 1
-        for brace in UNESCAPED_BRACE.finditer(rest):
-            if brace[0] == "{":
-                depth += 1
-            else:
-                depth -= 1
-            if depth == 0:
-                return rest[: brace.start()]
-    return None
-
-
-def _after_last_hashes(text: str) -> str | None:
-    """Find the rest of the line after the last #### that is not a Markdown heading."""
-    for line in reversed(HASHES.findall(text)):
-        if not HEADING.match(line):
-            return line
-    return None
-
-
-def _closing_bold_number(text: str) -> str | None:
-    """Find the last bold number on the last line, unless another answer seems to follow it."""
-    last_line = text.strip().rpartition("\n")[2]
-    matches = list(BOLD_NUMBER.finditer(last_line))
-    if not matches:
-        return None
-    rest = last_line[matches[-1].end() :]
-    if re.search(r"(?i)=|answer", rest):
-        return None
-    return matches[-1][1]
+def _listed_answers(text: str) -> list[Any]:
+    """Parse each way in which the text may give several values: in several boxes, or among words."""
+    if find_boxes(text):
+        lists = boxed_lists(text)
+    else:
+        text = after_last_hashes(text) or text.strip()
+        lists = stated_lists(text)
+        if not has_words(text):
+            lists.append([text])
+    readings = []
+    for values in dict.fromkeys(map(tuple, lists)):
+        readings.extend(parse_together(list(values)))
+    return readings

@@ -1,6 +1,7 @@
 """The built-in `reward_model`: any Hugging Face sequence classifier."""
 
 import os
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from gspo_trainer.errors import UserError
 from gspo_trainer.model.precision import DTYPES
 from gspo_trainer.runtime.out_of_memory import OutOfMemory, on_this_rank_alone
-from gspo_trainer.tasks.rewards.text import completion_text
+from gspo_trainer.tasks.rewards.answers import text_to_rate
 
 NO_LENGTH_LIMIT = 1 << 30
 
@@ -17,7 +18,8 @@ NO_LENGTH_LIMIT = 1 << 30
 class RewardModel:
     """Scores with the single logit of a one-output model, or the probability of `label`.
 
-    A text over the model's length limit loses its start, so that the response is what gets judged.
+    A text over the model's length limit loses its start, so that the response is what gets judged. A response whose
+    thinking was never closed scores 0, or the lowest logit of its prompt's other responses if that is below 0.
     """
 
     def __init__(
@@ -34,6 +36,7 @@ class RewardModel:
         revision: str | None = None,
         trust_remote_code: bool = False,
         precision: str | None = None,
+        answer_only: bool = False,
     ) -> None:
         if output not in (None, "probability", "logit"):
             raise UserError(f"reward_model: output must be probability or logit, not '{output}'.")
@@ -55,6 +58,7 @@ class RewardModel:
         self._output = output or default_output
         self._include_prompt = include_prompt
         self._pair = pair
+        self._answer_only = answer_only
         self._chat = chat and not pair and bool(self._tokenizer.chat_template)
         self._max_length = _length_limit(max_length, self._tokenizer, config)
         # A decoder finds its last token by the config's pad id, so it can be batched only if the two agree.
@@ -62,10 +66,25 @@ class RewardModel:
         can_batch = pad_id is not None and pad_id == config.get_text_config().pad_token_id
         self._batch_size = batch_size if can_batch else 1
 
-    @torch.no_grad()
-    def __call__(self, prompts: list[Any], completions: list[Any]) -> list[float]:
+    def __call__(self, prompts: list[Any], completions: list[Any], prompt_text: list[Any] | None = None) -> list[float]:
         """Score a batch of responses, with the arguments of a TRL reward."""
-        texts = [self._text(prompt, completion) for prompt, completion in zip(prompts, completions, strict=True)]
+        prompt_text = prompt_text or [""] * len(prompts)
+        texts = {}
+        for index, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
+            response = text_to_rate(completion, str(prompt_text[index]), self._answer_only)
+            if response is not None:
+                texts[index] = self._text(prompt, response)
+        scores = dict(zip(texts, self._classify(list(texts.values())), strict=True))
+
+        # Logits can be negative, and a plain 0 would then teach the model never to finish thinking.
+        lowest: defaultdict[str, float] = defaultdict(float)
+        for index, score in scores.items():
+            prompt = str(prompts[index])
+            lowest[prompt] = min(lowest[prompt], score)
+        return [scores.get(index, lowest[str(prompt)]) for index, prompt in enumerate(prompts)]
+
+    @torch.no_grad()
+    def _classify(self, texts: list[str | tuple[str, str]]) -> list[float]:
         # Texts of similar length need little padding.
         order = sorted(range(len(texts)), key=lambda index: len("".join(texts[index])))
         scores = torch.empty(len(texts))
@@ -91,9 +110,8 @@ class RewardModel:
                 "Out of memory while scoring. Lower reward_model's batch_size or max_length, or set its device."
             ) from None
 
-    def _text(self, prompt: Any, completion: Any) -> str | tuple[str, str]:
+    def _text(self, prompt: Any, response: str) -> str | tuple[str, str]:
         """Write what the classifier reads: one text, or the prompt and the response as a pair."""
-        response = completion_text(completion)
         messages = prompt
         if isinstance(prompt, str):
             messages = [{"role": "user", "content": prompt}]

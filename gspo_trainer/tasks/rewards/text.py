@@ -1,102 +1,105 @@
 """Built-in rewards that only look at the text."""
 
+import math
 import re
 import unicodedata
 from collections.abc import Callable
-from decimal import Decimal
 from typing import Any
 
 from gspo_trainer.errors import UserError
-from gspo_trainer.types import Messages
+from gspo_trainer.tasks.rewards.answers import (
+    ANSWER_END,
+    THINKING_END,
+    given_answer,
+    is_still_thinking,
+    prompt_opens_thinking,
+    without_special_tokens,
+)
+from gspo_trainer.tasks.rewards.written_numbers import gives_gold_numbers, has_gold_number
 
-# A minus right after a digit or bracket is a subtraction, not a sign.
-NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?")
-WITH_EXPONENT = re.compile(r"-?\d(?:\.\d+)?[eE][+-]\d\d")
-
-
-def completion_text(completion: str | Messages) -> str:
-    """Return the text of a response that is given in TRL's form, which is text or a list of one message."""
-    if isinstance(completion, str):
-        return completion
-    return completion[0]["content"]
-
-
-def after_thinking(text: str) -> str:
-    """Return what follows the last </think>, or the whole text if there is none."""
-    return text.rpartition("</think>")[2]
+NAMES_THINKING_TAG = re.compile(r"(?i)[<\[/(:|]think")
+ENDS_THINKING_OR_ANSWER = re.compile(f"{THINKING_END.pattern}|{ANSWER_END.pattern}")
 
 
-def without_exponent(text: str) -> str:
-    """Write out a number that Python or a spreadsheet has abbreviated (1e-05, 1.2E+03). Other text is unchanged."""
-    if WITH_EXPONENT.fullmatch(text):
-        return f"{Decimal(text):f}"
-    return text
-
-
-def last_number(completion: str, answer: Any) -> float | None:
-    """Give 1 if the last number in the response equals the last number in the answer."""
-    gold = _find_last_number(answer)
-    if gold is None:
+def last_number(completion: str, answer: Any, prompt_text: str = "") -> float | None:
+    """Give 1 if the last number of the response's answer is the gold one. A gold with several needs them all."""
+    golds = list(filter(has_gold_number, _gold_texts(answer)))
+    if not golds:
         return None
-    return float(_find_last_number(completion) == gold)
+    given = given_answer(completion, prompt_text)
+    return float(any(gives_gold_numbers(given, gold) for gold in golds))
 
 
-def _find_last_number(value: Any) -> Decimal | None:
-    text = without_exponent(str(value).strip())
-    numbers = NUMBER.findall(text.replace("\N{MINUS SIGN}", "-"))
-    if not numbers:
-        return None
-    return Decimal(numbers[-1].replace(",", ""))
-
-
-def exact_match(completion: str, answer: Any, ignore_case: bool = False) -> float | None:
-    """Give 1 if the response is the answer, or one of a list of answers. Thinking and outer spaces are ignored."""
-    accepted = [_normalized(item, ignore_case) for item in _accepted_answers(answer)]
+def exact_match(completion: str, answer: Any, ignore_case: bool = False, prompt_text: str = "") -> float | None:
+    """Give 1 if the response's answer is the gold one, or one of a list. Outer spaces are ignored."""
+    accepted = [_normalized(gold, ignore_case) for gold in _gold_texts(answer)]
     if not accepted:
         return None
-    given = _normalized(after_thinking(completion), ignore_case)
-    return float(given in accepted)
+    if is_still_thinking(completion, prompt_text):
+        return 0.0
+    readings = (given_answer(completion), completion)  # the gold answer may itself look like a special token
+    return float(any(_normalized(reading, ignore_case) in accepted for reading in readings))
 
 
-def _normalized(value: Any, ignore_case: bool) -> str:
-    text = unicodedata.normalize("NFC", str(value).strip())  # an accent can be saved in two ways
+def _normalized(text: str, ignore_case: bool) -> str:
+    text = unicodedata.normalize("NFC", text.strip())  # an accent can be saved in two ways
     if ignore_case:
         return text.casefold()
     return text
 
 
-def _accepted_answers(answer: Any) -> list[Any]:
+def _gold_texts(answer: Any) -> list[str]:
+    """List the alternatives that are not empty. One that is a whole reference response gives its own answer."""
     if not isinstance(answer, list):
         answer = [answer]
-    return [item for item in answer if item is not None and str(item).strip()]
+    texts = []
+    for item in answer:
+        if item is None or (isinstance(item, float) and math.isnan(item)):
+            continue
+        text = str(item).strip()
+        if ENDS_THINKING_OR_ANSWER.search(text):
+            text = given_answer(text)
+        if text:
+            texts.append(text)
+    return texts
 
 
-# `Scorer.unusable_answers` looks for this attribute, to report unreadable gold answers before training.
-vars(last_number)["can_use_answer"] = lambda answer: _find_last_number(answer) is not None
-vars(exact_match)["can_use_answer"] = _accepted_answers
+# Loading looks for this attribute, to drop the rows whose gold answer cannot be read.
+vars(last_number)["can_use_answer"] = lambda answer: any(map(has_gold_number, _gold_texts(answer)))
+vars(exact_match)["can_use_answer"] = lambda answer: bool(_gold_texts(answer))
 
 
-def regex(pattern: str, fullmatch: bool = False) -> Callable[[str], float]:
+def regex(pattern: str, fullmatch: bool = False, answer_only: bool = False) -> Callable[..., float]:
     """Make a reward that gives 1 if the pattern occurs in the response, or with `fullmatch` matches all of it.
 
-    A dot matches a newline too.
+    A dot matches a newline too. Unfinished thinking gives 0, unless the pattern names a thinking tag and so is a check
+    of the format. With `answer_only`, the pattern sees the answer and not the whole response.
     """
     try:
         compiled = re.compile(str(pattern), re.DOTALL)
     except re.error as error:
         raise UserError(f"The regex reward's pattern {pattern!r} is not valid: {error}") from None
     find = compiled.fullmatch if fullmatch else compiled.search
-    return lambda completion: float(find(completion) is not None)
+    checks_thinking = not answer_only and NAMES_THINKING_TAG.search(compiled.pattern) is not None
+
+    def matches(completion: str, prompt_text: str = "") -> float:
+        if is_still_thinking(completion, prompt_text) and not checks_thinking:
+            return 0.0
+        if answer_only:
+            completion = given_answer(completion, prompt_text)
+        return float(find(completion) is not None)
+
+    return matches
 
 
-def think_format(completion: str, prompt_text: str) -> float:
+def think_format(completion: str, prompt_text: str = "") -> float:
     """Give 1 for exactly one <think>...</think> block followed by an answer."""
-    text = completion
-    if prompt_text.rstrip().endswith("<think>"):  # the chat template has opened the block
-        text = "<think>" + completion
+    text = without_special_tokens(completion)
+    if prompt_opens_thinking(prompt_text):
+        text = "<think>" + text
     has_one_block = text.count("<think>") == 1 and text.count("</think>") == 1
     starts_with_block = text.lstrip().startswith("<think>")
-    has_answer = bool(after_thinking(text).strip())
+    has_answer = bool(given_answer(text))
     return float(has_one_block and starts_with_block and has_answer)
 
 

@@ -1,5 +1,6 @@
 """`judge` against `transformers serve`, and against a scripted server for what a real one rarely does."""
 
+import asyncio
 import json
 import os
 import socket
@@ -8,6 +9,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -19,7 +21,8 @@ from reward_setup import CONTEXT, group, ours, running, scores, totals
 from gspo_trainer.cli.commands import train_command
 from gspo_trainer.errors import UserError
 from gspo_trainer.tasks.data.columns import BadRow
-from gspo_trainer.tasks.rewards.judge import read_verdict
+from gspo_trainer.tasks.rewards import judge_endpoint
+from gspo_trainer.tasks.rewards.judge import Judge, read_verdict
 
 KEY = "key-for-this-test-only"
 
@@ -79,9 +82,12 @@ class Handler(BaseHTTPRequestHandler):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append(request | {"authorization": self.headers["Authorization"]})
         status, reply = self.server.respond(request["messages"][0]["content"])
+        if "temperature" in request and self.server.refuses_temperature:
+            status, reply = 400, {"error": {"message": "Unsupported value: 'temperature' does not support 0."}}
         body = reply if isinstance(reply, bytes) else json.dumps(reply).encode()
         self.send_response(status)
-        for name, value in (("Content-Type", "application/json"), ("Content-Length", len(body)), ("Retry-After-Ms", 1)):
+        headers = {"Content-Type": "application/json", "Content-Length": len(body)} | self.server.retry_headers
+        for name, value in headers.items():
             self.send_header(name, str(value))
         self.end_headers()
         self.wfile.write(body)
@@ -100,6 +106,7 @@ def server(monkeypatch):
     monkeypatch.setenv("TEST_JUDGE_KEY", KEY)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.requests, server.respond = [], verdict
+        server.refuses_temperature, server.retry_headers = False, {"Retry-After-Ms": 1}
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
@@ -166,6 +173,16 @@ def test_a_refused_key_stops_the_run_without_showing_it(server, status):
         ((400, {"error": {"message": f"no such model for {KEY}"}}), "no such model for [key]"),
         ((200, b"<html>a proxy's page</html>"), "failed"),
         ((200, {"choices": []}), "not a chat completion"),
+        ((200, b"\xff\xfe\xfa"), "failed"),
+        ((200, None), "not a chat completion"),
+        ((200, {"choices": "7"}), "not a chat completion"),
+        ((200, {"choices": [None]}), "no message"),
+        ((200, {"choices": [{"index": 0, "message": None}]}), "no message"),
+        ((200, {"choices": [{"index": 0}]}), "no message"),
+        ((200, {"choices": [{"message": {"role": "assistant"}}]}), "no message"),
+        ((429, {"error": {"code": "insufficient_quota", "message": "no credit"}}), "no credit"),
+        (verdict([None, {"type": "text", "text": None}]), "holds no score"),
+        (verdict("<think>Score: 3, or"), "holds no score"),
         (verdict(None), "holds no score"),
         (verdict("Score: 11"), "holds no score from 0 to 10"),
         (verdict("It makes 3 mistakes, so", "length"), "cut off"),
@@ -199,6 +216,7 @@ def test_a_templates_missing_column_is_found_before_any_request(server):
         ({"base_url": "127.0.0.1/v1"}, "must start with http"),
         ({"base_url": "http://me:word@127.0.0.1/v1"}, "cannot hold a password"),
         ({"concurrency": 0}, "above 0"),
+        ({"retries": -1}, "cannot be negative"),
     ],
 )
 def test_bad_args_are_explained(server, args, message):
@@ -222,3 +240,145 @@ def test_bad_args_are_explained(server, args, message):
 )
 def test_reading_a_verdict(text, score):
     assert read_verdict(text) == score
+
+
+def test_content_given_as_a_list_of_parts_is_read(server):
+    parts = [
+        {"type": "text", "text": "Score"},
+        {"type": "text", "text": ": 7"},
+        {"type": "thinking", "text": "Score: 2"},
+    ]
+    server.respond = lambda _: verdict(parts)
+    assert totals(judge(server.server_port), group("a")) == [0.7]
+
+
+def test_unfinished_thinking_scores_zero_without_a_request(server):
+    plain = group(["<think>Score: 9", "<think>hm</think>7<|im_start|>"])
+    opened = group(["Score: 9", "hm</think>5"], prompt_text="assistant: <think>\n")
+    assert totals(judge(server.server_port), plain, opened) == [0, 0.7, 0, 0.5]
+    assert sorted(questions(server)) == ["<think>hm</think>7", "hm</think>5"]
+
+
+def test_the_judge_can_be_shown_the_answer_only(server):
+    sampled = group(["<think>9</think>So 8: <answer>7</answer>"])
+    assert totals(judge(server.server_port, answer_only=True), sampled) == [0.7]
+    assert questions(server) == ["7"]
+
+
+def questions(server):
+    return [request["messages"][0]["content"] for request in server.requests]
+
+
+def test_a_refused_temperature_is_dropped_and_stays_dropped(server):
+    server.refuses_temperature = True
+    with running(judge(server.server_port, retries=0)) as scorer:
+        assert [score.total for score in scores(scorer, group("123"))] == [0.1, 0.2, 0.3]
+        server.requests.clear()
+        assert [score.total for score in scores(scorer, group("45"))] == [0.4, 0.5]
+    assert ["temperature" in request for request in server.requests] == [False, False]
+
+
+def test_a_temperature_that_the_user_set_is_never_dropped(server):
+    server.refuses_temperature = True
+    with running(judge(server.server_port, request={"temperature": 0.3})) as scorer:
+        (score,) = scores(scorer, group("1"))
+    assert "'temperature' does not support" in score.unscored_because
+    assert [request["temperature"] for request in server.requests] == [0.3]
+
+
+def test_another_error_that_mentions_the_temperature_does_not_drop_it(server):
+    server.respond = lambda question: (400, {"error": "too long; temperature=0"}) if question == "1" else verdict("2")
+    assert totals(judge(server.server_port, concurrency=1), group("12")) == [None, 0.2]
+    assert server.requests[-1]["temperature"] == 0
+
+
+class Clock:
+    """Time that passes only when the judge waits."""
+
+    def __init__(self):
+        self.pauses = []
+
+    def now(self):
+        return sum(self.pauses)
+
+    async def sleep(self, seconds):
+        self.pauses.append(seconds)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = Clock()
+    monkeypatch.setattr(judge_endpoint, "sleep", clock.sleep)
+    monkeypatch.setattr(judge_endpoint, "monotonic", clock.now)
+    monkeypatch.setattr(judge_endpoint, "time", clock.now)
+    return clock
+
+
+@pytest.mark.parametrize(
+    ("headers", "args", "seconds"),
+    [
+        ({}, {}, 120),
+        ({"Retry-After": 2}, {}, 120),
+        ({"Retry-After-Ms": 1}, {}, 120),
+        ({"Retry-After": "soon"}, {}, 120),
+        ({}, {"retries": 4}, 60),
+        ({}, {"retries": 0, "rate_limit_wait": 600}, 500),
+    ],
+)
+def test_a_long_rate_limit_is_waited_out(server, clock, headers, args, seconds):
+    server.retry_headers = headers
+    server.respond = lambda question: (429, {}) if clock.now() < seconds else verdict(question)
+    assert totals(judge(server.server_port, concurrency=1, **args), group("12")) == [0.1, 0.2]
+    assert seconds <= clock.now() <= seconds + 15
+    assert len(server.requests) < seconds
+
+
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize(
+    "headers", [{"Retry-After": 45}, {"Retry-After-Ms": 45000}, {"Retry-After": formatdate(45, usegmt=True)}]
+)
+def test_retry_after_is_honoured(server, clock, status, headers):
+    replies = iter([(status, {}), verdict("7")])
+    server.respond, server.retry_headers = lambda _: next(replies), headers
+    assert totals(judge(server.server_port), group("a")) == [0.7]
+    assert clock.pauses == [45]
+
+
+@pytest.mark.parametrize(("headers", "waited"), [({}, 180), ({"Retry-After": 3600}, 0)])
+def test_a_rate_limit_that_never_ends_costs_a_batch_one_wait(server, clock, headers, waited):
+    server.respond, server.retry_headers = lambda _: (429, {}), headers
+    with running(judge(server.server_port, concurrency=1)) as scorer:
+        for batches in (1, 2):
+            found = scores(scorer, group("12345"))
+            assert all("raise its rate_limit_wait" in score.unscored_because for score in found)
+            assert clock.now() == batches * waited
+
+
+def test_a_dead_endpoint_is_not_retried_for_every_response(clock):
+    with socket.socket() as not_listening:
+        not_listening.bind(("127.0.0.1", 0))
+        assert totals(judge(not_listening.getsockname()[1], concurrency=1), group("a" * 40)) == [None] * 40
+    assert clock.pauses == [0.5, 1, 2, 4] * judge_endpoint.FAILURES_WHEN_DOWN
+
+
+def test_a_wait_can_be_cancelled(server, monkeypatch):
+    server.respond, server.retry_headers = lambda _: (429, {}), {"Retry-After": 170}
+
+    async def cancel_once_waiting():
+        waiting = asyncio.Event()
+
+        async def announced_sleep(seconds):
+            waiting.set()
+            await asyncio.sleep(seconds)
+
+        monkeypatch.setattr(judge_endpoint, "sleep", announced_sleep)
+        reward = Judge(**judge(server.server_port, concurrency=1)["args"])
+        call = asyncio.create_task(reward(["question"] * 3, ["a", "b", "c"]))
+        await waiting.wait()
+        call.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await call
+        return asyncio.all_tasks() - {asyncio.current_task()}
+
+    assert asyncio.run(cancel_once_waiting()) == set()
+    assert len(server.requests) == 1

@@ -7,6 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from reward_setup import group, running, totals
 
+from gspo_trainer.tasks.data.columns import Unscorable
+from gspo_trainer.tasks.rewards import maths_parsing
 from gspo_trainer.tasks.rewards.maths import math
 
 GSM8K_STYLE = "Each of the 4 boxes holds 300, so 4 * 300 = <<4*300=1200>>1,200 pens.\n#### 1,200"
@@ -80,8 +82,9 @@ def test_no_answer_or_a_hedge_scores_zero(response):
 def test_unreadable_gold_is_reported_at_load_and_never_scores(gold):
     assert math(f"\\boxed{{{gold}}}", gold) is None
     with running("math") as scorer:
-        (line,) = scorer.unusable_answers([("line 1", {"answer": "6"}), ("line 2", {"answer": gold})])
-    assert line.startswith("line 2: 'math' cannot read the answer")
+        scorer.check_scorable({"answer": "6"})
+        with pytest.raises(Unscorable, match="'math' cannot read the answer"):
+            scorer.check_scorable({"answer": gold})
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=60)
@@ -105,3 +108,123 @@ def test_a_right_answer_scores_one_in_a_thread_and_in_a_worker():
     with ThreadPoolExecutor(1) as thread:
         assert thread.submit(totals, "math", sampled).result() == [1, 0]
     assert totals("math", sampled, workers=1) == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("gold", "right", "wrong"),
+    [
+        ("1.6\\times 10^{-19}", "16\\times 10^{-20}", "1.6001\\times 10^{-19}"),
+        ("2^{-100}", "4^{-50}", "2^{-99}"),
+        ("2^{-2000}", "4^{-1000}", "2^{-2001}"),
+        ("\\frac{1}{3}", "0.333333", "0.3333"),
+        ("\\frac{1}{300}", "0.003333", "0.0033"),
+        ("\\frac{1}{3000000}", "3.33333\\times 10^{-7}", "0"),
+        ("0.000001", "10^{-6}", "0.0000014"),
+        ("0.001", "\\frac{1}{1000}", "0.0010004"),
+        ("1000000", "1000000.0", "1000000.5"),
+        ("0", "\\sqrt{2}\\sqrt{3} - \\sqrt{6}", "10^{-20}\\pi + 0.0"),
+        ("0", "0.1 + 0.2 - 0.3", "1e-30"),
+        ("q = 1.6\\times 10^{-19}", "1.6e-19", "q = 6.6\\times 10^{-34}"),
+        ("(1, 2, 1e-9)", "(1, 2, 10^{-9})", "(1, 2, 2e-9)"),
+        ("[1e-9, 1]", "[10^{-9}, 1]", "[0, 1]"),
+        ("1e-9 and 2e-9", "2e-9, 1e-9", "1e-9, 3e-9"),
+        ("x < 0.00000001", "x < 10^{-8}", "x < 0.00000002"),
+        ("1.6\\times 10^{-19} x", "16\\times 10^{-20} x", "6.6\\times 10^{-34} x"),
+        ("2e-1", "-1 + 2e", "2"),
+    ],
+)
+def test_closeness_is_relative(gold, right, wrong):
+    assert (math(f"\\boxed{{{right}}}", gold), math(f"\\boxed{{{wrong}}}", gold)) == (1, 0)
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=30)
+@given(digits=st.integers(1000, 9998), exponent=st.integers(-60, 60))
+def test_a_change_in_the_fourth_digit_is_wrong_at_any_scale(digits, exponent):
+    gold = f"{digits / 1000}\\times 10^{{{exponent}}}"
+    responses = [f"\\boxed{{{said}\\cdot 10^{{{exponent - 3}}}}}" for said in (digits, digits + 1)]
+    assert [math(response, gold) for response in responses] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("unicode", "latex", "wrong"),
+    [
+        ("7 - 3√2", "7 - 3\\sqrt{2}", "4"),
+        ("√(1 + √2)", "\\sqrt{1 + \\sqrt{2}}", "1 + \\sqrt{2}"),
+        ("√12/2", "\\sqrt{3}", "\\sqrt{6}"),
+        ("∛27", "3", "27"),
+        ("2π/3", "\\frac{2\\pi}{3}", "2"),
+        ("3·4", "12", "3.4"),
+        ("x² + 2x", "x(x + 2)", "4x"),
+        ("2⁻³", "\\frac{1}{8}", "-1"),
+        ("¾", "0.75", "34"),
+        ("90°", "90^\\circ", "9"),
+        ("1 ± √2", "1 - \\sqrt{2}, 1 + \\sqrt{2}", "1 + \\sqrt{2}"),
+        ("[2, ∞)", "[2, \\infty)", "(2, \\infty)"),
+        ("x ≥ 3", "x \\geq 3", "x > 3"),
+    ],
+)
+def test_unicode_mathematics_is_read_in_the_response_and_in_the_gold(unicode, latex, wrong):
+    assert math(f"\\boxed{{{unicode}}}", latex) == math(f"<answer>{unicode}</answer>", latex) == 1
+    assert math(f"\\boxed{{{latex}}}", unicode) == 1
+    assert math(f"\\boxed{{{unicode}}}", wrong) == math(f"\\boxed{{{wrong}}}", unicode) == 0
+
+
+def test_unicode_mathematics_is_read_whole_among_words():
+    response = "After 2 steps, the answer is 7 - 3√2."
+    assert [math(response, gold) for gold in ("7 - 3\\sqrt{2}", "7", "4", "2")] == [1, 0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("gold", "right", "wrong"),
+    [
+        ("x=3, y=8", "y=8, x=3", "x=8, y=3"),
+        ("(1, 2) and (3, 4)", "(3,4), (1,2)", "(3, 4)"),
+        ("1,200 and 300", "300; 1200", "1, 200, 300"),
+        ("30,60,120", "120, 60, 30", "30, 60120"),
+        ("\\pm 3", "3 \\text{ or } -3", "3"),
+        ("10\\% and 25\\%", "25\\%, 10\\%", "25\\%"),
+        ("A and C", "C, A", "C"),
+        (["3 and 8", "11"], "8, 3", "8"),
+    ],
+)
+def test_several_values_of_any_kind(gold, right, wrong):
+    assert (math(f"\\boxed{{{right}}}", gold), math(f"\\boxed{{{wrong}}}", gold)) == (1, 0)
+
+
+@pytest.mark.parametrize("response", ["<answer>41 or 42</answer>", "#### 41 or 42", "40 + 2 = 42, so \\boxed{}"])
+def test_a_marked_hedge_or_an_empty_box_scores_zero(response):
+    assert math(response, "42") == 0
+
+
+def test_an_empty_box_does_not_hide_a_stated_answer():
+    assert math("The answer is 42. I should put it in \\boxed{}", "42") == 1
+
+
+def test_an_answer_among_words_is_found_far_from_the_end_of_a_long_response():
+    working = "First we add 1 and 2.\n" * 200
+    assert math(f"{working}The answer is 42.\n{working}", "42") == 1
+    assert math(f"{working}That leaves $\\frac{{84}}{{2}}$.\n{'I hope that helps. ' * 200}", "42") == 1
+
+
+@pytest.mark.parametrize(
+    "gold", ["", " ", "proof", "See the solution.", "N/A", "n/a", None, float("nan"), [], ["proof"]]
+)
+def test_the_quick_check_rules_out_what_holds_no_mathematics(gold):
+    assert not math.may_use_answer(gold)
+    assert not math.can_use_answer(gold)
+
+
+@pytest.mark.parametrize("gold", [0, 1e-05, "x", "xy", "A", "A and C", "π", "\\text{yes}", "5 apples", ["proof", "7"]])
+def test_the_quick_check_keeps_every_usable_gold(gold):
+    assert math.may_use_answer(gold)
+    assert math.can_use_answer(gold)
+
+
+def test_the_quick_check_and_plain_numbers_need_no_parser(monkeypatch):
+    monkeypatch.setattr(maths_parsing, "parse", lambda *_, **__: pytest.fail("The parser was called"))
+    assert math.may_use_answer("\\frac{17}{19}")
+    assert all(map(math.can_use_answer, ["9173", -9173, 91.73, "9,173", "9 + 1 = 10\n#### 9,173"]))
+
+
+def test_a_power_of_ten_is_read_between_dollar_signs():
+    assert [math("The answer is $1.6e-19$.", gold) for gold in ("1.6\\times 10^{-19}", "1.6")] == [1, 0]

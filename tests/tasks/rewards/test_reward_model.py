@@ -112,3 +112,26 @@ def test_pickled_weights_are_refused(tmp_path):
     torch.save(classifier.model.state_dict(), tmp_path / "pytorch_model.bin")
     with pytest.raises(UserError, match="safetensors"):
         classifier.totals(group("a"))
+
+
+def test_unfinished_thinking_has_probability_zero(encoder):
+    (finished,) = encoder.logits(["<s>hm</think>yes"]).softmax(-1)[:, 2].tolist()
+    opened = group(["yes", "hm</think>yes"], prompt_text="assistant: <think>\n")
+    assert encoder.totals(opened, label=2, include_prompt=False) == [0, finished]
+    assert encoder.totals(group(["<think>yes"]), label=2) == [0]
+
+
+def test_unfinished_thinking_never_outscores_a_finished_response_with_a_negative_logit(encoder):
+    logits = encoder.logits([f"<s>question{response}" for response in RESPONSES])
+    label = int(logits.min(0).values.argmin())
+    finished = logits[:, label].tolist()
+    assert min(finished) < 0
+    sampled = group([*RESPONSES, "<think>hm"])
+    assert encoder.totals(sampled, label=label, output="logit") == [*finished, min(finished)]
+
+
+def test_special_tokens_are_hidden_and_the_answer_can_be_scored_alone(encoder):
+    args = {"label": 0, "output": "logit", "include_prompt": False}
+    expected = encoder.logits(["<s>yes"])[:, 0].tolist()
+    assert encoder.totals(group(["yes</s><|im_start|>"]), **args) == expected
+    assert encoder.totals(group(["<think>no</think><answer>yes</answer>"]), answer_only=True, **args) == expected

@@ -3,6 +3,8 @@
 import pytest
 from reward_setup import group, running, totals
 
+from gspo_trainer.tasks.data.columns import Unscorable
+
 
 def test_exact_match():
     sampled = group([" Paris\n", "paris", "Paris, France", "<think>Rome?</think>Paris"], answer="Paris")
@@ -17,18 +19,20 @@ def test_exact_match_compares_answers_as_written(answer, expected):
 
 
 @pytest.mark.parametrize("name", ["exact_match", "last_number"])
-@pytest.mark.parametrize("answer", [None, " ", []])
+@pytest.mark.parametrize("answer", [None, " ", [], float("nan")])
 def test_an_empty_answer_is_reported_and_never_matched(name, answer):
     assert totals(name, group(["", "None"], answer=answer)) == [None, None]
     with running(name) as scorer:
-        assert len(scorer.unusable_answers([("line 1", {"answer": 0}), ("line 2", {"answer": answer})])) == 1
+        scorer.check_scorable({"answer": 0})
+        with pytest.raises(Unscorable, match=f"'{name}' cannot read the answer"):
+            scorer.check_scorable({"answer": answer})
 
 
 def test_an_answer_given_in_args_needs_no_column():
     reward = {"fn": "exact_match", "args": {"answer": "yes"}}
     assert totals(reward, group(["yes", "no"])) == [1, 0]
     with running(reward) as scorer:
-        assert scorer.unusable_answers([("line 1", {"prompt": "a"})]) == []
+        assert scorer.check_scorable({"prompt": "a"}) is None
 
 
 @pytest.mark.parametrize(
@@ -41,6 +45,10 @@ def test_an_answer_given_in_args_needs_no_column():
         ("it is \N{MINUS SIGN}3", -3, 1),
         ("5-3", -3, 0),
         ("no number", 0, 0),
+        ("about .5", "1/2", 1),
+        ("(3, 8)", "(3,8)", 1),
+        ("(8, 3)", "(3,8)", 0),
+        ("8", "(3,8)", 0),
     ],
 )
 def test_last_number(response, answer, score):

@@ -1,0 +1,89 @@
+r"""Finds the marks that single out a final answer in worked mathematics: \boxed{}, #### and bold."""
+
+import re
+from typing import NamedTuple
+
+from gspo_trainer.tasks.rewards.notation import NUMBER
+
+BOX_OR_BRACE = re.compile(
+    r"(?P<opening>\\(?:boxed|fbox)\s*\{)"
+    r"|\\boxed[ \t]*(?P<unbraced>(?:-?\d|-?\\[a-zA-Z]|[a-zA-Z](?=\$))(?:(?!\\[)\]]|\\boxed)[^\s$])*)"
+    r"|(?<!\\)[{}]"
+)
+# A box that only shows the format holds spacing, dots or the word "answer".
+PLACEHOLDER = re.compile(r"(?:[\s{}<>.?_~\u2026]|\\[,;! ]|\\(?:q?quad|text|phantom|[lc]?dots)|your|final|answer)*+")
+CORRECTION = re.compile(r"(?i)\b(?:no|not|wait|actually|instead|wrong|mistake)\b")
+HASHES = re.compile(r"####[ \t]*(\S.*)")
+HEADING = re.compile(r"\**(?:\d+[.)]\s+\**)?[a-zA-Z]{3,}+(?!\()")  # Markdown's ####, not GSM8K's
+BOLD_NUMBER = re.compile(rf"\*\*\\?\$?({NUMBER.pattern})\*\*")
+
+
+class Box(NamedTuple):
+    """Holds the content of one box, and where the whole box starts and ends in the text."""
+
+    content: str
+    start: int
+    end: int
+
+
+def find_boxes(text: str) -> list[Box]:
+    """List the boxes that close, in order. Of nested boxes only the innermost counts."""
+    boxes: list[Box] = []
+    open_braces = []
+    for token in BOX_OR_BRACE.finditer(text):
+        if token["unbraced"]:
+            boxes.append(Box(token["unbraced"].rstrip(".,;:*"), token.start(), token.end()))
+        elif token[0] != "}":
+            open_braces.append(token)
+        elif open_braces:
+            opening = open_braces.pop()
+            holds_a_box = bool(boxes) and boxes[-1].start > opening.start()
+            if opening["opening"] and not holds_a_box:
+                boxes.append(Box(text[opening.end() : token.start()], opening.start(), token.end()))
+    return boxes
+
+
+def filled_boxes(text: str) -> list[Box]:
+    """List the boxes that hold an answer."""
+    return [box for box in find_boxes(text) if not PLACEHOLDER.fullmatch(box.content)]
+
+
+def boxed_lists(text: str) -> list[list[str]]:
+    """List the ways in which boxes may give several values: all since the last correction, or the last line's."""
+    standing: list[Box] = []
+    on_last_line: list[Box] = []
+    for box in filled_boxes(text):
+        gap = text[standing[-1].end : box.start] if standing else ""
+        if CORRECTION.search(gap):
+            standing = []
+            on_last_line = []
+        elif "\n" in gap:
+            on_last_line = []
+        standing.append(box)
+        on_last_line.append(box)
+    return [distinct_contents(standing), distinct_contents(on_last_line)]
+
+
+def distinct_contents(boxes: list[Box]) -> list[str]:
+    """List what the boxes hold, once each and in order."""
+    return list(dict.fromkeys(box.content for box in boxes))
+
+
+def after_last_hashes(text: str) -> str | None:
+    """Find the rest of the line after the last #### that is not a Markdown heading."""
+    for line in reversed(HASHES.findall(text)):
+        if not HEADING.match(line):
+            return line
+    return None
+
+
+def closing_bold_number(text: str) -> str | None:
+    """Find the last bold number on the last line, unless another answer seems to follow it."""
+    last_line = text.strip().rpartition("\n")[2]
+    matches = list(BOLD_NUMBER.finditer(last_line))
+    if not matches:
+        return None
+    rest = last_line[matches[-1].end() :]
+    if re.search(r"(?i)=|answer", rest):
+        return None
+    return matches[-1][1]

@@ -1,0 +1,197 @@
+"""Sends the judge's questions to an OpenAI-compatible endpoint, and waits out its passing troubles."""
+
+import math
+import os
+from asyncio import Semaphore, sleep
+from collections.abc import Mapping
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from time import monotonic, time
+from typing import Any
+
+import openai
+
+from gspo_trainer.errors import UserError
+from gspo_trainer.tasks.rewards.loading import Unscored
+
+DEFAULT_RETRIES = 4
+DEFAULT_RATE_LIMIT_WAIT = 180.0  # seconds
+LONGEST_ERROR_PAUSE = 60.0  # seconds; a failing server that asks for more is tried sooner
+FAILURES_WHEN_DOWN = 16  # requests given up in a row
+PASSING_STATUSES = (408, 409, 429)  # and every server error
+
+
+class Endpoint:
+    """Asks a chat model one question at a time per slot, with retries. Cancelling a call ends any wait at once.
+
+    The API key is read from the environment. It is sent to the endpoint, and never saved or shown.
+    """
+
+    def __init__(
+        self,
+        base_url: str,
+        model: str,
+        api_key_env: str,
+        concurrency: int,
+        retries: int | None,
+        rate_limit_wait: float | None,
+        timeout: float,
+        request: dict[str, Any] | None,
+    ) -> None:
+        if not base_url.startswith(("http://", "https://")):
+            raise UserError("judge: base_url must start with http:// or https://, as in http://localhost:8000/v1")
+        host = base_url.partition("://")[2].partition("/")[0]
+        if "@" in host:
+            raise UserError("judge: base_url is saved with the run, so it cannot hold a password. Use api_key_env.")
+        if (retries or 0) < 0 or (rate_limit_wait or 0) < 0:
+            raise UserError("judge: retries and rate_limit_wait cannot be negative.")
+        self._key_variable = api_key_env
+        self._key = os.environ.get(api_key_env, "").strip()
+        self._client = openai.AsyncOpenAI(
+            base_url=base_url, api_key=self._key or "none", max_retries=0, timeout=timeout
+        )
+        self._model = model
+        self._extra_fields = request or {}
+        self._slots = Semaphore(concurrency)
+        self._sends_zero_temperature = "temperature" not in self._extra_fields
+
+        # A count of retries that the user set covers rate limits too, unless they have a wait of their own.
+        if retries is None and rate_limit_wait is None:
+            rate_limit_wait = DEFAULT_RATE_LIMIT_WAIT
+        self._retries = DEFAULT_RETRIES if retries is None else retries
+        self._rate_limit_wait = rate_limit_wait
+        # All requests share these two, so that a batch waits out an outage once, and not once per request.
+        self._limited_since: float | None = None
+        self._failures_in_a_row = 0
+
+    def forget_failures(self) -> None:
+        """Give the next requests their full retries and wait again."""
+        self._limited_since = None
+        self._failures_in_a_row = 0
+
+    async def ask(self, question: str) -> Any:
+        """Return the reply's JSON, or `Unscored` if there is none. A refused key raises `UserError`."""
+        try:
+            async with self._slots:
+                reply = await self._send_with_retries(question)
+        except (openai.AuthenticationError, openai.PermissionDeniedError) as error:
+            # The server's own words may quote the key.
+            problem = "refused the key in" if self._key else "needs a key in"
+            raise UserError(
+                f"judge: the endpoint {problem} ${self._key_variable} (HTTP {error.status_code})."
+            ) from None
+        except (openai.APIError, ValueError) as error:  # the latter if the reply is not JSON
+            return Unscored(self._describe(error))
+        self.forget_failures()
+        return reply
+
+    async def _send_with_retries(self, question: str) -> Any:
+        retries = 0
+        waits = 0
+        while True:
+            try:
+                return await self._send_at_accepted_temperature(question)
+            except openai.APIError as error:
+                if not _may_pass(error):
+                    raise
+                if isinstance(error, openai.RateLimitError) and self._rate_limit_wait is not None:
+                    pause = self._pause_within_wait(error, waits, self._rate_limit_wait)
+                    waits += 1
+                else:
+                    pause = self._pause_within_retries(error, retries)
+                    retries += 1
+                if pause is None:
+                    self._failures_in_a_row += 1
+                    raise
+            await sleep(pause)
+
+    def _pause_within_wait(self, error: openai.APIError, waits: int, longest_wait: float) -> float | None:
+        """Choose how long to wait for a rate limit. Give None if it would outlast `rate_limit_wait`."""
+        if self._limited_since is None:
+            self._limited_since = monotonic()
+        seconds_left = self._limited_since + longest_wait - monotonic()
+        asked = _retry_after(error)
+        if seconds_left <= 0 or (asked or 0) > seconds_left:
+            return None
+        if asked is None:
+            return min(_backoff(waits, first=1, longest=15), seconds_left)
+        # A server that keeps asking for a very short wait is not flooded.
+        return max(asked, _backoff(waits, first=0.01, longest=2))
+
+    def _pause_within_retries(self, error: openai.APIError, retries: int) -> float | None:
+        """Choose how long to wait before a retry. Give None if the retries are spent, or the endpoint is down."""
+        if retries >= self._retries or self._failures_in_a_row >= FAILURES_WHEN_DOWN:
+            return None
+        asked = _retry_after(error)
+        if isinstance(error, openai.RateLimitError):
+            if asked is None:
+                return _backoff(retries, first=5, longest=60)  # four retries outlast a limit per minute
+            return min(asked, DEFAULT_RATE_LIMIT_WAIT)
+        if asked is not None and asked <= LONGEST_ERROR_PAUSE:
+            return asked
+        return _backoff(retries, first=0.5, longest=8)
+
+    async def _send_at_accepted_temperature(self, question: str) -> Any:
+        if not self._sends_zero_temperature:
+            return await self._send(question)
+        try:
+            return await self._send(question, temperature=0)
+        except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
+            if "temperature" not in str(error).lower():
+                raise
+        reply = await self._send(question)
+        # Only now is it certain: an error about something else may quote the whole request.
+        self._sends_zero_temperature = False
+        return reply
+
+    async def _send(self, question: str, **options: Any) -> Any:
+        # The raw reply, because the client's classes do not check that it has the fields which they promise.
+        reply = await self._client.chat.completions.with_raw_response.create(
+            model=self._model,
+            messages=[{"role": "user", "content": question}],
+            extra_body=self._extra_fields,
+            **options,
+        )
+        return reply.http_response.json()
+
+    def _describe(self, error: Exception) -> str:
+        reason = str(error)
+        if self._key:
+            reason = reason.replace(self._key, "[key]")
+        description = f"the request to {self._client.base_url} failed: {reason:.200}"
+        if isinstance(error, openai.RateLimitError) and _may_pass(error):
+            description += ". Lower the judge's concurrency, or raise its rate_limit_wait"
+        return description
+
+
+def _may_pass(error: openai.APIError) -> bool:
+    """Tell whether the same request could succeed later."""
+    if not isinstance(error, openai.APIStatusError):
+        return isinstance(error, openai.APIConnectionError)
+    if error.code == "insufficient_quota":  # an empty account has the status of a rate limit
+        return False
+    return error.status_code in PASSING_STATUSES or error.status_code >= 500
+
+
+def _backoff(earlier_pauses: int, first: float, longest: float) -> float:
+    return min(first * 2 ** min(earlier_pauses, 20), longest)
+
+
+def _retry_after(error: openai.APIError) -> float | None:
+    """Read how many seconds the server asks us to wait, if it says."""
+    if not isinstance(error, openai.APIStatusError):
+        return None
+    seconds = _header_seconds(error.response.headers)
+    if seconds is None or not 0 < seconds < math.inf:
+        return None
+    return seconds
+
+
+def _header_seconds(headers: Mapping[str, str]) -> float | None:
+    with suppress(ValueError):
+        return float(headers.get("retry-after-ms", "")) / 1000
+    with suppress(ValueError):
+        return float(headers.get("retry-after", ""))
+    with suppress(ValueError):
+        return parsedate_to_datetime(headers.get("retry-after", "")).timestamp() - time()
+    return None

@@ -1,0 +1,127 @@
+"""Tells values from the words around them, and finds lists of values such as "x = 3 or x = 8"."""
+
+import re
+
+# Three letters or more make a word, except in a command or a function's name. Two are usually a product.
+WORD = re.compile(
+    r"(?<![\\a-zA-Z{])(?!(?:and|sin|cos|tan|log|exp|sqrt)(?![a-zA-Z]))[a-zA-Z]{3,}+(?!\()"
+    r"|(?<!\S)(?:[Ii][nstf]|[Ss]o|[Ww]e|[Hh]e|of|on|to)(?=\s)"
+)
+MATHEMATICS = re.compile(r"\d|\\[a-zA-Z]|\$[a-zA-Z]")
+CLOSING_UNIT = re.compile(r"(?<=\S) ?\\(?:text|mathrm|mbox)\{[^{}\d]{0,60}\}(?:\^\d)?\Z")
+JOINING_TEXT = re.compile(r"\\(?:text|textrm|mathrm|mbox)\{[ ,]{0,3}(and|or) {0,3}\}")
+BRACKET_OR_SEPARATOR = re.compile(
+    r"(?P<opening>[(\[{]|\\langle|\\begin)|(?P<closing>[)\]}]|\\rangle|\\end)"
+    r"|(?<!\\)(?:;|,(?=[\s$~]|\\[ (q])|(?<![a-zA-Z])(?:and|or)(?![a-zA-Z])| & )"
+    r"|(?<=\d) ?\\q?quad ?(?=\d)"
+    r"|(?:(?<=\d hour)|(?<=\d hours)|(?<=\d minutes)|(?<=\d feet)|(?<=\d pounds)) (?=\d)"  # 2 hours 30 minutes
+)
+MATH_DELIMITER = re.compile(r"\\?\$|(?<!\\)\\[()\[\]]|\*\*(?!\d)|(?<![\w)])\*\*")
+SPACING = re.compile(r"\\q?quad|(?<!\\)\\[ ,;]|~")
+SENTENCE_END = re.compile(r"[.!?](?=\s)|\n")
+ASIDE = re.compile(r" \([^()]*\Z")
+# After one of these, the number that began a line was only a step towards the answer.
+WORKING = re.compile(
+    r"(?i)=|\b(?:is|are|was|equals?|makes?|gives?|leaves?|so|answer|not|but|or|plus|minus|times|[mb]illion|thousand)\b"
+)
+LONE_VALUE = re.compile(r"(?:[a-zA-Z](?:_\d)? ?=)? ?-?\d[\d.,/]*+ *")
+CALCULATION = re.compile(r"\d ?[-+*/x\u00d7] ?\$?\d[\d.,]{0,20} ?=")
+LIST_CUE = re.compile(r"\b(?:and|or|are)\b|:")
+LONGEST_LIST = 2000  # characters
+
+
+def has_words(text: str) -> bool:
+    r"""Tell whether the text holds words, and not only mathematics. A closing unit in \text{} is not counted."""
+    text = JOINING_TEXT.sub(" ", text)
+    return WORD.search(CLOSING_UNIT.sub("", text)) is not None
+
+
+def split_values(text: str) -> list[str]:
+    """Split at "and", "or", semicolons and spaced commas outside brackets. A bare comma may be that of 1,200."""
+    text = JOINING_TEXT.sub(r" \1 ", text)
+    pieces = []
+    depth = 0
+    start = 0
+    for token in BRACKET_OR_SEPARATOR.finditer(text):
+        if token["opening"]:
+            depth += 1
+        elif token["closing"]:
+            depth -= 1
+        elif depth == 0:
+            pieces.append(text[start : token.start()])
+            start = token.end()
+    pieces.append(text[start:])
+    stripped = [SPACING.sub(" ", piece).strip() for piece in pieces]
+    return [piece for piece in stripped if piece]
+
+
+def without_delimiters(text: str) -> str:
+    """Remove dollar signs, LaTeX's other delimiters of mathematics, bold marks and a closing full stop."""
+    return MATH_DELIMITER.sub("", text).strip().removesuffix(".")
+
+
+def leading_value(line: str) -> str | None:
+    """Find the value that begins a line and that the words after it only describe: "512 apples in 4 crates"."""
+    word = WORD.search(line)
+    if word is None or "\n" in line or WORKING.search(line, word.start()):
+        return None
+    value = ASIDE.sub("", line[: word.start()]).strip(" ,;:-/")
+    is_in_command = value.count("{") != value.count("}")
+    if is_in_command or not MATHEMATICS.search(value):
+        return None
+    return value
+
+
+def closing_list(text: str) -> list[str]:
+    """Find the values that the last sentence ends by listing: "The roots are 3 and 8". It may be one, or none."""
+    sentence = _last_mathematical_sentence(text)
+    values: list[str] = []
+    for piece in reversed(split_values(sentence)):
+        value = _last_value(piece)
+        if value is None:
+            if values:
+                break
+            continue
+        has_lead_in = not piece.startswith(value)
+        if has_lead_in and not LIST_CUE.search(sentence):
+            return values or [value]  # "After 3 days, 42 remain" is no list
+        values.insert(0, value)
+        if has_lead_in:
+            break
+    return values
+
+
+def gold_list(text: str) -> list[str]:
+    """Find the values that an unmarked gold answer lists: one per line, or else those of its closing list."""
+    lines = text.strip().splitlines()
+    if len(lines) > 1 and all(map(LONE_VALUE.fullmatch, lines)):
+        return lines
+    values = closing_list(text)
+    if any(map(CALCULATION.search, values)):  # a worked solution, in which the others are steps
+        return values[-1:]
+    return values
+
+
+def stated_lists(text: str) -> list[list[str]]:
+    """List the ways in which unmarked text may give several values: as a closing list, or one per clause or line."""
+    per_clause = map(_last_value, split_values(_last_mathematical_sentence(text)))
+    last_paragraph = text.strip()[-LONGEST_LIST:].rpartition("\n\n")[2]
+    per_line = map(_last_value, last_paragraph.splitlines())
+    return [closing_list(text), list(filter(None, per_clause)), list(filter(None, per_line))]
+
+
+def _last_mathematical_sentence(text: str) -> str:
+    for sentence in reversed(SENTENCE_END.split(text)):
+        if MATHEMATICS.search(sentence):
+            return sentence[-LONGEST_LIST:]
+    return ""
+
+
+def _last_value(clause: str) -> str | None:
+    runs = [clause]
+    if has_words(clause):
+        runs = WORD.split(clause)
+    for run in reversed(runs):
+        if MATHEMATICS.search(run):
+            return run.strip(" ,:")
+    return None
