@@ -24,7 +24,7 @@ LAYOUTS = {"jsonl": "data.jsonl", "csv": "data.csv", "parquet": "data.parquet", 
 
 
 def word_problems(count: int) -> Iterator[dict[str, Any]]:
-    """Prompts of about 240 characters, as in GSM8K."""
+    """Yield prompts of about 240 characters, as in GSM8K."""
     chance = random.Random(0)
     for _ in range(count):
         stock, morning, afternoon = chance.randrange(2000, 9000), chance.randrange(1000), chance.randrange(1000)
@@ -38,6 +38,7 @@ def word_problems(count: int) -> Iterator[dict[str, Any]]:
 
 
 def in_verl_layout(row: dict[str, Any]) -> dict[str, Any]:
+    """Nest a row as verl's datasets do."""
     return {
         "data_source": "shop",
         "prompt": [{"role": "user", "content": row["prompt"]}],
@@ -47,6 +48,7 @@ def in_verl_layout(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def write(path: Path, layout: str, count: int) -> None:
+    """Write a file of `count` word problems in one of the layouts."""
     rows = map(in_verl_layout, word_problems(count)) if layout == "verl" else word_problems(count)
     if path.suffix == ".parquet":
         batches = iter(lambda: list(islice(rows, 10_000)), [])
@@ -62,10 +64,12 @@ def write(path: Path, layout: str, count: int) -> None:
 
 
 def peak_megabytes() -> float:
+    """Give the most memory that this process has held so far."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
 
 
 def measure(path: Path, tokenizer_name: str, token_limit: int) -> str:
+    """Load a file's prompts with an empty cache, and describe the time and memory that took."""
     os.environ["HF_DATASETS_CACHE"] = str(path.parent / "cache")  # before `datasets` is imported
     import datasets
     from transformers import AutoTokenizer
@@ -89,11 +93,13 @@ def measure(path: Path, tokenizer_name: str, token_limit: int) -> str:
 
 
 def in_fresh_process(function: Any, *arguments: Any) -> Any:
+    """Call a function in a new process, so that its peak memory is its own."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(function, *arguments).result()
 
 
 def main() -> None:
+    """Print one line of measurements per layout."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=list(LAYOUTS))
     parser.add_argument("--rows", type=int, default=1_000_000)

@@ -10,6 +10,8 @@ from gspo_trainer.tasks.data.notes import Notes
 
 PlacedCells = tuple[str, list[str]]  # a place, such as "data.csv, line 3", and the cells found there
 PlacedRows = Iterator[tuple[str, Row]]
+CODE_FENCE = "```"
+MAX_PADDING = 40  # spaces and quotes around a name in a repeated header
 
 
 def column_names(place: str, cells: list[str]) -> list[str]:
@@ -32,9 +34,13 @@ def named_rows(titles: list[PlacedCells], names: list[str], body: Iterable[Place
     openings = set(name_of)  # only a row that opens with one of these needs a closer look
     for _, cells in titles:
         openings.add(plain_name(cells[0]))
+        if cells[0].startswith(CODE_FENCE):  # a table copied from a chat ends with a fence too
+            openings.add(CODE_FENCE)
+            title_texts.append([CODE_FENCE])
+    longest_opening = max(map(len, openings)) + MAX_PADDING
 
-    for place, cells in body:
-        if plain_name(cells[0]) in openings:
+    for place, cells in body:  # this may run millions of times
+        if len(cells[0]) <= longest_opening and plain_name(cells[0]) in openings:
             if filled(cells) in title_texts:
                 notes.add(place, "skipped a repeated title.")
                 continue

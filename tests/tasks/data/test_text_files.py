@@ -44,6 +44,7 @@ FILES = {
     "title.csv": "My prompts\n\n" + CSV,
     "padded-title.csv": "My prompts,\n" + CSV,
     "title-with-commas.csv": '"Sums", by Ann, 2024\n# version,2\nExported:;today\n' + SEMICOLONS,
+    "fenced.csv": f"```csv\n{CSV}```\n",
     "title.txt": "My prompts\n" + TSV,
     "header-twice.csv": CSV.replace("Café", "\ufeffPrompt,Answer\nCafé"),
     "joined.jsonl": JSONL.replace("\n{", "\n\ufeff{"),
