@@ -17,7 +17,7 @@ from gspo_trainer.tasks.rewards.answer_marks import (
 )
 from gspo_trainer.tasks.rewards.answers import after_thinking, given_answer, tagged_answer
 from gspo_trainer.tasks.rewards.maths_equality import are_equal
-from gspo_trainer.tasks.rewards.maths_parsing import parse_prose, parse_together, parse_values
+from gspo_trainer.tasks.rewards.maths_parsing import LONGEST_UNMARKED_VALUE, parse_prose, parse_together, parse_values
 from gspo_trainer.tasks.rewards.notation import in_latex_notation
 from gspo_trainer.tasks.rewards.value_lists import (
     WORD,
@@ -187,6 +187,7 @@ def _listed_answers(text: str) -> list[Any]:
         lists = stated_lists(text)
         if not has_words(text):
             lists.append([text])
+        lists = [values for values in lists if len("".join(values)) <= LONGEST_UNMARKED_VALUE]
     readings = []
     for values in dict.fromkeys(map(tuple, lists)):
         readings.extend(parse_together(list(values)))

@@ -33,6 +33,7 @@ ANSWER_STATEMENT = re.compile(r"(?is)(?:final )?answer(?:(?!(?:final )?answer).)
 # The parser and math-verify's patterns take more than linear time, so what they get is bounded.
 LONGEST_EXPRESSION = 2000  # characters
 LONGEST_PROSE = 1500  # characters
+LONGEST_UNMARKED_VALUE = 200  # characters
 MOST_VALUES = 100
 STATEMENTS_KEPT = 3
 
@@ -138,6 +139,6 @@ def _with_arithmetic_delimited(text: str) -> str:
 
 def _delimited(arithmetic: re.Match[str]) -> str:
     latex = arithmetic[0].strip()
-    if not MISSED_IN_PROSE.search(latex):
+    if len(latex) > LONGEST_UNMARKED_VALUE or not MISSED_IN_PROSE.search(latex):
         return arithmetic[0]
     return rf" \( {_with_powers_of_ten(latex)} \) "

@@ -106,7 +106,7 @@ def _values_in(texts: list[str]) -> list[str]:
 
 def _numbers_of(values: list[str]) -> list[Fraction]:
     """Read the last number of each value, or every number of one such as 3,8 or (3, 8)."""
-    numbers = []
+    numbers: list[Fraction] = []
     for value in values:
         matches = _find_numbers(value)
         is_list = "," in WRITTEN_NUMBER.sub("", value).replace("\\,", "")

@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
-from reward_setup import CONTEXT, group, ours, running, scores, totals
+from reward_setup import group, ours, running, scores, totals
 
 from gspo_trainer.cli.commands import train_command
 from gspo_trainer.errors import UserError
@@ -191,11 +191,10 @@ def test_a_refused_key_stops_the_run_without_showing_it(server, status):
 def test_a_failure_leaves_the_response_unscored_and_says_why_without_the_key(server, reply, reason):
     server.respond = lambda _: reply
     with running([judge(server.server_port), ours("value")]) as scorer:
-        scored = scorer.score([group("1")], CONTEXT, training=True)
-        with pytest.raises(UserError, match="1 of 1 responses could not be scored") as caught:
-            scorer.require_mostly_scored(scored)
-    assert reason in str(caught.value)
-    assert KEY not in f"{caught.value}{scored}{scorer.rewards[0].entry}"
+        (score,) = scores(scorer, group("1"))
+    assert score.total is None
+    assert reason in score.unscored_because
+    assert KEY not in f"{score}{scorer.rewards[0].entry}"
 
 
 def test_a_server_that_never_answers_leaves_the_response_unscored():
