@@ -26,11 +26,9 @@ def read_messages(cell: Any, respell: Callable[[str, OnRemark], str], remark: On
         raise _not_a_prompt(cell)
     messages = []
     is_empty = True
-    for item in cell:
-        if _is_standard(item):
-            message = item
-        else:
-            message = _read_message(item, respell, remark)
+    for message in cell:
+        if not _is_standard(message):
+            message = _read_message(message, respell, remark)
         if message["content"].strip():
             is_empty = False
         elif message["role"] == "user":

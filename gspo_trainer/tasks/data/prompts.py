@@ -1,7 +1,7 @@
 """The training and held-out prompts. The batch for a step is a pure function of the seed and the step."""
 
 import hashlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -46,11 +46,6 @@ class Prompts:
     def where(self, chosen: np.ndarray | slice) -> "Prompts":
         """Select some of the prompts, by a mask, indices or a slice."""
         return replace(self, rows=self.rows[chosen], hashes=self.hashes[chosen], checksums=self.checksums[chosen])
-
-    def placed_rows(self, limit: int) -> Iterator[tuple[str, Row]]:
-        """Yield the first `limit` rows, each with its place in the data for use in messages."""
-        for row in self.rows[:limit].tolist():
-            yield self.table.place(row), self.reader.with_answer(self.table[row])
 
     def fingerprint(self) -> str:
         """Hash the prompts in their order, so that a resumed run can tell whether its data has changed."""
@@ -102,7 +97,8 @@ def load_prompts(
         # Split before dropping, so that every model is evaluated on the same prompts.
         held_out = train
         held_out_rows = _holdout_rows(train.hashes, config)
-        train_rows = train_rows[~np.isin(train.hashes, train.hashes[held_out_rows])]
+        if len(held_out_rows):  # they have the lowest hashes, and so has every copy of them
+            train_rows = train_rows[train.hashes > train.hashes[held_out_rows].max()]
 
     loader.require_some_usable(train, train_rows)
     return loader.usable(train, train_rows, "training"), loader.usable(held_out, held_out_rows, "held-out")
@@ -155,8 +151,8 @@ class _Loader:
         """Make prompts of these rows, less the long and the unscorable ones. `kind` names them in notes."""
         total = len(rows)
         corrections = _corrections(scan, rows)
-        too_large = np.intersect1d(rows, scan.too_large, assume_unique=True)
-        too_long = np.intersect1d(rows, scan.too_long, assume_unique=True)
+        too_large = _among(rows, scan.too_large)
+        too_long = _among(rows, scan.too_long)
         for dropped, limit in ((too_large, f"{MAX_PROMPT_BYTES:,} bytes"), (too_long, f"{self.token_limit} tokens")):
             if len(dropped):
                 first = scan.table.place(int(dropped[0]))
@@ -165,7 +161,7 @@ class _Loader:
         if len(too_large) and self.token_limit is None:
             corrections.append(f"prompts over {MAX_PROMPT_BYTES:,} bytes are dropped in {count_rows(len(too_large))}")
 
-        unscorable = np.intersect1d(rows, scan.unscorable, assume_unique=True)
+        unscorable = _among(rows, scan.unscorable)
         if len(unscorable):
             reasons = self._reasons(scan.table, unscorable)
             self.note(f"Dropped {len(unscorable)} of {total} {kind} prompts that no reward can score:{reasons}")
@@ -205,10 +201,14 @@ def _corrections(scan: Scan, rows: np.ndarray) -> list[str]:
     for remark, remarked_rows in scan.remarks.items():
         if not remark.correction:
             continue
-        count = int(np.isin(rows, remarked_rows).sum())
+        count = len(_among(rows, remarked_rows))
         if count:
             phrases.append(remark.correction.replace("<rows>", count_rows(count)))
     return phrases
+
+
+def _among(rows: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    return np.sort(rows[np.isin(rows, chosen)])
 
 
 def _without(rows: np.ndarray, dropped: np.ndarray) -> np.ndarray:

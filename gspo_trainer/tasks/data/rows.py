@@ -1,5 +1,6 @@
 """Turns a row of the data into a prompt: its content, its gold answer, and the tokens that the model gets."""
 
+from collections.abc import Collection
 from functools import lru_cache
 from typing import Any
 
@@ -32,6 +33,7 @@ class RowReader:
         self.template = ChatTemplate(config, tokenizer)
         self._prompt_template = PromptTemplate(config.prompt_template) if config.prompt_template else None
         self._turn_is_answer = config.last_turn == "answer"
+        self._answer_is_in_place = config.answer_column == "answer" and not self._turn_is_answer
         self._start_ids = _start_ids(tokenizer)
 
     def content(self, row: Row, remark: OnRemark = ignore) -> str | Messages:
@@ -59,6 +61,8 @@ class RowReader:
 
     def with_answer(self, row: Row) -> Row:
         """Return the row with its gold answer under `answer`, wherever the data's layout keeps it."""
+        if self._answer_is_in_place and "answer" in row:  # the usual case, kept quick
+            return row
         answered = self._with_answer_column(row)
         if self._turn_is_answer and not _has_answer(answered):
             turn = self._last_turn(row)
@@ -76,11 +80,11 @@ class RowReader:
             remark(NOT_TOOLS)
         return tools or None  # given an empty list, Llama's template still explains how to call tools
 
-    def prompt_columns(self, row: Row) -> list[str | None]:
-        """List the columns that the row's prompt is made from."""
+    def prompt_columns(self, columns: Collection[str]) -> list[str | None]:
+        """Find those of a row's columns that its prompt is made from."""
         if self._prompt_template:
-            return [find_column(name, row) for name in self._prompt_template.columns]
-        return [find_column(self.config.prompt_column, row)]
+            return [find_column(name, columns) for name in self._prompt_template.columns]
+        return [find_column(self.config.prompt_column, columns)]
 
     def messages(self, content: str | Messages) -> Messages:
         """Make a conversation of a prompt, with `data.system_prompt` first unless it has its own."""
@@ -126,8 +130,6 @@ class RowReader:
 
     def _with_answer_column(self, row: Row) -> Row:
         name = self.config.answer_column
-        if name == "answer" and name in row:
-            return row
         column, fallback = _answer_columns(name, tuple(row))
         if column:
             return row | {"answer": row[column]}

@@ -45,6 +45,7 @@ class Scan:
 class _Layout:
     """Holds what is the same for all rows that have the same columns."""
 
+    columns: tuple[str, ...]
     has_tools: bool
     checksummed: list[str]
     unseen: list[tuple[str, Remark]]
@@ -104,7 +105,8 @@ class _Scanner:
         self._row_remarks: list[Remark] = []
         self._remark = self._row_remarks.append
         self._last_turns = LastTurnCheck(self._remark)
-        self._layout = lru_cache(maxsize=256)(self._find_layout)
+        self._layout_of = lru_cache(maxsize=256)(self._find_layout)
+        self._layout = self._layout_of(())  # that of the last row, which the next one nearly always shares
         self._shapes: dict[Shape, _KnownShape] = {}
         self._template_remarks: dict[tuple[Shape, bool], list[Remark]] = {}
 
@@ -112,7 +114,9 @@ class _Scanner:
         """Take in the next row. Raises `BadRow` if it cannot be used."""
         content = self._reader.content(row, self._remark)
         row = self._reader.with_answer(row)
-        layout = self._layout(*row)
+        layout = self._layout
+        if tuple(row) != layout.columns:
+            layout = self._layout = self._layout_of(tuple(row))
         tools = self._reader.tools(row, self._remark) if layout.has_tools else None
         if isinstance(content, str):
             text, shape = content, TEXT_SHAPE
@@ -167,24 +171,24 @@ class _Scanner:
             self._remarked_rows[remark].append(index)
         self._row_remarks.clear()
 
-    def _find_layout(self, *columns: str) -> _Layout:
-        row = dict.fromkeys(columns)
-        prompt_columns = self._reader.prompt_columns(row)
-        if self._reward_columns is not None:
-            wanted = {find_column(name, columns) for name in ("answer", *self._reward_columns)}
-        elif self._reader.config.prompt_template:  # it may show only part of a cell
-            wanted = set(columns)
-        else:
-            wanted = set(columns) - set(prompt_columns)
-
+    def _find_layout(self, columns: tuple[str, ...]) -> _Layout:
+        prompt_columns = self._reader.prompt_columns(columns)
         unseen = []
         for name in UNSEEN_COLUMNS:
             column = find_column(name, columns)
             if column and column not in prompt_columns:
                 note = f"The model does not see the column '{column}', which has a value in <rows>."
                 unseen.append((column, Remark(note)))
-        checksummed = sorted(column for column in wanted if column is not None)
-        return _Layout(find_column("tools", columns) is not None, checksummed, unseen)
+        has_tools = find_column("tools", columns) is not None
+        return _Layout(columns, has_tools, sorted(self._checksummed_columns(columns)), unseen)
+
+    def _checksummed_columns(self, columns: tuple[str, ...]) -> set[str]:
+        if self._reward_columns is not None:
+            found = [find_column(name, columns) for name in ("answer", *self._reward_columns)]
+            return {column for column in found if column}
+        if self._reader.config.prompt_template:  # it may show only part of a cell
+            return set(columns)
+        return set(columns).difference(self._reader.prompt_columns(columns))
 
     def _learn_shape(self, key: Shape, shape: Shape, content: str | Messages, tools: Tools | None) -> _KnownShape:
         if len(self._shapes) >= MAX_KNOWN_SHAPES:
