@@ -99,7 +99,7 @@ def _rows_of_all(files: Sequence[Path], notes: Notes) -> PlacedRows:
 
 def _json_blocks(rows: PlacedRows) -> Iterator[str]:
     while block := list(islice(rows, ROWS_PER_BLOCK)):
-        text = json.dumps(block, check_circular=False)
+        text = json.dumps(block, check_circular=False, separators=(",", ":"))
         if len(text) > limits.MAX_ROW_SIZE:  # the readers limit only lines and cells
             for place, row in block:
                 if _characters(row) > limits.MAX_ROW_SIZE:

@@ -104,7 +104,7 @@ class _Splitter:
                 return
             except csv.Error as error:
                 cells = self._cells_as_typed(place, error, on_one_line=reader.line_num == number)
-            if not any(map(str.strip, cells)):
+            if not cells or (not cells[0].strip() and not filled(cells)):  # the first cell nearly always settles it
                 continue
             if self.names and (len(cells) != len(self.names) or reader.line_num != number):
                 self._check_shape(place, cells)

@@ -53,7 +53,7 @@ def named_rows(titles: list[PlacedCells], names: list[str], body: Iterable[Place
         if len(cells) < len(names):
             notes.add(place, "the row has fewer cells than the header, so its last columns are read as empty.")
             cells = cells + [""] * (len(names) - len(cells))
-        row = dict(zip(names, cells, strict=False))
+        row = dict(zip(names, cells))  # noqa: B905 (a keyword makes this call much slower)
         if "" in row:
             del row[""]
             _note_unnamed_cells(place, names, cells, notes)

@@ -14,13 +14,14 @@ from gspo_trainer.tasks.data.notes import Notes, listed
 def json_lines_rows(path: Path, notes: Notes) -> PlacedRows:
     """Read a file that has one object per line."""
     prefix = f"{path}, line "
+    decode = json.JSONDecoder().decode  # `json.loads` would look at its options for every row
     for number, line in enumerate(read_lines(path), 1):
         line = line.removeprefix("\ufeff")  # each of several joined files may bring a byte-order mark
         if not line.strip():
             continue
         place = f"{prefix}{number}"
         try:
-            row = json.loads(line)
+            row = decode(line)
         except json.JSONDecodeError as error:
             message = f"{place}: not valid JSON ({error.msg}, column {error.colno})."
             if line.strip() in ("[", "{"):
