@@ -9,10 +9,11 @@ from typing import Any
 from gspo_trainer.cli.commands import train_jobs
 from gspo_trainer.cli.compose import compose
 from gspo_trainer.cli.files import Layer, find_config
+from gspo_trainer.config.escapes import swallowed_backslash
 from gspo_trainer.config.rewards import GIVEN_REWARD
 from gspo_trainer.config.schema import Config
 from gspo_trainer.config.validation import check_keys, escaped
-from gspo_trainer.errors import UserError
+from gspo_trainer.errors import UserError, explaining_system_errors
 from gspo_trainer.runtime.accelerate_launch import adopt_launcher_settings
 from gspo_trainer.storage.run_folder import METRICS, RunFolder
 from gspo_trainer.tasks.rewards.loading import given_rewards
@@ -42,11 +43,12 @@ def run(*configs: Source, rewards: Any = None) -> Result:
     if rewards is not None:
         configs = (*configs, {"rewards": rewards})
     try:
-        (config,) = compose([_layer(each) for each in configs], [], [])
-        adopt_launcher_settings(config)
-        if "WORLD_SIZE" not in os.environ:
-            _choose_processes(config)
-        train_jobs([config], _run_name(configs))
+        with explaining_system_errors():
+            (config,) = compose([_layer(each) for each in configs], [], [])
+            adopt_launcher_settings(config)
+            if "WORLD_SIZE" not in os.environ:
+                _choose_processes(config)
+            train_jobs([config], _run_name(configs))
     finally:
         given_rewards.clear()
     folder = RunFolder(str(config.output_dir))
@@ -90,6 +92,10 @@ def _nested(settings: Mapping[str, Any]) -> Layer:
             layer[section] = layer.get(section, {}) | _nested(value)
         elif isinstance(value, os.PathLike):
             layer[name] = escaped(os.fspath(value))
+        elif isinstance(value, str) and (command := swallowed_backslash(value)):
+            raise UserError(f"{name}: Python reads the {command[:2]} of {command} as a control character. Use r'...'.")
+        elif isinstance(value, list | tuple):
+            layer[name] = escaped([os.fspath(item) if isinstance(item, os.PathLike) else item for item in value])
         else:
             layer[name] = escaped(value)
     return layer

@@ -35,6 +35,7 @@ from gspo_trainer.runtime.signals import StopRequest
 from gspo_trainer.startup.assembly import Assembly, assemble, first_that_fits
 from gspo_trainer.startup.compile_probe import compile_and_compare
 from gspo_trainer.storage.checkpoints import Checkpoints
+from gspo_trainer.storage.origins import PROMPTS, ROWS, Origins
 from gspo_trainer.storage.run_folder import METRICS, RunFolder
 from gspo_trainer.tasks.data.prompts import Prompts, load_prompts
 from gspo_trainer.tasks.data.rows import RowReader
@@ -43,12 +44,10 @@ from gspo_trainer.tracking.advice import Adviser
 from gspo_trainer.tracking.console import Display
 from gspo_trainer.tracking.jsonl import JsonlLogs
 from gspo_trainer.tracking.report import Report
-from gspo_trainer.tracking.summary import batch_plan, setup_lines
+from gspo_trainer.tracking.summary import batch_plan, pass_lines, setup_lines, token_lines
 from gspo_trainer.tracking.tensorboard_log import TensorBoardLog, require_tensorboard
 from gspo_trainer.train import Stages
 from gspo_trainer.types import Engine, Sampling, StartPhase, Tracker
-
-GOLD_ANSWERS_CHECKED = 2000  # of each kind of prompt; math-verify needs milliseconds for one
 
 
 @dataclass(frozen=True)
@@ -80,7 +79,7 @@ class RolloutStages:
     exchange: Exchange
 
 
-def load_inputs(config: Config, context: RankContext) -> Inputs:
+def load_inputs(config: Config, context: RankContext, format_1_tokens: bool = False) -> Inputs:
     """Load the rewards, the tokenizer and the data, so that a mistake in any of them shows within seconds."""
     display = context.display
     if config.rollout.engine == "vllm":
@@ -90,15 +89,16 @@ def load_inputs(config: Config, context: RankContext) -> Inputs:
     display.start_phase("loading the rewards and the data", 0)
     scorer = Scorer(reward_entries(config.rewards), config.scoring)
     context.cleanup.callback(scorer.close)
-    source = ModelSource(config.model)
     if config.model.adapter:
         check_adapter(config.model.adapter, config.lora)
+    source = ModelSource(config.model, config.data.chat is not False, format_1_tokens)
     reader = RowReader(config.data, source.tokenizer)
-    training, held_out = load_prompts(reader, _prompt_token_limit(config, source), scorer.check_row, display.warn)
+    limit = _prompt_token_limit(config, source)
+    training, held_out = load_prompts(
+        reader, limit, scorer.check_scorable, display.warn, config.scoring.max_unscored, scorer.columns()
+    )
     held_out = held_out.where(slice(config.eval.max_prompts))
     scorer.start_workers()
-    for prompts in (training, held_out):
-        _report_unusable_answers(scorer, prompts, display.warn)
     return Inputs(source, scorer, training, held_out)
 
 
@@ -110,17 +110,6 @@ def _prompt_token_limit(config: Config, source: ModelSource) -> int | None:
     if new_tokens >= context:
         raise UserError(f"rollout.max_new_tokens={new_tokens} leaves no room for a prompt: the context is {context}.")
     return min(context - new_tokens, config.data.max_prompt_tokens or context)
-
-
-def _report_unusable_answers(scorer: Scorer, prompts: Prompts, warn: Callable[[str], None]) -> None:
-    checked = min(len(prompts), GOLD_ANSWERS_CHECKED)
-    unusable = scorer.unusable_answers(prompts.placed_rows(checked))
-    if not unusable:
-        return
-    report = "\n  ".join([f"{len(unusable)} of the {checked} answers checked cannot be scored against:", *unusable[:3]])
-    if len(unusable) > scorer.config.max_unscored * checked:
-        raise UserError(f"{report}\nCheck data.answer_column, or choose another reward.")
-    warn(report)
 
 
 def load_policy(config: Config, inputs: Inputs, context: RankContext, trainable: bool = True) -> Assembly:
@@ -144,13 +133,20 @@ def load_policy(config: Config, inputs: Inputs, context: RankContext, trainable:
         compile_and_compare(assembly.policy, assembly.snapshot)
     for line in setup_lines(config, assembly, ranks, len(inputs.training), len(inputs.held_out)):
         display.say(line)
+    for line in token_lines(inputs.source):
+        display.say(line)
+    if len(inputs.held_out):
+        for line in pass_lines(config):
+            display.say(line)
     return assembly
 
 
 def build_stages(config: Config, inputs: Inputs, assembly: Assembly, context: RankContext) -> Stages:
     """All that a step goes through. Call it before a checkpoint is restored: the KL term's reference is taken now."""
     rollout = build_rollout_stages(config, inputs, assembly, context)
-    schedule = PromptSchedule(config.rollout, inputs.training, inputs.source.stop_ids, config.seed)
+    schedule = PromptSchedule(
+        config.rollout, inputs.training, inputs.source.stop_ids, config.seed, config.scoring.max_unscored
+    )
     learner = build_learner(config, assembly, context.ranks, rollout.sampler.engine, context.display.start_phase)
     for line in batch_plan(config, len(inputs.training), learner.passes.batcher.micro_batch_tokens):
         context.display.say(line)
@@ -169,8 +165,8 @@ def build_rollout_stages(config: Config, inputs: Inputs, assembly: Assembly, con
         check = None
     start_phase = context.display.start_phase
     return RolloutStages(
-        Sampler(engine, inputs.source.tokenizer, context.ranks, context.stop, start_phase),
-        Scoring(inputs.scorer, config.steps, start_phase),
+        Sampler(engine, inputs.source.response_tokens, context.ranks, context.stop, start_phase),
+        Scoring(inputs.scorer, config.steps, context.stop, start_phase, context.display.warn),
         Exchange(context.ranks, context.stop, check),
     )
 
@@ -239,11 +235,17 @@ def build_evaluator(config: Config, inputs: Inputs, stages: Stages | RolloutStag
     )
 
 
-def build_checkpoints(config: Config, inputs: Inputs, learner: Learner) -> Checkpoints:
-    """The run's checkpoints, which know the weights and the prompts that it started from."""
-    sources = fingerprints(config.model) | {"data.path": inputs.training.fingerprint()}
+def build_checkpoints(config: Config, inputs: Inputs, learner: Learner, warn: Callable[[str], None]) -> Checkpoints:
+    """The run's checkpoints, which know the weights, the data and the rewards' code that it started from."""
+    training = inputs.training
+    origins = Origins(
+        fingerprints(config.model) | {PROMPTS: training.fingerprint(), ROWS: training.rows_fingerprint()},
+        inputs.scorer.code_digests(),
+        training.corrections,
+        inputs.source.format_1_tokens,
+    )
     folder = RunFolder(str(config.output_dir))
-    return Checkpoints(config.checkpoint, folder, learner.optimizer, learner.ranks, sources)
+    return Checkpoints(config.checkpoint, folder, learner.optimizer, learner.ranks, origins, warn)
 
 
 def build_trackers(config: Config, folder: RunFolder, precision: str, context: RankContext) -> list[Tracker]:
@@ -252,7 +254,7 @@ def build_trackers(config: Config, folder: RunFolder, precision: str, context: R
     report = Report(folder, config.eval.every, warn)
     context.cleanup.callback(report.refresh)
     adviser = Adviser(config.rollout, config.gspo, precision, folder.rows(METRICS), warn)
-    trackers = [JsonlLogs(folder, config.log.sample_groups), context.display, adviser, report]
+    trackers = [JsonlLogs(folder, config.log.sample_groups, warn), context.display, adviser, report]
     if config.log.tensorboard:
         tensorboard = TensorBoardLog(folder.path / "tensorboard", warn)
         context.cleanup.callback(tensorboard.close)

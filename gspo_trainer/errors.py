@@ -1,7 +1,9 @@
 """Failures that are reported as a message and an exit status, with no traceback of ours."""
 
 import difflib
-from collections.abc import Iterable
+import errno
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class RunError(Exception):
@@ -23,11 +25,24 @@ class StepFailed(RunError):
 class ScoringFailed(StepFailed, UserError):
     """A reward raised, or left too many responses unscored."""
 
-    pass
-
 
 class RankLost(RunError):
     """Another rank has failed. This is a consequence, and never the first cause."""
+
+
+@contextmanager
+def explaining_system_errors() -> Iterator[None]:
+    """Turn what the system refuses, such as a write to a full disk, into a message."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None:  # a library's own complaint, for which the traceback is the best help
+            raise
+        place = f" ({error.filename})" if error.filename else ""
+        advice = ""
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            advice = " Check the disks of output_dir, of the Hugging Face cache (HF_HOME) and of TMPDIR."
+        raise RunError(f"{error.strerror}{place}.{advice}") from None
 
 
 def summary(error: BaseException) -> str:
@@ -36,7 +51,7 @@ def summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
-def suggestion(word: str, known: Iterable[str]) -> str:
+def suggestion(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     """A sentence that offers the nearest known word, or nothing if none is near."""
-    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0.6)
+    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=cutoff)
     return f" Did you mean '{nearest[0]}'?" if nearest else ""

@@ -41,7 +41,7 @@ def take_step(number: int, stages: Stages) -> Step:
     clock = Stopwatch(stages.ranks)
     rollout = Rollout()
 
-    # There is one draw of prompts, and more only if flat groups are to be replaced.
+    # There is one draw of prompts, and more only if flat or unscored groups are to be replaced.
     while draw := stages.schedule.next_draw(number, rollout):
         with stages.exchange.stopping_together():
             with clock.phase("sample"):
@@ -49,7 +49,8 @@ def take_step(number: int, stages: Stages) -> Step:
             with clock.phase("score"):
                 scored = stages.scoring.score(draw, groups)
         rollout = rollout.extended(draw, stages.exchange.gather(draw, scored))
-        stages.scoring.require_mostly_scored(rollout.every_group)
+    stages.scoring.require_mostly_scored(rollout.groups)
+    stages.scoring.report_unscored(rollout.every_group, f"in step {number}")
 
     advantages = [advantages_of(group) for group in rollout.groups]
 

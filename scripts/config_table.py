@@ -1,12 +1,22 @@
-"""Rewrites the table of keys at the end of docs/config.md from the schema."""
+"""Rewrites the table of keys at the end of docs/config.md from the schema, and that of docs/migrating.md."""
 
 from pathlib import Path
 
 from gspo_trainer.cli.arguments import shown
+from gspo_trainer.config.other_trainers import SETTINGS
 from gspo_trainer.config.schema import Config, settings
 
 PAGE = Path(__file__).parents[1] / "docs" / "config.md"
 HEADER = "| Key | Default | Meaning | Free |\n|---|---|---|---|\n"
+MIGRATION_PAGE = PAGE.with_name("migrating.md")
+MIGRATION_HEADER = "| Here | TRL | verl |\n|---|---|---|\n"
+
+
+def updated_migration_page() -> str:
+    """Return the page with one row for each setting that TRL or verl has under another name."""
+    before, _, rest = MIGRATION_PAGE.read_text(encoding="utf-8").partition(MIGRATION_HEADER)
+    rows = "".join(f"| {' | '.join(cells)} |\n" for cells in SETTINGS)
+    return before + MIGRATION_HEADER + rows + "\n" + rest.partition("\n\n")[2]
 
 
 def updated_page() -> str:
@@ -26,3 +36,4 @@ def updated_page() -> str:
 
 if __name__ == "__main__":
     PAGE.write_text(updated_page(), encoding="utf-8")
+    MIGRATION_PAGE.write_text(updated_migration_page(), encoding="utf-8")

@@ -3,7 +3,8 @@
     python scripts/gpu_costs.py
     python scripts/gpu_costs.py Qwen3-8B --precision bf16 --new-tokens 4096 --kernels 10
 
-It runs the trainer's own code at full size on one rank, with all weights trained. docs/gpu.md explains the figures.
+It runs the trainer's own code at full size on one rank, with all weights trained.
+docs/performance.md explains the figures.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""The arguments that `gspo-train`, `gspo-eval` and `gspo-check` share, and their help text."""
+"""The arguments that the commands share, and their help text."""
 
 import argparse
 import os

@@ -1,35 +1,37 @@
-"""The commands `gspo-train`, `gspo-eval`, `gspo-check` and `gspo-export`."""
+"""The commands `gspo-train`, `gspo-eval`, `gspo-check`, `gspo-score` and `gspo-export`."""
 
 import argparse
 import gc
 import os
-import signal
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
 from gspo_trainer.cli.arguments import config_parser, parse_arguments, recipe_list
+from gspo_trainer.cli.branching import starting_over_notice
 from gspo_trainer.cli.compose import compose
+from gspo_trainer.cli.endings import is_main, reporting_failures, warn
 from gspo_trainer.cli.files import Layer, find_config, recipes
-from gspo_trainer.config.schema import Config
-from gspo_trainer.errors import RunError, UserError
+from gspo_trainer.config.schema import NO_MODEL, Config
+from gspo_trainer.config.validation import escaped
+from gspo_trainer.errors import UserError
 from gspo_trainer.runtime.accelerate_launch import adopt_launcher_settings
 from gspo_trainer.runtime.launcher import launch
-from gspo_trainer.runtime.signals import Interrupted, handling_signals, stop_at_once
-from gspo_trainer.storage.formats import CHECKPOINT_STATE
-from gspo_trainer.storage.run_folder import RunFolder, find_checkpoint, new_output_dir
+from gspo_trainer.storage.checksums import find_checkpoint
+from gspo_trainer.storage.formats import CHECKPOINT_STATE, EXPORT_MARKER
+from gspo_trainer.storage.run_folder import SAMPLES, RunFolder, new_output_dir, run_of_samples
 from gspo_trainer.storage.upload import check_hub_settings, push
-from gspo_trainer.tracking.text import escape_what_stdout_cannot_encode, inert
+
+Stack = list[Path | Layer]
 
 
 def train_command(argv: Sequence[str] | None = None) -> None:
     """Run `gspo-train`, which starts a run, continues one, or sweeps over several."""
     parser = config_parser("gspo-train", "Train a causal language model with GSPO.")
-    with _reporting_failures():
+    with reporting_failures(owns_process=argv is None):
         options, jobs = _read_command_line(parser, argv)
         if options.source and (Path(options.source) / CHECKPOINT_STATE).exists():
             raise UserError(
@@ -37,7 +39,18 @@ def train_command(argv: Sequence[str] | None = None) -> None:
                 "To go back to this one, remove the later checkpoints and final/. "
                 "To start a new run from it, use gspo-export."
             )
-        train_jobs(jobs, Path(options.source or "run").stem)
+        name = Path(options.source or "run").stem
+        _assign_folders(jobs, name)
+        if options.source and options.source not in recipes() and jobs:
+            _tell_if_starting_over(Path(options.source), jobs[0], options.overrides)
+        train_jobs(jobs, name)
+
+
+def _tell_if_starting_over(source: Path, config: Config, overrides: Sequence[str]) -> None:
+    if (source / EXPORT_MARKER).exists():
+        source = source.absolute().parent
+    if notice := starting_over_notice(RunFolder(source), config, overrides):
+        warn(notice)
 
 
 def train_jobs(jobs: Sequence[Config], name: str) -> None:
@@ -45,15 +58,15 @@ def train_jobs(jobs: Sequence[Config], name: str) -> None:
     _assign_folders(jobs, name)
     needed = [RunFolder(str(config.output_dir)).needs_training(config) for config in jobs]
     for config in jobs:
-        if config.hub.repo and _is_main():
+        if config.hub.repo and is_main():
             check_hub_settings(config.hub)
     for config, is_needed in zip(jobs, needed, strict=True):
         folder = RunFolder(str(config.output_dir))
         if is_needed:
             launch(partial(_call, "gspo_trainer.jobs.training:run_training"), config)
-        elif _is_main():
+        elif is_main():
             print(f"This run finished at step {folder.final_step}; a larger steps extends it. Model: {folder.final}")
-        if config.hub.repo and _is_main():
+        if config.hub.repo and is_main():
             print(f"Uploaded to {push(config.hub, folder.final)}")
 
 
@@ -61,8 +74,8 @@ def eval_command(argv: Sequence[str] | None = None) -> None:
     """Run `gspo-eval`, which scores a model, a run or a checkpoint on held-out prompts."""
     parser = config_parser("gspo-eval", "Score a model, a run or a checkpoint on held-out prompts.")
     parser.add_argument("--json", action="store_true", help="print JSON; the table goes to standard error")
-    with _reporting_failures():
-        options, jobs = _read_command_line(parser, argv, folder_is_model=True)
+    with reporting_failures(owns_process=argv is None):
+        options, jobs = _read_command_line(parser, argv, _stack_for_evaluation)
         for config in jobs:
             launch(partial(_call, "gspo_trainer.jobs.evaluation:run_evaluation", as_json=options.json), config)
 
@@ -70,10 +83,21 @@ def eval_command(argv: Sequence[str] | None = None) -> None:
 def check_command(argv: Sequence[str] | None = None) -> None:
     """Run `gspo-check`, which tries a config on this hardware without training."""
     parser = config_parser("gspo-check", "Try a config on this hardware without training, and say what to change.")
-    with _reporting_failures():
+    with reporting_failures(owns_process=argv is None):
         _, jobs = _read_command_line(parser, argv)
         for config in jobs:
             launch(partial(_call, "gspo_trainer.jobs.checking:run_check"), config)
+
+
+def score_command(argv: Sequence[str] | None = None) -> None:
+    """Run `gspo-score`, which runs a config's rewards on given text."""
+    parser = config_parser("gspo-score", "Run a config's rewards on a column of text, or on a run's samples.")
+    with reporting_failures(owns_process=argv is None):
+        _, jobs = _read_command_line(parser, argv, _stack_for_scoring)
+        if len({config.score.output for config in jobs}) < len(jobs) and jobs[0].score.output:
+            raise UserError("Every job of the sweep would write the same score.output. Run them one at a time.")
+        for config in jobs:
+            _call("gspo_trainer.jobs.scoring:run_scoring", config)
 
 
 def export_command(argv: Sequence[str] | None = None) -> None:
@@ -82,8 +106,8 @@ def export_command(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("checkpoint", type=Path, help="a checkpoint, or a run folder for its newest")
     parser.add_argument("target", type=Path, help="a new folder")
     options = parser.parse_args(argv)
-    with _reporting_failures():
-        checkpoint = find_checkpoint(options.checkpoint)
+    with reporting_failures(owns_process=argv is None):
+        checkpoint = find_checkpoint(options.checkpoint, warn)
         target = options.target.absolute()
         if target.exists() and (not target.is_dir() or any(target.iterdir())):
             raise UserError(f"{target} exists already. Choose a new folder.")
@@ -108,8 +132,33 @@ def _import_for_good(name: str) -> None:
         gc.enable()
 
 
+def _named_config(options: argparse.Namespace) -> Stack:
+    return [find_config(options.source, options.folders)] if options.source else []
+
+
+def _stack_for_evaluation(options: argparse.Namespace) -> Stack:
+    """A run, a checkpoint or a final model gives the config, and is the model to score too."""
+    source = options.source
+    if source and source not in recipes() and Path(source).is_dir():
+        return [*_named_config(options), {"model": {"name": escaped(str(Path(source).absolute()))}}]
+    return _named_config(options)
+
+
+def _stack_for_scoring(options: argparse.Namespace) -> Stack:
+    """No model is needed. Samples bring their run's config. A run means its samples, unless a column is named."""
+    stack: Stack = [{"model": {"name": NO_MODEL}}]
+    source = Path(options.source or "").absolute()
+    if not any(word.startswith("score.column=") for word in options.overrides) and source.is_dir():
+        source /= SAMPLES
+    if options.source and (run := run_of_samples(source)):
+        return [*stack, run.config_file, {"data": {"path": escaped(str(source))}}]
+    return stack + _named_config(options)
+
+
 def _read_command_line(
-    parser: argparse.ArgumentParser, argv: Sequence[str] | None, folder_is_model: bool = False
+    parser: argparse.ArgumentParser,
+    argv: Sequence[str] | None,
+    stack_for: Callable[[argparse.Namespace], Stack] = _named_config,
 ) -> tuple[argparse.Namespace, list[Config]]:
     """Return the options and the config of every job. A bare command lists the recipes, and has no job."""
     if argv is None:
@@ -118,12 +167,7 @@ def _read_command_line(
     if not argv:
         print(f"{parser.format_usage()}\n{recipe_list()}\n\nAdd --help to list the keys.")
         return options, []
-    stack: list[Path | Layer] = []
-    if source := options.source:
-        stack.append(find_config(source, options.folders))
-        if folder_is_model and source not in recipes() and Path(source).is_dir():
-            stack.append({"model": {"name": str(Path(source).absolute())}})
-    jobs = compose(stack, options.overrides, options.hydra_flags, options.folders)
+    jobs = compose(stack_for(options), options.overrides, options.hydra_flags, options.folders)
     for config in jobs:
         adopt_launcher_settings(config)
     return options, jobs
@@ -137,25 +181,3 @@ def _assign_folders(jobs: Sequence[Config], name: str) -> None:
         config.output_dir = folder
         if folders.count(folder) > 1:
             config.output_dir = os.path.join(folder, str(number))
-
-
-def _is_main() -> bool:
-    return os.environ.get("RANK", "0") == "0"
-
-
-@contextmanager
-def _reporting_failures() -> Iterator[None]:
-    """End an expected failure or a signal with one message and its exit status, and no traceback."""
-    escape_what_stdout_cannot_encode()
-    try:
-        with handling_signals(stop_at_once):
-            yield
-    except RunError as error:
-        label = "Error" if _is_main() else f"Error on rank {os.environ['RANK']}"
-        print(f"{label}: {inert(str(error))}", file=sys.stderr)
-        sys.exit(error.exit_status)
-    except KeyboardInterrupt as error:
-        if _is_main():
-            print(str(error) or "Stopped without saving.", file=sys.stderr)
-        number = error.number if isinstance(error, Interrupted) else signal.SIGINT
-        sys.exit(128 + int(number))

@@ -95,7 +95,7 @@ def _collect_jobs(hydra: Hydra, arguments: list[str], sweep: bool) -> list[Layer
 
     def collect(composed: DictConfig) -> None:
         settings = cast(Layer, OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
-        anchor_paths(settings, [Path()])
+        anchor_paths(settings, [Path()], resolved=True)
         jobs.append(settings)
 
     if sweep or hydra.get_mode(PRIMARY, arguments) == RunMode.MULTIRUN:

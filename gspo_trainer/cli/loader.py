@@ -15,12 +15,15 @@ from hydra._internal.config_repository import CachingConfigRepository, ConfigRep
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
 from hydra.core.default_element import ResultDefault
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.plugins.config_source import ConfigResult
+from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from gspo_trainer.cli.files import CONFIGS, Layer
 from gspo_trainer.cli.paths import anchor_paths
+from gspo_trainer.cli.reward_overrides import open_entry
 from gspo_trainer.cli.source import FolderSource
 from gspo_trainer.config.validation import SECTIONS, TOP_LEVEL_KEYS, check_keys
 from gspo_trainer.errors import UserError
@@ -85,6 +88,31 @@ class Loader(ConfigLoaderImpl):
         parsed, repository = super()._parse_overrides_and_create_caching_repo(config_name, overrides)
         return parsed, CycleGuard(repository.delegate)
 
+    def _load_configuration_impl(
+        self,
+        config_name: str | None,
+        overrides: list[str],
+        run_mode: RunMode,
+        from_shell: bool = True,
+        validate_sweep_overrides: bool = True,
+    ) -> DictConfig:
+        # An override that reaches into a reward comes last, when it is known which rewards there are.
+        late = [word for word in overrides if word.startswith("++rewards.")]
+        early = [word for word in overrides if word not in late]
+        parser = OverridesParser.create(self)
+        parsed = parser.parse_overrides(late)
+        if validate_sweep_overrides:
+            self.validate_sweep_overrides_legal(parsed, run_mode, from_shell)
+        config = super()._load_configuration_impl(config_name, early, run_mode, from_shell, validate_sweep_overrides)
+        if not late:
+            return config
+        config.hydra.overrides.task = [word for word in overrides if word not in config.hydra.overrides.hydra]
+        if run_mode == RunMode.RUN:  # each job of a sweep is composed again, with one value
+            for override in parsed:
+                key = open_entry(config, override.key_or_group)
+                self._apply_overrides_to_config([replace(override, key_or_group=key)], config)
+        return config
+
     def _compose_config_from_defaults_list(self, defaults: list[ResultDefault], repo: IConfigRepository) -> DictConfig:
         # Hydra merges mappings, but one reward's arguments must not reach another.
         is_replaced = self.rewards_overridden
@@ -103,7 +131,7 @@ class Loader(ConfigLoaderImpl):
         settings = cast(Layer, OmegaConf.to_container(loaded.config))
         if path := file_of(str(default.config_path), repo):
             settings = _checked(settings, path, default.package)
-            anchor_paths(settings, [Path(), path.parent])
+            anchor_paths(settings, [Path(), path.parent], resolved=False)
         if id(default) in self._replaced_rewards:
             settings.pop("rewards", None)
         return replace(loaded, config=OmegaConf.create(settings))

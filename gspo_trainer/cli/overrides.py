@@ -1,7 +1,9 @@
 """Checks the `key=value` words of a command line, and writes them as Hydra needs them."""
 
+import os
 import re
 from collections.abc import Sequence
+from pathlib import Path
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
@@ -10,7 +12,16 @@ from hydra.types import RunMode
 
 from gspo_trainer.cli.loader import Loader
 from gspo_trainer.config.rewards import BUILTIN_REWARDS
-from gspo_trainer.config.validation import KEYS, OPEN_KEYS, SECTIONS, TOP_LEVEL_KEYS, check_key, check_keys
+from gspo_trainer.config.validation import (
+    KEYS,
+    OPEN_KEYS,
+    PATH_LISTS,
+    SECTIONS,
+    TOP_LEVEL_KEYS,
+    check_key,
+    check_keys,
+    escaped,
+)
 from gspo_trainer.errors import UserError
 
 
@@ -82,7 +93,9 @@ def _key_override(word: str, sweep: bool) -> str:
         check_keys({key: value})
     if key in KEYS and KEYS[key].type == list[str] and not value.startswith("["):
         raise UserError(f"{key} takes a list, as in '{key}=[{value}]'.")
-    if _needs_quotes(word, sweep):
+    if _is_path_with_braces(key, value):
+        value = QuotedString(escaped(value), Quote.single).with_quotes()
+    elif _needs_quotes(word, sweep):
         value = QuotedString(value, Quote.single).with_quotes()
     if key.startswith(OPEN_KEYS):
         return f"++{key}={value}"
@@ -96,10 +109,21 @@ def _check_key_or_group(key: str) -> None:
         raise UserError(f"{error} A config group is a folder beside your file, or in --config-dir.") from None
 
 
+def _is_path_with_braces(key: str, value: str) -> bool:
+    """A `${` in the name of a file or folder that exists is no interpolation."""
+    if key not in (*PATH_LISTS, "model.name", "model.adapter", "output_dir", "rewards", "score.output"):
+        return False
+    path = Path(value)
+    return any("${" in each.name and os.path.exists(each) for each in (path, *path.parents))
+
+
 def _needs_quotes(word: str, sweep: bool) -> bool:
     """Without quotes, Hydra's grammar would reject some text, split it at commas or turn it into a number."""
     key, value = _split(word)
     is_text = key in KEYS and KEYS[key].type in (str, str | None) and value != "null"
+    if key in PATH_LISTS:
+        is_list = value.startswith("[") and value.endswith("]") and not os.path.exists(value)
+        is_text = value != "null" and not is_list
     try:
         parsed = OverridesParser.create().parse_override(f"{key}={value}")
     except HydraException:

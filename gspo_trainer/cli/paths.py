@@ -2,43 +2,59 @@
 
 import glob
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
+
+from gspo_trainer.config.validation import escaped
 
 PATH_KEYS = {"model": ("name", "adapter"), "data": ("path", "eval_path")}
 
 
-def anchor_paths(settings: dict[str, Any], folders: Sequence[Path]) -> None:
-    """Make each path in `settings` absolute, if it exists in one of the folders. The first folder wins."""
+def anchor_paths(settings: dict[str, Any], folders: Sequence[Path], resolved: bool) -> None:
+    """Make each path in `settings` absolute, if it exists in one of the folders. The first folder wins.
+
+    Until the settings are `resolved`, a `${` in the name of a folder has to be escaped.
+    """
+
+    def anchored(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(anchored, value))
+        path = _find(value, folders) if isinstance(value, str) and value else None
+        if path is None:
+            return value
+        return path if resolved else escaped(path)
+
     for section, names in PATH_KEYS.items():
         values = settings.get(section)
         for name in names:
             if isinstance(values, dict) and name in values:
-                values[name] = _anchored(values[name], folders)
+                values[name] = anchored(values[name])
     if "rewards" in settings:
-        settings["rewards"] = _anchored_reward(settings["rewards"], folders)
+        settings["rewards"] = _anchored_reward(settings["rewards"], anchored)
 
 
-def _anchored(value: Any, folders: Sequence[Path]) -> Any:
-    if not isinstance(value, str) or not value:
-        return value
+def _find(value: str, folders: Sequence[Path]) -> str | None:
+    """The absolute path or pattern. In a pattern, the folder's own name must match only itself."""
     for folder in folders:
         path = os.path.abspath(folder / os.path.expanduser(value))
-        if os.path.exists(path) or any(glob.iglob(path, recursive=True)):
+        if os.path.exists(path):
             return path
-    return value
+        pattern = os.path.abspath(os.path.join(glob.escape(os.path.abspath(folder)), os.path.expanduser(value)))
+        if any(glob.iglob(pattern, recursive=True)):
+            return pattern
+    return None
 
 
-def _anchored_reward(reward: Any, folders: Sequence[Path]) -> Any:
+def _anchored_reward(reward: Any, anchored: Callable[[Any], Any]) -> Any:
     if isinstance(reward, list):
-        return [_anchored_reward(entry, folders) for entry in reward]
+        return [_anchored_reward(entry, anchored) for entry in reward]
     if isinstance(reward, dict) and "fn" in reward:
         args = reward.get("args")
         if reward["fn"] == "reward_model" and isinstance(args, dict) and "model" in args:
-            args["model"] = _anchored(args["model"], folders)
-        return reward | {"fn": _anchored_reward(reward["fn"], folders)}
+            args["model"] = anchored(args["model"])
+        return reward | {"fn": _anchored_reward(reward["fn"], anchored)}
     if isinstance(reward, str) and ".py:" in reward:
         file, _, function = reward.rpartition(":")
-        return f"{_anchored(file, folders)}:{function}"
+        return f"{anchored(file)}:{function}"
     return reward

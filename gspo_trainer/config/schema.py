@@ -4,6 +4,9 @@ from collections.abc import Iterator
 from dataclasses import Field, dataclass, field, fields, is_dataclass
 from typing import Any
 
+ALL_LINEAR = "all-linear"
+NO_MODEL = "<none>"  # what `gspo-score` puts for a `model.name` that is not set
+
 
 def key(default: Any, meaning: str, **rules: Any) -> Any:
     """Declare a key with its default, its description and the rules for its value.
@@ -48,8 +51,8 @@ class LoraConfig:
     alpha: float | None = key(
         None, "LoRA's alpha: the adapter is scaled by alpha / rank. Default: twice the rank", above=0
     )
-    targets: list[str] = key(
-        [], "The names of the modules to adapt. Default: every linear layer except the output head"
+    targets: Any = key(
+        [], "A list of the names of the modules to adapt. Default, or `all-linear`: every linear layer except the head"
     )
     quantize: bool = key(False, "Keep the frozen base model in 4-bit NF4, as QLoRA does. This needs the `qlora` extra")
 
@@ -58,10 +61,11 @@ class LoraConfig:
 class DataConfig:
     """Where the prompts come from, and how they are formatted."""
 
-    path: str | None = key(
-        None, "The training data: a file, a glob, a folder, a Hub id or `builtin:arithmetic`. Required"
+    path: Any = key(
+        None,
+        "The training data: a file, a glob or a folder, a list of those, a Hub id or `builtin:arithmetic`. Required",
     )
-    eval_path: str | None = key(None, "The held-out data, in any form that `data.path` takes")
+    eval_path: Any = key(None, "The held-out data, in any form that `data.path` takes")
     subset: str | None = key(None, "The subset (configuration) of a Hub dataset")
     revision: str | None = key(None, "The branch, tag or commit of a Hub dataset")
     split: str = key("train", "The split to train on, if the data has splits")
@@ -151,6 +155,13 @@ class ScoringConfig:
     timeout: float = key(
         30.0, "How long a per-response reward may take on one response, in seconds", above=0, free=True
     )
+    batch_timeout: float | None = key(
+        None,
+        "How long a batch reward may take on one batch, in seconds. "
+        "Default: `scoring.timeout` for each response, and for at least 10",
+        above=0,
+        free=True,
+    )
     concurrency: int = key(
         32, "The maximum number of concurrent calls to an async per-response reward on each rank", at_least=1, free=True
     )
@@ -176,9 +187,9 @@ class GspoConfig:
         None, "The ratio is clipped above at 1 plus this value. Default: 4e-4, or 0.27 for `grpo`", at_least=0
     )
     minibatches: int = key(
-        4, "The number of minibatches per pass over a rollout. Each is one optimizer step", at_least=1
+        4, "The number of minibatches that a rollout is split into. Each is one optimizer step", at_least=1
     )
-    epochs: int = key(1, "The number of passes over each rollout", at_least=1)
+    epochs: int = key(1, "How many times each rollout is trained on", at_least=1)
     kl_coef: float = key(
         0.0, "The weight of the KL penalty, which keeps the policy near the one it started from", at_least=0
     )
@@ -253,6 +264,20 @@ class EvalConfig:
         free=True,
     )
     pass_threshold: float = key(1.0, "The lowest reward at which a response counts as a pass for pass@k", free=True)
+    pass_reward: str | None = key(
+        None,
+        "The name of the reward that decides a pass, or `NAME/KEY` for a figure that it reports. "
+        "Default: the weighted sum of all rewards",
+        free=True,
+    )
+
+
+@dataclass
+class ScoreConfig:
+    """Which responses `gspo-score` reads, and where it writes their scores."""
+
+    column: str = key("completion", "For `gspo-score`: the column that holds the responses", free=True)
+    output: str | None = key(None, "For `gspo-score`: a JSONL file to write each row's scores to", free=True)
 
 
 @dataclass
@@ -350,6 +375,7 @@ class Config:
     gspo: GspoConfig = field(default_factory=GspoConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
+    score: ScoreConfig = field(default_factory=ScoreConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     distributed: DistributedConfig = field(default_factory=DistributedConfig)
     log: LogConfig = field(default_factory=LogConfig)

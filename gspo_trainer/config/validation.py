@@ -1,5 +1,6 @@
 """Turns plain settings into a checked `Config`. Imports no torch."""
 
+import difflib
 import math
 import operator
 import re
@@ -7,10 +8,11 @@ from collections.abc import Mapping
 from typing import Any, cast
 
 from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import GrammarParseError, InterpolationResolutionError, OmegaConfBaseException
 
+from gspo_trainer.config.other_trainers import translation
 from gspo_trainer.config.rewards import reward_entries
-from gspo_trainer.config.schema import Config, settings
+from gspo_trainer.config.schema import ALL_LINEAR, Config, settings
 from gspo_trainer.errors import UserError, suggestion
 
 KEYS = {name: declared for name, _, declared in settings(Config())}
@@ -18,6 +20,8 @@ SECTIONS = {name.partition(".")[0] for name in KEYS if "." in name}
 TOP_LEVEL_KEYS = {name.partition(".")[0] for name in KEYS}  # the sections, and the keys outside them
 BOUNDS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
 OPEN_KEYS = ("rewards", "data.chat_template_kwargs", "vllm.args")  # they hold keys that the schema does not know
+PATH_LISTS = ("data.path", "data.eval_path")  # each takes a path or a list of them
+NEAR = 0.75  # how alike two spellings must be for one to be offered for the other
 REQUIRED = {"model.name": "Qwen/Qwen3-0.6B", "data.path": "prompts.jsonl", "rewards": "my.py:score"}
 
 
@@ -29,12 +33,13 @@ def parse_config(values: Mapping[str, Any]) -> Config:
         config = cast(Config, OmegaConf.to_object(merged))
     except OmegaConfBaseException as error:
         raise explain(error) from None
+    _check_text_or_list(config)
     for name, value, declared in settings(config):
         _check_value(name, value, declared.metadata)
     for name, example in REQUIRED.items():
         if not operator.attrgetter(name)(config):
             raise UserError(f"{name} is required, as in {name}={example}")
-    reward_entries(config.rewards)
+    _check_pass_reward(config.eval.pass_reward, [entry.name for entry in reward_entries(config.rewards)])
     check_combinations(config)
     return config
 
@@ -46,16 +51,26 @@ def check_key(name: str) -> None:
     for key in OPEN_KEYS:
         if name.startswith(f"{key}."):
             return
-    raise UserError(f"Unknown key '{name}'.{_nearest_key(name) or ' Add --help to list the keys.'}")
+    raise UserError(f"Unknown key '{name}'.{_key_hint(name) or ' Add --help to list the keys.'}")
 
 
-def _nearest_key(name: str) -> str:
-    """The same key in another section is a likelier match than a similar spelling."""
-    leaf = name.rpartition(".")[2]
+def _key_hint(name: str) -> str:
+    """Our name for another trainer's setting comes first, then the key in another section, then a near spelling."""
+    section, _, leaf = name.rpartition(".")
     elsewhere = [key for key in KEYS if key.rpartition(".")[2] == leaf]
-    if len(elsewhere) == 1:
+    if len(elsewhere) == 1 and section in ("", *SECTIONS):
         return f" Did you mean '{elsewhere[0]}'?"
-    return suggestion(name, elsewhere) or suggestion(name, [*KEYS, *SECTIONS])
+    if translated := translation(name):
+        return f" {translated}"
+    if elsewhere:
+        return suggestion(name, elsewhere, NEAR) or f" Did you mean one of {', '.join(elsewhere)}?"
+    # Spellings are compared without the section, whose shared letters would make any two of its keys look alike.
+    near_sections = difflib.get_close_matches(section, SECTIONS, n=1, cutoff=NEAR)
+    candidates = {key.rpartition(".")[2]: key for key in KEYS if not section or key.partition(".")[0] in near_sections}
+    if not section:
+        candidates |= {each: each for each in TOP_LEVEL_KEYS}
+    near = difflib.get_close_matches(leaf, candidates, n=1, cutoff=NEAR)
+    return f" Did you mean '{candidates[near[0]]}'?" if near else ""
 
 
 def check_keys(values: Mapping[str, Any]) -> None:
@@ -66,7 +81,7 @@ def check_keys(values: Mapping[str, Any]) -> None:
             raise UserError(
                 f"'{name}' cannot be dotted in a file: write '{section}:' with '{rest}:' indented below it."
             )
-        check_key(str(name))
+        check_key(_first_setting_in(str(name), value))
         if name in SECTIONS:
             if not isinstance(value, Mapping):
                 inside = ", ".join(key for key in KEYS if key.startswith(f"{name}."))
@@ -75,12 +90,50 @@ def check_keys(values: Mapping[str, Any]) -> None:
                 check_key(f"{name}.{inner}")
 
 
+def _first_setting_in(name: str, value: Any) -> str:
+    """verl's `trainer: {save_freq: 5}` gets a better answer as `trainer.save_freq` than as `trainer`."""
+    if name in TOP_LEVEL_KEYS or not isinstance(value, Mapping):
+        return name
+    for inner, item in value.items():
+        dotted = _first_setting_in(f"{name}.{inner}", item)
+        if not suggestion(name, TOP_LEVEL_KEYS, NEAR) and translation(dotted):
+            return dotted
+    return name
+
+
 def explain(error: OmegaConfBaseException) -> UserError:
     """Turn an OmegaConf error into one line that names the key."""
     reason = str(error).splitlines()[0]
+    if isinstance(error, InterpolationResolutionError | GrammarParseError):
+        reason = reason.rstrip(".") + (
+            ". In a config, ${...} stands for another setting. For a dollar sign before a brace, write \\${, "
+            "and in a YAML file use single quotes: 'Cost: \\${answer}'"
+        )
     if error.full_key:
         return UserError(f"{error.full_key}: {reason}")
     return UserError(reason)
+
+
+def _check_text_or_list(config: Config) -> None:
+    """OmegaConf has no type for a key that takes either."""
+    for name in PATH_LISTS:
+        value = operator.attrgetter(name)(config)
+        if not (value is None or isinstance(value, str) or _is_list_of_text(value)):
+            raise UserError(f"{name} must be a path or a list of paths, not {value!r}. Put a number in quotes.")
+    targets = config.lora.targets
+    if targets != ALL_LINEAR and not _is_list_of_text(targets):
+        example = targets if isinstance(targets, str) else "q_proj,v_proj"
+        raise UserError(f"lora.targets takes {ALL_LINEAR} or a list, as in 'lora.targets=[{example}]'.")
+
+
+def _is_list_of_text(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, str) for item in value)
+
+
+def _check_pass_reward(name: str | None, rewards: list[str]) -> None:
+    if name and name not in rewards and name.partition("/")[0] not in rewards:
+        hint = suggestion(name, rewards)
+        raise UserError(f"eval.pass_reward: there is no reward '{name}'.{hint} The rewards are {', '.join(rewards)}.")
 
 
 def _check_value(name: str, value: Any, rules: Mapping[str, Any]) -> None:

@@ -7,9 +7,11 @@ from typing import Any, cast
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
+from yaml.reader import ReaderError
 
 from gspo_trainer.config.schema import Config
-from gspo_trainer.config.validation import escaped, parse_config
+from gspo_trainer.config.validation import escaped, explain, parse_config
+from gspo_trainer.config.yaml_checks import check_yaml
 from gspo_trainer.errors import UserError
 
 
@@ -21,13 +23,25 @@ def to_yaml(config: Config) -> str:
 def load_yaml(path: Path) -> dict[Any, Any] | list[Any]:
     """Read the mapping or list in a file, and leave its interpolations as they are."""
     try:
-        values = OmegaConf.to_container(OmegaConf.load(path))
-    except UnicodeDecodeError:
-        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except (OSError, YAMLError, OmegaConfBaseException) as error:
+        if not _is_saved_by_a_run(path):
+            check_yaml(path)
+        with path.open("rb") as file:  # YAML's reader knows UTF-8 and UTF-16
+            values = OmegaConf.to_container(OmegaConf.load(file))
+    except ReaderError:
+        raise UserError(f"{path} is not UTF-8 text, or holds control characters. Save it as UTF-8.") from None
+    except OmegaConfBaseException as error:
+        raise UserError(f"Cannot read {path}: {explain(error)}") from None
+    except (OSError, YAMLError, RecursionError) as error:
         reason = " ".join(str(error).split())
+        if "double-quoted scalar" in reason and "escape" in reason:
+            reason += ". For a backslash, put the text in single quotes, or double the backslash."
         raise UserError(f"Cannot read {path}: {reason}") from None
     return cast(dict[Any, Any] | list[Any], values)
+
+
+def _is_saved_by_a_run(path: Path) -> bool:
+    """Whatever a run was started with, its own copy of the config must open."""
+    return path.name == "config.yaml" and any(path.with_name(marker).exists() for marker in ("run.json", "state.json"))
 
 
 def read_yaml(path: Path) -> dict[Any, Any]:

@@ -10,6 +10,7 @@ from gspo_trainer.config.schema import Config
 from gspo_trainer.errors import RunError
 from gspo_trainer.jobs.rank import as_rank
 from gspo_trainer.learn.exactness import gradient_error, sampler_gaps
+from gspo_trainer.model.lora_targets import check_targets
 from gspo_trainer.startup.assembly import Assembly
 from gspo_trainer.startup.shortcut_probe import applicable_shortcuts
 from gspo_trainer.tracking.advice import flat_advice, noise_advice, truncation_advice
@@ -40,6 +41,7 @@ def run_check(config: Config) -> None:
     with as_rank(config) as context:
         display = context.display
         inputs = build.load_inputs(config, context)
+        check_targets(config.lora, inputs.source)
         assembly = build.load_policy(config, inputs, context)
         stages = build.build_stages(config, inputs, assembly, context)
         step = take_step(1, stages)

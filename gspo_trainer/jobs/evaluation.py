@@ -1,6 +1,7 @@
 """`gspo-eval`: score a model, a run or a checkpoint on the held-out prompts."""
 
 import json
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,8 +11,9 @@ from gspo_trainer.config.yaml_files import from_yaml
 from gspo_trainer.errors import UserError
 from gspo_trainer.jobs.rank import as_rank
 from gspo_trainer.storage.checkpoints import WEIGHTS, keyed, load_tensors
+from gspo_trainer.storage.checksums import find_checkpoint
 from gspo_trainer.storage.formats import CHECKPOINT_STATE, EXPORT_MARKER, read_record
-from gspo_trainer.storage.run_folder import RunFolder, find_checkpoint
+from gspo_trainer.storage.run_folder import RunFolder
 from gspo_trainer.tracking.summary import evaluation_table
 from gspo_trainer.tracking.text import counted
 
@@ -19,32 +21,39 @@ from gspo_trainer.tracking.text import counted
 def run_evaluation(config: Config, as_json: bool) -> None:
     """This rank's part of scoring the model that `model.name` names."""
     leak = _leak_warning(config)
-    config, checkpoint = _model_to_score(config)
+    run = _run_around(Path(str(config.model.name)))
+    notes: list[str] = []
+    config, checkpoint = _model_to_score(config, notes.append)
     with as_rank(config, stderr=as_json) as context:
         display = context.display
-        inputs = build.load_inputs(config, context)
+        inputs = build.load_inputs(config, context, format_1_tokens=run is not None and run.format_1_tokens)
         if not len(inputs.held_out):
             raise UserError("There are no held-out prompts. Set data.eval_path, data.eval_split or data.holdout.")
-        if leak:
-            display.warn(leak)
+        for note in filter(None, [*notes, leak]):
+            display.warn(note)
         assembly = build.load_policy(config, inputs, context, trainable=checkpoint is not None)
         if checkpoint:
             display.say(f"Weights  {checkpoint}")
             load_tensors(checkpoint, keyed(WEIGHTS, assembly.policy.trained_weights()))
         stages = build.build_rollout_stages(config, inputs, assembly, context)
         evaluator = build.build_evaluator(config, inputs, stages)
-        metrics = evaluator.evaluate(0).metrics
+        evaluation = evaluator.evaluate(0)
+        metrics = evaluation.metrics
         stages.sampler.unload()
         temperature = evaluator.sampling.temperature
         manner = f"at temperature {temperature:g}" if temperature else "greedy"
+        if len(evaluation.groups) < len(inputs.held_out):
+            different = counted(len(evaluation.groups), "different prompt")
+            display.say(f"The held-out rows hold {different}. Copies count as samples of one prompt.")
         display.say(f"Sampling {counted(config.eval.samples, 'response')} per prompt, {manner}\n")
         display.console.print(evaluation_table(metrics))
     if as_json and context.ranks.is_main:
         about = {
             "model": str(checkpoint or config.model.name),
-            "prompts": len(inputs.held_out),
+            "prompts": len(evaluation.groups),
             "samples": config.eval.samples,
             "temperature": temperature,
+            "pass_reward": config.eval.pass_reward or "weighted sum",
         }
         print(json.dumps(about | metrics), flush=True)
 
@@ -70,7 +79,7 @@ def _run_around(path: Path) -> RunFolder | None:
     return None
 
 
-def _model_to_score(config: Config) -> tuple[Config, Path | None]:
+def _model_to_score(config: Config, warn: Callable[[str], None]) -> tuple[Config, Path | None]:
     """The config without what only training needs, and the checkpoint to load over its model, if any."""
     if config.rollout.engine == "native":  # it samples from a whole copy, so shards would only add to that
         config = replace(config, distributed=replace(config.distributed, strategy="ddp"))
@@ -79,7 +88,7 @@ def _model_to_score(config: Config) -> tuple[Config, Path | None]:
     if _is_scored_by_its_export(RunFolder(path)):
         path = RunFolder(path).final
     if RunFolder(path).is_run or (path / CHECKPOINT_STATE).exists():
-        checkpoint = find_checkpoint(path)
+        checkpoint = find_checkpoint(path, warn)
         trained = from_yaml(checkpoint / "config.yaml")
         return replace(config, model=replace(trained.model, precision=model.precision), lora=trained.lora), checkpoint
     if not (path / EXPORT_MARKER).exists():

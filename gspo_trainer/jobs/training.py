@@ -11,6 +11,7 @@ from gspo_trainer.config.schema import Config
 from gspo_trainer.errors import StepFailed, UserError
 from gspo_trainer.jobs.exporting import export_final
 from gspo_trainer.jobs.rank import as_rank
+from gspo_trainer.model.lora_targets import check_targets
 from gspo_trainer.runtime.ranks import Ranks
 from gspo_trainer.runtime.signals import Interrupted, handling_signals
 from gspo_trainer.storage.run_folder import RunFolder
@@ -28,7 +29,9 @@ def run_training(config: Config) -> None:
         ranks = context.ranks
         config.output_dir = ranks.gather(config.output_dir)[0]  # a new folder's name differs between ranks
         folder = RunFolder(str(config.output_dir))
-        inputs = build.load_inputs(config, context)
+        inputs = build.load_inputs(config, context, folder.format_1_tokens)
+        if not folder.saved_steps():  # a run that has begun goes on with the layers that it has
+            check_targets(config.lora, inputs.source)
         if not _claim(config, folder, ranks, context.cleanup):
             return
         _train(config, inputs, folder, context)
@@ -57,13 +60,13 @@ def _claim(config: Config, folder: RunFolder, ranks: Ranks, cleanup: ExitStack) 
 def _train(config: Config, inputs: build.Inputs, folder: RunFolder, context: build.RankContext) -> None:
     assembly = build.load_policy(config, inputs, context)
     stages = build.build_stages(config, inputs, assembly, context)
-    checkpoints = build.build_checkpoints(config, inputs, stages.learner)
+    checkpoints = build.build_checkpoints(config, inputs, stages.learner, context.display.warn)
     progress, log_sizes = checkpoints.restore()
     resuming = f", resuming after step {progress.step}" if progress.step else ""
     context.display.say(f"Folder   {folder.path}{resuming}\n")
     trackers = []
     if context.ranks.is_main:
-        folder.start(config, log_sizes)
+        folder.start(config, log_sizes, context.display.warn)
         trackers = build.build_trackers(config, folder, assembly.precision, context)
     evaluator = build.build_evaluator(config, inputs, stages)
     journal = Journal(trackers, evaluator, checkpoints, config.steps, config.gspo.minibatches, progress)

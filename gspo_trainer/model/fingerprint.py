@@ -8,7 +8,7 @@ from safetensors import safe_open
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from gspo_trainer.config.schema import ModelConfig
-from gspo_trainer.model.lora import ADAPTER_WEIGHTS
+from gspo_trainer.model.adapter_files import ADAPTER_WEIGHTS
 
 VALUES_A_TENSOR = 64
 

@@ -8,13 +8,13 @@ import torch
 from huggingface_hub import file_exists
 from torch import nn
 from transformers import BitsAndBytesConfig
-from transformers.pytorch_utils import Conv1D
 
 from gspo_trainer.config.schema import LoraConfig
 from gspo_trainer.errors import UserError
+from gspo_trainer.model.adapter_files import ADAPTER_WEIGHTS, saved_embedding_rows
 from gspo_trainer.model.linear import in_compute_type
-
-ADAPTER_WEIGHTS = "adapter_model.safetensors"
+from gspo_trainer.model.lora_targets import target_modules
+from gspo_trainer.model.source import ModelSource
 
 
 def check_adapter(adapter: str, lora: LoraConfig) -> None:
@@ -48,7 +48,7 @@ def add_adapter(model: Any, lora: LoraConfig, adapter: str | None, seed: int) ->
         if adapter:
             adapted = peft.PeftModel.from_pretrained(model, adapter, is_trainable=True, torch_device="cpu")
         else:
-            targets = lora.targets or _linear_layers(model)
+            targets = target_modules(lora, model)
             alpha = lora.alpha or 2 * lora.rank
             config = peft.LoraConfig(r=lora.rank, lora_alpha=alpha, target_modules=targets, task_type="CAUSAL_LM")
             adapted = peft.get_peft_model(model, config)
@@ -62,10 +62,20 @@ def add_adapter(model: Any, lora: LoraConfig, adapter: str | None, seed: int) ->
     return adapted
 
 
-def _linear_layers(model: Any) -> list[str]:
-    """peft's "all-linear" would take routers and fused experts too, whose adapters it merges in every pass."""
-    head = model.get_output_embeddings()
-    return [name for name, each in model.named_modules() if isinstance(each, nn.Linear | Conv1D) and each is not head]
+def fit_embeddings(model: Any, adapter: str, source: ModelSource, seed: int) -> bool:
+    """Give the model the vocabulary that the adapter was trained with. Call this before `add_adapter`.
+
+    Returns whether the adapter needs embeddings other than the base model's, which must then be saved with it.
+    """
+    rows = model.get_input_embeddings().weight.shape[0]
+    saved_rows = saved_embedding_rows(adapter, model)
+    wanted = saved_rows or rows
+    if not saved_rows and "tokenizer" in source.adapter_files:
+        wanted = max(rows, len(source.tokenizer))
+    if wanted != rows:
+        torch.manual_seed(seed)  # for new rows that the adapter does not hold
+        model.resize_token_embeddings(wanted)
+    return bool(saved_rows) or wanted != rows
 
 
 def quantization_options(compute_dtype: torch.dtype, device: torch.device) -> dict[str, Any]:

@@ -3,18 +3,25 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer, GenerationConfig
 
 from gspo_trainer.config.schema import ModelConfig
-from gspo_trainer.errors import UserError
+from gspo_trainer.errors import UserError, summary
+from gspo_trainer.model.adapter_files import saved_file
+from gspo_trainer.model.tokens import ResponseTokens, declared_stop_ids, undeclared_end_of_turn
 
 
 class ModelSource:
-    """A model's config and tokenizer, checked to be those of a causal language model."""
+    """A model's config and tokenizer, checked to be those of a causal language model.
 
-    def __init__(self, settings: ModelConfig) -> None:
+    A tokenizer, chat template or generation config that was saved with the adapter replaces the model's. `chat` says
+    whether prompts get the chat template. `format_1_tokens` keeps the tokenizer, the stop tokens and the responses'
+    text as they were for a run that began in format 1.
+    """
+
+    def __init__(self, settings: ModelConfig, chat: bool = True, format_1_tokens: bool = False) -> None:
+        self.format_1_tokens = format_1_tokens
         self.name = str(settings.name)
         self.options = {"revision": settings.revision, "trust_remote_code": settings.trust_remote_code}
         folder = Path(self.name)
@@ -29,6 +36,15 @@ class ModelSource:
         self.generation_config = GenerationConfig.from_model_config(self.config)
         with suppress(OSError):
             self.generation_config = GenerationConfig.from_pretrained(self.name, revision=settings.revision)
+        self.adapter_files: list[str] = []  # what the adapter brought, in words
+        if settings.adapter and not format_1_tokens:
+            self._take_adapter_files(settings.adapter)
+        self.stop_ids = declared_stop_ids(self.tokenizer, self.config.get_text_config(), self.generation_config)
+        self.added_stop_id = None
+        if chat and self.tokenizer.chat_template and not format_1_tokens:
+            self.added_stop_id = undeclared_end_of_turn(self.tokenizer, self.stop_ids)
+        if self.added_stop_id is not None:
+            self.stop_ids |= {self.added_stop_id}
 
     @property
     def context_length(self) -> int | None:
@@ -36,13 +52,9 @@ class ModelSource:
         return getattr(self.config.get_text_config(), "max_position_embeddings", None)
 
     @property
-    def stop_ids(self) -> frozenset[int]:
-        """Every id that the tokenizer, the config or the generation config calls an end."""
-        ids: set[Any] = set()
-        for holder in (self.tokenizer, self.config.get_text_config(), self.generation_config):
-            declared = getattr(holder, "eos_token_id", None)
-            ids.update(declared if isinstance(declared, list) else [declared])
-        return frozenset(ids - {None})
+    def response_tokens(self) -> ResponseTokens:
+        """How this model's responses end, and how they become text."""
+        return ResponseTokens(self.tokenizer, self.stop_ids, hides_special=self.format_1_tokens)
 
     @contextmanager
     def explaining_failure(self) -> Iterator[None]:
@@ -52,6 +64,24 @@ class ModelSource:
         except (OSError, ValueError) as error:
             reason = " ".join(str(error).split("\n\n")[0].split())
             raise UserError(f"Cannot load model.name={self.name}: {reason}") from None
+
+    def _take_adapter_files(self, adapter: str) -> None:
+        try:
+            if saved_file(adapter, "tokenizer.json") or saved_file(adapter, "tokenizer_config.json"):
+                base_template = self.tokenizer.chat_template
+                self.tokenizer = AutoTokenizer.from_pretrained(
+                    adapter, config=self.config, trust_remote_code=self.options["trust_remote_code"]
+                )
+                self.tokenizer.chat_template = self.tokenizer.chat_template or base_template
+                self.adapter_files.append("tokenizer")
+            if template := saved_file(adapter, "chat_template.jinja"):
+                self.tokenizer.chat_template = Path(template).read_text(encoding="utf-8")
+                self.adapter_files.append("chat template")
+            if saved_file(adapter, "generation_config.json"):
+                self.generation_config = GenerationConfig.from_pretrained(adapter)
+                self.adapter_files.append("generation config")
+        except (OSError, ValueError) as error:
+            raise UserError(f"Cannot load the files saved with model.adapter={adapter}: {summary(error)}") from None
 
     def _require_causal_lm(self) -> None:
         config = self.config

@@ -8,10 +8,12 @@ import numpy as np
 
 from gspo_trainer.config.schema import RolloutConfig
 from gspo_trainer.rollout.metrics import rollout_metrics
+from gspo_trainer.rollout.unscored import UnscoredCount, wholly_failed
 from gspo_trainer.tasks.data.prompts import Prompts
 from gspo_trainer.types import Metrics, Prompt, Sampling, ScoredGroup, mean, responses_in
 
 TRAINING, EVALUATION = 0, 1  # separate random streams, so that evaluating never changes what training samples
+MAX_REDRAWS = 3  # in a step that drew too many prompts that the rewards cannot score
 
 
 def response_seeds(count: int, *place: int) -> list[int]:
@@ -75,21 +77,19 @@ class Rollout:
 
 @dataclass(frozen=True)
 class PromptSchedule:
-    """Decides what each step draws: its batch of prompts, and then new prompts in place of flat groups."""
+    """Decides what each step draws: its batch of prompts, and then new ones in place of flat or unscored groups."""
 
     config: RolloutConfig
     prompts: Prompts
     stop_ids: frozenset[int]
     seed: int
+    max_unscored: float
 
     def next_draw(self, step: int, rollout: Rollout) -> Draw | None:
         """The draw that should follow those in `rollout`, or None if the batch is complete."""
         attempt = len(rollout.draws)
-        if attempt == 0:
-            positions = list(range(self.config.prompts))
-        else:
-            positions = [position for position, group in enumerate(rollout.groups) if group.flat]
-        if not positions or attempt > self.config.refill_rounds:
+        positions = self._open_positions(attempt, rollout.groups)
+        if not positions:
             return None
         orders = [self._order(step, attempt, position) for position in positions]
         sampling = Sampling(self.config.max_new_tokens, self.config.temperature, self.stop_ids)
@@ -102,6 +102,17 @@ class PromptSchedule:
             metrics["refill/groups"] = len(rollout.every_group) - len(rollout.groups)
             metrics["refill/flat_share"] = mean(group.flat for group in rollout.groups)
         return metrics
+
+    def _open_positions(self, attempt: int, groups: list[ScoredGroup]) -> list[int]:
+        if attempt == 0:
+            return list(range(self.config.prompts))
+        redraw = attempt - self.config.refill_rounds
+        if redraw <= 0:
+            return [position for position, group in enumerate(groups) if group.flat]
+        # A resumed run draws the same prompts, so bad luck would otherwise stop it at this step for good.
+        if redraw <= MAX_REDRAWS and UnscoredCount.of(groups).exceeds(self.max_unscored):
+            return [position for position, group in enumerate(groups) if wholly_failed(group)]
+        return []
 
     def _order(self, step: int, attempt: int, position: int) -> GroupOrder:
         place_in_the_data = (step - 1) * self.config.prompts + position

@@ -7,20 +7,21 @@ from functools import partial
 from statistics import stdev
 
 from gspo_trainer.config.schema import EvalConfig
+from gspo_trainer.errors import UserError
 from gspo_trainer.rollout.draws import EVALUATION, Draw, GroupOrder, response_seeds
 from gspo_trainer.rollout.exchange import Exchange
 from gspo_trainer.rollout.sampler import Sampler
 from gspo_trainer.rollout.scoring import Scoring
 from gspo_trainer.runtime.stopwatch import Stopwatch
 from gspo_trainer.tasks.data.prompts import Prompts
-from gspo_trainer.types import Metrics, Sampling, ScoredGroup, mean
+from gspo_trainer.types import Metrics, Sampling, Score, ScoredGroup, mean
 
 
 @dataclass(frozen=True)
 class Evaluation:
     """The responses to the held-out prompts, and their figures."""
 
-    groups: list[ScoredGroup]
+    groups: list[ScoredGroup]  # one for each different prompt
     metrics: Metrics
 
 
@@ -48,9 +49,18 @@ class Evaluator:
         with self.exchange.stopping_together(), clock.phase("eval"):
             scored = self.scoring.score(draw, self.sampler.sample(draw))
         groups = self.exchange.gather(draw, scored)
-        self.scoring.require_mostly_scored(groups)
-        metrics = {f"eval/{name}": value for name, value in summarize(groups, self.config.pass_threshold).items()}
-        return Evaluation(groups, metrics | {"time/eval": clock.seconds["eval"]})
+        if step == 0:  # later, a bad evaluation is no reason to stop training, which has the same check
+            self.scoring.require_mostly_scored(groups)
+        self.scoring.report_unscored(groups, "in the evaluation")
+        prompts = pooled(groups)
+        if step == 0:
+            _require_reported(self.config.pass_reward, prompts)
+        samples = self.config.samples
+        if self.sampling.temperature:  # copies of a prompt then give independent samples
+            samples = min(len(prompt.scores) for prompt in prompts)
+        figures = summarize(prompts, self.config.pass_threshold, self.config.pass_reward, samples)
+        metrics = {f"eval/{name}": value for name, value in figures.items()}
+        return Evaluation(prompts, metrics | {"time/eval": clock.seconds["eval"]})
 
     def _order(self, index: int) -> GroupOrder:
         """Every evaluation draws the same random numbers, so that two differ by their weights alone."""
@@ -58,9 +68,35 @@ class Evaluator:
         return GroupOrder(index, partial(self.prompts.__getitem__, index), seeds)
 
 
-def summarize(groups: Sequence[ScoredGroup], pass_threshold: float) -> Metrics:
+def pooled(groups: Sequence[ScoredGroup]) -> list[ScoredGroup]:
+    """One group for each different prompt. Responses to the copies of a prompt are samples of that one prompt."""
+    by_prompt: dict[tuple[int, ...], ScoredGroup] = {}
+    for group in groups:
+        key = tuple(group.prompt.ids)
+        earlier = by_prompt.get(key, ScoredGroup(group.prompt, [], [], []))
+        by_prompt[key] = ScoredGroup(
+            earlier.prompt,
+            earlier.responses + group.responses,
+            earlier.completions + group.completions,
+            earlier.scores + group.scores,
+        )
+    return list(by_prompt.values())
+
+
+def summarize(
+    groups: Sequence[ScoredGroup], pass_threshold: float, pass_reward: str | None = None, largest_k: int | None = None
+) -> Metrics:
     """Each figure beside its standard error. Responses to one prompt are alike, so the prompt is the unit."""
-    by_prompt = [_prompt_figures(group, pass_threshold) for group in groups]
+    names = _reward_names(groups)
+    largest_k = largest_k or len(groups[0].scores)
+    ks = sorted({2**power for power in range(largest_k.bit_length())} | {largest_k})
+    by_prompt = []
+    for group in groups:
+        by_prompt.append(
+            _reward_figures(group, names)
+            | _pass_figures(group, ks, pass_threshold, pass_reward)
+            | _shape_figures(group)
+        )
     metrics: Metrics = {}
     for name in by_prompt[0]:
         values = [figures[name] for figures in by_prompt]
@@ -69,20 +105,44 @@ def summarize(groups: Sequence[ScoredGroup], pass_threshold: float) -> Metrics:
     return metrics
 
 
-def _prompt_figures(group: ScoredGroup, pass_threshold: float) -> Metrics:
-    totals = [score.total for score in group.scores]
-    figures: Metrics = {"reward": mean(totals)}
-    for name in group.scores[0].parts:
-        figures[f"rewards/{name}"] = mean(score.parts[name] for score in group.scores)
-    samples = len(totals)
-    passed = sum(total is not None and total >= pass_threshold for total in totals)
-    powers_of_two = {2**power for power in range(samples.bit_length())}
-    for k in sorted(powers_of_two | {samples}):
-        figures[f"pass@{k}"] = pass_at_k(samples, passed, k)
-    figures["length"] = mean(response.sampled_count for response in group.responses)
-    figures["truncated_share"] = mean(response.truncated for response in group.responses)
-    figures["unscored_share"] = totals.count(None) / samples
+def _reward_names(groups: Sequence[ScoredGroup]) -> list[str]:
+    """The rewards, and then the other figures that they reported."""
+    extras = {name for group in groups for score in group.scores for name in score.extras}
+    return [*groups[0].scores[0].parts, *sorted(extras)]
+
+
+def _require_reported(pass_reward: str | None, groups: Sequence[ScoredGroup]) -> None:
+    names = _reward_names(groups)
+    if pass_reward and pass_reward not in names:
+        raise UserError(f"eval.pass_reward={pass_reward}, but the rewards reported only {', '.join(names)}.")
+
+
+def _reward_figures(group: ScoredGroup, names: Sequence[str]) -> Metrics:
+    figures: Metrics = {"reward": mean(score.total for score in group.scores)}
+    for name in names:
+        figures[f"rewards/{name}"] = mean(_figure(score, name) for score in group.scores)
     return figures
+
+
+def _pass_figures(group: ScoredGroup, ks: Sequence[int], threshold: float, pass_reward: str | None) -> Metrics:
+    values = [_figure(score, pass_reward) for score in group.scores]
+    passed = sum(value is not None and value >= threshold for value in values)
+    return {f"pass@{k}": pass_at_k(len(values), passed, k) for k in ks}
+
+
+def _shape_figures(group: ScoredGroup) -> Metrics:
+    return {
+        "length": mean(response.sampled_count for response in group.responses),
+        "truncated_share": mean(response.truncated for response in group.responses),
+        "unscored_share": mean(score.total is None for score in group.scores),
+    }
+
+
+def _figure(score: Score, name: str | None) -> float | None:
+    """One reward or reported figure, unweighted; or with no name, the weighted sum."""
+    if name is None:
+        return score.total
+    return score.parts.get(name, score.extras.get(name))
 
 
 def pass_at_k(samples: int, passed: int, k: int) -> float:

@@ -2,9 +2,9 @@
 
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
 
 from gspo_trainer.errors import StepFailed
+from gspo_trainer.model.tokens import ResponseTokens
 from gspo_trainer.rollout.draws import Draw
 from gspo_trainer.runtime.out_of_memory import OutOfMemory, on_this_rank_alone, out_of_memory_message
 from gspo_trainer.runtime.ranks import Ranks
@@ -17,7 +17,7 @@ class Sampler:
     """Hands prompts to the engine, and sees that it has the right version of the weights."""
 
     engine: Engine
-    tokenizer: Any
+    tokens: ResponseTokens
     ranks: Ranks
     stop: StopRequest
     start_phase: StartPhase
@@ -59,8 +59,4 @@ class Sampler:
             self._loaded_step = weights_step
 
     def _group(self, prompt: Prompt, responses: list[Response]) -> Group:
-        return Group(prompt, responses, [self._text(response) for response in responses])
-
-    def _text(self, response: Response) -> str:
-        ids = response.ids if response.truncated else response.ids[:-1]
-        return self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return Group(prompt, responses, [self.tokens.text(response.ids) for response in responses])

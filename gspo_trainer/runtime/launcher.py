@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from gspo_trainer.config.schema import Config
-from gspo_trainer.errors import RankLost, RunError, UserError
+from gspo_trainer.errors import RankLost, RunError, UserError, explaining_system_errors
 from gspo_trainer.runtime.signals import Interrupted, StopRequest, handling_signals, stop_at_once
 
 Job = Callable[[Config], None]
@@ -143,7 +143,7 @@ def _run_rank(job: Job, config: Config, environment: dict[str, str], sender: Con
     threading.Thread(target=_die_with_supervisor, daemon=True).start()
     outcome: BaseException | None = None
     try:
-        with handling_signals(stop_at_once):
+        with handling_signals(stop_at_once), explaining_system_errors():
             job(config)
     except (RunError, Interrupted) as error:
         outcome = error

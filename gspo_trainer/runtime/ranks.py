@@ -21,6 +21,7 @@ from gspo_trainer.runtime.sharding import local_part
 
 T = TypeVar("T")
 BUCKET_BYTES = 64 << 20
+LONGEST_WAIT_MINUTES = 20 * 24 * 60  # the backends count milliseconds in 32 bits
 WATCHDOG_MARGIN = timedelta(minutes=2)  # NCCL's watchdog ends the process, so our own wait must run out first
 
 
@@ -30,7 +31,7 @@ class Ranks:
     def __init__(self, config: DistributedConfig) -> None:
         self.count = int(os.environ.get("WORLD_SIZE", 1))
         on_gpu = usable_gpus() > 0
-        self.timeout = timedelta(minutes=config.timeout_minutes)
+        self.timeout = timedelta(minutes=min(config.timeout_minutes, LONGEST_WAIT_MINUTES))
         self.on_one_machine = self.count in (1, int(os.environ.get("LOCAL_WORLD_SIZE", 0)))
         self.rank = self._join(on_gpu) if self.count > 1 else 0
         self.device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")

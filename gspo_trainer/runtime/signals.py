@@ -1,4 +1,4 @@
-"""SIGTERM and Ctrl-C. While training they are noted, and acted on where the weights are whole."""
+"""SIGTERM, SIGHUP and Ctrl-C. While training they are noted, and acted on where the weights are whole."""
 
 import signal
 import threading
@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-SIGNALS = (signal.SIGINT, signal.SIGTERM)
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class Interrupted(KeyboardInterrupt):
-    """SIGTERM or Ctrl-C, with the number of the signal."""
+    """A signal that asks the run to stop, with its number."""
 
     def __init__(self, number: int, message: str = "Interrupted.") -> None:
         super().__init__(number, message)
@@ -23,7 +23,7 @@ class Interrupted(KeyboardInterrupt):
 
 @contextmanager
 def handling_signals(handler: Callable[[int, Any], None]) -> Iterator[None]:
-    """Handle SIGTERM and Ctrl-C inside this context. One that this process was told to ignore stays ignored."""
+    """Handle those signals inside this context. One that this process was told to ignore stays ignored."""
     with ExitStack() as undo:
         for number in SIGNALS:
             if threading.current_thread() is threading.main_thread() and signal.getsignal(number) != signal.SIG_IGN:
@@ -47,7 +47,11 @@ class StopRequest:
             raise KeyboardInterrupt
         self.number = self.number or number
 
+    def interruption(self) -> Interrupted | None:
+        """The exception to stop with, if a signal has come."""
+        return Interrupted(self.number) if self.number else None
+
     def honour(self) -> None:
         """Raise `Interrupted` if a signal has come."""
-        if self.number:
-            raise Interrupted(self.number)
+        if interruption := self.interruption():
+            raise interruption

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from gspo_trainer.config.schema import LoraConfig, ModelConfig
 from gspo_trainer.engines.snapshot import Snapshot
 from gspo_trainer.model.loading import checkpoint_activations, load_model, place
-from gspo_trainer.model.lora import add_adapter, prepare_quantized, quantization_options
+from gspo_trainer.model.lora import add_adapter, fit_embeddings, prepare_quantized, quantization_options
 from gspo_trainer.model.policy import Policy
 from gspo_trainer.model.precision import DTYPES, fits_fp16
 from gspo_trainer.model.source import ModelSource
@@ -43,6 +43,8 @@ def assemble(
     model = load_model(source, **options)
     if lora.quantize:
         prepare_quantized(model)
+    if settings.adapter:
+        fit_embeddings(model, settings.adapter, source, seed)
     if lora.rank or settings.adapter:
         add_adapter(model, lora, settings.adapter, seed)
     if not trainable:

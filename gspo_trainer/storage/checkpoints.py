@@ -1,8 +1,8 @@
 """Checkpoints: whole tensors in safetensors files, so that any number of ranks can read them, and the rest in JSON."""
 
 import shutil
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,10 @@ from gspo_trainer.learn.optimizer import Optimizer, OptimizerCounters
 from gspo_trainer.runtime.ranks import Ranks, buckets
 from gspo_trainer.runtime.sharding import local_part, local_rows, whole
 from gspo_trainer.storage.atomic import flush_to_disk, partial_path, publish, write_atomically
+from gspo_trainer.storage.checksums import checksum, damage, newest_sound
 from gspo_trainer.storage.formats import CHECKPOINT_STATE, read_record, record
-from gspo_trainer.storage.run_folder import RunFolder, may_change
+from gspo_trainer.storage.origins import Origins
+from gspo_trainer.storage.run_folder import RunFolder
 from gspo_trainer.types import Progress
 
 PART_BYTES = 256 << 20
@@ -32,21 +34,23 @@ class Checkpoints:
     folder: RunFolder
     optimizer: Optimizer
     ranks: Ranks
-    fingerprints: dict[str, str]  # of what the settings with these names point to
+    origins: Origins
+    warn: Callable[[str], None]
     _saved: Progress | None = None
+    _checksums: dict[str, str] = field(default_factory=dict)  # of the files of the checkpoint for `_saved`
 
     def is_due(self, step: int) -> bool:
         """Whether `checkpoint.every` asks for a checkpoint after this step."""
         return self.config.every > 0 and step % self.config.every == 0
 
     def restore(self) -> tuple[Progress, dict[str, int]]:
-        """Load the newest checkpoint, if there is one. Returns how far the run was, and how long its logs were."""
+        """Load the newest sound checkpoint, if any. Returns how far the run was, and how long its logs were."""
         saved = self.ranks.gather(self.folder.saved_steps())[0]
         if not saved:
             return Progress(), {}
-        path = saved[max(saved)]
+        path = newest_sound(list(saved.values()), self.warn, self._damage)
         state = read_record(path / CHECKPOINT_STATE)
-        self._refuse_changed_sources(path, state["fingerprints"])
+        self.origins.compare(path, state, self.config.allow_changes, self.warn)
         # A run that was allowed to change from SGD to AdamW starts with fresh moments.
         same_optimizer = state["optimizer"] == self.optimizer.config.name
         if same_optimizer:
@@ -55,6 +59,8 @@ class Checkpoints:
         else:
             load_tensors(path, keyed(WEIGHTS, self.optimizer.weights))
         self._saved = Progress(**state["progress"])
+        self._checksums = state["checksums"]
+        self._set_aside_later_than(self._saved.step)
         return self._saved, state["log_sizes"]
 
     def save(self, progress: Progress) -> None:
@@ -66,7 +72,7 @@ class Checkpoints:
             if self._saved and self._saved.step == progress.step:  # saved before its evaluation, which is now done
                 self._write_state(path / CHECKPOINT_STATE, progress)
             else:
-                self._write_tensors(partial_path(path))
+                self._checksums = self._write_files(partial_path(path))
                 self._write_state(partial_path(path) / CHECKPOINT_STATE, progress)
                 self._publish_and_prune(path)
         except (OSError, SafetensorError) as error:
@@ -75,15 +81,18 @@ class Checkpoints:
         self._saved = progress
         self.ranks.barrier()
 
-    def _refuse_changed_sources(self, path: Path, saved: Mapping[str, str]) -> None:
-        for name, fingerprint in self.fingerprints.items():
-            # An older release may not have taken this fingerprint.
-            has_changed = name in saved and saved[name] != fingerprint
-            if has_changed and not may_change(name, self.config.allow_changes):
-                raise UserError(
-                    f"What {name} holds has changed since {path} was saved. Restore it, choose another output_dir, "
-                    f"or continue with it: 'checkpoint.allow_changes=[{name}]'"
-                )
+    def _damage(self, checkpoint: Path) -> str | None:
+        problems = self.ranks.gather(damage(checkpoint, self.ranks.rank, self.ranks.count))
+        return next(filter(None, problems), None)
+
+    def _set_aside_later_than(self, step: int) -> None:
+        """Those are damaged. Under another name they neither count towards `checkpoint.keep` nor block a save."""
+        if self.ranks.is_main:
+            for later_step, path in self.folder.saved_steps().items():
+                if later_step > step:
+                    aside = path.with_name(f"damaged-{path.name}")
+                    shutil.rmtree(aside, ignore_errors=True)
+                    path.rename(aside)
 
     def _tensors(self) -> dict[str, Tensor]:
         tensors = keyed(WEIGHTS, self.optimizer.weights)
@@ -91,9 +100,20 @@ class Checkpoints:
             tensors |= keyed(kind, moments)
         return tensors
 
-    def _write_tensors(self, folder: Path) -> None:
-        """The ranks take turns to keep a part, and then all write at once. None holds more than a part."""
+    def _write_files(self, folder: Path) -> dict[str, str]:
+        """Write the tensors and the config, and return the checksum of every file."""
         folder.mkdir(parents=True, exist_ok=True)
+        own_files = self._write_tensors(folder)
+        if self.ranks.is_main:
+            own_files.append(Path(shutil.copy(self.folder.config_file, folder)))
+        checksums: dict[str, str] = {}
+        for found in self.ranks.gather({file.name: checksum(file) for file in own_files}):
+            checksums |= found
+        return checksums
+
+    def _write_tensors(self, folder: Path) -> list[Path]:
+        """The ranks take turns to keep a part, and then all write at once. None holds more than a part."""
+        own_files = []
         tensors = self._tensors()
         keys = {id(tensor): key for key, tensor in tensors.items()}
         parts = list(buckets(tensors.values(), PART_BYTES))
@@ -108,7 +128,8 @@ class Checkpoints:
                 file = folder / f"part-{first + self.ranks.rank:05}.safetensors"
                 save_file(own, file)
                 flush_to_disk(file)
-        self.ranks.barrier()
+                own_files.append(file)
+        return own_files
 
     def _write_state(self, file: Path, progress: Progress) -> None:
         if self.ranks.is_main:
@@ -116,12 +137,11 @@ class Checkpoints:
                 "progress": asdict(progress),
                 "optimizer": self.optimizer.config.name,
                 "counters": asdict(self.optimizer.counters),
-                "fingerprints": self.fingerprints,
+                "checksums": self._checksums,
                 "log_sizes": self.folder.log_sizes(),
                 "run_id": self.folder.run_id,
             }
-            write_atomically(file.with_name(self.folder.config_file.name), self.folder.config_file.read_text("utf-8"))
-            write_atomically(file, record(**state))
+            write_atomically(file, record(**state, **self.origins.recorded()))
 
     def _publish_and_prune(self, path: Path) -> None:
         if self.ranks.is_main:

@@ -1,6 +1,7 @@
 """From a checkpoint to a plain Hugging Face model folder, in fp32: half precision would round most updates away."""
 
 import shutil
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,9 @@ from gspo_trainer.config.yaml_files import from_yaml
 from gspo_trainer.errors import RunError, UserError
 from gspo_trainer.model.fingerprint import fingerprints
 from gspo_trainer.model.loading import load_model
-from gspo_trainer.model.lora import add_adapter
+from gspo_trainer.model.lora import add_adapter, fit_embeddings
 from gspo_trainer.model.source import ModelSource
+from gspo_trainer.model.tokens import declared_stop_ids
 from gspo_trainer.storage.atomic import partial_path, publish
 from gspo_trainer.storage.checkpoints import WEIGHTS, keyed, load_tensors
 from gspo_trainer.storage.formats import CHECKPOINT_STATE, EXPORT_MARKER, read_record, record
@@ -23,12 +25,15 @@ def export(checkpoint: Path, target: Path, card: str) -> None:
     """Write the model, its tokenizer and the given model card. The target appears whole or not at all."""
     state = read_record(checkpoint / CHECKPOINT_STATE)
     config = from_yaml(checkpoint / "config.yaml")
-    source = ModelSource(config.model)
+    source = ModelSource(config.model, config.data.chat is not False, state["format_1_tokens"])
     model = load_model(source, torch.float32)
     adapted = None
+    has_own_embeddings = False
     if config.lora.rank or config.model.adapter:
         if fingerprints(config.model)["model.name"] != state["fingerprints"]["model.name"]:
             raise UserError(f"{source.name} has changed since the adapter in {checkpoint} was trained on it.")
+        if config.model.adapter:
+            has_own_embeddings = fit_embeddings(model, config.model.adapter, source, config.seed)
         adapted = add_adapter(model, config.lora, config.model.adapter, config.seed)
     trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     load_tensors(checkpoint, keyed(WEIGHTS, trained))
@@ -36,7 +41,8 @@ def export(checkpoint: Path, target: Path, card: str) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     try:
         if adapted:
-            adapted.save_pretrained(folder / "adapter", save_embedding_layers=False)
+            adapted.save_pretrained(folder / "adapter", save_embedding_layers=has_own_embeddings)
+            _save_tokens(source, folder / "adapter")
             model = _merged(adapted)
         _save(model, source, folder)
         (folder / "README.md").write_text(card, encoding="utf-8")
@@ -64,5 +70,14 @@ def _save(model: Any, source: ModelSource, folder: Path) -> None:
     # `save_pretrained` refuses some generation configs that `from_pretrained` accepts.
     model.generation_config = GenerationConfig()
     model.save_pretrained(folder)
-    source.generation_config.to_json_file(folder / "generation_config.json", use_diff=True)
+    _save_tokens(source, folder)
+
+
+def _save_tokens(source: ModelSource, folder: Path) -> None:
+    """Write the tokenizer, and a generation config that stops wherever training did."""
+    generation = deepcopy(source.generation_config)
+    if declared_stop_ids(generation) != source.stop_ids:
+        generation.eos_token_id = sorted(source.stop_ids)
+        generation._from_model_config = False  # or transformers may put the model config's value back
+    generation.to_json_file(folder / "generation_config.json", use_diff=True)
     source.tokenizer.save_pretrained(folder)

@@ -1,7 +1,7 @@
 """The versioned records of run folders, checkpoints and exports, and the one place where old ones are migrated.
 
 To change a format, raise `FORMAT_VERSION`, add a migration from the version before, and add runs in the new format to
-tests/released when it is released. Files are migrated as they are read, and never rewritten.
+tests/released. Files are migrated as they are read, and never rewritten.
 """
 
 import json
@@ -11,12 +11,25 @@ from typing import Any
 
 from gspo_trainer.errors import UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RUN_MARKER, CHECKPOINT_STATE, EXPORT_MARKER = "run.json", "state.json", "gspo.json"
 
 Record = dict[str, Any]
+
+
+class DamagedRecord(UserError):
+    """A record cannot be read at all, as opposed to being of a later format."""
+
+
+def _from_format_1(file_name: str, values: Record) -> Record:
+    """Format 2 adds checksums and digests of the rewards' code to a checkpoint, and reads tokens differently."""
+    if file_name != CHECKPOINT_STATE:
+        return values
+    return values | {"checksums": {}, "reward_code": {}, "format_1_tokens": True}
+
+
 # By the version that each reads. Given the record's file name and values, it returns the next version's values.
-MIGRATIONS: dict[int, Callable[[str, Record], Record]] = {}
+MIGRATIONS: dict[int, Callable[[str, Record], Record]] = {1: _from_format_1}
 
 
 def record(**values: Any) -> str:
@@ -30,7 +43,7 @@ def read_record(path: Path) -> Record:
         values = json.loads(path.read_text(encoding="utf-8"))
         version = values["format_version"]
     except (OSError, ValueError, LookupError, TypeError) as error:
-        raise UserError(f"{path} is damaged, or was not written by gspo-train ({error!r}).") from None
+        raise DamagedRecord(f"{path} is damaged, or was not written by gspo-train ({error!r}).") from None
     if version not in range(1, FORMAT_VERSION + 1):
         raise UserError(
             f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. Upgrade gspo-train."

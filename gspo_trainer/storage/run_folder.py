@@ -1,11 +1,12 @@
 """The run folder: what is where, who may write it, and whether a config may continue it. Imports no torch."""
 
 import json
+import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
@@ -18,9 +19,10 @@ from gspo_trainer.config.schema import Config, settings
 from gspo_trainer.config.yaml_files import from_yaml, to_yaml
 from gspo_trainer.errors import UserError
 from gspo_trainer.storage.atomic import PARTIAL, flush_to_disk, write_atomically
-from gspo_trainer.storage.formats import CHECKPOINT_STATE, EXPORT_MARKER, RUN_MARKER, read_record, record
+from gspo_trainer.storage.formats import CHECKPOINT_STATE, EXPORT_MARKER, RUN_MARKER, DamagedRecord, read_record, record
 
 LOCK = ".lock"
+SEARCH_BYTES = 1 << 16
 METRICS, SAMPLES, HELD_OUT = LOGS = ("metrics.jsonl", "samples.jsonl", "eval_samples.jsonl")
 
 
@@ -63,11 +65,26 @@ class RunFolder:
                 saved[int(match[1])] = path
         return dict(sorted(saved.items()))
 
+    @property
+    def format_1_tokens(self) -> bool:
+        """Whether the run began in format 1, and so keeps that format's tokenizer, stop tokens and responses' text."""
+        for checkpoint in self.saved_steps().values():
+            with suppress(DamagedRecord):
+                return read_record(checkpoint / CHECKPOINT_STATE)["format_1_tokens"]
+        return False
+
     def rows(self, log: str) -> Iterator[dict[str, Any]]:
-        """The rows of one of the logs, without a last line that a crash left unfinished."""
-        if (self.path / log).exists():
-            with (self.path / log).open(encoding="utf-8") as file:
-                yield from (json.loads(line) for line in file if line.endswith("\n"))
+        """The rows of one of the logs, without lines that are unfinished or damaged."""
+        if not (self.path / log).is_file():
+            return
+        with (self.path / log).open("rb") as file:
+            for line in file:
+                try:
+                    row = json.loads(line)
+                except ValueError:
+                    continue
+                if line.endswith(b"\n") and isinstance(row, dict) and "step" in row:
+                    yield row
 
     def needs_training(self, config: Config) -> bool:
         """False for a finished run. Refuses a folder that this config must not write. Changes nothing."""
@@ -108,21 +125,28 @@ class RunFolder:
         finally:
             lock.release()
 
-    def start(self, config: Config, log_sizes: dict[str, int]) -> None:
+    def start(self, config: Config, log_sizes: dict[str, int], warn: Callable[[str], None]) -> None:
         """Record the config, and drop what was written after the checkpoint that the run starts from."""
         strict = replace(config.checkpoint, allow_changes=[])  # the permission was for this command only
         write_atomically(self.config_file, to_yaml(replace(config, checkpoint=strict)))
         for log in LOGS:
-            with (self.path / log).open("ab") as file:
-                file.truncate(min(file.tell(), log_sizes.get(log, 0)))
+            size = log_sizes.get(log, 0)
+            try:
+                if _cut_to_whole_lines(self.path / log, size) < size:
+                    warn(f"{log} is shorter than when the checkpoint was saved, so some of its rows are lost.")
+            except OSError as error:
+                warn(f"Cannot write {self.path / log}: {error.strerror}.")
         for leftover in self.checkpoints.glob(f"*{PARTIAL}"):
             shutil.rmtree(leftover)
 
     def log_sizes(self) -> dict[str, int]:
         """Flush the logs, and return their lengths for a checkpoint to record."""
+        sizes = {}
         for log in LOGS:
-            flush_to_disk(self.path / log)
-        return {log: (self.path / log).stat().st_size for log in LOGS}
+            with suppress(OSError):  # a lost log must not cost the checkpoint
+                sizes[log] = (self.path / log).stat().st_size
+                flush_to_disk(self.path / log)
+        return sizes
 
     def _require_empty(self) -> None:
         if not self.path.exists():
@@ -151,13 +175,25 @@ def _means_the_same(name: str, before: Any, now: Any) -> bool:
     return before == now
 
 
-def find_checkpoint(path: Path) -> Path:
-    """A checkpoint itself, or a run's newest."""
-    if (path / CHECKPOINT_STATE).exists():
-        return path
-    if saved := RunFolder(path).saved_steps():
-        return saved[max(saved)]
-    raise UserError(f"{path} is neither a checkpoint nor a run that has one.")
+def run_of_samples(path: Path) -> RunFolder | None:
+    """The run whose log of training or held-out responses this file is, if it is one."""
+    run = RunFolder(path.parent)
+    if path.name in (SAMPLES, HELD_OUT) and run.is_run:
+        return run
+    return None
+
+
+def _cut_to_whole_lines(log: Path, size: int) -> int:
+    """Cut a log back to the last line that ends within `size` bytes, and return its new length."""
+    with log.open("a+b") as file:
+        end = min(file.seek(0, os.SEEK_END), size)
+        while end:
+            start = file.seek(max(end - SEARCH_BYTES, 0))
+            newline = file.read(end - start).rfind(b"\n")
+            end = start + newline + 1
+            if newline >= 0:
+                break
+        return file.truncate(end)
 
 
 def may_change(name: str, allowed: Sequence[str]) -> bool:

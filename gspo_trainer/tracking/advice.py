@@ -135,4 +135,4 @@ def _first_training_rows(rows: Iterable[Metrics]) -> list[Metrics]:
 
 
 def _average(rows: Iterable[Metrics], name: str) -> float:
-    return mean(row[name] for row in rows) or 0.0
+    return mean(row.get(name) for row in rows) or 0.0

@@ -35,7 +35,7 @@ def model_card(config: Config, step: int, evaluations: list[dict[str, Any]]) -> 
         f"# {_inline_code(base)}, trained with GSPO",
         f"Trained by gspo-train for {counted(step, 'step')} of "
         f"[Group Sequence Policy Optimization](https://arxiv.org/abs/2507.18071). The weights are fp32.{adapter} "
-        "The chat template and the stop tokens are the base model's, whose licence applies.",
+        "It has the chat template and the stop tokens that it was trained with. The base model's licence applies.",
         "## Held-out scores",
         _score_table(evaluations_so_far),
         "## Config",

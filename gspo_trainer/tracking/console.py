@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
 from statistics import fmean
@@ -12,7 +12,7 @@ from rich.live import Live
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TextColumn
 from rich.text import Text
 
-from gspo_trainer.tracking.text import figure, inert, one_line, with_error
+from gspo_trainer.tracking.text import discard_output, figure, inert, one_line, with_error
 from gspo_trainer.types import Metrics, SampleRow, Tracker
 
 BARS = "▁▂▃▄▅▆▇█"
@@ -20,18 +20,21 @@ TREND_WIDTH = 40
 PACE_STEPS = 20  # the time left is estimated from this many recent steps
 
 
-class _PipeSafeConsole(Console):
-    def on_broken_pipe(self) -> None:
-        """Fall silent and go on: Ctrl-C also ends the `tee` that reads this, and the run has yet to save."""
-        with suppress(SystemExit):
-            super().on_broken_pipe()
+class _LastingConsole(Console):
+    def _write_buffer(self) -> None:
+        """Fall silent and go on: Ctrl-C also ends a `tee`, a terminal can close, and the run has yet to save."""
+        try:
+            super()._write_buffer()
+        except OSError:
+            discard_output(self.file)
+            self._buffer.clear()
 
 
 class Display(Tracker):
     """Shows the user how a run is going: messages, a line per step, and progress bars in a terminal."""
 
     def __init__(self, steps: int, quiet: bool = False, stderr: bool = False) -> None:
-        self.console = _PipeSafeConsole(quiet=quiet, stderr=stderr, markup=False, highlight=False, emoji=False)
+        self.console = _LastingConsole(quiet=quiet, stderr=stderr, markup=False, highlight=False, emoji=False)
         self.phase = "starting"
         self._steps = steps
         self._bars = Progress(SpinnerColumn(), TextColumn("{task.description}"), BarColumn(), TaskProgressColumn())
@@ -123,9 +126,13 @@ def step_line(step: int, steps: int, metrics: Metrics) -> str:
             f"entropy {figure(metrics['policy/entropy'], '.2f')}",
             f"clipped {clipped:3.0%}",
         ]
+        if metrics["reward/unscored_share"]:
+            parts.append(f"unscored {figure(metrics['reward/unscored_share'], '.0%')}")
         if "policy/kl" in metrics:
             parts.append(f"KL {figure(metrics['policy/kl'])}")
         parts.append(f"{figure(metrics['time/step'], '.1f')} s")
     if "eval/reward" in metrics:
         parts.append(f"held-out {with_error(metrics, 'eval/reward')}")
+        if metrics["eval/unscored_share"]:
+            parts.append(f"({figure(metrics['eval/unscored_share'], '.0%')} unscored)")
     return "  ".join(parts)

@@ -2,11 +2,10 @@
 
 import json
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from gspo_trainer.errors import RunError
 from gspo_trainer.storage.run_folder import HELD_OUT, METRICS, SAMPLES, RunFolder
 from gspo_trainer.types import Metrics, SampleRow, Tracker
 
@@ -20,10 +19,12 @@ def logged_groups(rows: Sequence[SampleRow], sample_groups: int) -> list[SampleR
 
 @dataclass
 class JsonlLogs(Tracker):
-    """Appends each step's metrics, samples and held-out responses to the run folder's logs."""
+    """Appends each step's metrics, samples and held-out responses to the run folder's logs. A failure only warns."""
 
     folder: RunFolder
     sample_groups: int
+    warn: Callable[[str], None]
+    _failed: set[str] = field(default_factory=set)
 
     def log_samples(self, step: int, rows: Sequence[SampleRow]) -> None:
         self._append(SAMPLES, step, logged_groups(rows, self.sample_groups))
@@ -46,4 +47,6 @@ class JsonlLogs(Tracker):
                     line = json.dumps({"step": step, **row}, default=str)
                     file.write(line + "\n")
         except OSError as error:
-            raise RunError(f"Cannot write {path}: {error.strerror}.") from None
+            if log not in self._failed:
+                self._failed.add(log)
+                self.warn(f"Cannot write {path}: {error.strerror}. The run goes on, and this log will lack rows.")

@@ -36,6 +36,8 @@ def _row(group: ScoredGroup, sample: int) -> SampleRow:
         "reward": score.total,
         "rewards": score.parts,
     }
+    if score.unscored_because:
+        row["unscored_because"] = score.unscored_because
     if not all(response.sampled):
         row["sampled"] = list(map(int, response.sampled))
     return row

@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from rich.table import Table
 from rich.text import Text
 
+from gspo_trainer.config.rewards import reward_entries
 from gspo_trainer.config.schema import Config
 from gspo_trainer.learn.batching import minibatch_ranges
 from gspo_trainer.model.policy import Policy
+from gspo_trainer.model.source import ModelSource
 from gspo_trainer.runtime.ranks import Ranks
 from gspo_trainer.startup.assembly import Assembly
 from gspo_trainer.storage.run_folder import RunFolder
@@ -33,6 +35,33 @@ def setup_lines(config: Config, assembly: Assembly, ranks: Ranks, training: int,
     if assembly.kernel_faults:
         yield f"Leaving out a GPU kernel, which costs only speed: {'; '.join(assembly.kernel_faults)}."
     yield f"Data     {counted(training, 'training prompt')}, {held_out:,} held out"
+
+
+def token_lines(source: ModelSource) -> Iterator[str]:
+    """Where the tokenizer or the stop tokens are not simply the model's own."""
+    if source.adapter_files:
+        yield f"Using the adapter's own {' and '.join(source.adapter_files)}."
+    if source.added_stop_id is not None:
+        token = source.tokenizer.convert_ids_to_tokens(source.added_stop_id)
+        yield f"The chat template ends a turn with {token}, so that is a stop token too, here and in final/."
+    if source.format_1_tokens:
+        yield (
+            "This run began with an earlier release. It keeps the base model's tokenizer and stop tokens, "
+            "and its rewards see no special tokens."
+        )
+
+
+def pass_lines(config: Config) -> Iterator[str]:
+    """What decides a pass for pass@k, where there is more than one thing that could."""
+    threshold = f"at least {config.eval.pass_threshold:g} (eval.pass_threshold)"
+    names = [entry.name for entry in reward_entries(config.rewards)]
+    if config.eval.pass_reward:
+        yield f"pass@k   A response passes if '{config.eval.pass_reward}' is {threshold}"
+    elif len(names) > 1:
+        yield (
+            f"pass@k   A response passes if the weighted sum of {', '.join(names)} is {threshold}. "
+            "To let one reward decide, set eval.pass_reward."
+        )
 
 
 def _size(config: Config, policy: Policy) -> str:
@@ -61,7 +90,7 @@ def batch_plan(config: Config, training_prompts: int, pass_tokens: int) -> Itera
     yield (
         f"Rollout  {counted(rollout.prompts, 'prompt')} x {rollout.group_size} responses "
         f"of up to {counted(rollout.max_new_tokens, 'token')}, for {counted(config.steps, 'step')} "
-        f"({epochs_shown} passes over the prompts)"
+        f"({epochs_shown} times through the prompts)"
     )
     updates = gspo.minibatches * gspo.epochs
     sizes = {len(members) * rollout.group_size for members in minibatch_ranges(rollout.prompts, gspo.minibatches)}

@@ -1,9 +1,11 @@
 """Figures and untrusted text, made fit for a terminal. Imports no torch."""
 
 import io
+import os
 import re
 import sys
-from typing import Any
+from contextlib import suppress
+from typing import IO, Any
 
 # Control characters can drive a terminal, and direction overrides can reorder what stands beside them.
 CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -13,6 +15,12 @@ def escape_what_stdout_cannot_encode() -> None:
     """Make stdout print an escape sequence, rather than fail, for a character that its encoding lacks."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def discard_output(stream: IO[str]) -> None:
+    """Send what is still written to a broken stream nowhere, so that neither the run nor Python's exit fails on it."""
+    with suppress(OSError, ValueError), open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def inert(text: str) -> str:

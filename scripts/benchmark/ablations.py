@@ -109,8 +109,8 @@ def no_bursts(learner: Learner, engine: NativeEngine) -> AbstractContextManager:
 
 
 SAVINGS = [
-    Saving("prefill", "One prefill and one cached copy a prompt", ANY, "sample", no_shared_prefill),
-    Saving("opening", "One prefill of the prompts' common opening", ANY, "sample", no_shared_opening),
+    Saving("prefill", "One prefill and one cached copy per prompt", ANY, "sample", no_shared_prefill),
+    Saving("opening", "One prefill of the prompts' common prefix", ANY, "sample", no_shared_opening),
     Saving("leaving", "Finished rows leave the batch", ANY, "sample", no_leaving),
     Saving("cdf", "Inverse-CDF sampling", ANY, "sample", multinomial),
     Saving("pass", "Shared-prompt pass, unpadded", ANY, "update", lambda run, _: shortcuts(run, shared_prompt=False)),

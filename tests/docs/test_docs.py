@@ -13,6 +13,7 @@ PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
 def test_the_config_page_is_the_schema():
     script = runpy.run_path(str(ROOT / "scripts" / "config_table.py"))
     assert script["PAGE"].read_text() == script["updated_page"](), "Run scripts/config_table.py"
+    assert script["MIGRATION_PAGE"].read_text() == script["updated_migration_page"](), "Run scripts/config_table.py"
 
 
 def test_the_metrics_page_lists_exactly_what_a_run_can_log(project):

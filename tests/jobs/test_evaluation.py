@@ -20,7 +20,11 @@ def test_pass_at_k_is_the_mean_over_every_choice_of_k_samples(passed, data):
 
 def test_the_prompt_is_the_unit_of_the_standard_error():
     def group(*rewards):
-        responses = [Response([1] * (index + 1), [], index == 2) for index in range(3)]
+        responses = [
+            Response.all_sampled([1]),
+            Response.all_sampled([1, 1]),
+            Response.all_sampled([1] * 3, [], "length"),
+        ]
         return ScoredGroup(None, responses, [], [Score(reward, {"r": reward}) for reward in rewards])
 
     metrics = summarize([group(1, 1, 1), group(0, None, 0), group(1, 0, 0.5)], pass_threshold=1)
@@ -83,3 +87,28 @@ def test_evaluating_with_no_held_out_prompts_is_refused(project, capsys):
     with pytest.raises(SystemExit, match="2"):
         eval_command(["config.yaml", "data.holdout=0"])
     assert "no held-out prompts" in capsys.readouterr().err
+
+
+def test_copies_of_a_prompt_are_samples_of_one_prompt(project, capsys):
+    rows = [{"prompt": f"{number}?", "answer": number % 2} for number in range(4)] * 32
+    (project.folder / "copies.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (project.folder / "odd.py").write_text("def score(answer): return answer")
+    settings = ["config.yaml", "data.eval_path=copies.jsonl", "rewards=odd.py:score", "rollout.max_new_tokens=1"]
+    greedy = scores(capsys, *settings)
+    assert (greedy["eval/reward"], greedy["eval/reward/stderr"]) == pytest.approx((0.5, 0.289), abs=5e-4)
+    assert "eval/pass@2" not in greedy
+    assert scores(capsys, *settings, "eval.temperature=1")["eval/pass@32"] == 0.5
+
+
+def test_a_key_names_what_decides_a_pass_and_reported_figures_are_logged(project, capsys):
+    source = "def tidy(completion): return 1\ndef right(completion): return {'score': 0, 'acc': 0.25}"
+    (project.folder / "two.py").write_text(source)
+    settings = ["config.yaml", "rewards=[two.py:tidy,two.py:right]"]
+    eval_command(settings)
+    assert "passes if the weighted sum of tidy, right is at least 1" in capsys.readouterr().out
+    named = scores(capsys, *settings, "eval.pass_reward=right")
+    assert (named["eval/pass@1"], named["eval/rewards/right/acc"]) == (0, 0.25)
+    assert scores(capsys, *settings, "eval.pass_reward=right/acc", "eval.pass_threshold=0.2")["eval/pass@1"] == 1
+    with pytest.raises(SystemExit, match="2"):
+        eval_command([*settings, "eval.pass_reward=right/accuracy"])
+    assert "reported only tidy, right, right/acc" in capsys.readouterr().err

@@ -76,3 +76,18 @@ def test_a_later_format_reads_these_through_its_migration(released, monkeypatch)
     monkeypatch.setattr(formats, "FORMAT_VERSION", formats.FORMAT_VERSION + 1)
     train_command(["full-stopped"])
     assert_same_up_to_rounding(Run("full-stopped"), Run("expected/full-stopped"))
+
+
+@pytest.mark.parametrize("released", FORMATS[:1], indirect=True, ids=["format_1"])
+def test_a_run_of_format_1_whose_prompts_are_now_corrected_says_so_and_how_to_go_on(released, capsys):
+    """The first release hashed a message's text and not its role, so to it these are the rows that it trained on."""
+    rows = [json.loads(line) for line in (released / "data.jsonl").read_text().splitlines()]
+    rows = [row | {"prompt": [{"role": "Human", "content": row["prompt"]}]} for row in rows]
+    (released / "data.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    with pytest.raises(SystemExit, match="2"):
+        train_command(["full-stopped"])
+    message = capsys.readouterr().err
+    assert "roles are respelled in 16 rows" in message and "'checkpoint.allow_changes=[data.path]'" in message
+    train_command(["full-stopped", "checkpoint.allow_changes=[data.path]"])
+    train_command(["full-stopped", f"steps={EXTENDED_TO}"])
+    assert formats.read_record(released / "full-stopped/checkpoints/step-4/state.json")["format_1_tokens"]

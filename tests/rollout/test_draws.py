@@ -37,8 +37,8 @@ def score(completions):
     (project.folder / "gaps.py").write_text(source)
     settings = "rewards=gaps.py:score", "steps=1", "eval.max_prompts=0"
     assert project.train("healthy", *settings, "rollout.refill_rounds=2").metrics[0]["refill/groups"] == 2
-    assert project.exit_status("failing", *settings, "rollout.refill_rounds=9") == 2
-    assert "24 of 44 responses could not be scored" in capsys.readouterr().err
+    assert project.train("longer", *settings, "rollout.refill_rounds=9").metrics[0]["refill/groups"] == 9
+    assert "36 of 56 responses (64%) are unscored in step 1" in capsys.readouterr().out
 
 
 def test_logits_that_are_not_finite_cost_no_finished_step(project, monkeypatch, capsys):

@@ -32,8 +32,14 @@ def test_three_steps_and_three_more_equal_six(project, settings):
 
 @pytest.mark.parametrize(
     ("moment", "saved"),
-    [("3 SIGTERM 20", "step-2"), ("3 SIGINT 20", "step-2"), ("4 SIGTERM 3", "step-4"), ("6 SIGTERM 3", "step-6")],
-    ids=["SIGTERM", "Ctrl-C", "while evaluating", "in the last evaluation"],
+    [
+        ("3 SIGTERM 20", "step-2"),
+        ("3 SIGINT 20", "step-2"),
+        ("3 SIGHUP 20", "step-2"),
+        ("4 SIGTERM 3", "step-4"),
+        ("6 SIGTERM 3", "step-6"),
+    ],
+    ids=["SIGTERM", "Ctrl-C", "SIGHUP", "while evaluating", "in the last evaluation"],
 )
 def test_a_signal_saves_and_the_printed_command_continues(project, monkeypatch, capsys, moment, saved):
     settings = [*SIGNALLING, "eval.every=4", "optim.schedule=cosine", "optim.warmup_steps=2"]

@@ -50,6 +50,8 @@ def start_vllm(settings: VllmConfig, source: ModelSource, policy: Policy, budget
     overrides: dict[str, Any] = {"head_dtype": "float32"}
     if not head_is_tied(policy):
         overrides["tie_word_embeddings"] = False
+    if len(policy.head.weight) != source.config.get_text_config().vocab_size:
+        raise UserError("model.adapter changes the size of the vocabulary, so it needs rollout.engine=native.")
     arguments = {
         **source.options,
         "dtype": policy.compute_dtype,

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from gspo_trainer.config.schema import ScoringConfig
 from gspo_trainer.tasks.rewards.loading import Unscored, is_async, users_traceback
+from gspo_trainer.tasks.rewards.numbers import plain_result
 
 Calls = dict[int, dict[str, Any]]  # keyword arguments, by the number of the response
 
@@ -52,7 +53,7 @@ def run_calls(
             result = function(**arguments)  # outside the loop, so that it may start one of its own
             if inspect.isawaitable(result):  # an async function behind a plain decorator
                 result = loop.run_until_complete(_with_timeout(config.timeout, result))
-            report(number, result)
+            report(number, plain_result(result))
         except (Exception, SystemExit) as error:
             report(number, Raised(users_traceback(error)))
             return
@@ -67,7 +68,7 @@ async def _run_concurrently(
         async with slots:
             try:
                 result = await _with_timeout(config.timeout, function(**calls[number]))
-                report(number, result)
+                report(number, plain_result(result))
             except (Exception, SystemExit) as error:
                 report(number, Raised(users_traceback(error)))
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from gspo_trainer.config.rewards import RewardEntry
+from gspo_trainer.config.rewards import BUILTIN_REWARDS, RewardEntry
 from gspo_trainer.tasks.data.columns import BadRow, Row, find_column, missing_column, verl_ground_truth
 from gspo_trainer.tasks.rewards.loading import (
     RESPONSE_FIELDS,
@@ -60,6 +60,15 @@ class Reward:
         elif self._is_verl:
             self._fields = VERL_FIELDS + RESPONSE_FIELDS
         self._columns, self._required_columns = self._columns_asked_for()
+
+    @property
+    def columns(self) -> list[str] | None:
+        """The columns that the reward can read besides `answer`, or None if it gets them all."""
+        if self._is_verl:
+            return [*self._columns, "reward_model", "data_source", "extra_info"]
+        if self._takes_any_keyword and self.entry.fn not in BUILTIN_REWARDS:
+            return None
+        return self._columns
 
     def check_row(self, row: Row) -> None:
         """Raise `BadRow` if the row lacks a column that this reward needs."""

@@ -62,6 +62,18 @@ def _find(name: str) -> Callable[..., Any]:
     return target
 
 
+def source_digest(name: str) -> str | None:
+    """A digest of the file that holds a loaded reward, or None for a built-in one and one that has no file."""
+    if name in BUILTIN_REWARDS or name.startswith(GIVEN_REWARD):
+        return None
+    module = _import(name.rpartition(":")[0])
+    try:
+        lines = Path(inspect.getfile(module)).read_bytes().splitlines()
+    except (OSError, TypeError):
+        return None
+    return hashlib.sha256(b"\n".join(lines)).hexdigest()
+
+
 def named_parameters(function: Callable[..., Any]) -> dict[str, bool]:
     """Map the name of each parameter, other than `*args` and `**kwargs`, to whether it is required."""
     required = {}

@@ -7,7 +7,10 @@ from typing import Any
 from gspo_trainer.errors import UserError
 from gspo_trainer.tasks.rewards.forms import Attempt, Reward
 from gspo_trainer.tasks.rewards.loading import Unscored
+from gspo_trainer.tasks.rewards.numbers import as_float
 from gspo_trainer.types import Score
+
+LARGEST_REWARD = 1e100  # so that sums and squares stay finite
 
 
 def batch_results(name: str, returned: Any, expected: int) -> Sequence[Any]:
@@ -26,8 +29,10 @@ def batch_results(name: str, returned: Any, expected: int) -> Sequence[Any]:
 
 def with_figures(result: Any, figures: dict[str, float]) -> Any:
     """Attach the figures that a TRL reward logged to one of its results, in the form that verl's rewards use."""
-    if not figures or isinstance(result, Mapping):
+    if not figures:
         return result
+    if isinstance(result, Mapping):
+        return figures | dict(result)
     return figures | {"score": result}
 
 
@@ -68,8 +73,8 @@ def _extra_figures(name: str, result: Mapping[Any, Any]) -> dict[str, float]:
     for key, reported in result.items():
         if key == "score":
             continue
-        value = _as_float(reported)
-        if value is not None and math.isfinite(value):
+        value = as_float(reported)
+        if value is not None and abs(value) <= LARGEST_REWARD:
             figures[f"{name}/{key}"] = value
     return figures
 
@@ -78,24 +83,13 @@ def _checked_number(name: str, result: Any, attempt: Attempt) -> float | None:
     """Read a result as a finite number, or as None if the reward gave no score."""
     if result is None or isinstance(result, Unscored):
         return None
-    value = _as_float(result)
-    if value is None or math.isinf(value):
+    value = as_float(result)
+    if value is None or abs(value) > LARGEST_REWARD:
         raise UserError(
-            f"The reward '{name}' returned {result!r:.60}; it must return a finite number or None.\n"
+            f"The reward '{name}' returned {result!r:.60}; it must return a finite number or None. "
+            f"The largest size allowed is {LARGEST_REWARD:g}.\n"
             f"{attempt.describe()}"
         )
     if math.isnan(value):
         return None
     return value
-
-
-def _as_float(result: Any) -> float | None:
-    """Convert a number of any library, or an array of one number. Anything else gives None."""
-    if isinstance(result, str) or not hasattr(result, "__float__"):
-        return None
-    size = math.prod(getattr(result, "shape", ()))
-    if size != 1:
-        return None
-    if hasattr(result, "item"):
-        return float(result.item())
-    return float(result)

@@ -1,24 +1,27 @@
 """Runs every reward on every response. `results.py` checks what comes back, and adds it up."""
 
-import inspect
 import os
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from gspo_trainer.config.rewards import RewardEntry
 from gspo_trainer.config.schema import ScoringConfig
-from gspo_trainer.errors import ScoringFailed, UserError
+from gspo_trainer.errors import UserError
 from gspo_trainer.tasks.data.columns import Row
 from gspo_trainer.tasks.rewards.calls import NestableLoop, Raised, run_calls
+from gspo_trainer.tasks.rewards.deadline import Overdue, call_with_deadline
 from gspo_trainer.tasks.rewards.forms import Attempt, Reward, RewardContext
-from gspo_trainer.tasks.rewards.loading import users_traceback
+from gspo_trainer.tasks.rewards.golds import GoldCheck
+from gspo_trainer.tasks.rewards.loading import Unscored, named_parameters, source_digest, users_traceback
+from gspo_trainer.tasks.rewards.numbers import plain_result
 from gspo_trainer.tasks.rewards.results import batch_results, combine, with_figures
 from gspo_trainer.tasks.rewards.workers import WorkerPool
 from gspo_trainer.types import Group, Score, ScoredGroup
 
 TRUNCATED = "truncated, with scoring.skip_truncated on"
 MAX_DEFAULT_WORKERS = 8
+SMALLEST_BATCH_TIMED = 10  # a batch reward may load a model on its first call, however small the batch
 
 
 class Scorer:
@@ -27,6 +30,7 @@ class Scorer:
     def __init__(self, entries: Sequence[RewardEntry], config: ScoringConfig) -> None:
         self.config = config
         self.rewards = [Reward(entry) for entry in entries]
+        self._gold_checks = [GoldCheck(reward) for reward in self.rewards if GoldCheck.applies_to(reward)]
         self._loop = NestableLoop()  # one for the whole run: async clients bind to it
         self._pool: WorkerPool | None = None
 
@@ -43,6 +47,7 @@ class Scorer:
         """End the worker processes and the event loop."""
         if self._pool:
             self._pool.close()
+        self._loop.set_exception_handler(lambda *_: None)  # calls that were broken off are still pending
         self._loop.close()
 
     def check_row(self, row: Row) -> None:
@@ -50,22 +55,32 @@ class Scorer:
         for reward in self.rewards:
             reward.check_row(row)
 
-    def unusable_answers(self, placed_rows: Iterable[tuple[str, Row]]) -> list[str]:
-        """Describe each row whose gold answer a built-in reward cannot read, one line per row and reward."""
-        checks = []
-        for reward in self.rewards:
-            can_use_answer = getattr(reward.function, "can_use_answer", None)
-            if can_use_answer and "answer" not in reward.args:
-                checks.append((reward.entry.name, can_use_answer))
-        if not checks:
-            return []  # without reading any row
+    def check_scorable(self, row: Row) -> None:
+        """As `check_row`, and raise `Unscorable` if a reward would leave every response to the row unscored."""
+        self.check_row(row)
+        for check in self._gold_checks:
+            check(row)
 
-        lines = []
-        for place, row in placed_rows:
-            for name, can_use_answer in checks:
-                if not can_use_answer(row["answer"]):
-                    lines.append(f"{place}: '{name}' cannot read the answer {row['answer']!r:.60}")
-        return lines
+    def columns(self) -> set[str] | None:
+        """The columns that some reward can read besides `answer`, or None if one gets them all."""
+        names: set[str] = set()
+        for reward in self.rewards:
+            if reward.columns is None:
+                return None
+            names.update(reward.columns)
+        return names
+
+    def first_asking_for(self, parameter: str) -> str | None:
+        """The name of a reward that has this parameter, if any has."""
+        for reward in self.rewards:
+            if parameter in named_parameters(reward.function):
+                return reward.entry.name
+        return None
+
+    def code_digests(self) -> dict[str, str]:
+        """A digest of the file of each reward that is the user's own, by the reward's name."""
+        digests = {reward.entry.name: source_digest(reward.entry.fn) for reward in self.rewards}
+        return {name: digest for name, digest in digests.items() if digest}
 
     def score(self, groups: Sequence[Group], context: RewardContext, training: bool) -> list[ScoredGroup]:
         """Give every response of the groups its score. `scoring.skip_truncated` applies only in training."""
@@ -83,25 +98,6 @@ class Scorer:
             scored_groups.append(ScoredGroup(group.prompt, group.responses, group.completions, scores[start:end]))
             start = end
         return scored_groups
-
-    def require_mostly_scored(self, groups: Sequence[ScoredGroup]) -> None:
-        """Stop the run, naming the commonest causes, if more responses are unscored than the config allows."""
-        attempted = 0
-        reasons: Counter[str] = Counter()
-        for group in groups:
-            for score in group.scores:
-                if score.unscored_because == TRUNCATED:
-                    continue  # skipping is no failure
-                attempted += 1
-                if score.unscored_because is not None:
-                    reasons[score.unscored_because] += 1
-
-        if reasons.total() > self.config.max_unscored * attempted:
-            causes = "".join(f"\n  {count} x {reason}" for reason, count in reasons.most_common(3))
-            raise ScoringFailed(
-                f"{reasons.total()} of {attempted} responses could not be scored, "
-                f"more than scoring.max_unscored={self.config.max_unscored:g} allows:{causes}"
-            )
 
     def _score_attempts(self, attempts: list[Attempt], context: RewardContext, skip_truncated: bool) -> list[Score]:
         wanted = {}
@@ -145,17 +141,20 @@ class Scorer:
         name = reward.entry.name
         batch = list(attempts.values())
         logged: dict[str, float] = {}
+        seconds = self.config.batch_timeout or self.config.timeout * max(len(batch), SMALLEST_BATCH_TIMED)
         try:
             arguments = reward.batch_arguments(batch, context, log_metric=logged.__setitem__)
-            returned = reward.function(**arguments)
-            if inspect.isawaitable(returned):
-                returned = self._loop.run_until_complete(returned)
+            returned = call_with_deadline(partial(reward.function, **arguments), seconds, self._loop)
+        except Overdue:
+            return dict.fromkeys(
+                attempts, Unscored(f"no result for the batch within scoring.batch_timeout ({seconds:g} s)")
+            )
         except UserError:
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise UserError(_batch_failure_message(name, error, batch)) from None
 
-        results = batch_results(name, returned, expected=len(batch))
+        results = map(plain_result, batch_results(name, returned, expected=len(batch)))
         return {number: with_figures(result, logged) for number, result in zip(attempts, results, strict=True)}
 
 
@@ -166,7 +165,7 @@ def _default_worker_count() -> int:
     return min(max(cores, 1), MAX_DEFAULT_WORKERS)
 
 
-def _batch_failure_message(name: str, error: Exception, batch: list[Attempt]) -> str:
+def _batch_failure_message(name: str, error: BaseException, batch: list[Attempt]) -> str:
     message = (
         f"The reward '{name}' raised:\n{users_traceback(error)}\n"
         f"It was given {len(batch)} responses. The first:\n{batch[0].describe()}"

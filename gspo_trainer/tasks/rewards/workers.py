@@ -15,6 +15,7 @@ from gspo_trainer.errors import UserError
 from gspo_trainer.tasks.rewards.calls import Calls, Raised, overdue
 from gspo_trainer.tasks.rewards.loading import Unscored
 
+LONGEST_WAIT_SECONDS = 3600  # at a time; the system call overflows on a very long one
 ASYNC_GRACE_SECONDS = 1.0  # lets a worker's own cancellation come first, which spares the other calls
 # A new interpreter: a fork inherits CUDA and OpenMP in a broken state, and `multiprocessing` imports the
 # trainer's main module again.
@@ -119,7 +120,7 @@ class WorkerPool:
         deadlines = [worker.deadline for worker in self._workers if worker.calls]
         timeout = None
         if deadlines:
-            timeout = max(0, min(deadlines) - time.monotonic())
+            timeout = min(max(0, min(deadlines) - time.monotonic()), LONGEST_WAIT_SECONDS)
         return wait([worker.connection for worker in self._workers], timeout)
 
     def _replace(self, worker: _Worker, outcome: Unscored, jobs: deque[Calls], results: dict[int, Any]) -> None:

@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 from reward_setup import CONTEXT, group, ours, running, scores, totals
 
 from gspo_trainer.errors import UserError
+from gspo_trainer.rollout.scoring import Scoring
+from gspo_trainer.runtime.signals import StopRequest
 
 
 def constant(result, **entry):
@@ -95,11 +97,15 @@ def test_a_reward_that_raises_stops_with_its_traceback_and_the_response(name, wo
     assert "gspo_trainer" not in str(caught.value)
 
 
+def require_mostly_scored(scorer, groups):
+    Scoring(scorer, 1, StopRequest(), start_phase=None, warn=None).require_mostly_scored(groups)
+
+
 def test_mostly_unscored_stops_with_the_cause():
     with running(ours("value")) as scorer:
-        scorer.require_mostly_scored(scorer.score([group(["1", "0", "none", "none"])], CONTEXT, training=True))
+        require_mostly_scored(scorer, scorer.score([group(["1", "0", "none", "none"])], CONTEXT, training=True))
         with pytest.raises(UserError, match=r"(?s)3 of 4 responses.*3 x 'value' returned None"):
-            scorer.require_mostly_scored(scorer.score([group(["1", "nan", "none", "none"])], CONTEXT, training=True))
+            require_mostly_scored(scorer, scorer.score([group(["1", "nan", "none", "none"])], CONTEXT, training=True))
 
 
 @pytest.mark.parametrize("name", ["value", "batch_values"])
@@ -109,7 +115,7 @@ def test_truncated_responses_are_skipped_only_on_request_and_only_in_training(na
     assert totals(ours(name), sampled) == [2, 1, 2]
     with running(ours(name), skip_truncated=True) as scorer:
         (trained,), (evaluated,) = (scorer.score([sampled], CONTEXT, training) for training in (True, False))
-        scorer.require_mostly_scored([trained])  # skipping is no failure
+        require_mostly_scored(scorer, [trained])  # skipping is no failure
         assert [score.total for score in scores(scorer, group([long]))] == [None]
     assert [score.total for score in trained.scores] == [None, 1, None]
     assert [score.total for score in evaluated.scores] == [2, 1, 2]

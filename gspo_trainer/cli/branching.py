@@ -1,0 +1,34 @@
+"""Tells a user who gives a run's folder and another `output_dir` that this does not branch the run, and what does."""
+
+import shlex
+from collections.abc import Sequence
+
+from gspo_trainer.config.schema import Config
+from gspo_trainer.config.yaml_files import from_yaml
+from gspo_trainer.storage.run_folder import RunFolder
+
+
+def starting_over_notice(source: RunFolder, config: Config, overrides: Sequence[str]) -> str | None:
+    """The notice for a job that takes the settings of `source` but not its trained weights, or else None."""
+    target = RunFolder(str(config.output_dir))
+    newest = max(source.saved_steps(), default=0)
+    if not source.is_run or not (newest or source.final_step) or target.saved_steps() or target.final_step:
+        return None
+    own = from_yaml(source.config_file)
+    if (own.model.name, own.model.adapter) != (config.model.name, config.model.adapter):
+        return None
+
+    commands = []
+    trained = source.final
+    if (source.final_step or 0) < newest:
+        trained = source.path.with_name(f"{source.path.name}-step-{newest}")
+        commands.append(["gspo-export", str(source.path), str(trained)])
+    weights = f"model.name={trained}"
+    if own.lora.rank or own.model.adapter:
+        weights = f"model.adapter={trained / 'adapter'}"
+    kept = [word for word in overrides if not word.startswith("output_dir=")]
+    commands.append(["gspo-train", str(source.path), *kept, weights, f"output_dir={target.path}-branch"])
+    return (
+        f"This starts again from the base model, with the settings of {source.path} but not its trained weights. "
+        f"To branch from those:\n  {' && '.join(map(shlex.join, commands))}"
+    )

@@ -1,0 +1,44 @@
+"""Overrides that reach into one entry of `rewards`, such as `rewards.1.weight=0.5` or `rewards.length.weight=0.5`."""
+
+from dataclasses import fields
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from gspo_trainer.config.rewards import RewardEntry, reward_entries
+from gspo_trainer.errors import UserError, suggestion
+
+ENTRY_KEYS = [declared.name for declared in fields(RewardEntry)]
+
+
+def open_entry(config: DictConfig, key: str) -> str:
+    """Put the entry that an override names into its long form, and return the key that Hydra can set in it."""
+    if config.rewards is None:  # the overrides build an entry from nothing
+        config.rewards = {}
+    rewards = OmegaConf.masked_copy(config, "rewards")
+    written: Any = OmegaConf.to_container(rewards)["rewards"]  # type: ignore[index, call-overload]
+    is_list = isinstance(written, list)
+    entries = written if is_list else [written]
+
+    selector, *inside = key.split(".")[1:]
+    if selector in ENTRY_KEYS and len(entries) == 1:
+        index, inside = 0, [selector, *inside]
+    else:
+        index = _index_of(selector, entries, key)
+    if inside and isinstance(entries[index], str):
+        entries[index] = {"fn": entries[index]}
+        config.rewards = entries if is_list else entries[0]
+    place = ["rewards", str(index)] if is_list else ["rewards"]
+    return ".".join([*place, *inside])
+
+
+def _index_of(selector: str, entries: list[Any], key: str) -> int:
+    if selector.removeprefix("-").isdecimal() and -len(entries) <= int(selector) < len(entries):
+        return int(selector) % len(entries)
+    names = [entry.name for entry in reward_entries(entries)]
+    if selector in names:
+        return names.index(selector)
+    raise UserError(
+        f"{key}: there is no reward '{selector}'.{suggestion(selector, [*names, *ENTRY_KEYS])} The rewards are "
+        f"{', '.join(names)}. Name one, or number it from 0, as in rewards.{names[0]}.weight=0.5"
+    )

@@ -1,0 +1,112 @@
+"""What TRL and verl call our settings. The migration page and the answer to an unknown key both come from here."""
+
+import re
+
+# Ours, TRL's and verl's, as the page shows them. A name in backticks is a setting, and a slash is a division.
+SETTINGS = [
+    ("`model.name`", "`model`, `model_name_or_path`", "`model.path`"),
+    ("`model.precision`", "`bf16`, `fp16`", ""),
+    ("`model.activation_checkpointing`", "`gradient_checkpointing`", "`model.enable_gradient_checkpointing`"),
+    ("`lora.rank`", "`peft_config.r`, `lora_r`", "`model.lora_rank`"),
+    ("`lora.alpha`", "`peft_config.lora_alpha`", "`model.lora_alpha`"),
+    ("`lora.targets`", "`peft_config.target_modules`, `lora_target_modules`", "`model.target_modules`"),
+    ("`data.path`", "`train_dataset`, saved to disk; `dataset_name`", "`data.train_files`"),
+    ("`data.eval_path`", "`eval_dataset`", "`data.val_files`"),
+    ("`data.prompt_column`", "", "`data.prompt_key`"),
+    (
+        "`data.max_prompt_tokens`",
+        "`max_prompt_length`, in earlier versions",
+        "`data.max_prompt_length` with `data.filter_overlong_prompts`",
+    ),
+    ("`data.chat_template_kwargs`", "`chat_template_kwargs`", ""),
+    ("`rewards`", "`reward_funcs`", "`custom_reward_function.path`, `custom_reward_function.name`"),
+    ("`rewards.NAME.weight`", "`reward_weights`", ""),
+    ("`rewards={fn: reward_model}`", "A model id among the reward functions", "`reward_model.model.path`"),
+    ("`rollout.prompts`", "`generation_batch_size` / `num_generations`", "`data.train_batch_size`"),
+    ("`rollout.group_size`", "`num_generations`", "`rollout.n`"),
+    ("`rollout.max_new_tokens`", "`max_completion_length`", "`data.max_response_length`"),
+    ("`rollout.temperature`", "`temperature`", "`rollout.temperature`"),
+    ("`rollout.engine=vllm`", '`use_vllm` with `vllm_mode="colocate"`', "`rollout.name=vllm`"),
+    ("`vllm.tensor_parallel`", "`vllm_tensor_parallel_size`", "`rollout.tensor_model_parallel_size`"),
+    ("`scoring.skip_truncated`", "`mask_truncated_completions`", ""),
+    (
+        "`gspo.objective=gspo`",
+        '`importance_sampling_level="sequence"` with `loss_type="grpo"`',
+        "`actor.policy_loss.loss_mode=gspo`",
+    ),
+    (
+        "`gspo.objective=grpo`",
+        '`importance_sampling_level="token"` with `loss_type="grpo"`',
+        "`actor.policy_loss.loss_mode=vanilla`",
+    ),
+    ("`gspo.clip_low`", "`epsilon`", "`actor.clip_ratio_low`"),
+    ("`gspo.clip_high`", "`epsilon_high`", "`actor.clip_ratio_high`"),
+    (
+        "`gspo.minibatches`",
+        "`steps_per_generation` / `gradient_accumulation_steps`",
+        "`data.train_batch_size` / `actor.ppo_mini_batch_size`",
+    ),
+    ("`gspo.epochs`", "`num_iterations`", "`actor.ppo_epochs`"),
+    ("`gspo.kl_coef`", "`beta`", "`actor.kl_loss_coef` with `actor.use_kl_loss`"),
+    ("`gspo.router_coef`", "`router_aux_loss_coef`", ""),
+    ("`optim.lr`", "`learning_rate`", "`actor.optim.lr`"),
+    ("`optim.weight_decay`", "`weight_decay`", "`actor.optim.weight_decay`"),
+    ("`optim.beta1`", "`adam_beta1`", ""),
+    ("`optim.beta2`", "`adam_beta2`", ""),
+    ("`optim.eps`", "`adam_epsilon`", ""),
+    ("`optim.schedule`", "`lr_scheduler_type`", "`actor.optim.warmup_style`"),
+    ("`optim.warmup_steps`", "`warmup_steps`", "`actor.optim.lr_warmup_steps`"),
+    ("`optim.max_grad_norm`", "`max_grad_norm`", "`actor.grad_clip`"),
+    (
+        "`optim.micro_batch_tokens`",
+        "`per_device_train_batch_size`, which counts responses",
+        "`actor.ppo_max_token_len_per_gpu`",
+    ),
+    ("`steps`", "`max_steps`", "`trainer.total_training_steps`"),
+    ("`eval.every`", "`eval_steps`", "`trainer.test_freq`"),
+    ("`eval.samples`", "`num_generations_eval`", "`rollout.val_kwargs.n`"),
+    ("`checkpoint.every`", "`save_steps`", "`trainer.save_freq`"),
+    ("`checkpoint.keep`", "`save_total_limit`", "`trainer.max_actor_ckpt_to_keep`"),
+    ("`output_dir`", "`output_dir`", "`trainer.default_local_dir`"),
+    ("`distributed.processes`", "The launcher's process count", "`trainer.n_gpus_per_node`"),
+    ("`wandb.project`", '`report_to="wandb"`', "`trainer.project_name`"),
+    ("`wandb.name`", "`run_name`", "`trainer.experiment_name`"),
+]
+# Settings of theirs that have no counterpart, with what to know instead.
+NO_COUNTERPART = {
+    **dict.fromkeys(
+        ("top_p", "top_k", "min_p", "repetition_penalty"),
+        "Sampling is from the plain softmax, so that the responses are the policy's own.",
+    ),
+    **dict.fromkeys(
+        ("num_train_epochs", "total_epochs"), "Set steps: an epoch takes the number of prompts / rollout.prompts."
+    ),
+}
+VERL_PREFIXES = re.compile(r"^(actor_rollout_ref|reward)\.")
+
+
+def translation(name: str) -> str | None:
+    """A sentence that gives our setting for one of TRL's or verl's, which may stand in any of our sections."""
+    name = VERL_PREFIXES.sub("", name)
+    leaf = name.rpartition(".")[2]
+    if leaf in NO_COUNTERPART:
+        return NO_COUNTERPART[leaf]
+    for wanted in (name, leaf):
+        matches = _matches(wanted)
+        # A row that names it alone is its translation. In another, it is only a term of a formula.
+        matches.sort(key=lambda match: match[2].count("`"))
+        if matches:
+            ours, trainer, theirs = (text.replace("`", "") for text in matches[0])
+            return f"What {trainer} sets with {theirs} is {ours} here."
+    return None
+
+
+def _matches(name: str) -> list[tuple[str, str, str]]:
+    """Our setting, the other trainer and its cell, for each cell that has the name or one that ends in it."""
+    found = []
+    for ours, *cells in SETTINGS:
+        for trainer, cell in zip(("TRL", "verl"), cells, strict=True):
+            their_names = re.findall(r"`([\w.]+)[^`]*`", cell)
+            if any(theirs == name or theirs.endswith(f".{name}") for theirs in their_names):
+                found.append((ours, trainer, cell))
+    return found

@@ -1,0 +1,54 @@
+"""Which tokens end a response, and which are left out when it is shown as text."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Any
+
+from jinja2 import TemplateError
+
+REPLY = "qzq"  # no chat template contains this by itself
+
+
+@dataclass(frozen=True)
+class ResponseTokens:
+    """What a run makes of the tokens that the model samples."""
+
+    tokenizer: Any
+    stop_ids: frozenset[int]
+    hides_special: bool = False  # every special token, as runs of format 1 do
+
+    def text(self, ids: Sequence[int]) -> str:
+        """The text that rewards and people see. Other special tokens stay, because `</think>` may be one."""
+        hidden = self.stop_ids | {self.tokenizer.pad_token_id}
+        if self.hides_special:
+            hidden = self.stop_ids
+        shown = [token for token in ids if token not in hidden]
+        return self.tokenizer.decode(shown, skip_special_tokens=self.hides_special, clean_up_tokenization_spaces=False)
+
+
+def declared_stop_ids(*holders: Any) -> frozenset[int]:
+    """Every id that one of these configs or tokenizers calls an end."""
+    ids: set[Any] = set()
+    for holder in holders:
+        declared = getattr(holder, "eos_token_id", None)
+        ids.update(declared if isinstance(declared, list) else [declared])
+    return frozenset(ids - {None})
+
+
+def undeclared_end_of_turn(tokenizer: Any, declared: frozenset[int]) -> int | None:
+    """The token with which the chat template ends the assistant's turn, unless a declared stop token does that."""
+    conversation = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": REPLY}]
+    try:
+        rendered = tokenizer.apply_chat_template(conversation, tokenize=False)
+    except (TemplateError, TypeError, ValueError):  # the data's own prompts will show what is wrong with it
+        return None
+    _, found, rest = rendered.partition(REPLY)
+    if not found:
+        return None
+    ids = tokenizer(rest.lstrip(), add_special_tokens=False)["input_ids"]
+    added = tokenizer.added_tokens_decoder
+    closing = list(takewhile(lambda token: token in added and token != tokenizer.unk_token_id, ids))
+    if not closing or declared.intersection(closing):
+        return None
+    return closing[-1]

@@ -1,0 +1,68 @@
+"""What a run was started from, beyond its settings, and whether that is still the same when it resumes."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from gspo_trainer.errors import UserError
+from gspo_trainer.storage.formats import Record
+from gspo_trainer.storage.run_folder import may_change
+
+PROMPTS, ROWS = "data.path", "data.rows"
+
+
+@dataclass(frozen=True)
+class Origins:
+    """Digests of the starting weights, the data and the rewards' code, which every checkpoint records."""
+
+    fingerprints: dict[str, str]  # by the setting that points to the thing, and `ROWS` for the other columns
+    reward_code: dict[str, str]  # by the name of the reward
+    corrections: Sequence[str]  # the ways in which the prompts differ from those that format 1 made of the same rows
+    format_1_tokens: bool
+
+    def recorded(self) -> Record:
+        """The fields of a checkpoint's state."""
+        return {
+            "fingerprints": self.fingerprints,
+            "reward_code": self.reward_code,
+            "format_1_tokens": self.format_1_tokens,
+        }
+
+    def compare(self, checkpoint: Path, state: Record, allowed: Sequence[str], warn: Callable[[str], None]) -> None:
+        """Refuse changed weights or data, unless the user allows them, and report changed code."""
+        for name, change in self._changes(checkpoint, state["fingerprints"], allowed).items():
+            if not may_change(name, allowed):
+                raise UserError(f"{change} choose another output_dir, or continue: 'checkpoint.allow_changes=[{name}]'")
+        for name, digest in self.reward_code.items():
+            if state["reward_code"].get(name, digest) != digest:
+                warn(
+                    f"The file of the reward '{name}' has changed since {checkpoint.name}. Going on with its new code."
+                )
+
+    def _changes(self, checkpoint: Path, saved: Mapping[str, str], allowed: Sequence[str]) -> dict[str, str]:
+        """By the setting that must be allowed to change, the start of the message that says so."""
+        changes = {}
+        for name, fingerprint in self.fingerprints.items():
+            if saved.get(name, fingerprint) != fingerprint:  # an older format may lack it
+                changes[name] = f"What {name} holds has changed since {checkpoint} was saved. Restore it,"
+
+        # Other rewards or data settings read other cells of the same rows.
+        reads_other_cells = any(name.partition(".")[0] in ("rewards", "data") for name in allowed)
+        if changes.pop(ROWS, None) and not reads_other_cells:
+            changes.setdefault(
+                PROMPTS,
+                f"The answers or other columns in data.path have changed since {checkpoint} was saved. Restore them,",
+            )
+
+        is_format_1 = ROWS not in saved
+        if is_format_1 and self.corrections:
+            changes[PROMPTS] = (
+                f"{checkpoint} was saved by an earlier release, which read the data differently. "
+                f"Now {'; '.join(self.corrections)}. To train on the corrected prompts,"
+            )
+        elif is_format_1 and PROMPTS in changes:
+            changes[PROMPTS] = (
+                f"What data.path holds has changed since {checkpoint} was saved, or the earlier release that saved it "
+                "misread or left out some rows. Restore the data if it has changed. Otherwise"
+            )
+        return changes
