@@ -5,8 +5,8 @@ import sys
 from pathlib import Path
 
 from gspo_trainer.errors import UserError
-from gspo_trainer.tasks.data.text_files import read_rows
-from gspo_trainer.tasks.rewards.maths import math
+from gspo_trainer.tasks.data.sources.text_files import read_rows
+from gspo_trainer.tasks.rewards.builtin.maths import math
 
 
 def with_final_number_changed(solution: str) -> str:

@@ -8,14 +8,14 @@ from typing import Any
 from gspo_trainer.errors import UserError, suggestion
 
 BUILTIN_REWARDS = {
-    "exact_match": "gspo_trainer.tasks.rewards.text:exact_match",
-    "judge": "gspo_trainer.tasks.rewards.judge:Judge",
-    "last_number": "gspo_trainer.tasks.rewards.text:last_number",
-    "length": "gspo_trainer.tasks.rewards.text:length",
-    "math": "gspo_trainer.tasks.rewards.maths:math",
-    "regex": "gspo_trainer.tasks.rewards.text:regex",
-    "reward_model": "gspo_trainer.tasks.rewards.reward_model:RewardModel",
-    "think_format": "gspo_trainer.tasks.rewards.text:think_format",
+    "exact_match": "gspo_trainer.tasks.rewards.builtin.text:exact_match",
+    "judge": "gspo_trainer.tasks.rewards.builtin.judge:Judge",
+    "last_number": "gspo_trainer.tasks.rewards.builtin.text:last_number",
+    "length": "gspo_trainer.tasks.rewards.builtin.text:length",
+    "math": "gspo_trainer.tasks.rewards.builtin.maths:math",
+    "regex": "gspo_trainer.tasks.rewards.builtin.text:regex",
+    "reward_model": "gspo_trainer.tasks.rewards.builtin.reward_model:RewardModel",
+    "think_format": "gspo_trainer.tasks.rewards.builtin.text:think_format",
 }
 GIVEN_REWARD = "<python>"  # starts the name of a function that was handed to `gspo_trainer.run`
 

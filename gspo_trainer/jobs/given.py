@@ -15,8 +15,8 @@ from gspo_trainer.storage.run_folder import run_of_samples
 from gspo_trainer.tasks.data.columns import BadRow, MissingColumn
 from gspo_trainer.tasks.data.responses import GivenResponse, logged_responses, responses_in_column, rows_of_samples
 from gspo_trainer.tasks.data.rows import RowReader
-from gspo_trainer.tasks.data.tables import Table, open_table
-from gspo_trainer.tasks.rewards.answers import is_still_thinking, prompt_opens_thinking
+from gspo_trainer.tasks.data.sources.tables import Table, open_table
+from gspo_trainer.tasks.rewards.builtin.answers import is_still_thinking, prompt_opens_thinking
 from gspo_trainer.tasks.rewards.scorer import Scorer
 from gspo_trainer.types import Group, Prompt, Response
 

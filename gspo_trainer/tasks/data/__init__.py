@@ -1,1 +1,1 @@
-"""From files and datasets to tokenized prompts."""
+"""From rows to tokenized prompts. `sources/` reads the rows."""

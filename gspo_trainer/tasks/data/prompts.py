@@ -13,7 +13,7 @@ from gspo_trainer.tasks.data.columns import BadRow, Row, Unscorable
 from gspo_trainer.tasks.data.remarks import count_rows
 from gspo_trainer.tasks.data.rows import MAX_PROMPT_BYTES, RowReader
 from gspo_trainer.tasks.data.scan import Scan, scan_table
-from gspo_trainer.tasks.data.tables import Table, open_table
+from gspo_trainer.tasks.data.sources.tables import Table, open_table
 from gspo_trainer.tasks.data.template_checks import template_warnings
 from gspo_trainer.types import Prompt
 

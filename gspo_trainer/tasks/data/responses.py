@@ -8,7 +8,7 @@ from typing import Any
 from gspo_trainer.errors import UserError
 from gspo_trainer.tasks.data.columns import BadRow, Row, find_column, missing_column
 from gspo_trainer.tasks.data.rows import RowReader
-from gspo_trainer.tasks.data.tables import Table
+from gspo_trainer.tasks.data.sources.tables import Table
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from gspo_trainer.tasks.data.lengths import LengthCheck
 from gspo_trainer.tasks.data.messages import TEXT_SHAPE, Shape, text_and_shape
 from gspo_trainer.tasks.data.remarks import Remark
 from gspo_trainer.tasks.data.rows import RowReader
-from gspo_trainer.tasks.data.tables import Table
+from gspo_trainer.tasks.data.sources.tables import Table
 from gspo_trainer.tasks.data.template_checks import check_conversation
 from gspo_trainer.tasks.data.tools import Tools
 from gspo_trainer.types import Messages

@@ -1,1 +1,1 @@
-"""Loading and running rewards, and the built-in ones."""
+"""Loading and running rewards. `builtin/` has the ones that come with the trainer."""

@@ -12,7 +12,7 @@ from data_setup import private_cache  # noqa: F401
 from datasets import Dataset
 
 from gspo_trainer.errors import UserError
-from gspo_trainer.tasks.data.tables import open_table
+from gspo_trainer.tasks.data.sources.tables import open_table
 
 
 @pytest.fixture(autouse=True)

@@ -7,8 +7,8 @@ import pytest
 from data_setup import private_cache  # noqa: F401
 
 from gspo_trainer.errors import UserError
-from gspo_trainer.tasks.data import limits
-from gspo_trainer.tasks.data.tables import open_table
+from gspo_trainer.tasks.data.sources import limits
+from gspo_trainer.tasks.data.sources.tables import open_table
 
 WRITERS = {
     "jsonl": lambda frame, path: frame.to_json(path, orient="records", lines=True),

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gspo_trainer.errors import UserError
-from gspo_trainer.tasks.data.text_files import read_rows
+from gspo_trainer.tasks.data.sources.text_files import read_rows
 
 CLEAN = [("3 + 4, then?", "7"), ("Café agent; which?", "007"), ('Say "half"', "1/2")]
 OBJECTS = [{"prompt": prompt, "answer": answer} for prompt, answer in CLEAN]

@@ -21,8 +21,8 @@ from reward_setup import group, ours, running, scores, totals
 from gspo_trainer.cli.commands import train_command
 from gspo_trainer.errors import UserError
 from gspo_trainer.tasks.data.columns import BadRow
-from gspo_trainer.tasks.rewards import judge_endpoint
-from gspo_trainer.tasks.rewards.judge import Judge, read_verdict
+from gspo_trainer.tasks.rewards.builtin import judge_endpoint
+from gspo_trainer.tasks.rewards.builtin.judge import Judge, read_verdict
 
 KEY = "key-for-this-test-only"
 

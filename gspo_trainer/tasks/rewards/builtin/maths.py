@@ -7,7 +7,7 @@ from typing import Any
 
 import sympy
 
-from gspo_trainer.tasks.rewards.answer_marks import (
+from gspo_trainer.tasks.rewards.builtin.answer_marks import (
     after_last_hashes,
     boxed_lists,
     closing_bold_number,
@@ -15,11 +15,16 @@ from gspo_trainer.tasks.rewards.answer_marks import (
     filled_boxes,
     find_boxes,
 )
-from gspo_trainer.tasks.rewards.answers import after_thinking, given_answer, tagged_answer
-from gspo_trainer.tasks.rewards.maths_equality import are_equal
-from gspo_trainer.tasks.rewards.maths_parsing import LONGEST_UNMARKED_VALUE, parse_prose, parse_together, parse_values
-from gspo_trainer.tasks.rewards.notation import in_latex_notation
-from gspo_trainer.tasks.rewards.value_lists import (
+from gspo_trainer.tasks.rewards.builtin.answers import after_thinking, given_answer, tagged_answer
+from gspo_trainer.tasks.rewards.builtin.maths_equality import are_equal
+from gspo_trainer.tasks.rewards.builtin.maths_parsing import (
+    LONGEST_UNMARKED_VALUE,
+    parse_prose,
+    parse_together,
+    parse_values,
+)
+from gspo_trainer.tasks.rewards.builtin.notation import in_latex_notation
+from gspo_trainer.tasks.rewards.builtin.value_lists import (
     WORD,
     gold_list,
     has_words,

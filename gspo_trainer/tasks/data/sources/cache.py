@@ -18,10 +18,10 @@ import pyarrow.parquet
 from datasets.table import table_cast
 from filelock import FileLock
 
-from gspo_trainer.tasks.data import limits
-from gspo_trainer.tasks.data.grids import PlacedRows
-from gspo_trainer.tasks.data.notes import Notes
-from gspo_trainer.tasks.data.text_files import read_rows
+from gspo_trainer.tasks.data.sources import limits
+from gspo_trainer.tasks.data.sources.grids import PlacedRows
+from gspo_trainer.tasks.data.sources.notes import Notes
+from gspo_trainer.tasks.data.sources.text_files import read_rows
 
 VERSION = 3  # raise it when the readers change what they give
 ROWS_PER_BLOCK = 50

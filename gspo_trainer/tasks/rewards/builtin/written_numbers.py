@@ -5,15 +5,15 @@ from decimal import Decimal
 from fractions import Fraction
 from functools import lru_cache
 
-from gspo_trainer.tasks.rewards.answer_marks import (
+from gspo_trainer.tasks.rewards.builtin.answer_marks import (
     after_last_hashes,
     boxed_lists,
     distinct_contents,
     filled_boxes,
     find_boxes,
 )
-from gspo_trainer.tasks.rewards.notation import in_latex_notation
-from gspo_trainer.tasks.rewards.value_lists import closing_list, gold_list, leading_value, stated_lists
+from gspo_trainer.tasks.rewards.builtin.notation import in_latex_notation
+from gspo_trainer.tasks.rewards.builtin.value_lists import closing_list, gold_list, leading_value, stated_lists
 
 WRITTEN_NUMBER = re.compile(
     r"(?:(?<![\w)}])(?P<minus>-)(?:\\?\$)?)?"  # after a digit or a bracket, a minus is a subtraction

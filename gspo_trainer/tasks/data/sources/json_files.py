@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from gspo_trainer.errors import UserError
-from gspo_trainer.tasks.data.decoding import read_lines, read_text
-from gspo_trainer.tasks.data.grids import PlacedRows
-from gspo_trainer.tasks.data.headers import has_usual_column
-from gspo_trainer.tasks.data.notes import Notes, listed
+from gspo_trainer.tasks.data.sources.decoding import read_lines, read_text
+from gspo_trainer.tasks.data.sources.grids import PlacedRows
+from gspo_trainer.tasks.data.sources.headers import has_usual_column
+from gspo_trainer.tasks.data.sources.notes import Notes, listed
 
 
 def json_lines_rows(path: Path, notes: Notes) -> PlacedRows:

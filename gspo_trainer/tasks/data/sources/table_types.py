@@ -10,9 +10,9 @@ from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any
 
-from gspo_trainer.tasks.data import limits
-from gspo_trainer.tasks.data.cache import ROWS_PER_BLOCK
 from gspo_trainer.tasks.data.columns import Row
+from gspo_trainer.tasks.data.sources import limits
+from gspo_trainer.tasks.data.sources.cache import ROWS_PER_BLOCK
 
 ROWS_PER_BATCH = 1000
 

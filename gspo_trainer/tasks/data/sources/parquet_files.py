@@ -8,7 +8,7 @@ import pyarrow
 import pyarrow.parquet
 
 from gspo_trainer.errors import UserError
-from gspo_trainer.tasks.data.cache import cached_parquet
+from gspo_trainer.tasks.data.sources.cache import cached_parquet
 
 
 def parquet_datasets(files: Sequence[Path]) -> list[Any]:

@@ -13,9 +13,9 @@ from datasets.data_files import FILES_TO_IGNORE, get_data_patterns, resolve_patt
 from huggingface_hub import DatasetCard
 
 from gspo_trainer.errors import UserError
-from gspo_trainer.tasks.data.decoding import COMPRESSIONS
-from gspo_trainer.tasks.data.notes import listed
-from gspo_trainer.tasks.data.text_files import SUFFIXES, format_suffix
+from gspo_trainer.tasks.data.sources.decoding import COMPRESSIONS
+from gspo_trainer.tasks.data.sources.notes import listed
+from gspo_trainer.tasks.data.sources.text_files import SUFFIXES, format_suffix
 
 Subset = dict[str, Any]  # an entry of `configs` in a dataset card
 

@@ -13,14 +13,14 @@ import datasets
 from datasets.exceptions import DatasetGenerationError
 
 from gspo_trainer.errors import UserError
-from gspo_trainer.tasks.data.arithmetic import arithmetic_rows
-from gspo_trainer.tasks.data.cache import cached_rows
-from gspo_trainer.tasks.data.decoding import COMPRESSIONS
-from gspo_trainer.tasks.data.folders import declared_subsets, folder_contents
-from gspo_trainer.tasks.data.notes import listed
-from gspo_trainer.tasks.data.parquet_files import parquet_datasets
-from gspo_trainer.tasks.data.table_types import ArrowTable, JoinedTable, Table, TextTable
-from gspo_trainer.tasks.data.text_files import SUFFIXES, format_suffix
+from gspo_trainer.tasks.data.sources.arithmetic import arithmetic_rows
+from gspo_trainer.tasks.data.sources.cache import cached_rows
+from gspo_trainer.tasks.data.sources.decoding import COMPRESSIONS
+from gspo_trainer.tasks.data.sources.folders import declared_subsets, folder_contents
+from gspo_trainer.tasks.data.sources.notes import listed
+from gspo_trainer.tasks.data.sources.parquet_files import parquet_datasets
+from gspo_trainer.tasks.data.sources.table_types import ArrowTable, JoinedTable, Table, TextTable
+from gspo_trainer.tasks.data.sources.text_files import SUFFIXES, format_suffix
 
 BUILTIN = "builtin:arithmetic"
 HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")

@@ -11,9 +11,9 @@ from typing import Any
 import openpyxl
 
 from gspo_trainer.errors import UserError, summary
-from gspo_trainer.tasks.data.grids import PlacedCells, PlacedRows, column_names, named_rows
-from gspo_trainer.tasks.data.headers import OPENING_ROWS, filled, has_usual_column, header_position
-from gspo_trainer.tasks.data.notes import Notes, listed
+from gspo_trainer.tasks.data.sources.grids import PlacedCells, PlacedRows, column_names, named_rows
+from gspo_trainer.tasks.data.sources.headers import OPENING_ROWS, filled, has_usual_column, header_position
+from gspo_trainer.tasks.data.sources.notes import Notes, listed
 
 CHANGES_THE_NUMBER = re.compile(r"%|\?/|^00")  # formats that show 0.5 as 50% or 1/2, or 7 as 007
 

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gspo_trainer.errors import UserError
-from gspo_trainer.tasks.data import limits
-from gspo_trainer.tasks.data.decoding import read_lines
-from gspo_trainer.tasks.data.grids import PlacedCells, PlacedRows, column_names, named_rows
-from gspo_trainer.tasks.data.headers import OPENING_ROWS, filled, header_position
-from gspo_trainer.tasks.data.notes import Notes
+from gspo_trainer.tasks.data.sources import limits
+from gspo_trainer.tasks.data.sources.decoding import read_lines
+from gspo_trainer.tasks.data.sources.grids import PlacedCells, PlacedRows, column_names, named_rows
+from gspo_trainer.tasks.data.sources.headers import OPENING_ROWS, filled, header_position
+from gspo_trainer.tasks.data.sources.notes import Notes
 
 QUOTING_ADVICE = 'Put the whole cell in double quotes, and write each " in it as "".'
 EXCELS_DELIMITER_NOTE = re.compile(r"sep=([,;|\t])[,;|\t]*\s*")

@@ -9,8 +9,8 @@ import sympy
 from latex2sympy2_extended.sets import FiniteSet
 from math_verify import ExprExtractionConfig, LatexExtractionConfig, parse
 
-from gspo_trainer.tasks.rewards.notation import NUMBER
-from gspo_trainer.tasks.rewards.value_lists import MATHEMATICS, leading_value, split_values, without_delimiters
+from gspo_trainer.tasks.rewards.builtin.notation import NUMBER
+from gspo_trainer.tasks.rewards.builtin.value_lists import MATHEMATICS, leading_value, split_values, without_delimiters
 
 # math-verify's time limits need signals, which only a main thread can use. We turn them off and rely on the worker's
 # deadline, and this silences the warning about that.

@@ -10,7 +10,7 @@ from typing import Any, TextIO
 from xopen import xopen
 
 from gspo_trainer.errors import UserError
-from gspo_trainer.tasks.data import limits
+from gspo_trainer.tasks.data.sources import limits
 
 COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst")
 

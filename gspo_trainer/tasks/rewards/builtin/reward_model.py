@@ -10,7 +10,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from gspo_trainer.errors import UserError
 from gspo_trainer.model.precision import DTYPES
 from gspo_trainer.runtime.out_of_memory import OutOfMemory, on_this_rank_alone
-from gspo_trainer.tasks.rewards.answers import text_to_rate
+from gspo_trainer.tasks.rewards.builtin.answers import text_to_rate
 
 NO_LENGTH_LIMIT = 1 << 30
 

@@ -5,8 +5,8 @@ import re
 from typing import Any
 
 from gspo_trainer.errors import UserError
-from gspo_trainer.tasks.rewards.answers import after_thinking, text_to_rate
-from gspo_trainer.tasks.rewards.judge_endpoint import Endpoint
+from gspo_trainer.tasks.rewards.builtin.answers import after_thinking, text_to_rate
+from gspo_trainer.tasks.rewards.builtin.judge_endpoint import Endpoint
 from gspo_trainer.tasks.rewards.loading import Unscored
 from gspo_trainer.types import prompt_text as prompt_as_text
 

@@ -8,12 +8,18 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from gspo_trainer.tasks.data.decoding import COMPRESSIONS, read_lines
-from gspo_trainer.tasks.data.delimited import OpeningLine, delimited_rows, opening_lines
-from gspo_trainer.tasks.data.grids import PlacedRows
-from gspo_trainer.tasks.data.headers import are_column_names, filled, has_usual_column, header_position, plain_name
-from gspo_trainer.tasks.data.json_files import json_lines_rows, json_rows
-from gspo_trainer.tasks.data.notes import Notes
+from gspo_trainer.tasks.data.sources.decoding import COMPRESSIONS, read_lines
+from gspo_trainer.tasks.data.sources.delimited import OpeningLine, delimited_rows, opening_lines
+from gspo_trainer.tasks.data.sources.grids import PlacedRows
+from gspo_trainer.tasks.data.sources.headers import (
+    are_column_names,
+    filled,
+    has_usual_column,
+    header_position,
+    plain_name,
+)
+from gspo_trainer.tasks.data.sources.json_files import json_lines_rows, json_rows
+from gspo_trainer.tasks.data.sources.notes import Notes
 
 
 def read_rows(path: Path, notes: Notes | None = None) -> PlacedRows:
@@ -63,7 +69,9 @@ def _one_prompt_per_line(path: Path) -> PlacedRows:
 
 
 def _workbook_rows(path: Path, notes: Notes) -> PlacedRows:
-    from gspo_trainer.tasks.data.workbooks import workbook_rows  # few runs need openpyxl, which is slow to import
+    from gspo_trainer.tasks.data.sources.workbooks import (
+        workbook_rows,  # few runs need openpyxl, which is slow to import
+    )
 
     return workbook_rows(path, notes)
 

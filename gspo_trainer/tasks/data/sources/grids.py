@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 
 from gspo_trainer.errors import UserError
 from gspo_trainer.tasks.data.columns import Row
-from gspo_trainer.tasks.data.headers import filled, plain_name
-from gspo_trainer.tasks.data.notes import Notes
+from gspo_trainer.tasks.data.sources.headers import filled, plain_name
+from gspo_trainer.tasks.data.sources.notes import Notes
 
 PlacedCells = tuple[str, list[str]]  # a place, such as "data.csv, line 3", and the cells found there
 PlacedRows = Iterator[tuple[str, Row]]

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gspo_trainer.errors import UserError
-from gspo_trainer.tasks.rewards.answers import (
+from gspo_trainer.tasks.rewards.builtin.answers import (
     ANSWER_END,
     THINKING_END,
     given_answer,
@@ -15,7 +15,7 @@ from gspo_trainer.tasks.rewards.answers import (
     prompt_opens_thinking,
     without_special_tokens,
 )
-from gspo_trainer.tasks.rewards.written_numbers import gives_gold_numbers, has_gold_number
+from gspo_trainer.tasks.rewards.builtin.written_numbers import gives_gold_numbers, has_gold_number
 
 NAMES_THINKING_TAG = re.compile(r"(?i)[<\[/(:|]think")
 ENDS_THINKING_OR_ANSWER = re.compile(f"{THINKING_END.pattern}|{ANSWER_END.pattern}")

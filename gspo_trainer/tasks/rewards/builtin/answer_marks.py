@@ -3,7 +3,7 @@ r"""Finds the marks that single out a final answer in worked mathematics: \boxed
 import re
 from typing import NamedTuple
 
-from gspo_trainer.tasks.rewards.notation import NUMBER
+from gspo_trainer.tasks.rewards.builtin.notation import NUMBER
 
 BOX_OR_BRACE = re.compile(
     r"(?P<opening>\\(?:boxed|fbox)\s*\{)"

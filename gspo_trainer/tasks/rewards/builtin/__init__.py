@@ -1,0 +1,1 @@
+"""The built-in rewards. `config/rewards.py` gives each its name."""
