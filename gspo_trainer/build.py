@@ -1,8 +1,9 @@
 """From a config to the objects of a run. The only place that picks implementations."""
 
+import hashlib
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from gspo_trainer.config.rewards import reward_entries
 from gspo_trainer.config.schema import Config, VllmConfig
@@ -43,7 +44,6 @@ from gspo_trainer.tasks.rewards.scorer import Scorer
 from gspo_trainer.tracking.advice import Adviser
 from gspo_trainer.tracking.console import Display
 from gspo_trainer.tracking.jsonl import JsonlLogs
-from gspo_trainer.tracking.report import Report
 from gspo_trainer.tracking.summary import batch_plan, pass_lines, setup_lines, token_lines
 from gspo_trainer.tracking.tensorboard_log import TensorBoardLog, require_tensorboard
 from gspo_trainer.train import Stages
@@ -243,18 +243,30 @@ def build_checkpoints(config: Config, inputs: Inputs, learner: Learner, warn: Ca
         inputs.scorer.code_digests(),
         training.corrections,
         inputs.source.format_1_tokens,
+        _evaluation_digest(config, inputs),
     )
     folder = RunFolder(str(config.output_dir))
     return Checkpoints(config.checkpoint, folder, learner.optimizer, learner.ranks, origins, warn)
 
 
+def _evaluation_digest(config: Config, inputs: Inputs) -> str:
+    rewards = [(entry.name, entry.weight, entry.args) for entry in reward_entries(config.rewards)]
+    held_out = inputs.held_out.fingerprint(), inputs.held_out.rows_fingerprint()
+    settings = replace(config.eval, every=0, max_prompts=None), config.rollout.max_new_tokens, config.data.system_prompt
+    return hashlib.sha256(repr((rewards, inputs.scorer.code_digests(), held_out, settings)).encode()).hexdigest()
+
+
 def build_trackers(config: Config, folder: RunFolder, precision: str, context: RankContext) -> list[Tracker]:
     """All that hears about the run, on rank 0."""
     warn = context.display.warn
-    report = Report(folder, config.eval.every, warn)
-    context.cleanup.callback(report.refresh)
     adviser = Adviser(config.rollout, config.gspo, precision, folder.rows(METRICS), warn)
-    trackers = [JsonlLogs(folder, config.log.sample_groups, warn), context.display, adviser, report]
+    trackers = [JsonlLogs(folder, config.log.sample_groups, warn), context.display, adviser]
+    if config.log.report:
+        from gspo_trainer.tracking.report import Report  # matplotlib is slow to import, and other ranks do without
+
+        report = Report(folder, config.eval.every, warn)
+        context.cleanup.callback(report.refresh)
+        trackers.append(report)
     if config.log.tensorboard:
         tensorboard = TensorBoardLog(folder.path / "tensorboard", warn)
         context.cleanup.callback(tensorboard.close)

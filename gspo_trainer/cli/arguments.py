@@ -8,6 +8,7 @@ from typing import Any
 
 from gspo_trainer.cli.files import recipes
 from gspo_trainer.config.schema import Config, settings
+from gspo_trainer.config.validation import KEYS, key_hint
 from gspo_trainer.errors import UserError
 
 
@@ -44,7 +45,11 @@ def config_parser(command: str, description: str) -> argparse.ArgumentParser:
 
 def parse_arguments(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
     """Parse a command line, and sort it into `source`, `overrides`, `folders` and `hydra_flags`."""
-    options = parser.parse_intermixed_args(argv)
+    options, unknown = parser.parse_known_intermixed_args(argv)
+    if unknown:
+        name = unknown[0].lstrip("-").partition("=")[0].replace("-", "_")
+        hint = "" if name in KEYS else key_hint(name)
+        raise UserError(f"Unknown flag {unknown[0]}. A setting is written key=value, with no dashes.{hint}")
     sources = []
     options.overrides = []
     for word in options.words:

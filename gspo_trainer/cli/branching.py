@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Sequence
+from pathlib import Path
 
 from gspo_trainer.config.schema import Config
 from gspo_trainer.config.yaml_files import from_yaml
@@ -10,9 +11,11 @@ from gspo_trainer.storage.run_folder import RunFolder
 
 def starting_over_notice(source: RunFolder, config: Config, overrides: Sequence[str]) -> str | None:
     """The notice for a job that takes the settings of `source` but not its trained weights, or else None."""
-    target = RunFolder(str(config.output_dir))
     newest = max(source.saved_steps(), default=0)
-    if not source.is_run or not (newest or source.final_step) or target.saved_steps() or target.final_step:
+    if not source.is_run or not (newest or source.final_step):
+        return None
+    target = RunFolder(Path(config.output_dir or source.path).expanduser())
+    if config.output_dir and (target.saved_steps() or target.final_step):
         return None
     own = from_yaml(source.config_file)
     if (own.model.name, own.model.adapter) != (config.model.name, config.model.adapter):

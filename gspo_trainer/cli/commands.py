@@ -39,11 +39,9 @@ def train_command(argv: Sequence[str] | None = None) -> None:
                 "To go back to this one, remove the later checkpoints and final/. "
                 "To start a new run from it, use gspo-export."
             )
-        name = Path(options.source or "run").stem
-        _assign_folders(jobs, name)
         if options.source and options.source not in recipes() and jobs:
             _tell_if_starting_over(Path(options.source), jobs[0], options.overrides)
-        train_jobs(jobs, name)
+        train_jobs(jobs, Path(options.source or "run").stem)
 
 
 def _tell_if_starting_over(source: Path, config: Config, overrides: Sequence[str]) -> None:

@@ -39,6 +39,6 @@ def _index_of(selector: str, entries: list[Any], key: str) -> int:
     if selector in names:
         return names.index(selector)
     raise UserError(
-        f"{key}: there is no reward '{selector}'.{suggestion(selector, [*names, *ENTRY_KEYS])} The rewards are "
+        f"{key}: there is no reward '{selector}'.{suggestion(selector, names)} The rewards are "
         f"{', '.join(names)}. Name one, or number it from 0, as in rewards.{names[0]}.weight=0.5"
     )

@@ -81,6 +81,10 @@ NO_COUNTERPART = {
     **dict.fromkeys(
         ("num_train_epochs", "total_epochs"), "Set steps: an epoch takes the number of prompts / rollout.prompts."
     ),
+    "warmup_ratio": "Set optim.warmup_steps, as a number of steps.",
+    "logging_steps": "Every step is logged.",
+    "adv_estimator": "Advantages are always standardised within the group.",
+    **dict.fromkeys(("resume_from_checkpoint", "resume_mode"), "A run resumes by itself from its output_dir."),
 }
 VERL_PREFIXES = re.compile(r"^(actor_rollout_ref|reward)\.")
 

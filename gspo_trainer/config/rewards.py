@@ -47,7 +47,10 @@ def _reward_entry(item: Any) -> RewardEntry:
     if isinstance(item, str):
         item = {"fn": item}
     if not isinstance(item, dict):
-        raise UserError(f"rewards: {item!r} is not a built-in's name, file.py:function, module:function or a mapping.")
+        raise UserError(
+            f"rewards: {item!r} is not a built-in's name, file.py:function, module:function or a mapping. "
+            "A weight is set as in rewards.NAME.weight=0.5"
+        )
     _check_entry_keys(item)
     fn = item.get("fn")
     if not isinstance(fn, str):

@@ -321,6 +321,7 @@ class LogConfig:
     sample_groups: int = key(
         2, "The number of groups written to `samples.jsonl` per step. -1 writes all of them", at_least=-1, free=True
     )
+    report: bool = key(True, "Write `report.html`", free=True)
     tensorboard: bool = key(
         False, "Also write the metrics to `tensorboard/`. This needs the `tensorboard` extra", free=True
     )

@@ -51,10 +51,10 @@ def check_key(name: str) -> None:
     for key in OPEN_KEYS:
         if name.startswith(f"{key}."):
             return
-    raise UserError(f"Unknown key '{name}'.{_key_hint(name) or ' Add --help to list the keys.'}")
+    raise UserError(f"Unknown key '{name}'.{key_hint(name) or ' Add --help to list the keys.'}")
 
 
-def _key_hint(name: str) -> str:
+def key_hint(name: str) -> str:
     """Our name for another trainer's setting comes first, then the key in another section, then a near spelling."""
     section, _, leaf = name.rpartition(".")
     elsewhere = [key for key in KEYS if key.rpartition(".")[2] == leaf]
@@ -133,7 +133,10 @@ def _is_list_of_text(value: Any) -> bool:
 def _check_pass_reward(name: str | None, rewards: list[str]) -> None:
     if name and name not in rewards and name.partition("/")[0] not in rewards:
         hint = suggestion(name, rewards)
-        raise UserError(f"eval.pass_reward: there is no reward '{name}'.{hint} The rewards are {', '.join(rewards)}.")
+        raise UserError(
+            f"eval.pass_reward: there is no reward '{name}'.{hint} The rewards are {', '.join(rewards)}. "
+            f"For a figure that one reports, write {rewards[0]}/{name}."
+        )
 
 
 def _check_value(name: str, value: Any, rules: Mapping[str, Any]) -> None:

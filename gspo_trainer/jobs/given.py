@@ -36,7 +36,7 @@ def given_groups(config: Config, scorer: Scorer, warn: Warn) -> list[tuple[int, 
     else:
         table = open_table(data.path, data.split, data.subset, data.revision)
         reader = RowReader(data, tokenizer)
-        responses = responses_in_column(table, config.score.column)
+        responses = responses_in_column(table, config.score.column, reader)
     for note in table.notes:
         warn(note)
 
@@ -72,7 +72,7 @@ def _joined_with_the_data(samples: Table, column: str, reader: RowReader, warn: 
     rows = rows_of_samples(samples, _every_split(reader.config), reader)
     if ambiguous := sum(len(matches) > 1 for matches in rows.values()):
         warn(f"{ambiguous} of the samples' prompts are in several rows of the data that differ. The first is used.")
-    return logged_responses(samples, column, rows)
+    return logged_responses(samples, column, rows, reader)
 
 
 def _every_split(data: DataConfig) -> list[Table]:

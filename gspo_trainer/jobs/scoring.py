@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from itertools import groupby, islice
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from gspo_trainer.errors import UserError
 from gspo_trainer.jobs.given import given_groups
 from gspo_trainer.jobs.rank import quiet_libraries
 from gspo_trainer.storage.atomic import partial_path, publish
+from gspo_trainer.tasks.data.columns import Unscorable
 from gspo_trainer.tasks.rewards.forms import RewardContext
 from gspo_trainer.tasks.rewards.scorer import Scorer
 from gspo_trainer.tracking.console import Display
@@ -35,6 +37,7 @@ def run_scoring(config: Config) -> None:
         for context, batch in _batches(groups, config):
             scored += scorer.score(batch, context, training=False)
             advance(len(batch))
+        scored = [_with_unreadable_answer_named(group, scorer) for group in scored]
     for line in spread_lines(scored):
         display.say(line)
     if output:
@@ -43,11 +46,24 @@ def run_scoring(config: Config) -> None:
         display.say(f"\nScores: {output}")
 
 
+def _with_unreadable_answer_named(group: ScoredGroup, scorer: Scorer) -> ScoredGroup:
+    """Training drops such a row at start-up. Here it stays, so its cause must say what is wrong with it."""
+    (score,) = group.scores
+    if score.unscored_because:
+        try:
+            scorer.check_scorable(group.prompt.row)
+        except Unscorable as reason:
+            return replace(group, scores=[replace(score, unscored_because=str(reason))])
+    return group
+
+
 def _output_path(config: Config) -> Path | None:
     """Checked first, so that no scoring is lost. Only an earlier file of scores is ever replaced."""
     if not config.score.output:
         return None
     output = Path(config.score.output).expanduser()
+    if output.suffix.lower() in (".csv", ".tsv", ".xlsx", ".parquet"):
+        raise UserError(f"score.output={output}: the scores are written as JSONL, so name the file .jsonl.")
     if output.exists() and not _holds_scores(output):
         raise UserError(f"score.output={output} exists, and is not a file of scores. Choose another name.")
     output.parent.mkdir(parents=True, exist_ok=True)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from safetensors import SafetensorError
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer, GenerationConfig
 
 from gspo_trainer.config.schema import ModelConfig
@@ -29,6 +30,10 @@ class ModelSource:
             raise UserError(f"model.name: there is no folder {self.name}")
         if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
             raise UserError(f"{self.name} is a LoRA adapter: give it as model.adapter, and its base as model.name.")
+        if any(folder.glob("part-*.safetensors")) and not (folder / "config.json").exists():
+            raise UserError(
+                f"{self.name} is a checkpoint. Write it as a model first: gspo-export {self.name} NEW_FOLDER"
+            )
         with self.explaining_failure():
             self.config = AutoConfig.from_pretrained(self.name, **self.options)
             self._require_causal_lm()
@@ -61,6 +66,11 @@ class ModelSource:
         """Turn a failure to read the model's files into a one-line error."""
         try:
             yield
+        except SafetensorError as error:
+            raise UserError(
+                f"Cannot load model.name={self.name}: its weights are damaged ({error}). "
+                "If it is a run's final model, gspo-export writes it again from the checkpoint."
+            ) from None
         except (OSError, ValueError) as error:
             reason = " ".join(str(error).split("\n\n")[0].split())
             raise UserError(f"Cannot load model.name={self.name}: {reason}") from None

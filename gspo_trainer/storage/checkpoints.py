@@ -101,11 +101,11 @@ class Checkpoints:
         return tensors
 
     def _write_files(self, folder: Path) -> dict[str, str]:
-        """Write the tensors and the config, and return the checksum of every file."""
+        """Write the tensors and the config, and return the checksum of each file of tensors."""
         folder.mkdir(parents=True, exist_ok=True)
         own_files = self._write_tensors(folder)
         if self.ranks.is_main:
-            own_files.append(Path(shutil.copy(self.folder.config_file, folder)))
+            shutil.copy(self.folder.config_file, folder)
         checksums: dict[str, str] = {}
         for found in self.ranks.gather({file.name: checksum(file) for file in own_files}):
             checksums |= found

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
+from gspo_trainer.config.yaml_files import read_yaml
 from gspo_trainer.errors import UserError
 from gspo_trainer.storage.formats import CHECKPOINT_STATE, DamagedRecord, read_record
 from gspo_trainer.storage.run_folder import RunFolder
@@ -28,6 +29,10 @@ def damage(checkpoint: Path, rank: int = 0, ranks: int = 1) -> str | None:
         checksums = read_record(checkpoint / CHECKPOINT_STATE)["checksums"]
     except DamagedRecord:
         return f"{CHECKPOINT_STATE} cannot be read"
+    try:
+        read_yaml(checkpoint / "config.yaml")  # it has no checksum, so that a user may correct a path in it
+    except UserError:
+        return "config.yaml cannot be read"
     names = sorted(checksums or [part.name for part in checkpoint.glob("part-*.safetensors")])
     for name in names[rank::ranks]:
         try:

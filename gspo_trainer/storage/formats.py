@@ -25,7 +25,7 @@ def _from_format_1(file_name: str, values: Record) -> Record:
     """Format 2 adds checksums and digests of the rewards' code to a checkpoint, and reads tokens differently."""
     if file_name != CHECKPOINT_STATE:
         return values
-    return values | {"checksums": {}, "reward_code": {}, "format_1_tokens": True}
+    return values | {"checksums": {}, "reward_code": {}, "evaluation": None, "format_1_tokens": True}
 
 
 # By the version that each reads. Given the record's file name and values, it returns the next version's values.

@@ -19,6 +19,7 @@ class Origins:
     reward_code: dict[str, str]  # by the name of the reward
     corrections: Sequence[str]  # the ways in which the prompts differ from those that format 1 made of the same rows
     format_1_tokens: bool
+    evaluation: str  # a digest of the held-out rows, the rewards and the sampling that held-out figures depend on
 
     def recorded(self) -> Record:
         """The fields of a checkpoint's state."""
@@ -26,6 +27,7 @@ class Origins:
             "fingerprints": self.fingerprints,
             "reward_code": self.reward_code,
             "format_1_tokens": self.format_1_tokens,
+            "evaluation": self.evaluation,
         }
 
     def compare(self, checkpoint: Path, state: Record, allowed: Sequence[str], warn: Callable[[str], None]) -> None:
@@ -38,6 +40,13 @@ class Origins:
                 warn(
                     f"The file of the reward '{name}' has changed since {checkpoint.name}. Going on with its new code."
                 )
+
+        if state["evaluation"] not in (None, self.evaluation):
+            warn(
+                f"The held-out prompts, the rewards or the evaluation's settings have changed since {checkpoint.name}. "
+                "Held-out figures from now on cannot be compared with the earlier ones, here or in the report and the "
+                "model card. gspo-eval scores any two models alike."
+            )
 
     def _changes(self, checkpoint: Path, saved: Mapping[str, str], allowed: Sequence[str]) -> dict[str, str]:
         """By the setting that must be allowed to change, the start of the message that says so."""

@@ -116,7 +116,8 @@ def run_result(folder: RunFolder) -> Iterator[str]:
             yield f"Prompt: {one_line(prompt_text(after['prompt']), 300)}"
             yield _response_line("Before", before)
             yield _response_line("After", after)
-    yield f"Report: {folder.report}"
+    if folder.report.exists():
+        yield f"Report: {folder.report}"
     yield f"Model: {folder.final}"
 
 

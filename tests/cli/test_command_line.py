@@ -58,6 +58,7 @@ def refusal(capsys, *arguments):
         ("rewards=my.py", "as in my.py:score"),
         ("lora.targets=q_proj", "as in 'lora.targets=[q_proj]'"),
         ("rewards=null", "rewards is required"),
+        ("--learning_rate 1e-5", "no dashes. What TRL sets with learning_rate is optim.lr here"),
         ("gsm8k", "Give one recipe or file"),
     ],
 )

@@ -18,6 +18,7 @@ def mixed(completion, answer):
 
 
 def test_a_function_gives_the_run_that_its_file_gives_and_resumes(project):
+    project.write_reports()
     settings = {"output_dir": project.folder / "python", "scoring.workers": 1}
     gspo_trainer.run("config.yaml", settings, {"steps": 3}, rewards=mixed)
     result = gspo_trainer.run(project.folder / "python", {"steps": 4}, rewards=mixed)

@@ -1,6 +1,7 @@
 """Whole runs of `gspo-train` on the CUDA path, replayed from their logged samples through the oracle."""
 
 import copy
+import re
 import sys
 from itertools import groupby
 from operator import itemgetter
@@ -103,7 +104,7 @@ def test_a_run_with_a_reward_model_on_the_gpu_gets_the_hosts_scores(project, pre
         kind.from_pretrained(judge) for kind in (AutoModelForSequenceClassification, AutoTokenizer)
     )
     for row in run.samples:
-        messages = [{"role": "assistant", "content": row["completion"]}]
+        messages = [{"role": "assistant", "content": re.sub("<s>|<unk>", "", row["completion"])}]  # control tokens
         expected = classifier(**tokenizer.apply_chat_template(messages, return_tensors="pt")).logits.item()
         assert row["reward"] == pytest.approx(expected, abs=20 * NOISE[precision])
     assert_follows_the_oracle(run, oracle.load(project.model), precision)

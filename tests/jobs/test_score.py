@@ -33,6 +33,7 @@ def test_a_column_is_scored_in_order_with_no_model_at_all(project, capsys):
     rows = written("out/scores.jsonl")
     assert [row["reward"] for row in rows] == [1.5, 0.5, None, 0, 1]
     assert rows[1]["rewards"] == {"math": 0, "regex": 1}
+    assert rows[2]["unscored_because"] == "'math' cannot read the answer 'proof'"
     printed = capsys.readouterr().out
     for expected in (
         "Scored 4 of 5",
@@ -77,3 +78,13 @@ def test_mistakes_are_named_and_no_file_is_lost(project, capsys):
     assert "The columns are: prompt, answer. Set score.column" in refusal(capsys, "config.yaml")
     assert "is not a file of scores" in refusal(capsys, "config.yaml", "score.column=answer", "score.output=data.jsonl")
     assert Path("data.jsonl").read_text() == before
+    assert "name the file .jsonl" in refusal(capsys, "config.yaml", "score.output=scores.csv")
+
+
+@pytest.mark.parametrize("column", ["conversations", "answer"])
+def test_a_conversations_last_turn_is_the_response(project, column):
+    turns = [{"from": "human", "value": "3+4?"}, {"from": "gpt", "value": "7"}]
+    Path("talks.jsonl").write_text(json.dumps({"conversations": turns}))
+    data = ["data.path=talks.jsonl", "data.prompt_column=conversations", "data.last_turn=answer"]
+    score_command([*data, "rewards=exact_match", f"score.column={column}", "score.output=scores.jsonl"])
+    assert written()[0]["reward"] == 1

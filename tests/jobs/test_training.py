@@ -187,7 +187,7 @@ def test_start_up_says_when_the_clip_cannot_act(project, capsys):
         ("data.path=missing.csv", "no file or folder missing.csv"),
         ("rewards=rewards.py:mxed", "Did you mean 'mixed'?"),
         ("rewards=other.py:score", "asks for 'difficulty'"),
-        ("rewards=last_number data.answer_column=prompt data.path=words.txt", "cannot be scored against"),
+        ("rewards=last_number data.answer_column=prompt data.path=words.txt", "No reward can score 5 of the 5 rows"),
         ("rollout.max_new_tokens=256", "leaves no room for a prompt"),
         ("model.adapter=missing/", "model.adapter"),
     ],

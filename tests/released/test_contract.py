@@ -62,6 +62,7 @@ def test_the_python_names_are_there():
 
 
 def test_every_reward_form_gets_its_arguments_and_a_run_writes_every_file_and_field(project, capsys):
+    project.write_reports()
     results = {"native": "len(completion) % 2", "verl": "1", "trl": "[1] * len(completions)"}
     source = [
         f"def {form}({', '.join(asks)}): return {results[form]}" for form, asks in RELEASED["reward_forms"].items()

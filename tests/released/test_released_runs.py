@@ -82,6 +82,8 @@ def test_a_later_format_reads_these_through_its_migration(released, monkeypatch)
 def test_a_run_of_format_1_whose_prompts_are_now_corrected_says_so_and_how_to_go_on(released, capsys):
     """The first release hashed a message's text and not its role, so to it these are the rows that it trained on."""
     rows = [json.loads(line) for line in (released / "data.jsonl").read_text().splitlines()]
+    with (released / "rewards.py").open("a") as rewards:
+        rewards.write("\ndef signalling(completion_ids): return sum(completion_ids) % 3\n")  # for any form of prompt
     rows = [row | {"prompt": [{"role": "Human", "content": row["prompt"]}]} for row in rows]
     (released / "data.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     with pytest.raises(SystemExit, match="2"):

@@ -92,7 +92,18 @@ def test_changed_answers_are_refused_and_changed_code_is_reported(project, capsy
     assert project.exit_status("run") == 2
     assert "The answers or other columns in data.path have changed" in capsys.readouterr().err
     assert project.train("run", "checkpoint.allow_changes=[data.path]").metrics[-1]["step"] == 3
-    assert "The file of the reward 'mixed' has changed since step-2" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "The file of the reward 'mixed' has changed since step-2" in printed and "cannot be compared" in printed
+
+
+def test_a_checkpoint_or_a_damaged_export_given_as_the_model_is_named(project, capsys):
+    run = project.train("run", "steps=1")
+    assert project.exit_status("branch", "model.name=run/checkpoints/step-1") == 2
+    assert "is a checkpoint. Write it as a model first: gspo-export" in capsys.readouterr().err
+    os.truncate(run.path / "final/model.safetensors", 1000)
+    with pytest.raises(SystemExit, match="2"):
+        eval_command(["run"])
+    assert "weights are damaged" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("lora", [0, 2])

@@ -55,7 +55,7 @@ rollout: {{prompts: 5, group_size: 4, max_new_tokens: 12}}
 optim: {{name: sgd, lr: 0.02}}
 scoring: {{workers: 0}}
 distributed: {{processes: 1}}
-log: {{sample_groups: -1}}
+log: {{sample_groups: -1, report: false}}
 """
 DEADLINE_SECONDS = 900
 # On the CPU, so that any number of ranks can start on any machine.
@@ -72,6 +72,12 @@ class Project:
         (self.folder / "rewards.py").write_text(REWARDS)
         (self.folder / "config.yaml").write_text(CONFIG.format(model=model))
         datasets.config.HF_DATASETS_CACHE = self.folder / "cache"
+
+    def write_reports(self):
+        """As a user's run does. Drawing the charts takes as long as a tiny run, so most tests do without."""
+        config = self.folder / "config.yaml"
+        config.write_text(config.read_text().replace(", report: false", ""))
+        return self
 
     def arguments(self, name, *overrides):
         return [str(self.folder / "config.yaml"), f"output_dir={self.folder / name}", *overrides]

@@ -20,6 +20,11 @@ HOSTILE = '</div><script>document.title="run"</script><img src=x onerror=alert(1
 OTHER_SCRIPTS = "三たす四は ما هو"
 
 
+@pytest.fixture
+def project(project):
+    return project.write_reports()
+
+
 class Page(HTMLParser):
     def __init__(self, text):
         super().__init__()

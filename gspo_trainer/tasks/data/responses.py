@@ -7,6 +7,8 @@ from typing import Any
 
 from gspo_trainer.errors import UserError
 from gspo_trainer.tasks.data.columns import BadRow, Row, find_column, missing_column
+from gspo_trainer.tasks.data.messages import holds_messages, read_messages
+from gspo_trainer.tasks.data.remarks import ignore
 from gspo_trainer.tasks.data.rows import RowReader
 from gspo_trainer.tasks.data.sources.tables import Table
 
@@ -20,19 +22,21 @@ class GivenResponse:
     logged: Row  # its line of a run's samples, or empty
 
 
-def responses_in_column(table: Table, column: str) -> Iterator[GivenResponse]:
+def responses_in_column(table: Table, column: str, reader: RowReader) -> Iterator[GivenResponse]:
     """Each row's cell in the column."""
     for row in table:
-        yield GivenResponse(_response_text(row, column), row, logged={})
+        yield GivenResponse(_response_text(reader.with_answer(row), column, reader), row, logged={})
 
 
-def logged_responses(samples: Table, column: str, rows: dict[str, list[Row]]) -> Iterator[GivenResponse]:
+def logged_responses(
+    samples: Table, column: str, rows: dict[str, list[Row]], reader: RowReader
+) -> Iterator[GivenResponse]:
     """Each logged sample. A log holds no answers, so each is joined with the row of data that has its prompt."""
     for logged in samples:
         matches = rows.get(_key(logged.get("prompt")))
         if not matches:
             raise BadRow("its prompt is not in the config's data, so its answer is unknown.")
-        yield GivenResponse(_response_text(logged, column), matches[0], logged)
+        yield GivenResponse(_response_text(logged, column, reader), matches[0], logged)
 
 
 def rows_of_samples(samples: Table, data: list[Table], reader: RowReader) -> dict[str, list[Row]]:
@@ -53,13 +57,15 @@ def _key(prompt: Any) -> str:
     return json.dumps(prompt, sort_keys=True, default=str)
 
 
-def _response_text(row: Row, name: str) -> str:
+def _response_text(row: Row, name: str, reader: RowReader) -> str:
     column = find_column(name, row)
     if column is None:
         raise BadRow(f"{missing_column(name, row)} Set score.column to the one that holds the responses.")
     cell = row[column]
-    if isinstance(cell, list) and cell and isinstance(cell[-1], dict) and cell[-1].get("role") == "assistant":
-        cell = cell[-1].get("content")
+    if isinstance(cell, list) and holds_messages(cell):
+        last = read_messages(cell, lambda role, _: reader.template.role_for(role), ignore)[-1]
+        if last["role"] == "assistant":
+            cell = last["content"]
     if cell is None:
         return ""
     if isinstance(cell, list | dict):
