@@ -228,3 +228,106 @@ def test_the_quick_check_and_plain_numbers_need_no_parser(monkeypatch):
 
 def test_a_power_of_ten_is_read_between_dollar_signs():
     assert [math("The answer is $1.6e-19$.", gold) for gold in ("1.6\\times 10^{-19}", "1.6")] == [1, 0]
+
+
+@pytest.mark.parametrize("form", ["\\boxed{{{}}}", "#### {}", "The answer is ${}$."])
+@pytest.mark.parametrize(
+    ("gold", "right", "wrong"),
+    [
+        ("\\pi r^2 h", "h \\pi r^2", "\\pi r^2"),
+        ("2\\pi r h", "2\\pi h r", "2\\pi r"),
+        ("x+2h", "2h+x", "x+2"),
+        ("x+2h \\text{ cm}", "2h+x", "x+2"),
+        ("2ab", "2 b a", "2"),
+        ("2abc", "2cba", "2"),
+        ("4ab", "4ba", "4m"),
+        ("4m", "m+3m", "4"),
+        ("3t", "3 t", "3s"),
+        ("4st", "4ts", "4"),
+        ("6c", "6c", "6"),
+        ("3d", "3d", "3"),
+        ("-2", "-2", "-2t"),
+        ("3+2i", "3+2\\mathrm{i}", "5"),
+        ("4:30", "4:30", "2:15"),
+        ("1:2", "2:4", "2:1"),
+        ("1:2", "5:10", "5:15"),
+        ("2:15", "\\frac{2}{15}", "4:30"),
+        ("4:30 \\text{ p.m.}", "4:30 PM", "4:30 \\text{ a.m.}"),
+        ("4:30 p.m.", "16:30", "4:30 am"),
+        ("4:30 pm", "4:30", "4"),
+        ("4", "4 \\text{ p.m.}", "4:30"),
+        ("1011_2", "1011_{2}", "1011_3"),
+        ("1011_2", "1011", "1010"),
+        ("2\\text{ million}", "2,000,000", "2\\text{ billion}"),
+        ("2 million", "2", "2 billion"),
+        ("2500000", "2.5 \\text{ million}", "2.5"),
+        ("\\emptyset", "\\varnothing", "0"),
+        ("\\frac13", "0.\\overline{3}", "0.\\overline{30}"),
+        ("0.\\overline{3}", "\\frac13", "0.3"),
+        ("-1.1\\overline{6}", "-\\frac{7}{6}", "-\\frac{5}{6}"),
+        ("pi/2", "\\frac{\\pi}{2}", "\\pi"),
+        ("2*pi", "2\\pi", "2"),
+        ("x**2+1", "x^2+1", "2x+1"),
+        ("B", "\\textbf{(B)}\\ 12", "\\textbf{(C)}\\ 12"),
+        ("12", "\\textbf{(B) }12", "\\textbf{(B) }13"),
+    ],
+)
+def test_every_part_of_a_value_counts(form, gold, right, wrong):
+    assert (math(form.format(right), gold), math(form.format(wrong), gold)) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "12\\text{ cm}",
+        "12\\,\\text{m}^2",
+        "12\\ \\mathrm{kg}",
+        "12 cm",
+        "12cm",
+        "12 sq m",
+        "12 m",
+        "12\\ m",
+        "12\\ cm",
+        "12 ms",
+        "12th",
+        "12 h",
+        "12 hours",
+        "12mph",
+        "\\$12",
+        "12^\\circ",
+        "x = 12 m",
+    ],
+)
+def test_a_real_unit_is_ignored(value):
+    assert math(f"\\boxed{{{value}}}", "12") == math(f"It is ${value}$.", "12") == math("\\boxed{12}", value) == 1
+
+
+@pytest.mark.parametrize(
+    ("gold", "right", "wrong"),
+    [
+        ("12", "\\boxed{12m}", "\\boxed{12x}"),
+        ("12", "The answer is 12m^2.", "The answer is 12x^2."),
+        ("7", "It was $5 at $7", "It was $7 at $5"),
+        ("2 h", "\\boxed{2h}", "\\boxed{2t}"),
+        ("-2", "The answer is -2.", "The answer is -2t."),
+        ("5", "\\boxed{5\\%}", "\\boxed{500\\%}"),
+        ("1", "\\boxed{100\\%}", "\\boxed{10\\%}"),
+        ("1.5", "\\boxed{150\\%}", "\\boxed{15\\%}"),
+        ("2 million", "The answer is 2 million people.", "The answer is 2 billion people."),
+        ("4:30 pm", "The answer is 4:30 p.m.", "The answer is 4:30 a.m."),
+        ("B", "The answer is B", "The answer is C"),
+        ("B", "Answer: B", "Answer: B or C"),
+        ("B", "Of the 4, the answer is (B).", "The answer is (B) or (C)."),
+        ("B", "**Answer:** B) 12", "\\boxed{(B) 12 (C) 13}"),
+        ("A", "The answer is **A**.", "The answer is A bit unclear."),
+        ("2 hours 30 minutes", "\\boxed{2\\text{ hours }30\\text{ minutes}}", "\\boxed{2\\text{ hours}}"),
+    ],
+)
+def test_an_ambiguous_notation_is_read_by_its_context(gold, right, wrong):
+    assert (math(right, gold), math(wrong, gold)) == (1, 0)
+
+
+@pytest.mark.parametrize("fragment", ["answer is ", "answer: (B) ", "4:30 ", "1_2", "2abc", "0.\\overline{", "x**2"])
+def test_long_repetition_of_a_notation_scores_zero(fragment):
+    """A pattern that backtracks would not finish on this much text."""
+    assert math(fragment * (50_000 // len(fragment)), "427") == 0

@@ -1,4 +1,4 @@
-r"""Finds the marks that single out a final answer in worked mathematics: \boxed{}, #### and bold."""
+r"""Finds the marks that single out a final answer in worked mathematics: \boxed{}, ####, bold and a statement."""
 
 import re
 from typing import NamedTuple
@@ -16,6 +16,14 @@ CORRECTION = re.compile(r"(?i)\b(?:no|not|wait|actually|instead|wrong|mistake)\b
 HASHES = re.compile(r"####[ \t]*(\S.*)")
 HEADING = re.compile(r"\**(?:\d+[.)]\s+\**)?[a-zA-Z]{3,}+(?!\()")  # Markdown's ####, not GSM8K's
 BOLD_NUMBER = re.compile(rf"\*\*\\?\$?({NUMBER.pattern})\*\*")
+STATEMENT = re.compile(r"(?i)\banswer(?:\*\*)?(?: is\b:?|:)(?:\*\*)?\s*+")
+STATEMENT_END = re.compile(r"\n|(?<![ap])\.(?=\s)")  # not within "p. m."
+LONGEST_STATEMENT = 200  # characters
+CHOICE = re.compile(
+    r"(?:\\(?:text(?:bf|rm)?|math(?:rm|bf))\{ ?)?\(?(?P<letter>[A-J])\)(?:\\? ?\}|(?=\\? |\Z))"
+    r"(?:\\[ ,;]|\\q?quad|[ ~])*+(?P<value>(?![+*/^=]).*)"
+)
+OTHER_CHOICE = re.compile(r"\b[A-J]\)|\b(?:or|and) [A-J]\b")
 
 
 class Box(NamedTuple):
@@ -75,6 +83,23 @@ def after_last_hashes(text: str) -> str | None:
         if not HEADING.match(line):
             return line
     return None
+
+
+def last_statement(text: str) -> str | None:
+    """Find the rest of the sentence after the last "answer is" or "answer:"."""
+    start = max((statement.end() for statement in STATEMENT.finditer(text)), default=None)
+    if start is None:
+        return None
+    sentence = STATEMENT_END.split(text[start:], maxsplit=1)[0]
+    return sentence if len(sentence) <= LONGEST_STATEMENT else None
+
+
+def labelled_choice(text: str) -> tuple[str, str] | None:
+    """Split one option of a multiple-choice question, such as "(B) 12", into its letter and its value."""
+    choice = CHOICE.fullmatch(text)
+    if choice is None or OTHER_CHOICE.search(choice["value"]):
+        return None
+    return choice["letter"], choice["value"]
 
 
 def closing_bold_number(text: str) -> str | None:

@@ -14,6 +14,8 @@ from gspo_trainer.tasks.rewards.builtin.answer_marks import (
     distinct_contents,
     filled_boxes,
     find_boxes,
+    labelled_choice,
+    last_statement,
 )
 from gspo_trainer.tasks.rewards.builtin.answers import after_thinking, given_answer, tagged_answer
 from gspo_trainer.tasks.rewards.builtin.maths_equality import are_equal
@@ -23,7 +25,9 @@ from gspo_trainer.tasks.rewards.builtin.maths_parsing import (
     parse_together,
     parse_values,
 )
-from gspo_trainer.tasks.rewards.builtin.notation import in_latex_notation
+from gspo_trainer.tasks.rewards.builtin.maths_quantities import Quantity, read_quantity
+from gspo_trainer.tasks.rewards.builtin.maths_units import with_products_spaced
+from gspo_trainer.tasks.rewards.builtin.notation import in_latex_notation, in_parser_spelling
 from gspo_trainer.tasks.rewards.builtin.value_lists import (
     WORD,
     gold_list,
@@ -31,12 +35,16 @@ from gspo_trainer.tasks.rewards.builtin.value_lists import (
     leading_value,
     split_values,
     stated_lists,
+    without_delimiters,
 )
 
 GOLD_TYPES = (str, int, float, Decimal)
 NOT_ANSWERS = frozenset(("", "n/a", "n.a.", "na", "no"))  # LaTeX would read them as algebra
 NOT_IN_A_SENTENCE = re.compile(r"[^a-zA-Z\s.,;:!?'\"_-]")
 PLAIN_NUMBER = re.compile(r"-?[0-9]{1,100}(?:\.[0-9]{1,100})?")
+CHOICE_LETTER = re.compile(r"[A-J]")
+ALGEBRA = re.compile(r"[-+*/^(){}\d. ]*+(?:[a-z]{1,2}+(?![a-z])[-+*/^(){}\d. ]*+)++")
+ATTACHED_LETTER = re.compile(r"\d[a-z](?![a-z])")
 UNESCAPED_DOLLAR = re.compile(r"(?<!\\)\$")
 
 
@@ -47,7 +55,7 @@ def math(completion: str, answer: Any, prompt_text: str = "") -> float | None:
         return None
     reply = after_thinking(completion, prompt_text)
     tagged = tagged_answer(reply)
-    text = in_latex_notation(reply if tagged is None else tagged)
+    text = _respelled(reply if tagged is None else tagged)
     if _any_equal(golds, _final_answer(text, is_only_the_answer=tagged is not None)):
         return 1.0
     # Only a gold that is more than a number can be matched by a list, so a list of guesses earns nothing.
@@ -81,11 +89,17 @@ def can_use_answer(answer: Any) -> bool:
 vars(math).update(may_use_answer=may_use_answer, can_use_answer=can_use_answer)
 
 
+def _respelled(text: str) -> str:
+    return with_products_spaced(in_parser_spelling(in_latex_notation(text)))
+
+
 def _any_equal(golds: list[Any], readings: list[Any]) -> bool:
     return any(are_equal(gold, given) for gold in golds for given in readings)
 
 
 def _is_one_number(gold: Any) -> bool:
+    if isinstance(gold, Quantity):
+        return True
     if isinstance(gold, sympy.Eq):
         gold = gold.rhs
     return isinstance(gold, sympy.Expr) and gold.is_number
@@ -105,7 +119,7 @@ def _gold_expressions(answer: Any) -> list[Any]:
 
 @lru_cache(maxsize=4096)
 def _parse_gold(gold: str) -> list[Any]:
-    text = in_latex_notation(given_answer(gold))
+    text = _respelled(given_answer(gold))
     if not may_use_answer(text):
         return []
     boxes = filled_boxes(text)
@@ -159,6 +173,12 @@ def _final_answer(text: str, is_only_the_answer: bool) -> list[Any]:
         if found:
             return found
 
+    statement = last_statement(text) or text.strip()
+    if _is_misread_in_prose(statement):
+        found = parse_values(statement)
+        if found:
+            return found
+
     bold = closing_bold_number(text)
     if bold is not None:
         return parse_values(bold)
@@ -172,6 +192,16 @@ def _final_answer(text: str, is_only_the_answer: bool) -> list[Any]:
         if found:
             return found
     return parse_prose(text)
+
+
+def _is_misread_in_prose(statement: str) -> bool:
+    """Tell whether this is a value of which math-verify would find only a number, or nothing: 4:30, -2t or (B)."""
+    if len(statement) > LONGEST_UNMARKED_VALUE:
+        return False
+    value = without_delimiters(statement).strip("* ")
+    if read_quantity(value) or labelled_choice(value) or CHOICE_LETTER.fullmatch(value):
+        return True
+    return bool(ALGEBRA.fullmatch(value) and ATTACHED_LETTER.search(value)) and not has_words(value)
 
 
 def _parse_answer_line(line: str) -> list[Any]:

@@ -6,16 +6,65 @@ import sympy
 from math_verify import verify
 from sympy.core.evalf import PrecisionExhausted
 
+from gspo_trainer.tasks.rewards.builtin.maths_quantities import Quantity
+
 DECIMAL_PLACES = 6
 RELATIVE_TOLERANCE = 5e-6  # the most that rounding to six significant digits changes a number
 FEWEST_ROUNDED_DIGITS = 4
 WORKING_DIGITS = 30
+ATTACHED_UNITS = ("m", "m**2", "m**3", "g")
 # SymPy raises these on what has no numerical value.
 CANNOT_EVALUATE = (ArithmeticError, AttributeError, NotImplementedError, RecursionError, TypeError, ValueError)
 
 
 def are_equal(gold: Any, given: Any) -> bool:
     """Tell whether the given expression is the gold one, in any form."""
+    if isinstance(gold, Quantity) and isinstance(given, Quantity):
+        return gold.kind == given.kind and not set(gold.meanings).isdisjoint(given.meanings)
+    if isinstance(gold, Quantity):
+        return any(are_equal(value, given) for value in gold.plain_values)
+    if isinstance(given, Quantity):
+        return any(are_equal(gold, value) for value in given.plain_values)
+    if isinstance(gold, sympy.Expr) and gold.is_number:
+        given = _without_attached_unit(given)
+    # Where the answer is 5, whoever writes 500% has not found a percentage of 5.
+    if _is_hundredfold_percentage(gold, given) or _is_hundredfold_percentage(given, gold):
+        return False
+    return _are_equal_expressions(gold, _with_variables_of(gold, given))
+
+
+def _with_variables_of(gold: Any, given: Any) -> Any:
+    """Use the gold answer's variables. The parser makes the i of 2i real, and that of 2 i another variable."""
+    if not isinstance(gold, sympy.Expr) or not isinstance(given, sympy.Expr):
+        return given
+    by_name = {str(variable): variable for variable in gold.free_symbols}
+    strangers = given.free_symbols - gold.free_symbols
+    twins = {variable: by_name[str(variable)] for variable in strangers if str(variable) in by_name}
+    try:
+        return given.xreplace(twins)
+    except CANNOT_EVALUATE:
+        return given
+
+
+def _without_attached_unit(given: Any) -> Any:
+    """Take 12m to mean 12 metres. Only a gold answer with no variable shows that it is no product."""
+    if not isinstance(given, sympy.Mul) or len(given.args) != 2:
+        return given
+    number, unit = given.args
+    if number.is_Number and str(unit) in ATTACHED_UNITS:
+        return number
+    return given
+
+
+def _is_hundredfold_percentage(whole: Any, other: Any) -> bool:
+    """Tell whether a whole number above 1 faces a percentage that is a hundred times that number."""
+    is_percentage = isinstance(other, sympy.Mul) and other.has(sympy.UnevaluatedExpr)
+    if not is_percentage or not isinstance(whole, sympy.Integer) or whole <= 1:
+        return False
+    return bool((other.args[0] - 100 * whole).is_zero)
+
+
+def _are_equal_expressions(gold: Any, given: Any) -> bool:
     accepted = verify(gold, given, float_rounding=DECIMAL_PLACES, timeout_seconds=None)
     try:
         if accepted:

@@ -9,8 +9,17 @@ import sympy
 from latex2sympy2_extended.sets import FiniteSet
 from math_verify import ExprExtractionConfig, LatexExtractionConfig, parse
 
-from gspo_trainer.tasks.rewards.builtin.notation import NUMBER
-from gspo_trainer.tasks.rewards.builtin.value_lists import MATHEMATICS, leading_value, split_values, without_delimiters
+from gspo_trainer.tasks.rewards.builtin.answer_marks import labelled_choice
+from gspo_trainer.tasks.rewards.builtin.maths_quantities import Quantity, read_quantity
+from gspo_trainer.tasks.rewards.builtin.maths_units import ends_in_letter_unit, with_variables_kept, without_unit
+from gspo_trainer.tasks.rewards.builtin.notation import NUMBER, code_as_latex
+from gspo_trainer.tasks.rewards.builtin.value_lists import (
+    MATHEMATICS,
+    has_words,
+    leading_value,
+    split_values,
+    without_delimiters,
+)
 
 # math-verify's time limits need signals, which only a main thread can use. We turn them off and rely on the worker's
 # deadline, and this silences the warning about that.
@@ -28,6 +37,7 @@ ARITHMETIC = re.compile(
 MISSED_IN_PROSE = re.compile(r"\\(?:sqrt|frac|pi|cdot)|\d[eE]|\d\^\{|10\^")
 TIMES_AS_LETTER = re.compile(r"(?<=\d) x (?=10\^)")
 DELIMITED = re.compile(r"(\$\$[^$]+\$\$|\$[^$\n]+\$|\\\(.{0,300}?\\\)|(?s:\\\[.{0,300}?\\\]))")
+DELIMITERS_AND_CONTENT = re.compile(r"(?s)(\$\$|\$|\\[(\[])(.*)(\1|\\[)\]])")
 ANSWER_STATEMENT = re.compile(r"(?is)(?:final )?answer(?:(?!(?:final )?answer).){0,200}")
 
 # The parser and math-verify's patterns take more than linear time, so what they get is bounded.
@@ -62,7 +72,9 @@ def parse_together(texts: list[str]) -> list[Any]:
         if not readings:
             return []
         is_written_as_set = "\\{" in text
-        if isinstance(readings[0], sympy.FiniteSet) and not is_written_as_set:
+        if isinstance(readings[0], Quantity):
+            members.append(readings[0].meanings[0])
+        elif isinstance(readings[0], sympy.FiniteSet) and not is_written_as_set:
             members.extend(readings[0].args)
         else:
             members.append(sympy.sympify(readings[0]))
@@ -78,6 +90,19 @@ def parse_prose(text: str, only_if_stated: bool = False) -> list[Any]:
 
 
 def _parse_value(text: str) -> list[Any]:
+    bare = without_delimiters(text).strip("* ")
+    quantity = read_quantity(bare)
+    if quantity:
+        return [quantity]
+    choice = labelled_choice(bare)
+    if choice:
+        letter, value = choice
+        return _parse_latex(letter) + (_parse_expression(value) if value else [])
+    return _parse_expression(text)
+
+
+def _parse_expression(text: str) -> list[Any]:
+    text = code_as_latex(text)
     latex = without_delimiters(leading_value(text) or text).strip("* ")
     if SPACED_THOUSANDS.fullmatch(latex):
         latex = "".join(latex.split())
@@ -88,9 +113,11 @@ def _parse_value(text: str) -> list[Any]:
     percent = PERCENT.fullmatch(latex)
     if percent:  # the LaTeX parser fails on these with the ANTLR that Hydra pins
         return parse(f"{percent[1]}%", [ExprExtractionConfig()], "no_fallback", parsing_timeout=None)
-    readings = _parse_latex(_with_powers_of_ten(latex))
+    readings = _parse_latex(without_unit(_with_powers_of_ten(latex)))
     if MAY_BE_EULERS_NUMBER.search(latex):
-        readings += _parse_latex(latex)
+        readings += _parse_latex(without_unit(latex))
+    if ends_in_letter_unit(latex):  # 2 h may also be a product
+        readings += _parse_latex(with_variables_kept(latex))
     return readings
 
 
@@ -132,9 +159,21 @@ def _with_arithmetic_delimited(text: str) -> str:
         is_delimited = index % 2 == 1
         if not is_delimited:
             parts[index] = ARITHMETIC.sub(_delimited, part)
-        elif not MAY_BE_EULERS_NUMBER.search(part):
-            parts[index] = _with_powers_of_ten(part)
+        elif MAY_BE_EULERS_NUMBER.search(part):
+            parts[index] = _without_delimited_unit(part)
+        else:
+            parts[index] = _without_delimited_unit(_with_powers_of_ten(part))
     return "".join(parts)
+
+
+def _without_delimited_unit(delimited: str) -> str:
+    parts = DELIMITERS_AND_CONTENT.fullmatch(delimited)
+    if parts is None:
+        return delimited
+    may_be_between_prices = parts[1] == "$" and parts[2][:1].isdigit() and parts[2].endswith(" ")
+    if may_be_between_prices or has_words(parts[2]):
+        return delimited
+    return f"{parts[1]}{without_unit(parts[2])}{parts[3]}"
 
 
 def _delimited(arithmetic: re.Match[str]) -> str:

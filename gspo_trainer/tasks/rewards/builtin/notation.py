@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from fractions import Fraction
 
 # A minus right after a digit or bracket is a subtraction, not a sign.
 NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?")
@@ -38,6 +39,13 @@ ROOT = re.compile(
 MIXED_NUMBER = re.compile(r"(?<![\w./^])(\d++)(?: {1,3}|\\[, ] ?|~)(\d++)/(\d++)(?![./]\d)")
 LATEX_THOUSANDS_SEPARATOR = re.compile(r"(?<=\d)(?:\{,\}|,\\! ?|\\[, ])(?=\d{3}(?!\d))")
 
+REPEATING_DECIMAL = re.compile(r"(?<![\d.])(\d{0,30}+)\.(\d{0,30}+)\\(?:overline|bar) ?(?:\{(\d{1,60})\}|(\d))")
+EMPTY_SET = re.compile(r"\\varnothing|\u2205")
+UPRIGHT_CONSTANT = re.compile(r"\\mathrm\{([ei])\}")
+TEXT_BETWEEN_NUMBERS = re.compile(r"(?<=\d) ?\\text\{ ?(hours?|minutes|feet|pounds) ?\}(?:\\[ ,;]|[ ~]){0,3}(?=\d)")
+PLAIN_PI = re.compile(r"(?<![\\a-zA-Z])(?<!\\text\{)pi(?![a-zA-Z])")
+PYTHON_POWER = re.compile(r"(?<=[\w)]) ?\*\* ?(-?\d++(?:\.\d++)?|[a-zA-Z](?![a-zA-Z])|\([^()]{1,80}\))")
+
 
 def in_latex_notation(text: str) -> str:
     """Rewrite the mathematics that the LaTeX parser would refuse or misread. Words are left as they are."""
@@ -45,6 +53,28 @@ def in_latex_notation(text: str) -> str:
         text = _unicode_as_latex(text)
     text = MIXED_NUMBER.sub(r"\1\\frac{\2}{\3}", text)
     return LATEX_THOUSANDS_SEPARATOR.sub("", text)
+
+
+def in_parser_spelling(text: str) -> str:
+    """Respell the LaTeX that the parser knows only in another form."""
+    text = REPEATING_DECIMAL.sub(_repeating_as_fraction, text)
+    text = EMPTY_SET.sub(r"\\emptyset", text)
+    text = UPRIGHT_CONSTANT.sub(r" \1", text)
+    return TEXT_BETWEEN_NUMBERS.sub(r" \1 ", text)
+
+
+def code_as_latex(expression: str) -> str:
+    """Rewrite pi and x**2. This is for one expression, since among words ** marks bold."""
+    expression = PYTHON_POWER.sub(r"^{\1}", expression)
+    return PLAIN_PI.sub(r"\\pi ", expression)
+
+
+def _repeating_as_fraction(decimal: re.Match[str]) -> str:
+    period = decimal[3] or decimal[4]
+    fixed_part = Fraction(f"0{decimal[1]}.{decimal[2]}0")
+    repeating_part = Fraction(int(period), (10 ** len(period) - 1) * 10 ** len(decimal[2]))
+    value = fixed_part + repeating_part
+    return rf"\frac{{{value.numerator}}}{{{value.denominator}}}"
 
 
 def _unicode_as_latex(text: str) -> str:
