@@ -94,6 +94,7 @@ distributed:
   timeout_minutes: 60.0
 log:
   sample_groups: -1
+  report: true
   tensorboard: false
 wandb:
   project: null
