@@ -145,6 +145,7 @@ def test_rewards_replace_those_of_a_recipe_or_change_them_in_place(tmp_path):
     assert (entry.args["batch_size"], entry.args["label"]) == (2, "POSITIVE")
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, max_examples=15)
 @given(st.text("a7 ,:{}[]()=\\'\"é\n#*", min_size=1).filter(lambda text: text.strip()[:1] not in "'\""))
 def test_text_on_the_command_line_arrives_as_typed(text):

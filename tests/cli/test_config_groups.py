@@ -14,6 +14,8 @@ from gspo_trainer.cli import commands, loader, source
 from gspo_trainer.cli.files import CONFIGS
 from gspo_trainer.config.yaml_files import to_yaml
 
+pytestmark = pytest.mark.slow  # Hydra takes half a second for each
+
 FILES = {
     "conf/my.yaml": "defaults: [quickstart, model: small]\nsteps: 7",
     "conf/model/small.yaml": "name: org/small\nrevision: v1",

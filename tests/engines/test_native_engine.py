@@ -18,6 +18,7 @@ from gspo_trainer.types import Sampling
 both_engines = pytest.mark.parametrize("fast_paths", [True, False], ids=["shared", "plain"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["llama", "gemma2"])
 def test_no_budget_changes_the_samples(zoo_folder, model_type):
     fast, plain = Rig(zoo_folder(model_type)), Rig(zoo_folder(model_type), fast_paths=False)
@@ -112,6 +113,7 @@ def test_each_rollout_samples_from_the_newest_weights(zoo_folder, lora_rank):
     assert_logprobs_match(rig.twin(), after)
 
 
+@pytest.mark.slow
 def test_a_hundred_snapshots_with_lora_in_bf16_leave_the_base_bit_identical(tmp_path):
     rig = Rig(tiny.save(tmp_path, dtype=torch.bfloat16), "bf16", lora_rank=4)
     base = {name: weight.clone() for name, weight in rig.model.named_parameters() if not weight.requires_grad}

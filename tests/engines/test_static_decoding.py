@@ -28,6 +28,7 @@ def fast_and_plain(zoo_folder):
     return Rig(zoo_folder("gemma2")), Rig(zoo_folder("gemma2"), fast_paths=False)
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, max_examples=20, database=None)
 @given(
     st.lists(st.integers(0, 12), min_size=1, max_size=6),

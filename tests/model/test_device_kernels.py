@@ -48,6 +48,7 @@ class LargestOutput(TorchDispatchMode):
         return output
 
 
+@pytest.mark.slow
 def test_logits_stay_within_a_chunk_with_a_wide_vocabulary_and_a_long_response(tmp_path):
     shape = {"vocab_size": 150_000, "hidden_size": 8, "num_hidden_layers": 1, "max_position_embeddings": 8192}
     rig = Rig(tiny.save(tmp_path, **shape, num_attention_heads=1, num_key_value_heads=1))
@@ -59,6 +60,7 @@ def test_logits_stay_within_a_chunk_with_a_wide_vocabulary_and_a_long_response(t
     assert chunk / 2 < largest.values <= max(chunk, 4100**2)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(simulated_gpu.gpu is not None, reason="the simulated GPU has no compiler")
 def test_compiled_layers_sample_and_train_as_the_plain_model_does(zoo_folder, monkeypatch):
     compile_ = torch.compile

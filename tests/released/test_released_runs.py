@@ -36,6 +36,7 @@ def test_there_are_runs_for_every_format_and_they_hold_no_absolute_path():
         assert not re.search(rb"""(?m)(^|[ "'`])/\w+/\w+/""", path.read_bytes()), path
 
 
+@pytest.mark.slow
 @every_run
 def test_a_stopped_run_resumes_and_a_finished_one_is_extended(released, run):
     train_command([run, f"steps={EXTENDED_TO if 'finished' in run else STEPS}"])
@@ -45,6 +46,7 @@ def test_a_stopped_run_resumes_and_a_finished_one_is_extended(released, run):
     assert (went_on.path / "report.html").exists()
 
 
+@pytest.mark.slow
 @every_run
 def test_a_run_is_evaluated(released, run, capsys):
     eval_command([run, "--json"])
@@ -78,6 +80,7 @@ def test_a_later_format_reads_these_through_its_migration(released, monkeypatch)
     assert_same_up_to_rounding(Run("full-stopped"), Run("expected/full-stopped"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("released", FORMATS[:1], indirect=True, ids=["format_1"])
 def test_a_run_of_format_1_whose_prompts_are_now_corrected_says_so_and_how_to_go_on(released, capsys):
     """The first release hashed a message's text and not its role, so to it these are the rows that it trained on."""

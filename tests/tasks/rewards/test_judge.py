@@ -53,6 +53,7 @@ def listening(port):
     return False
 
 
+@pytest.mark.slow
 def test_a_real_server_gives_the_scores(tmp_path):
     folder, log = str(tmp_path / "model"), tmp_path / "server.log"
     save_trained_judge(folder, {"good": "score: 9", "poor": "score: 2", "what": "no idea"})

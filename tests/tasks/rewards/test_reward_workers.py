@@ -63,6 +63,7 @@ def test_a_stuck_call_is_killed_and_only_its_response_is_unscored(tmp_path, stuc
         assert [score.total for score in scores(scorer, group(["3"]))] == [3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("stuck", "workers"), [("wait", 0), ("wait", 1), ("sleep", 2)])
 def test_a_stuck_async_call_costs_only_its_own_response_even_if_it_blocks_the_loop(stuck, workers):
     with running(ours("async_trouble"), workers, timeout=TIMEOUT) as scorer:
