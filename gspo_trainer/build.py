@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, replace
 
 from gspo_trainer.config.rewards import reward_entries
 from gspo_trainer.config.schema import Config, VllmConfig
-from gspo_trainer.engines.budget import Budget, default_burst, default_cache_bytes
+from gspo_trainer.engines.budget import Budget, default_block_size, default_burst, default_cache_bytes
 from gspo_trainer.engines.freshness import STALE_GAPS, FreshnessCheck
 from gspo_trainer.engines.native.engine import NativeEngine
 from gspo_trainer.engines.vllm.engine import VllmEngine
@@ -174,7 +174,13 @@ def build_rollout_stages(config: Config, inputs: Inputs, assembly: Assembly, con
 def _budget(config: Config, policy: Policy) -> Budget:
     cache_gb = config.rollout.cache_gb
     cache_bytes = int(cache_gb * 2**30) if cache_gb else default_cache_bytes(policy.device)
-    return Budget(config.rollout.max_rows, cache_bytes, _pass_tokens(config, policy), default_burst(policy.device))
+    return Budget(
+        config.rollout.max_rows,
+        cache_bytes,
+        _pass_tokens(config, policy),
+        default_burst(policy.device),
+        default_block_size(policy.device),
+    )
 
 
 def _pass_tokens(config: Config, policy: Policy) -> int:
@@ -215,7 +221,7 @@ def build_learner(config: Config, assembly: Assembly, ranks: Ranks, engine: Engi
         policy,
         Reference(weights.values()) if gspo.kl_coef else None,
         Optimizer(config.optim, weights, ranks, scale_loss=assembly.precision == "fp16"),
-        PassRunner(batcher, ranks, engine.release_kept_memory),
+        PassRunner(batcher, ranks, engine.release_kept_memory, policy.rounded.stop_holding),
         ranks,
         config.rollout.temperature,
         config.steps,

@@ -61,7 +61,7 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Request:
-    """Asks an engine for one response per seed. All requests of a call have equally many seeds."""
+    """Asks an engine for one response per seed."""
 
     prompt_ids: list[int]
     seeds: list[int]
@@ -193,20 +193,36 @@ class Progress:
     unlogged: Metrics | None = field(default_factory=dict)
 
 
-class Engine(Protocol):
-    """Samples responses from a copy of the policy's weights. All ranks call each method together."""
+class Sequences(Protocol):
+    """Takes sampling work as it comes. A sequence is a prompt and the turns that follow it, known by a number."""
+
+    def submit(self, request: Request, sampling: Sampling) -> list[int]:
+        """Start a sequence for each seed, and queue its first turn."""
+
+    def extend(self, sequence: int, supplied: Sequence[int]) -> None:
+        """After a turn, add tokens that the model did not sample, and queue the next turn.
+
+        They count towards `max_new_tokens`, and must leave room for one sampled token.
+        """
+
+    def poll(self) -> dict[int, Response] | None:
+        """Do a little work, and return the whole response so far of each sequence whose turn has just ended.
+
+        None means that there was no work. Ranks that share a copy of the model poll together, and get None together.
+        """
+
+    def release(self, sequence: int) -> None:
+        """Drop a sequence and its cache, in a turn or after one."""
+
+
+class Engine(Sequences, Protocol):
+    """Samples from a copy of the policy's weights. All ranks load and unload together."""
 
     def load(self, weights_step: int) -> None:
         """Take the policy's weights as they are now. This comes once for each version that is sampled from."""
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling, on_finished: Advance) -> list[list[Response]]:
-        """The responses to each request.
-
-        `on_finished` is called often, with the number of responses that have just ended. It may raise.
-        """
-
     def unload(self) -> None:
-        """Give the memory back to the updates, until the next `load`."""
+        """Give the memory back to the updates, until the next `load`. No sequence outlasts it."""
 
     def release_kept_memory(self) -> bool:
         """Free whatever `unload` kept for speed, and keep nothing from now on. Returns whether there was any.

@@ -2,6 +2,7 @@
 
     python scripts/gpu_costs.py
     python scripts/gpu_costs.py Qwen3-8B --precision bf16 --new-tokens 4096 --kernels 10
+    python scripts/gpu_costs.py Qwen3-8B --new-tokens 8192 --mean-length 2000
 
 It runs the trainer's own code at full size on one rank, with all weights trained.
 docs/performance.md explains the figures.
@@ -9,11 +10,14 @@ docs/performance.md explains the figures.
 
 import argparse
 import gc
+import math
 import os
+import random
 import sys
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from importlib.util import find_spec
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,11 +32,13 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from gspo_trainer.build import build_learner
 from gspo_trainer.config.schema import Config, DistributedConfig, GspoConfig, OptimConfig, RolloutConfig
-from gspo_trainer.engines.budget import Budget, default_burst, default_cache_bytes
-from gspo_trainer.engines.native.cache import Feed
-from gspo_trainer.engines.native.decoders import Decoders
+from gspo_trainer.engines.budget import Budget, default_block_size, default_burst, default_cache_bytes
+from gspo_trainer.engines.drafts import Draft
+from gspo_trainer.engines.native.blocks import Blocks
+from gspo_trainer.engines.native.decoder import Burst, Decoder
 from gspo_trainer.engines.native.engine import NativeEngine
-from gspo_trainer.engines.native.scheduler import decoder_for
+from gspo_trainer.engines.native.paged import PagedSampler, shape_for
+from gspo_trainer.engines.native.scheduler import Decode, Scheduler
 from gspo_trainer.engines.snapshot import Snapshot
 from gspo_trainer.learn.learner import Learner
 from gspo_trainer.learn.memory import default_micro_batch_tokens
@@ -43,9 +49,10 @@ from gspo_trainer.model.precision import DTYPES
 from gspo_trainer.runtime.ranks import Ranks
 from gspo_trainer.startup.assembly import Assembly
 from gspo_trainer.startup.kernel_probe import kernels_to_try
-from gspo_trainer.types import Group, Prompt, Request, Response, Sampling
+from gspo_trainer.types import Group, Prompt, Response, Sampling
 
 HALF_FLOP_PER_SECOND, FP32_FLOP_PER_SECOND, BYTES_PER_SECOND = 800e12, 60e12, 3e12
+STOP = 0
 GB, H100_BYTES, GROUP_SIZE = 2**30, 80 * 2**30, 8
 SHAPE_KEYS = (
     "vocab_size num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads head_dim"
@@ -63,6 +70,7 @@ class Cost(NamedTuple):
     tally: Tally
     peak_bytes: int
     least_flop: float
+    launches_per_layer: int | None = None
 
 
 def options() -> argparse.Namespace:
@@ -72,6 +80,7 @@ def options() -> argparse.Namespace:
     add("--precision", default="fp16", choices=DTYPES)
     add("--prompt-tokens", type=int, default=128)
     add("--new-tokens", type=int, default=512, help="of every response; the decode step is the middle one")
+    add("--mean-length", type=int, help="count only the rows decoded at once, with --new-tokens as the limit")
     add("--pass-tokens", type=int, help="default: what the trainer takes on an H100")
     add("--checkpointing", action="store_true", help="as model.activation_checkpointing")
     add("--kernels", type=int, default=0, metavar="N", help="also list the N operations that take longest")
@@ -91,7 +100,9 @@ def build(name: str, chosen: argparse.Namespace, ranks: Ranks) -> tuple[Policy, 
     place(policy, ranks)
     if chosen.checkpointing:
         checkpoint_activations(policy.layers)
-    snapshot.use(Shortcuts(True, True, True, grouped_experts=bool(fused_experts(policy))))
+        policy.kept_logits = 0
+    experts = bool(fused_experts(policy))
+    snapshot.use(Shortcuts(True, True, True, experts, fused_layers=True, joined_projections=True))
     policy.kernels.enabled = set(kernels_to_try(policy))
     policy.kernels.on_failure = sys.exit
     return policy, snapshot
@@ -117,17 +128,67 @@ def forward_flop(policy: Policy, tokens: int, predictions: int, keys_seen: float
     return 2 * (layers * tokens + policy.head.weight.numel() * predictions + attention * keys_seen)
 
 
+def scheduled(scheduler: Scheduler, prompt_tokens: int, limit: int, lengths: Sequence[int]) -> Iterator[Decode]:
+    """The bursts of a rollout whose responses have these lengths, from the real scheduler and with no model."""
+    sampling = Sampling(limit, 1.0, frozenset({STOP}))
+    for first in range(0, len(lengths), GROUP_SIZE):
+        prompt = [first] * prompt_tokens
+        scheduler.enqueue([Draft(number, prompt, 0, sampling) for number in range(first, first + GROUP_SIZE)])
+    while work := scheduler.next_work():
+        if isinstance(work, Decode):
+            yield work
+        rows, steps = work if isinstance(work, Decode) else (list(chain(*work.cohorts)), 1)
+        for draft in (row.draft for row in rows):
+            tokens = [STOP + 1] * min(steps, lengths[draft.number] - len(draft.ids) - 1) + [STOP]
+            draft.accept(tokens[:steps], [0.0] * len(tokens[:steps]))
+        scheduler.settle()
+        for row in rows:
+            if row.draft.turn_over:
+                scheduler.withdraw(row.draft)
+
+
 def decode_cost(trained: Policy, snapshot: Snapshot, chosen: argparse.Namespace, budget: Budget) -> Cost:
-    requests = [Request([0] * chosen.prompt_tokens, [0] * GROUP_SIZE)] * (budget.rows // GROUP_SIZE)
     offset = chosen.new_tokens // 2
     with snapshot.taken() as policy:
         snapshot.freeze()
-        decoder = decoder_for(Decoders(policy), requests, Sampling(chosen.new_tokens, 1.0, frozenset()), budget)
-        rows = decoder.capacity.rows
-        feeds = [Feed(0, offset - 1, *divmod(row, GROUP_SIZE), chosen.prompt_tokens) for row in range(rows)]
-        tally, peak = counted(lambda: decoder._step(decoder._shape(feeds, 1)))
-    least = forward_flop(trained, rows, rows, rows * (chosen.prompt_tokens + offset))
-    return Cost(f"Decode step, {rows} rows", tally, peak, least)
+        decoder = Decoder(policy, budget.block_size)
+        scheduler = PagedSampler(decoder, budget).scheduler
+        bursts = scheduled(scheduler, chosen.prompt_tokens, chosen.new_tokens, [chosen.new_tokens] * budget.rows)
+        rows = next(burst.rows for burst in bursts if len(burst.rows[0].draft.ids) >= offset)
+        decoder.make_room(scheduler.blocks.highest, scheduler.blocks.limit)
+        burst = Burst(shape_for(rows, budget), policy.device)
+        tally, peak = counted(lambda: decoder.step(burst))
+        per_layer = launches_in(policy.layers[1], lambda: decoder.step(burst))
+    least = forward_flop(trained, len(rows), len(rows), len(rows) * (chosen.prompt_tokens + offset))
+    return Cost(f"Decode step, {len(rows)} rows", tally, peak, least, per_layer)
+
+
+def launches_in(layer: torch.nn.Module, work: Callable[[], Any]) -> int:
+    marks = []
+    with (
+        simulated_gpu.gpu.counting() as tally,
+        layer.register_forward_pre_hook(lambda *_: marks.append(len(tally.launches))),
+        layer.register_forward_hook(lambda *_: marks.append(len(tally.launches))),
+    ):
+        work()
+    return marks[1] - marks[0]
+
+
+def rows_at_once(snapshot: Snapshot, chosen: argparse.Namespace, budget: Budget) -> str:
+    """For 1,024 responses with log-normal lengths, against a cache that reserves the limit for each row."""
+    with snapshot.taken() as policy:
+        blocks: Blocks = PagedSampler(Decoder(policy, budget.block_size), budget).scheduler.blocks
+    spread = 0.8
+    draw = random.Random(0).lognormvariate
+    lengths = [math.ceil(draw(math.log(chosen.mean_length) - spread**2 / 2, spread)) for _ in range(1024)]
+    lengths = [min(length, chosen.new_tokens) for length in lengths]
+    bursts = scheduled(Scheduler(blocks, budget), chosen.prompt_tokens, chosen.new_tokens, lengths)
+    steps = sum(burst.steps for burst in bursts)
+    reserved = blocks.limit * blocks.size // (chosen.new_tokens + chosen.prompt_tokens // GROUP_SIZE)
+    return (
+        f"responses of {sum(lengths) / len(lengths):,.0f} tokens on average take {steps:,} decode steps, so "
+        f"{sum(lengths) / steps:.0f} rows advance per step. With the limit reserved for each row, {reserved} would fit."
+    )
 
 
 def pass_cost(learner: Learner, chosen: argparse.Namespace) -> Cost:
@@ -136,7 +197,8 @@ def pass_cost(learner: Learner, chosen: argparse.Namespace) -> Cost:
     groups = [Group(Prompt([0] * prompt, "", "", None, {}), responses, [])] * 64
     (minibatch,) = learner.passes.batcher.plan(groups, [[1.0] * GROUP_SIZE] * len(groups))
     batch = minibatch.micro_batches[0]
-    tally, peak = counted(lambda: learner.train_on(batch, 1.0))
+    with learner.policy.rounded.unchanged():  # as in every pass of a minibatch but its first
+        tally, peak = counted(lambda: learner.train_on(batch, 1.0))
     prompts, count = len(batch.subgroups), len(batch.responses)
     tokens = prompts * prompt + count * (length - 1)
     keys_seen = prompts * prompt**2 / 2 + count * length * (prompt + length / 2)
@@ -150,8 +212,18 @@ def costs(name: str, chosen: argparse.Namespace) -> list[Cost]:
     policy, snapshot = build(name, chosen, ranks)
     memory.total = H100_BYTES  # for the defaults alone: a model that does not fit is counted all the same
     pass_tokens = chosen.pass_tokens or default_micro_batch_tokens(policy)
-    budget = Budget(RolloutConfig.max_rows, default_cache_bytes(ranks.device), pass_tokens, default_burst(ranks.device))
+    device = ranks.device
+    budget = Budget(
+        RolloutConfig.max_rows,
+        default_cache_bytes(device),
+        pass_tokens,
+        default_burst(device),
+        default_block_size(device),
+    )
     memory.total = sys.maxsize
+    if chosen.mean_length:
+        print(f"{name}: {rows_at_once(snapshot, chosen, budget)}")
+        return []
     config = Config(gspo=GspoConfig(minibatches=1), optim=OptimConfig(micro_batch_tokens=pass_tokens))
     assembly = Assembly(policy, snapshot, chosen.precision, plain_because=None)
     learner = build_learner(config, assembly, ranks, NativeEngine(snapshot, budget), lambda *_: lambda _: None)
@@ -170,6 +242,7 @@ def row(name: str, cost: Cost) -> str:
         name,
         cost.work,
         f"{len(launches):,}",
+        f"{cost.launches_per_layer or ''}",
         f"{len(cost.tally.syncs)}",
         f"{(total - fp32) / 1e9:,.0f}",
         f"{fp32 / 1e9:,.3f}",
@@ -201,9 +274,10 @@ def main() -> None:
         "The time is an estimate: each kernel's matrix work at 800 TFLOP/s (60 in fp32) or its bytes at 3 TB/s, "
         "whichever takes longer, and nothing for launching it.\n"
     )
-    columns = ["Model", "Work", "Launches", "Syncs", "Half GFLOP", "fp32 GFLOP", "Matrix work / minimum"]
+    columns = ["Model", "Work", "Launches", "Per layer", "Syncs", "Half GFLOP", "fp32 GFLOP", "Matrix work / minimum"]
     columns += ["Read, GB", "Written, GB", "Peak, GB", "Estimated H100 ms"]
-    print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+    if not chosen.mean_length:
+        print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     details = []
     for name in chosen.models or MODELS:
         for cost in costs(name, chosen):

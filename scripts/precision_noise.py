@@ -26,7 +26,8 @@ from gspo_trainer.config.schema import (
     ModelConfig,
     OptimConfig,
 )
-from gspo_trainer.engines.budget import Budget
+from gspo_trainer.engines.budget import Budget, default_block_size
+from gspo_trainer.engines.generation import generate
 from gspo_trainer.engines.native.engine import NativeEngine
 from gspo_trainer.gspo import Clip, clipped_surrogate
 from gspo_trainer.jobs.rank import quiet_libraries
@@ -50,9 +51,12 @@ def sample(assembly: Assembly, source: ModelSource, data: str, rows: range, samp
     with open(data, encoding="utf-8") as file:
         prompts = [reader.prompt(json.loads(line)) for line in islice(file, rows.start, rows.stop)]
     requests = [Request(each.ids, list(range(8 * row, 8 * row + 8))) for row, each in zip(rows, prompts, strict=True)]
-    engine = NativeEngine(assembly.snapshot, Budget(256, 4 << 30, 2048))
+    engine = NativeEngine(
+        assembly.snapshot, Budget(256, 4 << 30, 2048, block_size=default_block_size(assembly.policy.device))
+    )
     engine.load(0)
-    sampled = engine.generate(requests, sampling, lambda count: None)
+    sampled = generate(engine, requests, sampling)
+    engine.unload()
     engine.release_kept_memory()
     return [Group(prompt, responses, []) for prompt, responses in zip(prompts, sampled, strict=True)]
 

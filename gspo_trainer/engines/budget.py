@@ -12,6 +12,7 @@ class Budget(NamedTuple):
     cache_bytes: int
     prefill_tokens: int
     burst: int = 1  # decode steps between two looks at the tokens
+    block_size: int = 32  # tokens per block of the cache
 
 
 def default_cache_bytes(device: torch.device) -> int:
@@ -24,3 +25,8 @@ def default_cache_bytes(device: torch.device) -> int:
 def default_burst(device: torch.device) -> int:
     """Decode steps between two looks. A GPU idles while the host looks, where a CPU minds a spare row more."""
     return 16 if device.type == "cuda" else 1
+
+
+def default_block_size(device: torch.device) -> int:
+    """The least that the flash kernel takes. A CPU reads whole blocks, so it does less with small ones."""
+    return 256 if device.type == "cuda" else 32

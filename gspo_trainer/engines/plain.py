@@ -1,88 +1,111 @@
 """The plain engine: one sequence a row, through the model's own forward and cache."""
 
 import inspect
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import Cache
 
 from gspo_trainer.engines.budget import Budget
-from gspo_trainer.engines.sampling import Draft, extend_drafts, start_drafts
+from gspo_trainer.engines.drafts import Draft, DraftKeeper
+from gspo_trainer.engines.sampling import extend_drafts
 from gspo_trainer.model.policy import Policy
-from gspo_trainer.types import Advance, Request, Sampling
 
 
-class _Row(NamedTuple):
-    prompt: list[int]
-    draft: Draft
+class PlainSampler(DraftKeeper):
+    """Runs one batch to the end of its turns before it starts the next. A later turn is computed from its start."""
+
+    def __init__(self, policy: Policy, budget: Budget, weights_step: int = 0) -> None:
+        super().__init__(weights_step)
+        self._policy = policy
+        self._budget = budget
+        self._waiting: list[Draft] = []
+        self._batch: _Batch | None = None
+
+    def enqueue(self, group: list[Draft]) -> None:
+        self._waiting += group
+
+    def withdraw(self, draft: Draft) -> None:
+        if draft in self._waiting:
+            self._waiting.remove(draft)
+        elif self._batch and draft in self._batch.drafts:
+            self._batch = self._batch.without([draft])
+
+    def step(self) -> list[Draft] | None:
+        if not (self._batch or self._waiting):
+            return None
+        batch = self._batch or _Batch(self._policy, self._take_batch())
+        drafts = batch.drafts
+        batch.step()
+        self._batch = batch.without([draft for draft in drafts if draft.turn_over])
+        return drafts
+
+    def _take_batch(self) -> list[Draft]:
+        """Shorter rows join the longest only if the model ignores padding, which not every kind of layer can."""
+        self._waiting.sort(key=lambda draft: -draft.length)
+        longest = self._waiting[0]
+        fitting = self._budget.cache_bytes // _row_bytes(self._policy, longest)
+        batch: list[Draft] = []
+        for draft in self._waiting[: self._budget.rows]:
+            may_be_padded = self._policy.shortcuts.padded_prompts and len(batch) < fitting
+            same_draw = draft.sampling.temperature == longest.sampling.temperature
+            if not (same_draw and (draft.length == longest.length or may_be_padded)):
+                break
+            batch.append(draft)
+        del self._waiting[: len(batch)]
+        return batch
 
 
-def sample_plain(
-    policy: Policy, requests: Sequence[Request], sampling: Sampling, budget: Budget, on_finished: Advance
-) -> list[list[Draft]]:
-    """The finished drafts for each request."""
-    drafts = [start_drafts(request) for request in requests]
-    rows = []
-    for request, group in zip(requests, drafts, strict=True):
-        rows += [_Row(request.prompt_ids, draft) for draft in group]
-    for batch in _batches(policy, rows, sampling, budget):
-        _decode(policy, batch, sampling, on_finished)
-    return drafts
-
-
-def _batches(policy: Policy, rows: Sequence[_Row], sampling: Sampling, budget: Budget) -> Iterator[list[_Row]]:
-    """Shorter prompts join a batch only if the model ignores padding, which not every kind of layer can."""
-    batch: list[_Row] = []
-    for row in sorted(rows, key=lambda row: -len(row.prompt)):
-        if batch:
-            longest = len(batch[0].prompt)
-            has_room = (len(batch) + 1) * _row_bytes(policy, longest, sampling) <= budget.cache_bytes
-            fits = len(row.prompt) == longest or (policy.shortcuts.padded_prompts and has_room)
-            if len(batch) == budget.rows or not fits:
-                yield batch
-                batch = []
-        batch.append(row)
-    yield batch
-
-
-def _row_bytes(policy: Policy, prompt_tokens: int, sampling: Sampling) -> int:
+def _row_bytes(policy: Policy, draft: Draft) -> int:
     """A generous guess, since the model's cache is its own: keys and values of full width, and one layer's prefill."""
-    cached = 2 * len(policy.layers) * (prompt_tokens + sampling.max_new_tokens)
-    return (cached + 40 * prompt_tokens) * policy.width * policy.compute_dtype.itemsize
+    cached = 2 * len(policy.layers) * (draft.length + draft.room)
+    return (cached + 40 * draft.length) * policy.width * policy.compute_dtype.itemsize
 
 
-def _decode(policy: Policy, rows: Sequence[_Row], sampling: Sampling, on_finished: Advance) -> None:
-    drafts = [row.draft for row in rows]
-    padding = [len(rows[0].prompt) - len(row.prompt) for row in rows]
-    ids = torch.tensor([[0] * pad + row.prompt for pad, row in zip(padding, rows, strict=True)], device=policy.device)
-    starts = torch.tensor(padding, device=policy.device)[:, None]
-    accepted = inspect.signature(policy.model.forward).parameters
-    caches: dict[str, Any] = {}
-    while True:
+class _Batch:
+    """Rows that are padded on the left to the length of the first, with the model's cache for them."""
+
+    def __init__(self, policy: Policy, drafts: list[Draft]) -> None:
+        self.drafts = drafts
+        self._policy = policy
+        self._length = drafts[0].length
+        padding = [self._length - draft.length for draft in drafts]
+        padded = [[0] * pad + draft.tokens for pad, draft in zip(padding, drafts, strict=True)]
+        self._ids = torch.tensor(padded, device=policy.device)
+        self._starts = torch.tensor(padding, device=policy.device)[:, None]
+        self._is_padded = any(padding)
+        self._accepted = inspect.signature(policy.model.forward).parameters
+        self._caches: dict[str, Any] = {}
+
+    def step(self) -> None:
+        """Add a token to each draft."""
         optional: dict[str, Any] = {"logits_to_keep": 1}
-        if any(padding):
-            optional |= _padding_inputs(starts, len(rows[0].prompt) + len(drafts[0].ids), ids.shape[1])
-        inputs = {name: value for name, value in optional.items() if name in accepted}
-        with policy.autocast():
-            output = policy.model(input_ids=ids, use_cache=True, **caches, **inputs)
+        if self._is_padded:
+            optional |= _padding_inputs(self._starts, self._length, self._ids.shape[1])
+        inputs = {name: value for name, value in optional.items() if name in self._accepted}
+        with self._policy.autocast():
+            output = self._policy.model(input_ids=self._ids, use_cache=True, **self._caches, **inputs)
         # The argument's name varies with the model and the library's version, but matches the output's.
-        caches = {name: value for name, value in output.items() if isinstance(value, Cache)}
-        extend_drafts(drafts, output.logits[:, -1], sampling)
-        going = [row for row, draft in enumerate(drafts) if not draft.finished(sampling)]
-        on_finished(len(drafts) - len(going))
-        if not going:
-            return
-        if len(going) < len(drafts):
-            kept = torch.tensor(going, device=policy.device)
-            drafts = [drafts[row] for row in going]
-            ids = ids[kept]
-            starts = starts[kept]
-            for cache in caches.values():
+        self._caches = {name: value for name, value in output.items() if isinstance(value, Cache)}
+        extend_drafts(self.drafts, output.logits[:, -1])
+        newest = torch.tensor([draft.ids[-1:] for draft in self.drafts], device=self._policy.device)
+        self._ids = newest if self._caches else torch.cat([self._ids, newest], dim=1)
+        self._length += 1
+
+    def without(self, leaving: list[Draft]) -> "_Batch | None":
+        """This batch, once those rows have left it, or None if no row stays."""
+        staying = [row for row, draft in enumerate(self.drafts) if draft not in leaving]
+        if not staying:
+            return None
+        if leaving:
+            kept = torch.tensor(staying, device=self._policy.device)
+            self.drafts = [self.drafts[row] for row in staying]
+            self._ids = self._ids[kept]
+            self._starts = self._starts[kept]
+            for cache in self._caches.values():
                 cache.reorder_cache(kept)
-        newest = torch.tensor([draft.ids[-1:] for draft in drafts], device=policy.device)
-        ids = newest if caches else torch.cat([ids, newest], dim=1)
+        return self
 
 
 def _padding_inputs(starts: Tensor, length: int, fed: int) -> dict[str, Tensor]:

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from gspo_trainer.engines.projections import Projection, refresh, sibling_sets
 from gspo_trainer.model.linear import Linear
 from gspo_trainer.model.policy import Policy, Shortcuts
 from gspo_trainer.model.rounding import dithered, whole_and_dithered
 from gspo_trainer.model.wide import frozen_head_product
-from gspo_trainer.runtime.cpu import frozen_product
 from gspo_trainer.runtime.sharding import local_part, whole
 
 
@@ -34,6 +34,7 @@ class Snapshot:
             else:
                 stand_ins[id(weight)] = weight  # quantized, so frozen and never sharded
         self.old_policy = copy.deepcopy(policy, stand_ins)
+        self._projections: list[Projection] = []
         self._rounded_head = torch.empty(0)  # beside the head's own weight, which may be the embedding too
         self._tensors: list[Tensor] = [self._rounded_head, *(slot.weight for slot in self._slots.values())]
 
@@ -53,24 +54,42 @@ class Snapshot:
             slot = self._slots.get(name)
             if slot and (only is None or slot.weight in only):
                 gather = whole_and_dithered if slot.dithered else whole
-                _refresh(slot.weight, gather(weight, slot.dtype))
+                refresh(slot.weight, gather(weight, slot.dtype))
 
     @torch.no_grad()
     def freeze(self) -> None:
         """Prepare the filled linear layers for many products with few rows each, as in decoding."""
+        self._projections = self._projections or [Projection(layers) for layers in self._sharing_products()]
+        for projection in self._projections:
+            projection.freeze()
         old = self.old_policy
         head = getattr(old.head, "base_layer", old.head)
-        for layer in self._linear_layers():
-            if layer.weight.dtype == old.compute_dtype:
-                layer.frozen = frozen_product(layer.weight)
-            elif layer is head:
-                _refresh(self._rounded_head, dithered(layer.weight, old.compute_dtype))
-                layer.frozen = frozen_head_product(self._rounded_head, old.kernels)
+        if isinstance(head, Linear) and head.weight.dtype != old.compute_dtype:
+            refresh(self._rounded_head, dithered(head.weight, old.compute_dtype))
+            head.frozen = frozen_head_product(self._rounded_head, head.bias, old.kernels)
+
+    def _sharing_products(self) -> list[list[Linear]]:
+        """Each layer in the compute type, alone or with its siblings. A GPU joins only weights that are copies."""
+        old = self.old_policy
+        shared = set()
+        for name, weight in self._source.named_parameters():
+            if name in self._slots and weight.dtype == old.compute_dtype:
+                shared.add(self._slots[name].weight)
+        alone = dict.fromkeys(layer for layer in self._linear_layers() if layer.weight.dtype == old.compute_dtype)
+        joined = []
+        for layers in sibling_sets(old) if old.shortcuts.joined_projections else []:
+            costs_memory = any(layer.weight.is_cuda and layer.weight in shared for layer in layers)
+            if not costs_memory and all(layer in alone for layer in layers):
+                joined.append(layers)
+                for layer in layers:
+                    del alone[layer]
+        return joined + [[layer] for layer in alone]
 
     def free(self) -> None:
         """Drop the weights, and whatever `freeze` made of them."""
         for layer in self._linear_layers():
             layer.frozen = None
+        self._projections = []
         for tensor in self._tensors:
             tensor.data = torch.empty(0)
 
@@ -86,7 +105,8 @@ class Snapshot:
 
     def addresses(self) -> list[int]:
         """Where the weights lie. A CUDA graph is valid only while they stay there."""
-        return [tensor.data_ptr() for tensor in self._tensors]
+        biases = [projection.bias for projection in self._projections]
+        return [tensor.data_ptr() for tensor in self._tensors + biases]
 
     def copied_bytes(self) -> int:
         """The memory that it holds beyond the policy's own."""
@@ -101,10 +121,3 @@ class _Slot(NamedTuple):
     weight: nn.Parameter
     dtype: torch.dtype
     dithered: bool
-
-
-def _refresh(held: Tensor, fresh: Tensor) -> None:
-    if not held.numel():
-        held.data = fresh
-    elif held.data_ptr() != fresh.data_ptr():
-        held.copy_(fresh)

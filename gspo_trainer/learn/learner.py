@@ -89,9 +89,10 @@ class Learner:
     def _with_constants(self, planned: Sequence[Minibatch]) -> list[Minibatch]:
         """The minibatches with all that the loss holds constant, computed before any weight moves."""
         # The first needs no pass for its old log-probs: its own training pass gives them.
-        minibatches = [planned[0], *(self._map(self._with_old_logprobs, each) for each in planned[1:])]
+        with self.policy.rounded.unchanged():
+            minibatches = [planned[0], *(self._map(self._with_old_logprobs, each) for each in planned[1:])]
         if self.reference:
-            with self.reference.swapped_in():
+            with self.reference.swapped_in(), self.policy.rounded.unchanged():
                 minibatches = [self._map(self._with_reference_logprobs, each) for each in minibatches]
         # Churn costs a pass, so it is measured once: in the last update, the farthest from the old policy.
         if self.routers and len(minibatches) * self.config.epochs > 1:
@@ -116,7 +117,8 @@ class Learner:
     def _accumulate(self, minibatch: Minibatch, loss_scale: float, with_churn: bool) -> list[TrainedPass]:
         """Add this rank's part of the minibatch's gradient to the weights' `grad`."""
         train_on = partial(self.train_on, weight=loss_scale / minibatch.size, with_churn=with_churn)
-        return self.passes.run(minibatch, train_on, start_over=self.policy.zero_grad)
+        with self.policy.rounded.unchanged():
+            return self.passes.run(minibatch, train_on, start_over=self.policy.zero_grad)
 
     def train_on(self, batch: MicroBatch, weight: float, with_churn: bool = False) -> TrainedPass:
         """One forward and backward pass, which adds `weight` times the gradient of the batch's summed loss."""

@@ -25,10 +25,12 @@ def update_bytes(policy: Policy, pass_tokens: int) -> int:
     activations = pass_tokens * _token_bytes(policy)
     head = policy.head.weight
     logits = 12 * min(chunk_logits(policy.device), pass_tokens * len(head))
+    slopes = policy.compute_dtype.itemsize * min(policy.kept_logits, pass_tokens * len(head))
+    rounded = gradients // 2 if policy.compute_dtype != torch.float32 else 0
     # The head or a layer is held several times over while it runs: gathered, rounded, and as a gradient.
     layer_sizes = [sum(weight.numel() for weight in layer.parameters()) for layer in policy.layers]
     running = 16 * max([head.numel(), *layer_sizes])
-    return (gradients + activations + logits + running) * 3 // 2
+    return (gradients + rounded + activations + logits + slopes + running) * 3 // 2
 
 
 def _token_bytes(policy: Policy) -> int:

@@ -20,6 +20,7 @@ class PassRunner:
     batcher: Batcher
     ranks: Ranks
     release_kept_memory: Callable[[], bool]  # the engine's
+    stop_holding_weights: Callable[[], bool]  # the policy's rounded copies
 
     def run(
         self, minibatch: Minibatch, run_pass: Callable[[MicroBatch], T], start_over: Callable[[], None] = lambda: None
@@ -59,7 +60,7 @@ class PassRunner:
         if released:
             self.ranks.tell("The updates need the sampler's memory, so each rollout now records its CUDA graphs anew.")
         if len(failed.responses) == 1:
-            return released
+            return released or self._round_for_each_product()
         tokens = self.batcher.tokens_in(failed)
         half = tokens // 2
         self.batcher = replace(self.batcher, micro_batch_tokens=half)
@@ -68,6 +69,12 @@ class PassRunner:
             f"the same gradient. To start with those, set optim.micro_batch_tokens={half}."
         )
         return True
+
+    def _round_for_each_product(self) -> bool:
+        held_any = self.stop_holding_weights()
+        if held_any:
+            self.ranks.tell("The updates have no room for a half-precision copy of the weights, so they do without.")
+        return held_any
 
     def _stop_if_any_rank_failed(self, failed: MicroBatch | None) -> None:
         own_tokens = self.batcher.tokens_in(failed) if failed else 0

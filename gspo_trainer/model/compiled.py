@@ -1,5 +1,7 @@
 """`model.compile`: torch.compile on each layer, so that like layers share one compilation."""
 
+from dataclasses import replace
+
 import torch
 from transformers import AttentionInterface
 
@@ -13,6 +15,7 @@ def compile_layers(policy: Policy) -> None:
     AttentionInterface.register(IMPLEMENTATION, torch.compiler.disable(hand_over))
     # Training, scoring, prefill and decoding each need their own code, and sizes of 1 do too.
     torch._dynamo.config.recompile_limit = 64
+    policy.use(replace(policy.shortcuts, fused_layers=False))  # the compiler fuses more
     for layer in policy.layers:
         # Fused experts are left alone: compiled code would skip the hooks that watch their routers.
         if all(weight.ndim < 3 for weight in layer.parameters()):

@@ -1,17 +1,19 @@
 """The output head, a chunk of tokens at a time, so that a whole pass's logits never exist.
 
-Its factors are in the compute type, and its logits in fp32.
+Its factors are in the compute type, and its logits in fp32. The forward pass keeps the slopes, d log p / d logits, of
+as many chunks as it may. Those cost three products in all, and the others four.
 """
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from gspo_trainer.model.kernels import Kernels
-from gspo_trainer.model.rounding import dithered
-from gspo_trainer.model.wide import head_product
+from gspo_trainer.model.wide import Product, head_product
 
 FP16_GRADIENT_PEAK = 2.0**14
 CHUNK_LOGITS = 1 << 24
@@ -41,25 +43,60 @@ class LogitTransform:
         return logits if self.scale == 1 else logits.mul_(self.scale)
 
 
-def chunked_logprobs(
-    hidden: Tensor, targets: Tensor, head: nn.Linear, transform: LogitTransform, dtype: torch.dtype, kernels: Kernels
-) -> Tensor:
-    """log softmax(transform(head(hidden)))[target] for hidden states [tokens, width], with factors in `dtype`."""
-    with torch.autocast(hidden.device.type, enabled=False):
-        return _ChunkedLogprobs.apply(hidden, head.weight, head.bias, targets, transform, dtype, kernels)
-
-
 def chunk_logits(device: torch.device) -> int:
     """Logits per chunk. Each chunk reads all the head's weights, which costs a GPU more than multiplying does."""
     return CHUNK_LOGITS * (8 if device.type == "cuda" else 1)
 
 
-def _chunks(tokens: Tensor, vocabulary: int) -> tuple[Tensor, ...]:
-    return tokens.split(max(1, chunk_logits(tokens.device) // vocabulary))
+def default_kept_logits(device: torch.device) -> int:
+    """For how many logits of a pass the slopes are kept: enough for a default pass of a small model."""
+    return chunk_logits(device) * (12 if device.type == "cuda" else 5)
 
 
-def _logits(products: Tensor, bias: Tensor | None, transform: LogitTransform) -> Tensor:
-    return transform.apply_(products if bias is None else products.add_(bias))
+@dataclass(frozen=True)
+class ChunkedHead:
+    """The head for one pass."""
+
+    factor: Tensor  # its weight, in the compute type
+    transform: LogitTransform
+    kernels: Kernels
+    kept_logits: int
+
+    def logprobs(self, hidden: Tensor, targets: Tensor, layer: nn.Linear) -> Tensor:
+        """log softmax(transform(layer(hidden)))[target] for hidden states [tokens, width]."""
+        kept_tokens = self.kept_logits // len(self.factor) if torch.is_grad_enabled() else 0
+        with torch.autocast(hidden.device.type, enabled=False):
+            return _ChunkedLogprobs.apply(hidden, layer.weight, layer.bias, targets, self, kept_tokens)
+
+    @property
+    def peak(self) -> float:
+        """The scale of the slopes. Most are tiny, and at the top of fp16's range they do not underflow."""
+        return FP16_GRADIENT_PEAK if self.factor.dtype == torch.float16 else 1.0
+
+    def chunks(self, tokens: int) -> list[slice]:
+        """Runs of tokens of about equal length."""
+        count = math.ceil(tokens / max(1, chunk_logits(self.factor.device) // len(self.factor)))
+        return [slice(tokens * index // count, tokens * (index + 1) // count) for index in range(count)]
+
+    def run(self, rows: Tensor, bias: Tensor | None, targets: Tensor, with_slopes: bool) -> tuple[Tensor, Any]:
+        """The targets' log-probs, and if asked, `-peak * d log p / d logits` in the compute type."""
+        products = self._to_logits(rows)
+        logits = self.transform.apply_(products if bias is None else products.add_(bias))
+        distribution = logits.log_softmax(-1)
+        logprobs = distribution.gather(1, targets[:, None])
+        if not with_slopes:
+            return logprobs, None
+        # softmax(logits) - onehot(target)
+        slopes = distribution.exp_().scatter_(1, targets[:, None], logprobs.expm1())
+        if self.transform.cap:
+            slopes *= 1 - (logits / self.transform.cap).square()
+        if self.peak == 1:
+            return logprobs, slopes.to(rows.dtype)
+        return logprobs, torch.mul(slopes, self.peak, out=torch.empty_like(slopes, dtype=rows.dtype))
+
+    @cached_property
+    def _to_logits(self) -> Product:
+        return head_product(self.factor.T, self.kernels)
 
 
 class _ChunkedLogprobs(torch.autograd.Function):
@@ -70,53 +107,50 @@ class _ChunkedLogprobs(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         targets: Tensor,
-        transform: LogitTransform,
-        dtype: torch.dtype,
-        kernels: Kernels,
+        head: ChunkedHead,
+        kept_tokens: int,
     ) -> Tensor:
-        hidden = hidden.to(dtype)
-        ctx.save_for_backward(hidden, weight, bias, targets)
-        ctx.transform = transform
-        ctx.kernels = kernels
-        to_logits = head_product(dithered(weight, dtype).T, kernels)
+        hidden = hidden.to(head.factor.dtype)
         logprobs = []
-        for rows, wanted in zip(_chunks(hidden, len(weight)), _chunks(targets, len(weight)), strict=True):
-            logprobs.append(_logits(to_logits(rows), bias, transform).log_softmax(-1).gather(1, wanted[:, None]))
+        kept = []
+        for chunk in head.chunks(len(hidden)):
+            own_logprobs, slopes = head.run(hidden[chunk], bias, targets[chunk], with_slopes=chunk.stop <= kept_tokens)
+            logprobs.append(own_logprobs)
+            kept.append(slopes)
+        ctx.save_for_backward(hidden, bias, targets, *kept)
+        ctx.head = replace(head)  # without what it has cached
         return torch.cat(logprobs).squeeze(1)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets = ctx.saved_tensors
-        transform = ctx.transform
-        factor = dithered(weight, hidden.dtype)
-        to_logits = head_product(factor.T, ctx.kernels)
-        to_hidden = head_product(factor, ctx.kernels)
-        grad = grad * transform.scale
-        unit = None
-        if hidden.dtype == torch.float16:
-            # Most tokens' probabilities are tiny. At the top of fp16's range, their gradients do not underflow.
-            unit = grad.abs().max().clamp(min=1e-30) / FP16_GRADIENT_PEAK
-            grad = grad / unit
+        hidden, bias, targets, *kept = ctx.saved_tensors
+        head = ctx.head
+        to_hidden = head_product(head.factor, head.kernels)
+        # Each token's factor is at most 1, so that its hidden state stays in fp16's range.
+        largest = grad.abs().max().clamp(min=1e-30)
+        shares = (grad / largest)[:, None]
+        unit = largest * (-head.transform.scale / head.peak)
+        counts = grad.ne(0).cpu()
         grad_hidden = torch.zeros_like(hidden, dtype=grad.dtype)
         grad_weight = None
         grad_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
-        for index in _chunks(grad.nonzero().squeeze(1), len(weight)):
-            rows = hidden[index]
-            upstream = grad[index, None]
-            logits = _logits(to_logits(rows), bias, transform)
-            # d log p(target) / d logits = onehot(target) - softmax(logits)
-            grad_logits = logits.softmax(-1).mul_(-upstream).scatter_add_(1, targets[index, None], upstream)
-            if transform.cap:
-                grad_logits *= 1 - (logits / transform.cap).square()
-            del logits
-            if grad_bias is not None:
-                grad_bias += grad_logits.sum(0)
-            grad_logits = grad_logits.to(hidden.dtype)
-            grad_hidden[index] = to_hidden(grad_logits)
+        for chunk, slopes in zip(head.chunks(len(hidden)), kept, strict=True):
+            if not counts[chunk].any():  # the tokens of clipped responses need no product
+                continue
+            index = slice(None) if counts[chunk].all() else counts[chunk].nonzero().squeeze(1).to(grad.device)
+            rows = hidden[chunk][index]
+            share = shares[chunk][index]
+            if slopes is None:
+                _, slopes = head.run(rows, bias, targets[chunk][index], with_slopes=True)
+            else:
+                slopes = slopes[index]
+            grad_hidden[chunk][index] = to_hidden(slopes) * share
             if ctx.needs_input_grad[1]:
-                part = head_product(rows, ctx.kernels)(grad_logits.T)
+                part = head_product((rows * share).to(rows.dtype), head.kernels)(slopes.T)
                 grad_weight = part if grad_weight is None else grad_weight.add_(part)
+            if grad_bias is not None:
+                grad_bias += (slopes * share).sum(0)
         for gradient in (grad_hidden, grad_weight, grad_bias):
-            if unit is not None and gradient is not None:
+            if gradient is not None:
                 gradient.mul_(unit)
-        return grad_hidden, grad_weight, grad_bias, None, None, None, None
+        return grad_hidden, grad_weight, grad_bias, None, None, None

@@ -7,52 +7,62 @@ import torch
 from torch import Tensor, nn
 
 from gspo_trainer.model.kernels import Kernels
-from gspo_trainer.model.rounding import dithered, dithered_with_gradient
+from gspo_trainer.model.rounding import RoundedWeights, dithered_with_gradient
 from gspo_trainer.model.wide import head_product
-from gspo_trainer.runtime.cpu import product
+from gspo_trainer.runtime.cpu import product, rows_that_count
+
+
+def compute_type(x: Tensor) -> torch.dtype:
+    """The type in which autocast would pass the tensor to a matrix product."""
+    device = x.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
 
 
 def in_compute_type(x: Tensor) -> Tensor:
     """As autocast would pass it to a matrix product."""
-    device = x.device.type
-    return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
+    return x.to(compute_type(x))
 
 
 class Linear(nn.Linear):
     """Takes over the class of a model's `nn.Linear` layers, and leaves their weights and names alone."""
 
+    rounded: RoundedWeights
     head_kernels: Kernels | None = None  # set on the head, whose result is in fp32
-    frozen: Callable[[Tensor], Tensor] | None = None  # set while the layer is part of a snapshot
+    frozen: Callable[[Tensor], Tensor] | None = None  # the whole forward, while the layer is part of a snapshot
 
     def forward(self, x: Tensor) -> Tensor:
+        compiling = torch.compiler.is_compiling()
+        if not compiling and self.frozen:
+            return self.frozen(x)
         x = in_compute_type(x)
         with torch.autocast(x.device.type, enabled=False):
-            if torch.compiler.is_compiling():
+            if compiling:
                 out = x @ dithered_with_gradient(self.weight, x.dtype).T
-            elif self.frozen:
-                out = self.frozen(x)
             else:
-                out = _Product.apply(x, self.weight, self.head_kernels)
+                out = _Product.apply(x, self.weight, self.rounded, self.head_kernels)
         if self.bias is None:
             return out
         return out + self.bias.to(out.dtype)
 
 
-def adopt_linear_layers(model: nn.Module) -> None:
+def adopt_linear_layers(model: nn.Module, rounded: RoundedWeights) -> None:
     """Make every plain `nn.Linear` of the model one of ours."""
     for module in model.modules():
-        if type(module) is nn.Linear:
+        if type(module) in (nn.Linear, Linear):
             module.__class__ = Linear
+            vars(module)["rounded"] = rounded
 
 
 class _Product(torch.autograd.Function):
     """It keeps the weight itself for the backward pass, and not a rounded copy."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, head_kernels: Kernels | None) -> Tensor:
-        ctx.save_for_backward(x if weight.requires_grad else None, weight)
+    def forward(ctx: Any, x: Tensor, weight: Tensor, rounded: RoundedWeights, head_kernels: Kernels | None) -> Tensor:
+        ctx.save_for_backward(x if weight.requires_grad else None)
         ctx.dtype = x.dtype
-        factor = dithered(weight, x.dtype).T
+        ctx.rounded = rounded
+        ctx.weight = weight
+        factor = rounded(weight, x.dtype).T
         if head_kernels is None:
             return product(x, factor)
         # Detached, since autograd would forbid a model to change a view of ours in place.
@@ -60,11 +70,22 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        grad_rows = grad.to(ctx.dtype).reshape(-1, grad.shape[-1])
+        (x,) = ctx.saved_tensors
+        weight = ctx.weight
+        all_rows = grad.to(ctx.dtype).reshape(-1, grad.shape[-1])
+        # The tokens of a clipped response have no gradient, in any layer.
+        counting = rows_that_count(all_rows)
+        grad_rows = _only(counting, all_rows)
         grad_x = grad_weight = None
         if ctx.needs_input_grad[0]:
-            grad_x = product(grad_rows, weight.to(ctx.dtype)).view(*grad.shape[:-1], weight.shape[1])
+            grad_x = product(grad_rows, ctx.rounded(weight, ctx.dtype))
+            if counting is not None:
+                grad_x = grad_x.new_zeros(len(all_rows), weight.shape[1]).index_copy_(0, counting, grad_x)
+            grad_x = grad_x.view(*grad.shape[:-1], weight.shape[1])
         if ctx.needs_input_grad[1]:
-            grad_weight = product(grad_rows.T, x.reshape(-1, x.shape[-1])).to(weight.dtype)
-        return grad_x, grad_weight, None
+            grad_weight = product(grad_rows.T, _only(counting, x.reshape(-1, x.shape[-1])))
+        return grad_x, grad_weight, None, None
+
+
+def _only(index: Tensor | None, rows: Tensor) -> Tensor:
+    return rows if index is None else rows.index_select(0, index)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from gspo_trainer.model.attention import Attend, PackedAttention, Segment
+from gspo_trainer.model.attention import Attend, Segment
 from gspo_trainer.types import Response, Subgroup
 
 
@@ -26,9 +26,7 @@ class Layout:
 
 
 def packed_layout(
-    subgroups: Sequence[Subgroup],
-    device: torch.device,
-    attention: Callable[[Sequence[Segment], torch.device], Attend] = PackedAttention,
+    subgroups: Sequence[Subgroup], device: torch.device, attention: Callable[[Sequence[Segment]], Attend]
 ) -> Layout:
     """Each prompt once, followed by its responses: P + G R tokens and no padding."""
     ids: list[int] = []
@@ -51,7 +49,7 @@ def packed_layout(
     inputs = {
         "input_ids": torch.tensor([ids], device=device),
         "position_ids": torch.tensor([positions], device=device),
-        "attend": attention(segments, device),
+        "attend": attention(segments),
     }
     return Layout(inputs, torch.tensor(predictors, dtype=torch.long, device=device))
 

@@ -2,20 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from gspo_trainer.model.attention import IMPLEMENTATION
+from gspo_trainer.model.attention import IMPLEMENTATION, Attend, PackedAttention, Segment
 from gspo_trainer.model.experts import ExpertsForward, fused_experts
 from gspo_trainer.model.flash import FlashAttention
-from gspo_trainer.model.head import LogitTransform, chunked_logprobs
+from gspo_trainer.model.fused import FusedLayers
+from gspo_trainer.model.head import ChunkedHead, LogitTransform, default_kept_logits
 from gspo_trainer.model.kernels import Kernel, Kernels
 from gspo_trainer.model.linear import Linear, adopt_linear_layers
 from gspo_trainer.model.packing import Layout, packed_layout, padded_layout, response_mask
+from gspo_trainer.model.rounding import RoundedWeights
 from gspo_trainer.types import Subgroup, responses_in
 
 
@@ -28,6 +29,8 @@ class Shortcuts:
     shared_cache: bool = False
     grouped_experts: bool = False  # only a model with fused experts has it
     padded_prompts: bool = False  # only the plain sampler needs it
+    fused_layers: bool = False
+    joined_projections: bool = False  # in the snapshot
 
 
 class Policy(nn.Module):
@@ -44,7 +47,10 @@ class Policy(nn.Module):
         self.compiled = False
         self.transform = LogitTransform.of(model.config.get_text_config())
         self._own_attention = model.config._attn_implementation
-        adopt_linear_layers(model)
+        self.rounded = RoundedWeights()
+        self.kept_logits = default_kept_logits(device)
+        adopt_linear_layers(model, self.rounded)
+        self.fused = FusedLayers(model)
         for module in self.head.modules():
             vars(module)["head_kernels"] = self.kernels
         self._experts = ExpertsForward(self.kernels)
@@ -94,6 +100,7 @@ class Policy(nn.Module):
         """Turn these fast paths on, and all others off."""
         if shortcuts.shared_prompt != self.shortcuts.shared_prompt:
             self.model.set_attn_implementation(IMPLEMENTATION if shortcuts.shared_prompt else self._own_attention)
+        self.fused.use(shortcuts.fused_layers)
         self._experts.grouped = shortcuts.grouped_experts
         self.shortcuts = shortcuts
 
@@ -117,9 +124,13 @@ class Policy(nn.Module):
         """The subgroups as inputs for the model: packed if it can share prompts, and otherwise padded."""
         if not self.shortcuts.shared_prompt:
             return padded_layout(subgroups, self.device)
+        return packed_layout(subgroups, self.device, self.attention)
+
+    def attention(self, segments: Sequence[Segment]) -> Attend:
+        """Attention over a packed row, by the fastest kernel that is on."""
         if Kernel.FLASH_ATTENTION in self.kernels:
-            return packed_layout(subgroups, self.device, partial(FlashAttention, kernels=self.kernels))
-        return packed_layout(subgroups, self.device)
+            return FlashAttention(segments, self.device, self.kernels)
+        return PackedAttention(segments, self.device)
 
     def forward(self, subgroups: Sequence[Subgroup], temperature: float) -> Tensor:
         """log pi(y_it) of the sampled tokens, as [responses, most sampled tokens], with 0 past a response's last."""
@@ -135,8 +146,9 @@ class Policy(nn.Module):
 
     def _through_chunked_head(self, layout: Layout, targets: Tensor, temperature: float) -> Tensor:
         hidden = self.hidden_states(**layout.inputs).index_select(0, layout.predictors)
-        transform = self.transform.at(temperature)
-        return chunked_logprobs(hidden, targets, self.head, transform, self.compute_dtype, self.kernels)
+        factor = self.rounded(self.head.weight, self.compute_dtype)
+        head = ChunkedHead(factor, self.transform.at(temperature), self.kernels, self.kept_logits)
+        return head.logprobs(hidden, targets, self.head)
 
     def _through_own_head(self, layout: Layout, targets: Tensor, temperature: float) -> Tensor:
         with self.autocast():

@@ -5,6 +5,8 @@ hides each update until it has grown to half a unit. Here a fixed dither is adde
 they are then cut off. A weight that is on a value stays there, and any other is right on average.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 
 import torch
@@ -25,6 +27,37 @@ def dithered(weight: Tensor, dtype: torch.dtype, first_row: int = 0) -> Tensor:
     dither = _dither(dtype, weight.device)[first_row:].as_strided(weight.shape, [1] * weight.ndim)
     bits = weight.view(torch.int32) + dither
     return bits.bitwise_and_(-1 << DROPPED_BITS[dtype]).view(torch.float32).to(dtype)
+
+
+class RoundedWeights:
+    """`dithered`, with a memory: within `unchanged`, each weight is rounded once, however many passes use it."""
+
+    def __init__(self) -> None:
+        self._may_hold = True
+        self._held: dict[Tensor, Tensor] | None = None
+
+    def __call__(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        if self._held is None or weight.dtype == dtype:
+            return dithered(weight, dtype)
+        if weight not in self._held or self._held[weight].dtype != dtype:
+            self._held[weight] = dithered(weight, dtype)
+        return self._held[weight]
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """No weight may change inside this context. The copies are dropped at its end."""
+        self._held = {} if self._may_hold else None
+        try:
+            yield
+        finally:
+            self._held = None
+
+    def stop_holding(self) -> bool:
+        """Round for each product from now on, to save memory. Returns whether any copy was held."""
+        held_any = bool(self._held)
+        self._may_hold = False
+        self._held = None
+        return held_any
 
 
 def whole_and_dithered(weight: Tensor, dtype: torch.dtype) -> Tensor:

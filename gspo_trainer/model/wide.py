@@ -11,6 +11,8 @@ from torch import Tensor
 from gspo_trainer.model.kernels import Kernel, Kernels
 from gspo_trainer.runtime.cpu import frozen_product, product
 
+Product = Callable[[Tensor], Tensor]
+
 
 def wide_product(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right` on a GPU's half-precision units. `right` is a matrix, or has the batch dimensions of `left`."""
@@ -24,7 +26,7 @@ def widened_product(left: Tensor, right: Tensor) -> Tensor:
     return product(left.float(), right.float())
 
 
-def head_product(right: Tensor, kernels: Kernels) -> Callable[[Tensor], Tensor]:
+def head_product(right: Tensor, kernels: Kernels) -> Product:
     """`left -> left @ right`, for a `left` of the same type. The result is in fp32 at least."""
     if right.dtype.itemsize > 2:
         return lambda left: product(left, right)
@@ -36,9 +38,14 @@ def head_product(right: Tensor, kernels: Kernels) -> Callable[[Tensor], Tensor]:
     )
 
 
-def frozen_head_product(weight: Tensor, kernels: Kernels) -> Callable[[Tensor], Tensor]:
-    """`rows -> rows @ weight.T` in fp32, for a weight that stays as it is."""
-    if not weight.is_cpu:
-        return head_product(weight.T, kernels)
-    prepacked = frozen_product(weight.float())
-    return lambda rows: prepacked(rows.float())
+def frozen_head_product(weight: Tensor, bias: Tensor | None, kernels: Kernels) -> Product:
+    """`rows -> rows @ weight.T + bias` in fp32, from factors in the type of a weight that stays as it is."""
+    dtype = weight.dtype
+    multiply = frozen_product(weight.float()) if weight.is_cpu else head_product(weight.T, kernels)
+
+    def logits(rows: Tensor) -> Tensor:
+        with torch.autocast(rows.device.type, enabled=False):
+            products = multiply(rows.to(dtype))
+        return products if bias is None else products.add_(bias)
+
+    return logits

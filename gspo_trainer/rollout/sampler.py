@@ -3,6 +3,7 @@
 from contextlib import nullcontext
 from dataclasses import dataclass
 
+from gspo_trainer.engines.generation import generate
 from gspo_trainer.errors import StepFailed
 from gspo_trainer.model.tokens import ResponseTokens
 from gspo_trainer.rollout.draws import Draw
@@ -40,7 +41,7 @@ class Sampler:
                 self._load(draw.weights_step)
                 prompts = [order.read_prompt() for order in orders]
                 requests = [Request(prompt.ids, order.seeds) for prompt, order in zip(prompts, orders, strict=True)]
-                responses = self.engine.generate(requests, draw.sampling, on_finished)
+                responses = generate(self.engine, requests, draw.sampling, on_finished)
         except OutOfMemory:
             raise StepFailed(out_of_memory_message(phase)) from None
         return list(map(self._group, prompts, responses))

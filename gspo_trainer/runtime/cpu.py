@@ -6,10 +6,12 @@ from collections.abc import Callable
 from functools import cache
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 SMALL = 1 << 14  # below so many values, setting a oneDNN product up for a new shape costs more than it saves
+MOST_ROWS_THAT_COUNT = 0.9  # as a share; with more, picking them out costs more than it saves
 
 
 def keep_freed_memory(device: torch.device) -> None:
@@ -29,13 +31,29 @@ def product(left: Tensor, right: Tensor) -> Tensor:
     return left @ right
 
 
-def frozen_product(weight: Tensor) -> Callable[[Tensor], Tensor]:
-    """`rows -> rows @ weight.T` for a weight that stays as it is. oneDNN repacks it, which pays at few rows."""
+def frozen_product(weight: Tensor, bias: Tensor | None = None) -> Callable[[Tensor], Tensor]:
+    """`rows -> rows @ weight.T + bias`, in the type of a weight that stays as it is.
+
+    oneDNN repacks the weight, which pays at few rows.
+    """
+    dtype = weight.dtype
     if not (weight.is_cpu and _has_onednn()):
-        return lambda rows: product(rows, weight.T)
-    dtype = _product_dtype(weight.dtype)
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight.to(dtype), 32)
-    return lambda rows: torch.ops.mkldnn._linear_pointwise(rows.to(dtype), packed, None, "none", [], "").to(rows.dtype)
+        return lambda rows: F.linear(rows.to(dtype), weight, bias)
+    inner = _product_dtype(dtype)
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight.to(inner), 32)
+    inner_bias = None if bias is None else bias.to(inner)
+    multiply = torch.ops.mkldnn._linear_pointwise.default
+    return lambda rows: multiply(rows.to(dtype).to(inner), packed, inner_bias, "none", [], "").to(dtype)
+
+
+def rows_that_count(grad: Tensor) -> Tensor | None:
+    """The rows of a gradient that are not all 0, if leaving the others out pays. A GPU would have to stop to look."""
+    if not grad.is_cpu or grad.numel() <= SMALL:
+        return None
+    if grad[:, 0].count_nonzero() > MOST_ROWS_THAT_COUNT * len(grad):
+        return None
+    counting = grad.abs().amax(1).nonzero().squeeze(1)
+    return counting if 0 < len(counting) <= MOST_ROWS_THAT_COUNT * len(grad) else None
 
 
 @cache

@@ -54,6 +54,9 @@ def assemble(
     place(policy, ranks)
     if settings.activation_checkpointing:
         checkpoint_activations(policy.layers)
+        policy.kept_logits = 0
+    if ranks.sharded:  # a rank has no room for a whole copy
+        policy.rounded.stop_holding()
     failure = None
     faults = []
     if settings.fast_paths:

@@ -7,9 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from gspo_trainer.engines.budget import default_block_size
 from gspo_trainer.engines.native.graphs import run_without_syncs
+from gspo_trainer.engines.native.reading import PagedAttention, Pages
 from gspo_trainer.engines.snapshot import Snapshot
-from gspo_trainer.model.attention import AttentionOptions
+from gspo_trainer.model.attention import AttentionOptions, PackedAttention
 from gspo_trainer.model.experts import fused_experts
 from gspo_trainer.model.grouped import GroupedKernel, Looped, Products
 from gspo_trainer.model.kernels import Kernel
@@ -18,7 +20,7 @@ from gspo_trainer.model.policy import Policy
 from gspo_trainer.model.wide import wide_product, widened_product
 from gspo_trainer.startup.layerwise import LayerwiseSnapshot
 from gspo_trainer.startup.trials import narrow_windows, relative_distance, trial_samples, trial_subgroups
-from gspo_trainer.types import responses_in
+from gspo_trainer.types import Subgroup, responses_in
 
 
 class _Trial(NamedTuple):
@@ -53,6 +55,7 @@ def kernels_to_try(policy: Policy, decodes: bool = True) -> list[Kernel]:
         Kernel.WIDE_HEAD: half,
         Kernel.WIDE_SCORES: half and shortcuts.shared_cache,
         Kernel.FLASH_ATTENTION: half and shortcuts.shared_prompt,
+        Kernel.PAGED_ATTENTION: half and decodes and shortcuts.shared_cache,
         Kernel.GROUPED_PRODUCT: groups_on_the_gpu and shortcuts.grouped_experts,
         Kernel.CUDA_GRAPHS: decodes and shortcuts.shared_cache,
     }
@@ -65,6 +68,7 @@ def _trials(dtype: torch.dtype) -> dict[Kernel, _Trial]:
         Kernel.WIDE_HEAD: _Trial(_head_error, 1e-4),
         Kernel.WIDE_SCORES: _Trial(_scores_error, 1e-5),
         Kernel.FLASH_ATTENTION: _Trial(_flash_error, rounding),
+        Kernel.PAGED_ATTENTION: _Trial(_paged_error, rounding),
         Kernel.GROUPED_PRODUCT: _Trial(_grouped_error, rounding),
         Kernel.CUDA_GRAPHS: _Trial(_graph_error, 1e-3),
     }
@@ -102,7 +106,7 @@ def _grouped_error(policy: Policy) -> float:
 def _flash_error(policy: Policy) -> float:
     """Outputs and gradients in every layer, with its shapes and options. Random states hide no token."""
     subgroups = trial_subgroups(policy, seed=0)
-    inputs = packed_layout(subgroups, policy.device).inputs
+    inputs = packed_layout(subgroups, policy.device, partial(PackedAttention, device=policy.device)).inputs
     plain = inputs["attend"]
     flash = policy.layout(subgroups).inputs["attend"]
     errors: list[float] = []
@@ -123,6 +127,29 @@ def _flash_error(policy: Policy) -> float:
     with narrow_windows(policy):
         policy.hidden_states(**inputs | {"attend": compare})
     return max(errors)
+
+
+def _paged_error(policy: Policy) -> float:
+    """In every layer, with its shapes and options: uneven rows over shuffled blocks, one of them shared."""
+    size = default_block_size(policy.device)
+    table = torch.tensor([[3, 1, 4], [3, 0, 3], [2, 2, 2]], dtype=torch.int32, device=policy.device)
+    positions = torch.tensor([2 * size + 9, size, 2], device=policy.device)
+    attention = PagedAttention(table, positions, size, policy.kernels)
+    errors: dict[tuple[object, ...], float] = {}
+
+    def compare(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        kind = query.shape, key.shape, value.shape, options
+        if kind not in errors:
+            queries = _random(len(table), *query[0, :, 0].shape, like=policy).to(query.dtype)
+            keys = _random(5, size, *key[0, :, 0].shape, like=policy)
+            values = _random(5, size, *value[0, :, 0].shape, like=policy).flip(1)
+            arguments = queries, Pages(keys.to(key.dtype), values.to(key.dtype)), options
+            errors[kind] = relative_distance(attention.by_flash(*arguments), attention.by_gathering(*arguments))
+        return value.new_zeros(1, 1, query.shape[1], value.shape[-1])
+
+    with narrow_windows(policy):
+        policy.hidden_states(**policy.layout([Subgroup([0], [])]).inputs | {"attend": compare})
+    return max(errors.values())
 
 
 def _graph_error(policy: Policy) -> float:

@@ -1,7 +1,7 @@
 """Chooses the fast paths by trying each against the model's own forward, on a few tokens in fp32."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from gspo_trainer.engines.budget import default_burst
+from gspo_trainer.engines.projections import joined_for_a_trial
 from gspo_trainer.engines.snapshot import Snapshot
 from gspo_trainer.errors import UserError, summary
 from gspo_trainer.model.experts import fused_experts
@@ -58,7 +59,17 @@ def _best_shortcuts(policy: Policy) -> Choice:
         if fault := fault_of(Shortcuts(grouped_experts=True)):
             failures.append(f"the grouped pass through the experts {fault}")
         shortcuts = replace(shortcuts, grouped_experts=not fault)
-    if not shortcuts.shared_cache:
+    if shortcuts.shared_cache:
+        for field, name in [
+            ("fused_layers", "fusing norms and rotations"),
+            ("joined_projections", "joining projections"),
+        ]:
+            with_it = replace(shortcuts, **{field: True})
+            if fault := fault_of(with_it):
+                failures.append(f"{name} {fault}")
+            else:
+                shortcuts = with_it
+    else:
         if fault := fault_of(Shortcuts(padded_prompts=True)):
             failures.append(f"sampling with padded prompts {fault}")
         shortcuts = replace(shortcuts, padded_prompts=not fault)
@@ -72,6 +83,8 @@ def applicable_shortcuts(policy: Policy) -> dict[str, bool]:
         del shortcuts["grouped_experts"]
     if policy.shortcuts.shared_cache:
         del shortcuts["padded_prompts"]
+    if policy.compiled:
+        del shortcuts["fused_layers"]
     return shortcuts
 
 
@@ -128,7 +141,8 @@ def _logprobs(policy: Policy, shortcuts: Shortcuts, subgroups: list[Subgroup]) -
 
 def _sampling_error(policy: Policy, shortcuts: Shortcuts, subgroups: list[Subgroup]) -> float:
     policy.use(shortcuts)
-    sampled = trial_samples(policy, subgroups, tokens=4, burst=default_burst(policy.device))
+    with joined_for_a_trial(policy) if shortcuts.joined_projections else nullcontext():
+        sampled = trial_samples(policy, subgroups, tokens=4, burst=default_burst(policy.device))
     claimed = sampler_logprobs(responses_in(sampled), policy.device)
     return (claimed.flatten() - _logprobs(policy, Shortcuts(), sampled)).abs().max().item()
 

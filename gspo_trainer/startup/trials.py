@@ -6,13 +6,14 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor
 
-from gspo_trainer.engines.budget import Budget
-from gspo_trainer.engines.native.decoders import Decoders
-from gspo_trainer.engines.native.scheduler import sample_shared
-from gspo_trainer.engines.plain import sample_plain
-from gspo_trainer.engines.sampling import finish_drafts
+from gspo_trainer.engines.budget import Budget, default_block_size
+from gspo_trainer.engines.generation import generate
+from gspo_trainer.engines.native.decoder import Decoder
+from gspo_trainer.engines.native.paged import PagedSampler
+from gspo_trainer.engines.plain import PlainSampler
+from gspo_trainer.model.kernels import Kernel
 from gspo_trainer.model.policy import Policy
-from gspo_trainer.types import Request, Response, Sampling, Subgroup
+from gspo_trainer.types import Request, Response, Sampling, Sequences, Subgroup
 
 
 def relative_distance(actual: Tensor, expected: Tensor) -> float:
@@ -43,14 +44,15 @@ def trial_samples(policy: Policy, subgroups: list[Subgroup], tokens: int, burst:
     requests = [Request(subgroup.prompt_ids, [0, 1]) for subgroup in subgroups]
     sampling = Sampling(tokens, TEMPERATURE, frozenset())
     budget = Budget(rows=4, cache_bytes=1 << 30, prefill_tokens=64, burst=burst)
+    sampler: Sequences
     if policy.shortcuts.shared_cache:
-        groups = sample_shared(Decoders(policy), requests, sampling, budget, lambda count: None)
+        # Small blocks make the rows share some and cross into others.
+        block_size = default_block_size(policy.device) if Kernel.PAGED_ATTENTION in policy.kernels else 4
+        sampler = PagedSampler(Decoder(policy, block_size), budget)
     else:
-        groups = sample_plain(policy, requests, sampling, budget, lambda count: None)
-    return [
-        Subgroup(request.prompt_ids, finish_drafts(drafts, sampling, weights_step=0))
-        for request, drafts in zip(requests, groups, strict=True)
-    ]
+        sampler = PlainSampler(policy, budget)
+    groups = generate(sampler, requests, sampling)
+    return [Subgroup(request.prompt_ids, responses) for request, responses in zip(requests, groups, strict=True)]
 
 
 @contextmanager

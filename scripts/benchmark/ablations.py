@@ -9,9 +9,8 @@ from unittest.mock import patch
 
 import torch
 
-from gspo_trainer.engines import sampling, snapshot
-from gspo_trainer.engines.budget import Budget
-from gspo_trainer.engines.native import cache
+from gspo_trainer.engines import sampling
+from gspo_trainer.engines.native.blocks import Blocks
 from gspo_trainer.engines.native.engine import NativeEngine
 from gspo_trainer.learn.advantages import advantages_of
 from gspo_trainer.learn.learner import Learner
@@ -21,7 +20,7 @@ from gspo_trainer.rollout.draws import Rollout
 from gspo_trainer.runtime import cpu
 from gspo_trainer.runtime.stopwatch import Stopwatch
 from gspo_trainer.train import Stages
-from gspo_trainer.types import Request, Response, Sampling
+from gspo_trainer.types import Request, Sampling
 
 ANY = "Any device"
 
@@ -43,27 +42,26 @@ def all_of(*contexts: AbstractContextManager) -> Iterator[None]:
 
 
 def no_shared_opening(*_: Any) -> AbstractContextManager:
-    return patch.object(cache, "SHORTEST_SHARED_OPENING", 1 << 30)
+    return patch.object(Blocks, "find", lambda blocks, tokens: [])
 
 
 def no_shared_prefill(learner: Learner, engine: NativeEngine) -> AbstractContextManager:
-    generate = engine.generate
+    submit = engine.submit
 
-    def one_by_one(requests: Sequence[Request], *rest: Any) -> list[list[Response]]:
-        singles = iter(generate([Request(each.prompt_ids, [seed]) for each in requests for seed in each.seeds], *rest))
-        return [[next(singles)[0] for _ in each.seeds] for each in requests]
+    def one_by_one(request: Request, settings: Sampling) -> list[int]:
+        return [submit(Request(request.prompt_ids, [seed]), settings)[0] for seed in request.seeds]
 
     roomy = engine.budget._replace(cache_bytes=8 * engine.budget.cache_bytes)
-    return all_of(patch.multiple(engine, generate=one_by_one, budget=roomy), no_shared_opening())
+    return all_of(patch.multiple(engine, submit=one_by_one, budget=roomy), no_shared_opening())
 
 
 def no_leaving(learner: Learner, engine: NativeEngine) -> AbstractContextManager:
-    generate = engine.generate
+    submit = engine.submit
 
-    def to_the_limit(requests: Sequence[Request], settings: Sampling, *rest: Any) -> list[list[Response]]:
-        return generate(requests, replace(settings, stop_ids=frozenset()), *rest)
+    def to_the_limit(request: Request, settings: Sampling) -> list[int]:
+        return submit(request, replace(settings, stop_ids=frozenset()))
 
-    return patch.object(engine, "generate", to_the_limit)
+    return patch.object(engine, "submit", to_the_limit)
 
 
 def multinomial(*_: Any) -> AbstractContextManager:
@@ -71,17 +69,28 @@ def multinomial(*_: Any) -> AbstractContextManager:
 
 
 def no_prepacking(*_: Any) -> AbstractContextManager:
-    return patch.object(snapshot, "frozen_product", lambda weight: lambda rows: cpu.product(rows, weight.T))
+    return patch.object(cpu, "_has_onednn", lambda: False)
 
 
-@contextmanager
-def shortcuts(learner: Learner, **changes: bool) -> Iterator[None]:
-    before = learner.policy.shortcuts
-    learner.policy.use(replace(before, **changes))
-    batcher = replace(learner.passes.batcher, shared_prompt=learner.policy.shortcuts.shared_prompt)
-    with patch.object(learner.passes, "batcher", batcher):
-        yield
-    learner.policy.use(before)
+def without_shortcut(name: str) -> Callable[[Learner, NativeEngine], AbstractContextManager]:
+    @contextmanager
+    def undo(learner: Learner, engine: NativeEngine) -> Iterator[None]:
+        before = learner.policy.shortcuts
+        engine.snapshot.use(replace(before, **{name: False}))
+        batcher = replace(learner.passes.batcher, shared_prompt=learner.policy.shortcuts.shared_prompt)
+        with patch.object(learner.passes, "batcher", batcher):
+            yield
+        engine.snapshot.use(before)
+
+    return undo
+
+
+def no_kept_slopes(learner: Learner, engine: NativeEngine) -> AbstractContextManager:
+    return patch.object(learner.policy, "kept_logits", 0)
+
+
+def no_row_skip(*_: Any) -> AbstractContextManager:
+    return patch("gspo_trainer.model.linear.rows_that_count", lambda grad: None)
 
 
 def no_flat_skip(learner: Learner, engine: NativeEngine) -> AbstractContextManager:
@@ -105,7 +114,7 @@ def without_kernel(kernel: Kernel) -> Callable[[Learner, NativeEngine], Abstract
 
 def no_bursts(learner: Learner, engine: NativeEngine) -> AbstractContextManager:
     eager = without_kernel(Kernel.CUDA_GRAPHS)(learner, engine)
-    return all_of(eager, patch.object(engine, "budget", Budget(*engine.budget[:3])))
+    return all_of(eager, patch.object(engine, "budget", engine.budget._replace(burst=1)))
 
 
 SAVINGS = [
@@ -113,8 +122,12 @@ SAVINGS = [
     Saving("opening", "One prefill of the prompts' common prefix", ANY, "sample", no_shared_opening),
     Saving("leaving", "Finished rows leave the batch", ANY, "sample", no_leaving),
     Saving("cdf", "Inverse-CDF sampling", ANY, "sample", multinomial),
-    Saving("pass", "Shared-prompt pass, unpadded", ANY, "update", lambda run, _: shortcuts(run, shared_prompt=False)),
-    Saving("head", "Chunked head, responses only", ANY, "update", lambda run, _: shortcuts(run, chunked_head=False)),
+    Saving("fused", "Fused norms and rotations", ANY, "sample", without_shortcut("fused_layers")),
+    Saving("joined", "Joined projections", ANY, "sample", without_shortcut("joined_projections")),
+    Saving("pass", "Shared-prompt pass, unpadded", ANY, "update", without_shortcut("shared_prompt")),
+    Saving("head", "Chunked head, responses only", ANY, "update", without_shortcut("chunked_head")),
+    Saving("slopes", "The head in three products", ANY, "update", no_kept_slopes),
+    Saving("fused-pass", "Fused norms and rotations", ANY, "update", without_shortcut("fused_layers")),
     Saving("flat", "No pass for flat groups", ANY, "update", no_flat_skip),
     Saving("clip", "No backward pass when all its responses are clipped", ANY, "update", no_clip_skip),
     Saving(
@@ -124,6 +137,7 @@ SAVINGS = [
         "update",
         lambda learner, _: patch.object(learner, "recompute_old_logprobs", True),
     ),
+    Saving("rows", "No backward products for clipped responses", "CPU", "update", no_row_skip),
     Saving("prepack", "Prepacked oneDNN weights", "CPU", "sample", no_prepacking),
     Saving(
         "onednn",
@@ -134,7 +148,7 @@ SAVINGS = [
     ),
     Saving("graphs", "CUDA graphs", "GPU", "sample", without_kernel(Kernel.CUDA_GRAPHS)),
     Saving("bursts", "CUDA graphs and bursts", "GPU", "sample", no_bursts),
-    Saving("scores", "Scores without widening the keys", "GPU", "sample", without_kernel(Kernel.WIDE_SCORES)),
+    Saving("paged", "Paged attention", "GPU", "sample", without_kernel(Kernel.PAGED_ATTENTION)),
     Saving("flash", "Flash attention", "GPU", "update", without_kernel(Kernel.FLASH_ATTENTION)),
     Saving("split", "The head on half-precision units", "GPU", "update", without_kernel(Kernel.WIDE_HEAD)),
 ]
@@ -154,7 +168,8 @@ def ablate(names: Sequence[str], stages: Stages) -> list[tuple]:
             for tensor, value in zip(state, saved, strict=True):
                 tensor.copy_(value)
         optimizer.counters = copy.copy(counters)
-        engine.kept = None  # its graphs were recorded with another saving undone
+        engine.decoder = None  # its graphs were recorded with another saving undone
+        engine.snapshot.free()
         with context:
             for _ in range(2 if device.type == "cuda" else 1):  # a GPU's first round records graphs
                 clock = Stopwatch(stages.ranks)

@@ -9,10 +9,11 @@ from hypothesis import strategies as st
 from parity import MANY, assert_logprobs_match, ids, responses
 from rig import DEVICE, ROOMY, TEMPERATURE, Rig, generate, requests, weights
 
+from gspo_trainer.engines import generation
 from gspo_trainer.engines.budget import Budget
-from gspo_trainer.engines.native.cache import SharedCache
+from gspo_trainer.engines.drafts import NonFiniteLogits
 from gspo_trainer.engines.native.engine import NativeEngine
-from gspo_trainer.engines.sampling import BLOCK, NonFiniteLogits, inverse_cdf
+from gspo_trainer.engines.sampling import BLOCK, inverse_cdf
 from gspo_trainer.types import Sampling
 
 both_engines = pytest.mark.parametrize("fast_paths", [True, False], ids=["shared", "plain"])
@@ -24,7 +25,7 @@ def test_no_budget_changes_the_samples(zoo_folder, model_type):
     fast, plain = Rig(zoo_folder(model_type)), Rig(zoo_folder(model_type), fast_paths=False)
     expected = ids(plain.sample(MANY, 16, budget=ROOMY._replace(rows=4)))
     assert len(set(map(len, expected))) > 4  # so that rows leave at different times
-    for budget in [ROOMY, Budget(7, 1 << 30, 2048), Budget(256, 1, 2048), Budget(12, 1 << 30, 10)]:
+    for budget in [ROOMY, Budget(7, 1 << 30, 2048), Budget(256, 1, 2048), Budget(12, 30_000, 10, block_size=4)]:
         groups = fast.sample(MANY, 16, budget=budget)
         assert ids(groups) == expected
         assert_logprobs_match(fast.twin(), groups)
@@ -56,12 +57,16 @@ def test_the_plain_engine_pads_prompts_into_one_batch_as_far_as_its_budget_allow
         assert_logprobs_match(rig.twin(), groups)
 
 
-def test_the_cache_keeps_to_its_budget(zoo_folder, monkeypatch):
-    rig, caches, build = Rig(zoo_folder("llama")), [], SharedCache.__init__
-    monkeypatch.setattr(SharedCache, "__init__", lambda self, *args: caches.append(self) or build(self, *args))
-    rig.sample(MANY, 16, budget=ROOMY._replace(cache_bytes=100_000))
-    stores = [*caches[0]._prompts.values(), *caches[0]._responses.values()]
-    assert 50_000 < sum(tensor.nbytes for pair in stores for tensor in pair) <= 100_000
+def test_the_cache_grows_with_its_use_and_keeps_to_its_budget(zoo_folder):
+    rig, sizes = Rig(zoo_folder("llama")), []
+    for cache_bytes in (1 << 30, 50_000):
+        engine = NativeEngine(rig.snapshot, ROOMY._replace(cache_bytes=cache_bytes, block_size=4))
+        engine.load(0)
+        generation.generate(engine, MANY, Sampling(16, 1.0, frozenset()))
+        sizes.append(sum(stored.nbytes for pages in engine.decoder.cache.pages.values() for stored in pages))
+    unshared_tokens = sum(3 * (len(request.prompt_ids) + 16) for request in MANY)
+    assert sizes[0] < unshared_tokens * engine.decoder.cache.block_bytes / 4 * 1.5
+    assert 45_000 < sizes[1] <= 50_000 < sizes[0]
 
 
 @both_engines

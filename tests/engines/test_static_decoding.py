@@ -9,10 +9,9 @@ from rig import ROOMY, Rig, requests, tokens
 
 from gspo_trainer.engines.budget import Budget
 from gspo_trainer.engines.native import decoder
-from gspo_trainer.engines.native.cache import SHORTEST_SHARED_OPENING
 from gspo_trainer.types import Request
 
-BURSTS = ROOMY._replace(burst=4)
+BURSTS = ROOMY._replace(burst=4, block_size=8)
 
 
 @pytest.mark.parametrize("model_type", [name for name, family in zoo.FAMILIES.items() if family.fast])
@@ -28,19 +27,33 @@ def fast_and_plain(zoo_folder):
     return Rig(zoo_folder("gemma2")), Rig(zoo_folder("gemma2"), fast_paths=False)
 
 
+budgets = st.builds(
+    Budget,
+    rows=st.integers(1, 40),
+    cache_bytes=st.sampled_from([1, 15_000, 40_000, 1 << 30]),
+    prefill_tokens=st.integers(1, 100),
+    burst=st.integers(1, 20),
+    block_size=st.sampled_from([1, 3, 8, 32]),
+)
+
+
 @pytest.mark.slow
-@settings(derandomize=True, deadline=None, max_examples=20, database=None)
+@settings(derandomize=True, deadline=None, max_examples=30, database=None)
 @given(
     st.lists(st.integers(0, 12), min_size=1, max_size=6),
-    st.sampled_from([1, SHORTEST_SHARED_OPENING, 30]),
+    st.sampled_from([1, 16, 30]),
     st.integers(1, 7),
-    st.builds(Budget, st.integers(1, 40), st.just(1 << 30), st.integers(1, 100), st.integers(1, 20)),
+    budgets,
     st.integers(1, 20),
+    st.randoms(),
 )
-def test_any_schedule_and_any_shared_opening_samples_the_same(fast_and_plain, tails, opening, size, budget, limit):
+def test_no_budget_block_size_or_order_changes_a_sample(fast_and_plain, tails, opening, size, budget, limit, random):
     asked = [Request(tokens(opening, "all") + each.prompt_ids, each.seeds) for each in requests(tails, size)]
+    order = random.sample(range(len(asked)), len(asked))
     fast, plain = fast_and_plain
-    assert ids(fast.sample(asked, limit, budget=budget)) == ids(plain.sample(asked, limit))
+    expected = plain.sample(asked, limit)
+    shuffled = fast.sample([asked[index] for index in order], limit, budget=budget)
+    assert ids(shuffled) == ids([expected[index] for index in order])
 
 
 def test_a_common_opening_is_computed_once(zoo_folder):
@@ -48,7 +61,7 @@ def test_a_common_opening_is_computed_once(zoo_folder):
     embedding = rig.snapshot.old_policy.model.get_input_embeddings()
     embedding.register_forward_pre_hook(lambda _, args: passes.append(args[0].numel()))
     asked = [Request([*tokens(40), first, 9, 9], [0, 1]) for first in (5, 6, 7)]
-    assert_logprobs_match(rig.twin(), rig.sample(asked, 1, budget=ROOMY._replace(prefill_tokens=50)))
+    assert_logprobs_match(rig.twin(), rig.sample(asked, 1, budget=ROOMY._replace(prefill_tokens=50, block_size=8)))
     assert passes == [1, 40 + 3 * 3]  # one token sizes the cache
 
 

@@ -67,19 +67,44 @@ def unintended_fp32_products(tally):
 
 
 def test_a_decode_step_has_no_sync_and_as_many_launches_for_96_rows_as_for_6(rig, gpu, monkeypatch):
-    steps, step = [], Decoder._step
+    steps, step = [], Decoder.step
 
-    def counted(decoder, shape):
+    def counted(decoder, burst):
         with gpu.counting() as tally:
-            step(decoder, shape)
+            step(decoder, burst)
         if not gpu.capturing:
-            steps.append((shape.rows, len(tally.launches), len(tally.syncs)))
+            steps.append((burst.shape.rows, len(tally.launches), len(tally.syncs)))
 
-    monkeypatch.setattr(Decoder, "_step", counted)
+    monkeypatch.setattr(Decoder, "step", counted)
     for group_size in (2, 32):
         rig.sample(requests((9, 2, 14), group_size), 3, budget=BURSTS)
-    assert {rows for rows, _, _ in steps} == {6, 96}
+    assert {rows for rows, _, _ in steps} == {16, 96}
     assert {(launches, syncs) for _, launches, syncs in steps} == {(steps[0][1], 0)}
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen2", "qwen3"])
+def test_a_layer_of_a_decode_step_takes_at_most_25_launches(tmp_path, gpu, model_type):
+    launches = []
+    for layers in (1, 2):
+        engine = NativeEngine(
+            Rig(zoo.save(tmp_path / str(layers), model_type, num_hidden_layers=layers), "fp16").snapshot, BURSTS
+        )
+        rollout = requests((9,), 8), Sampling(4, 1.0, frozenset())
+        generate(engine, *rollout)  # records the graph
+        with gpu.counting() as tally:
+            generate(engine, *rollout)
+        launches.append(sum(launch.replayed for launch in tally.launches) / 3)
+    assert 10 < launches[1] - launches[0] <= 25
+
+
+def test_weights_are_rounded_once_for_all_the_passes_of_an_update(zoo_folder, gpu):
+    rig, roundings = Rig(zoo_folder("llama"), "fp16"), []
+    for pass_tokens in (2048, 1):
+        learner = rig.learner(micro_batch_tokens=pass_tokens)
+        with gpu.counting() as tally:
+            learner.update(1, made_up_groups((9, [5] * 4)), [[1.0] * 4])
+        roundings.append(sum(launch.name == "aten.bitwise_and_" for launch in tally.launches))
+    assert roundings == [len(rig.policy.dithered_weights())] * 2
 
 
 def test_the_host_looks_once_a_burst(zoo_folder, gpu):
@@ -132,13 +157,14 @@ def test_the_plain_path_has_no_fp32_product_and_builds_no_cudnn_plan(zoo_folder,
     assert not gpu.cudnn_plans
 
 
-def test_the_head_costs_four_products(zoo_folder, gpu):
-    rig = Rig(zoo_folder("llama"), "fp16")
+@pytest.mark.parametrize(("checkpointing", "products"), [(False, 3), (True, 4)])
+def test_the_head_costs_three_products_unless_memory_is_short(zoo_folder, gpu, checkpointing, products):
+    rig = Rig(zoo_folder("llama"), "fp16", activation_checkpointing=checkpointing)
     learner = rig.learner()
     with gpu.counting() as tally:
         learner.update(1, made_up_groups((9, [5] * 4)), [[1.0] * 4])
     head = [each.flop for each in tally.products if any(len(tiny.TOKENS) in shape for shape in each.shapes)]
-    assert head == [2 * 20 * rig.policy.head.weight.numel()] * 4
+    assert head == [2 * 20 * rig.policy.head.weight.numel()] * products
 
 
 def test_qlora_attends_in_half_precision_through_the_flash_kernel(zoo_folder, gpu):
@@ -147,4 +173,4 @@ def test_qlora_attends_in_half_precision_through_the_flash_kernel(zoo_folder, gp
     rig.sample(budget=BURSTS)
     config = rig.model.config
     values = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
-    assert rig.engine.kept.token_bytes == 2 * values
+    assert rig.engine.decoder.cache.block_bytes == 2 * values * BURSTS.block_size

@@ -45,7 +45,7 @@ def test_a_recorded_step_survives_an_update_and_samples_from_the_new_weights(
 def test_evaluations_refills_and_longer_prompts_cost_no_graph_a_second_time(zoo_folder, recordings):
     engine = NativeEngine(Rig(zoo_folder("llama")).snapshot, BURSTS)
     rollouts = [
-        (requests((140, 3, 3)), BRIEFLY),
+        (requests((300, 3, 3)), BRIEFLY),
         (MANY[:3], BRIEFLY),
         (requests(group_size=1), Sampling(5, 0, frozenset())),
         ([], BRIEFLY),
@@ -53,9 +53,9 @@ def test_evaluations_refills_and_longer_prompts_cost_no_graph_a_second_time(zoo_
     ]
     recordings.clear()
     first = [generate(engine, *each) for each in rollouts]
-    assert len(recordings) == 4
+    assert len(recordings) == 3
     assert [generate(engine, *each) for each in reversed(rollouts)] == first[::-1]
-    assert len(recordings) == 4
+    assert len(recordings) == 3
 
 
 def test_a_cache_of_a_quarter_of_the_gpu_is_kept_unless_the_updates_need_its_room(zoo_folder, gpu, monkeypatch):
@@ -85,4 +85,4 @@ def test_graphs_are_recorded_again_when_a_weight_has_moved(zoo_folder, recording
 def test_without_graphs_nothing_is_held_between_rollouts(zoo_folder):
     rig = Rig(zoo_folder("llama"), "fp16", gpu_kernels=False)
     generate(rig.engine, MANY[:2], BRIEFLY)
-    assert (rig.engine.kept, rig.snapshot.copied_bytes()) == (None, 0)
+    assert (rig.engine.decoder, rig.snapshot.copied_bytes()) == (None, 0)

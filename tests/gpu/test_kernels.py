@@ -7,15 +7,18 @@ import torch
 import zoo
 from faults import refusing
 from parity import MANY, UNEVEN
-from rig import DEVICE, ROOMY, TEMPERATURE, Rig, closed_form_update, rows
+from rig import DEVICE, ROOMY, TEMPERATURE, Rig, closed_form_update, generate, requests, rows
 
-from gspo_trainer.engines.native import graphs
+from gspo_trainer.engines.native import graphs, reading
+from gspo_trainer.engines.native.engine import NativeEngine
 from gspo_trainer.model import flash
 from gspo_trainer.model.attention import AttentionOptions
 from gspo_trainer.model.kernels import Kernel
 from gspo_trainer.startup import kernel_probe
+from gspo_trainer.types import Sampling
 
 DENSE_KERNELS = set(Kernel) - {Kernel.GROUPED_PRODUCT}
+FLASH = {Kernel.FLASH_ATTENTION, Kernel.PAGED_ATTENTION}
 NOISE = {"fp16": 2**-11, "bf16": 2**-8}
 
 
@@ -42,7 +45,7 @@ def test_every_fast_family_keeps_its_graphs_and_loses_only_a_kernel_that_cannot_
     rig = Rig(zoo_folder(model_type), "fp16")
     assert rig.model.config.pad_token_id == tiny.PAD  # with which GPT-2 would read its tokens on the host
     has_soft_cap_or_two_head_widths = model_type in ("gemma2", "deepseek_v3")
-    missing = {Kernel.FLASH_ATTENTION} if has_soft_cap_or_two_head_widths else set()
+    missing = FLASH if has_soft_cap_or_two_head_widths else set()
     assert rig.kernels.enabled == DENSE_KERNELS - missing, rig.kernel_faults
 
 
@@ -64,9 +67,24 @@ def test_flash_attention_gives_the_plain_values_and_gradients_on_uneven_segments
     assert Kernel.FLASH_ATTENTION in attention.kernels
 
 
+def test_paged_attention_follows_rows_that_share_blocks_outgrow_them_and_wait_for_them(tmp_path):
+    rig = Rig(zoo.save(tmp_path, "gemma3_text", max_position_embeddings=1024), "fp16")
+    eight_blocks = 8 * 256 * 128
+    engine = NativeEngine(rig.snapshot, ROOMY._replace(burst=8, cache_bytes=eight_blocks))
+    asked = requests((500,), group_size=3) + requests((250,), group_size=2)
+    sampled = generate(engine, asked, Sampling(20, TEMPERATURE, frozenset()))
+    assert Kernel.PAGED_ATTENTION in rig.kernels
+    twin = rig.twin()
+    for request, responses in zip(asked, sampled, strict=True):
+        for response in responses:
+            expected = oracle.logprobs(twin, request.prompt_ids, response.ids, TEMPERATURE)
+            assert response.sampler_logprobs == pytest.approx(expected.tolist(), abs=40 * NOISE["fp16"])
+
+
 def test_the_start_up_comparison_names_a_kernel_that_differs(zoo_folder, monkeypatch):
     rig, wide = Rig(zoo_folder("mistral"), "fp16"), kernel_probe.wide_product
     monkeypatch.setattr(flash, "_window", lambda options: (-1, 0))
+    monkeypatch.setattr(reading.PagedAttention, "by_flash", lambda self, query, *others: query)
     monkeypatch.setattr(kernel_probe, "wide_product", lambda *factors: wide(*factors).half())
     monkeypatch.setattr(graphs.GraphRecorder, "__call__", lambda self, step: step() or (lambda: None))
     faults = kernel_probe.probe_kernels(rig.snapshot)
@@ -85,7 +103,7 @@ def test_a_kernel_that_fails_at_start_up_is_named_with_its_error(zoo_folder, gpu
 
 def test_a_gpu_older_than_ampere_does_without_flash_attention(zoo_folder, gpu, monkeypatch):
     monkeypatch.setattr(gpu, "capability", (7, 5))
-    assert Rig(zoo_folder("mixtral"), "fp16").kernels.enabled == DENSE_KERNELS - {Kernel.FLASH_ATTENTION}
+    assert Rig(zoo_folder("mixtral"), "fp16").kernels.enabled == DENSE_KERNELS - FLASH
 
 
 def test_on_a_gpu_a_step_that_waits_for_the_host_is_refused_before_it_is_recorded():

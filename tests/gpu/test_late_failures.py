@@ -8,7 +8,7 @@ from faults import refusing
 from parity import MANY, ids
 from rig import RANKS, ROOMY, Rig, closed_form_update, rows
 
-from gspo_trainer.engines.native import cache
+from gspo_trainer.engines.native import reading
 from gspo_trainer.model.kernels import Kernel
 
 BURSTS = ROOMY._replace(burst=4)
@@ -28,6 +28,10 @@ def from_the_nth(count, picks):
     return lambda launch: picks(launch) and (seen.append(launch) or len(seen) >= count)
 
 
+def is_flash(launch, key_dimensions):
+    return launch.name == "torch_attn._varlen_attn" and len(launch.shapes[1]) == key_dimensions
+
+
 def is_wide(name):
     """A product whose result takes four bytes a value, from half-precision factors."""
 
@@ -43,13 +47,13 @@ def is_wide(name):
 @pytest.mark.parametrize(
     ("kernel", "picks", "count"),
     [
-        (Kernel.FLASH_ATTENTION, lambda launch: launch.name == "torch_attn._varlen_attn", 4),
+        (Kernel.FLASH_ATTENTION, lambda launch: is_flash(launch, key_dimensions=3), 4),
+        (Kernel.PAGED_ATTENTION, lambda launch: is_flash(launch, key_dimensions=4), 2),
         (Kernel.FLASH_ATTENTION, lambda launch: launch.name == "torch_attn._varlen_attn_backward", 2),
         (Kernel.WIDE_HEAD, is_wide("aten.mm"), 1),
-        (Kernel.WIDE_SCORES, is_wide("aten.bmm"), 3),
         (Kernel.GROUPED_PRODUCT, lambda launch: launch.name == "aten._grouped_mm", 3),
     ],
-    ids=["flash forward", "flash backward", "head", "scores", "experts"],
+    ids=["flash forward", "paged", "flash backward", "head", "experts"],
 )
 def test_a_kernel_that_fails_later_falls_back_with_the_right_gradient(tmp_path, gpu, notices, kernel, picks, count):
     folder = zoo.save(tmp_path, "mixtral", num_experts_per_tok=zoo.EXPERTS)
@@ -64,8 +68,17 @@ def test_a_kernel_that_fails_later_falls_back_with_the_right_gradient(tmp_path, 
     assert oracle.relative_error(moved, closed_form_update(rig.twin(), [rows(groups, ADVANTAGES)])[0]) < 20 * 2**-8
 
 
+def test_the_twin_of_paged_attention_outlives_its_own_kernel(zoo_folder, gpu, notices):
+    rig = Rig(zoo_folder("gemma2"), "bf16")
+    expected = rig.sample(MANY, 6, budget=BURSTS)
+    rig.engine.decoder = None
+    with refusing(gpu, from_the_nth(2, is_wide("aten.bmm"))):
+        assert rig.sample(MANY, 6, budget=BURSTS) == expected
+    assert len(notices) == 1 and Kernel.WIDE_SCORES not in rig.kernels
+
+
 def test_a_sync_that_only_many_rows_trigger_costs_the_graphs_and_no_sample(zoo_folder, monkeypatch, notices):
-    rig, bias = Rig(zoo_folder("llama")), cache.visibility_bias
+    rig, bias = Rig(zoo_folder("llama")), reading.visibility_bias
     expected = rig.sample(MANY, 12, budget=BURSTS)
 
     def waits_if_large(positions, *others):
@@ -73,7 +86,7 @@ def test_a_sync_that_only_many_rows_trigger_costs_the_graphs_and_no_sample(zoo_f
             positions.sum().item()
         return bias(positions, *others)
 
-    monkeypatch.setattr(cache, "visibility_bias", waits_if_large)
+    monkeypatch.setattr(reading, "visibility_bias", waits_if_large)
     rig = Rig(zoo_folder("llama"))
     assert Kernel.CUDA_GRAPHS in rig.kernels
     assert [ids(rig.sample(MANY, 12, budget=BURSTS)) for _ in range(2)] == [ids(expected)] * 2
@@ -93,7 +106,7 @@ def test_a_replay_that_fails_midway_through_a_burst_changes_no_sample(zoo_folder
 
 def test_a_run_says_it_once_and_goes_on(project, gpu, capsys):
     def is_large_attention(launch):
-        return launch.name == "torch_attn._varlen_attn" and launch.shapes[0][0] > 30
+        return is_flash(launch, key_dimensions=3) and launch.shapes[0][0] > 30
 
     with refusing(gpu, is_large_attention):
         run = project.train("run", "model.precision=auto", "steps=2")

@@ -86,6 +86,16 @@ def test_the_samplers_kept_memory_goes_to_the_updates_for_good(zoo_folder, gpu, 
     assert rig.snapshot.copied_bytes() == 0
 
 
+def test_the_rounded_copy_of_the_weights_goes_before_a_run_gives_up(zoo_folder, gpu, notices):
+    rig = Rig(zoo_folder("llama"), "fp16")
+    groups = sampled(rig)
+    expected, _ = rig.update(groups, ADVANTAGES, micro_batch_tokens=1)
+    with refusing(gpu, lambda launch: rig.policy.rounded._held, NO_MEMORY):
+        moved, _ = rig.update(groups, ADVANTAGES, micro_batch_tokens=1)
+    assert oracle.relative_error(moved, expected) == 0
+    assert "no room for a half-precision copy" in notices[0]
+
+
 def test_a_response_that_does_not_fit_alone_stops_with_the_weights_untouched(zoo_folder, gpu):
     rig = Rig(zoo_folder("llama"))
     groups, start, learner = sampled(rig), weights(rig.model), rig.learner()
@@ -109,7 +119,7 @@ def memory_runs_out(gpu, monkeypatch, owner, name, call):
 @pytest.mark.parametrize(
     ("owner", "name", "phase", "setting"),
     [
-        (NativeEngine, "generate", "sampling", "rollout.cache_gb"),
+        (NativeEngine, "load", "sampling", "rollout.cache_gb"),
         (Learner, "update", "updating", "model.activation_checkpointing=true"),
     ],
 )

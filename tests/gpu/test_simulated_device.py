@@ -8,7 +8,7 @@ from rig import DEVICE, ROOMY, Rig, generate
 from simulated_gpu.graphs import FreedMemory
 
 from gspo_trainer.engines import snapshot
-from gspo_trainer.engines.native import cache
+from gspo_trainer.engines.native import reading
 from gspo_trainer.engines.native.engine import NativeEngine
 from gspo_trainer.types import Sampling
 
@@ -48,8 +48,8 @@ def test_mixed_devices_and_a_cpu_generator_are_refused():
 
 
 def test_a_cpu_tensor_planted_in_the_decode_step_is_caught(zoo_folder, monkeypatch):
-    rig, bias = Rig(zoo_folder("llama")), cache.visibility_bias
-    monkeypatch.setattr(cache, "visibility_bias", lambda *given: bias(*given).cpu())
+    rig, bias = Rig(zoo_folder("llama")), reading.visibility_bias
+    monkeypatch.setattr(reading, "visibility_bias", lambda *given: bias(*given).cpu())
     with pytest.raises(RuntimeError, match="same device, but found cpu and cuda:0"):
         rig.sample()
 
@@ -104,7 +104,7 @@ def test_weights_that_are_replaced_under_a_kept_graph_are_caught(zoo_folder, mon
     rig, sampling = Rig(zoo_folder("llama"), "fp16"), Sampling(6, 1.0, frozenset())
     engine = NativeEngine(rig.snapshot, ROOMY._replace(burst=4))
     monkeypatch.setattr(snapshot.Snapshot, "addresses", lambda self: [])
-    monkeypatch.setattr(snapshot, "_refresh", lambda held, fresh: setattr(held, "data", fresh))
+    monkeypatch.setattr(snapshot, "refresh", lambda held, fresh: setattr(held, "data", fresh))
     generate(engine, MANY[:2], sampling)
     with pytest.raises(FreedMemory):
         generate(engine, MANY[:2], sampling)

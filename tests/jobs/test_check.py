@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM
 
 from gspo_trainer import build
 from gspo_trainer.cli.commands import check_command
-from gspo_trainer.engines.native.cache import SharedCache
+from gspo_trainer.engines.native.decoder import Burst
 from gspo_trainer.model import head
 from gspo_trainer.model.head import LogitTransform
 
@@ -57,7 +57,14 @@ def test_a_broken_backward_pass_is_a_fault_and_the_advice_cures_it(project, caps
 
 @pytest.mark.parametrize("setting", ["seed=0", "rewards={fn:regex,args:{pattern:XYZ}}"], ids=["mixed", "all flat"])
 def test_a_cache_that_breaks_only_when_rows_finish_is_a_fault(project, capsys, monkeypatch, setting):
-    monkeypatch.setattr(SharedCache, "move_rows", lambda *given: None)
+    load = Burst.load
+
+    def with_a_neighbours_blocks(burst, rows, steps):
+        load(burst, rows, steps)
+        if len(rows) % 2:
+            burst.table.copy_(burst.table.roll(1, 0))
+
+    monkeypatch.setattr(Burst, "load", with_a_neighbours_blocks)
     verdicts, _ = check(capsys, setting, status=1)
     assert (verdicts["fast paths"], verdicts["gradient"], verdicts["sampler"]) == ("ok", "ok", "FAULT")
 

@@ -21,7 +21,8 @@ every_family = pytest.mark.parametrize("model_type", zoo.FAMILIES)
 def test_samples_and_trains_as_its_own_forward_does(zoo_folder, model_type, lora_rank):
     rig = Rig(zoo_folder(model_type), lora_rank=lora_rank)
     fast, experts = zoo.FAMILIES[model_type].fast, zoo.FAMILIES[model_type].experts
-    assert rig.policy.shortcuts == Shortcuts(True, fast, fast, experts, padded_prompts=not fast), rig.plain_because
+    expected = Shortcuts(True, fast, fast, experts, not fast, fused_layers=fast, joined_projections=fast)
+    assert rig.policy.shortcuts == expected, rig.plain_because
     assert (rig.plain_because is None) == fast
     twin, groups = rig.twin(), rig.sample()
     assert max(len(response.ids) for group in groups for response in group.responses) > zoo.WINDOW + 1

@@ -59,9 +59,24 @@ def test_the_shortcuts_save_the_work_that_they_promise(zoo_folder):
             loss.backward()
         return counter.get_flop_counts()["Global"][torch.ops.aten.mm]
 
-    # The head's three backward products leave out the tokens of a response with no gradient.
+    # The head's two backward products leave out the tokens of a response with no gradient.
     saved = backward_products([True] * 4) - backward_products([True, False, False, False])
-    assert saved == 3 * 2 * policy.head.weight.numel() * 3 * 11
+    assert saved == 2 * 2 * policy.head.weight.numel() * 3 * 11
+
+
+def test_a_cpu_leaves_clipped_responses_out_of_every_backward_product(zoo_folder, monkeypatch):
+    monkeypatch.setattr(cpu, "SMALL", 0)
+    monkeypatch.setattr(cpu, "onednn_beats_mkl", lambda: False)  # whose products the counter does not know
+    rig, products = Rig(zoo_folder("llama")), []
+    for live in ([True] * 7, [True, False, False, False, True, False, True]):
+        rig.policy.zero_grad()
+        assert_matches_twin(rig, rig.twin(), UNEVEN, live)
+        loss = rig.policy(UNEVEN, 1.0)[live].sum()
+        with FlopCounterMode(display=False) as counter:
+            loss.backward()
+        products.append(counter.get_flop_counts()["Global"][torch.ops.aten.mm])
+    # Of 134 tokens, 53 belong to responses with no gradient.
+    assert products[1] < 0.61 * products[0] or DEVICE.type == "cuda"
 
 
 @pytest.mark.parametrize(("model_type", "lora_rank"), [("llama", 0), ("llama", 4), ("qwen3_5_text", 0)])
@@ -72,8 +87,9 @@ def test_activation_checkpointing_recomputes_layers_and_changes_nothing(zoo_fold
     assert len(calls) == 2
 
 
+@pytest.mark.parametrize("kept_tokens", [0, 5, 8])
 @pytest.mark.parametrize("cap", [None, 2.0])
-def test_the_chunked_head_with_a_bias_in_float64(monkeypatch, cap):
+def test_the_chunked_head_with_a_bias_in_float64(monkeypatch, cap, kept_tokens):
     monkeypatch.setattr(head, "CHUNK_LOGITS", 3 * 11)
     torch.manual_seed(0)
     layer = torch.nn.Linear(5, 11, dtype=torch.float64, device=DEVICE)
@@ -84,7 +100,9 @@ def test_the_chunked_head_with_a_bias_in_float64(monkeypatch, cap):
     expected = (logits / TEMPERATURE).log_softmax(-1)[range(8), targets]
 
     transform = head.LogitTransform(1.7, cap).at(TEMPERATURE)
-    actual = head.chunked_logprobs(hidden, targets, layer, transform, torch.float64, Kernels())
+    actual = head.ChunkedHead(layer.weight.detach(), transform, Kernels(), 11 * kept_tokens).logprobs(
+        hidden, targets, layer
+    )
 
     inputs = hidden, layer.weight, layer.bias
     torch.testing.assert_close(
@@ -104,7 +122,8 @@ def test_the_fp16_head_rounds_only_its_factors_whatever_the_size_of_the_gradient
     hidden = hidden.to(DEVICE).requires_grad_()
     targets, slope = torch.randint(500, (40,)).to(DEVICE), size * torch.randn(40).to(DEVICE)
     kernels = Kernels({Kernel.WIDE_HEAD}, on_failure=pytest.fail)
-    actual = head.chunked_logprobs(hidden, targets, layer, head.LogitTransform(1.0, None), torch.float16, kernels)
+    chunked = head.ChunkedHead(layer.weight.detach().half(), head.LogitTransform(1.0, None), kernels, 500 * 20)
+    actual = chunked.logprobs(hidden, targets, layer)
     expected = layer(hidden).log_softmax(-1)[range(40), targets]
 
     torch.testing.assert_close(actual, expected, atol=2e-5, rtol=0)  # fp16 logits would be off by 4e-3

@@ -68,6 +68,8 @@ class SimulatedGpu(TorchDispatchMode):
         if operation in (kernels.VARLEN_FORWARD, kernels.VARLEN_BACKWARD):
             states, bounds = (args[:3], args[3:5]) if operation is kernels.VARLEN_FORWARD else (args[1:4], args[6:8])
             rules.check_flash_attention(*states, bounds, self.capability)
+        if operation is kernels.VARLEN_FORWARD:
+            rules.check_paging(*args[:2], args[3], *kernels.paging_of(args[10:]))
         if rules.waits_for_host(operation, args, kwargs, self.capability):
             self.wait_for_host(str(operation))
         device = device or next(tensor.device for tensor in inputs if tensor.is_cuda)

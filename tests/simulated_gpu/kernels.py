@@ -72,6 +72,18 @@ def _histc(values, bins=100, min=0, max=0):
     return aten.histc(values.double(), bins, min, max).to(values.dtype)
 
 
+def _rms_norm(x, shape, weight, eps):
+    inverse = (x.float().square().mean(-1, keepdim=True) + eps).rsqrt()
+    return (x * inverse * weight).to(x.dtype).contiguous(), inverse
+
+
+def _rms_norm_backward(grad, x, shape, inverse, weight, wanted):
+    normed, scaled = x * inverse, grad * weight
+    grad_x = inverse * (scaled - normed * (scaled * normed).mean(-1, keepdim=True))
+    grad_weight = (grad * normed).flatten(0, -2).sum(0)
+    return grad_x.to(x.dtype) if wanted[0] else None, grad_weight.to(weight.dtype) if wanted[1] else None
+
+
 def _segments(query, key, query_bounds, key_bounds, window):
     """Each one's rows of queries and of keys, and which keys a query sees. Its last query and last key line up."""
     before, after = window
@@ -86,9 +98,25 @@ def _by_head(states, heads):
     return states.float().repeat_interleave(heads // states.shape[1], dim=1).transpose(0, 1)
 
 
-def _varlen(query, key, value, query_bounds, key_bounds, max_q, max_k, is_causal, scale, window, *unused):
+def paging_of(options):
+    """`seqused_k` and `block_table`, from the arguments that follow the window. Defaults are not passed."""
+    return (*options, None, None, None)[1:3]
+
+
+def _out_of_their_blocks(key, value, lengths, table):
+    """Each segment's keys and values in one run, and their bounds."""
+    if lengths.max() > table.shape[1] * key.shape[1] or table.min() < 0 or table.max() >= len(key):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+    is_used = torch.arange(table.shape[1] * key.shape[1]) < lengths[:, None]
+    return key[table].flatten(1, 2)[is_used], value[table].flatten(1, 2)[is_used], F.pad(lengths.cumsum(0), (1, 0))
+
+
+def _varlen(query, key, value, query_bounds, key_bounds, max_q, max_k, is_causal, scale, window, *options):
+    lengths, table = paging_of(options)
     out, log_sums = torch.empty_like(query), query.new_empty(query.shape[1::-1], dtype=torch.float32)
     if not query.is_meta:
+        if table is not None:
+            key, value, key_bounds = _out_of_their_blocks(key, value, lengths, table)
         if max_q < query_bounds.diff().max() or max_k < key_bounds.diff().max():
             raise RuntimeError("A segment is longer than max_q or max_k, so the kernel would leave tokens out")
         q, k, v = (_by_head(states, query.shape[1]) for states in (query, key, value))
@@ -131,6 +159,8 @@ TWINS = {
     aten._log_softmax.default: _from_half(aten._log_softmax.default),
     aten._softmax_backward_data.default: _to_half(aten._softmax_backward_data.default),
     aten._log_softmax_backward_data.default: _to_half(aten._log_softmax_backward_data.default),
+    aten._fused_rms_norm.default: _rms_norm,
+    aten._fused_rms_norm_backward.default: _rms_norm_backward,
     aten.histc.default: _histc,
     aten.record_stream.default: lambda tensor, stream: None,
     VARLEN_FORWARD: _varlen,

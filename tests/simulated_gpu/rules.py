@@ -75,3 +75,14 @@ def check_flash_attention(query, key, value, bounds, capability):
         raise RuntimeError("FlashAttention needs a contiguous last dimension")
     if any(each.dtype != torch.int32 for each in bounds):
         raise RuntimeError("cu_seqlens must have dtype int32")
+
+
+def check_paging(query, key, query_bounds, lengths, table):
+    if table is None:
+        return
+    if key.ndim != 4 or key.shape[1] % 256:
+        raise RuntimeError("FlashAttention needs blocks of a multiple of 256 tokens")
+    if lengths is None or {lengths.dtype, table.dtype} != {torch.int32} or table.stride(-1) != 1:
+        raise RuntimeError("block_table and seqused_k must be contiguous and have dtype int32")
+    if not len(lengths) == len(table) == len(query_bounds) - 1:
+        raise RuntimeError("block_table and seqused_k need a row for each segment")

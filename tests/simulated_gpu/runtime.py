@@ -32,7 +32,7 @@ def start(shim):
     gpu = SimulatedGpu(shim, memory_bytes, capability)
     for replacements in (_devices(gpu, shim, count), _memory(gpu), _streams_and_graphs(gpu), _random_numbers()):
         vars(torch.cuda).update(replacements)
-    _replace_attention(gpu)
+    _replace_fused_kernels(gpu)
     _replace_storage_methods(gpu)
     _replace_printing()
     _replace_nccl()
@@ -142,9 +142,11 @@ def _random_numbers():
     }
 
 
-def _replace_attention(gpu):
+def _replace_fused_kernels(gpu):
     library = torch.library.Library("aten", "IMPL")
     library.impl("scaled_dot_product_attention", partial(kernels.scaled_dot_product_attention, gpu), "AutogradCUDA")
+    # With a kernel for CUDA, torch no longer takes this operation apart, as a CUDA build does not.
+    library.impl("_fused_rms_norm", kernels.TWINS[torch.ops.aten._fused_rms_norm.default], "CUDA")
     _registrations.append(library)
 
 

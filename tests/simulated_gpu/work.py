@@ -75,6 +75,10 @@ def launch_of(operation, args, inputs, outputs):
         read += written
     if kind in SCATTERS:
         written = read
+    if operation.name() == "torch_attn::_varlen_attn" and args[1].ndim == 4:
+        read = (
+            2 * len(args[0]) * args[6] * args[1].shape[2:].numel() * args[1].element_size()
+        )  # as if every row were the longest, and shared nothing
     flop, factors = _matrix_work(operation, args, outputs)
     if not factors:
         return Launch(str(kind), read, written)

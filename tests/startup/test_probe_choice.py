@@ -10,13 +10,14 @@ import zoo
 from rig import Rig, closed_form_update, rows
 from transformers import AutoConfig
 
-from gspo_trainer.engines import plain
-from gspo_trainer.engines.native import cache
+from gspo_trainer.engines import plain, projections
+from gspo_trainer.engines.native import cache, reading
 from gspo_trainer.errors import UserError
-from gspo_trainer.model import attention, experts, head
+from gspo_trainer.model import attention, experts, fused, head
 from gspo_trainer.model.policy import Shortcuts
 
 HEAD_ONLY = Shortcuts(chunked_head=True, padded_prompts=True)
+DENSE = Shortcuts(True, True, True, fused_layers=True, joined_projections=True)
 NO_HEAD = Shortcuts(padded_prompts=True)
 
 
@@ -44,7 +45,8 @@ def test_attention_that_misses_a_window_far_longer_than_the_trial_is_caught(tmp_
 
 
 def test_a_cache_that_shows_its_padding_is_caught(zoo_folder, monkeypatch):
-    monkeypatch.setattr(cache, "NEVER", 0)
+    bias = reading.visibility_bias
+    monkeypatch.setattr(reading, "visibility_bias", lambda positions, *others: bias(positions + 1, *others))
     assert_falls_back(Rig(zoo_folder("llama")), HEAD_ONLY, "the shared key/value cache differs")
 
 
@@ -62,7 +64,7 @@ def test_a_model_with_attention_sinks_takes_the_plain_path(tmp_path):
 def test_a_pass_through_the_experts_that_differs_is_caught(zoo_folder, monkeypatch):
     forward = experts._grouped_forward
     monkeypatch.setattr(experts, "_grouped_forward", lambda *given: forward(*given) * 1.05)
-    assert_falls_back(Rig(zoo_folder("mixtral")), Shortcuts(True, True, True), "pass through the experts differs")
+    assert_falls_back(Rig(zoo_folder("mixtral")), DENSE, "pass through the experts differs")
 
 
 def test_a_model_that_sees_its_padding_samples_prompts_of_one_length_together(zoo_folder, monkeypatch):
@@ -70,8 +72,22 @@ def test_a_model_that_sees_its_padding_samples_prompts_of_one_length_together(zo
     assert_falls_back(Rig(zoo_folder("qwen3_5_text")), Shortcuts(chunked_head=True), "padded prompts differs")
 
 
+def test_a_fused_norm_that_differs_in_the_model_is_caught(zoo_folder, monkeypatch):
+    norm = fused._norm
+    monkeypatch.setattr(fused, "_norm", lambda *given: norm(*given) * 1.01)
+    assert_falls_back(
+        Rig(zoo_folder("llama")), replace(DENSE, fused_layers=False), "fusing norms and rotations differs"
+    )
+
+
+def test_projections_that_cannot_be_joined_are_caught(zoo_folder, monkeypatch):
+    part = projections._SharedProduct.part
+    monkeypatch.setattr(projections._SharedProduct, "part", lambda *given: part(*given) * 1.01)
+    assert_falls_back(Rig(zoo_folder("llama")), replace(DENSE, joined_projections=False), "joining projections differs")
+
+
 def test_a_shortcut_that_raises_is_named_with_its_error(zoo_folder, monkeypatch):
-    monkeypatch.setattr(cache.SharedCache, "prefill", lambda *given: {}["keys"])
+    monkeypatch.setattr(cache.PagedCache, "prefill", lambda *given: {}["keys"])
     assert_falls_back(Rig(zoo_folder("llama")), HEAD_ONLY, "does not run on this model (KeyError: 'keys')")
 
 

@@ -19,7 +19,8 @@ from gspo_trainer.config.schema import (
     OptimConfig,
     RolloutConfig,
 )
-from gspo_trainer.engines.budget import Budget
+from gspo_trainer.engines import generation
+from gspo_trainer.engines.budget import Budget, default_block_size
 from gspo_trainer.engines.native.engine import NativeEngine
 from gspo_trainer.model.source import ModelSource
 from gspo_trainer.runtime.ranks import Ranks
@@ -28,7 +29,7 @@ from gspo_trainer.types import Group, Prompt, Request, Response, Sampling, Subgr
 
 RANKS = Ranks(DistributedConfig())
 DEVICE = RANKS.device
-ROOMY = Budget(rows=256, cache_bytes=1 << 30, prefill_tokens=2048)
+ROOMY = Budget(rows=256, cache_bytes=1 << 30, prefill_tokens=2048, block_size=default_block_size(DEVICE))
 TEMPERATURE = 0.6
 
 
@@ -59,11 +60,11 @@ def no_progress(name, total):
     return lambda count: None
 
 
-def generate(engine, asked, sampling, on_finished=lambda count: None):
+def generate(engine, *rollout):
     """One rollout, from the weights as they are now."""
     engine.load(0)
     try:
-        return engine.generate(asked, sampling, on_finished)
+        return generation.generate(engine, *rollout)
     finally:
         engine.unload()
 

@@ -7,7 +7,8 @@ import oracle
 import pytest
 import tiny
 import torch
-from rig import RANKS, TEMPERATURE, requests
+from rig import RANKS, TEMPERATURE, generate, requests
+from turns import assert_turns_match, converse
 from vllm_rig import VllmRig, save
 
 from gspo_trainer.engines.freshness import STALE_GAPS, FreshnessCheck
@@ -68,12 +69,15 @@ class TestSampling:
 
         expected = ids(rig.sample())
         with pytest.raises(Interrupted):
-            rig.engine.generate(requests(), Sampling(50, 1.0, frozenset()), interrupt)
+            generate(rig.engine, requests(), Sampling(50, 1.0, frozenset()), interrupt)
         assert rig.engine.vllm.is_sleeping()
         assert ids(rig.sample()) == expected
 
+    def test_later_turns_see_the_supplied_tokens(self, rig):
+        assert_turns_match(rig.twin(), converse(rig.engine, requests()), CLOSE)
+
     def test_a_sequence_that_cannot_fit_is_refused_and_not_cut(self, rig):
-        with pytest.raises(UserError, match="256 tokens a sequence"):
+        with pytest.raises(UserError, match="256 tokens per sequence"):
             rig.sample(max_new_tokens=250)
 
 

@@ -3,17 +3,20 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from gspo_trainer.engines.native.cache import Capacity, Feed, Shape, SharedCache
-from gspo_trainer.engines.native.graphs import Work
+from gspo_trainer.engines.native.blocks import SCRATCH
+from gspo_trainer.engines.native.cache import PagedCache
+from gspo_trainer.engines.native.graphs import GraphRecorder, Work
+from gspo_trainer.engines.native.scheduler import Row
 from gspo_trainer.engines.sampling import draw
 from gspo_trainer.model.kernels import Kernel
 from gspo_trainer.model.policy import Policy
 
-IDLE = Feed(token=0, offset=0, slot=0, sample=0, prompt_length=1)  # pads a shape; its results are dropped
+FEWEST_ROWS = FEWEST_BLOCKS = 16
 
 
 def rounded(size: int, least: int) -> int:
@@ -23,91 +26,98 @@ def rounded(size: int, least: int) -> int:
     return between_powers if least < size <= between_powers else power
 
 
+class Shape(NamedTuple):
+    """All that a CUDA graph of a decode step holds fixed."""
+
+    rows: int
+    blocks: int  # per row
+    steps: int  # the most in a burst
+    temperature: float
+
+
+class Burst:
+    """The inputs and results of a run of decode steps. Rows that only pad the shape use the scratch block."""
+
+    def __init__(self, shape: Shape, device: torch.device) -> None:
+        zeros = partial(torch.zeros, device=device)
+        self.shape = shape
+        self.feeds = zeros(2, shape.rows, dtype=torch.long)  # each row's newest token, and its position
+        self.table = zeros(shape.rows, shape.blocks, dtype=torch.int32)
+        self.tick = zeros(1, dtype=torch.long)
+        self.uniforms = zeros(shape.steps, shape.rows, dtype=torch.float64)
+        self.tokens = zeros(shape.steps, shape.rows, dtype=torch.long)
+        self.logprobs = zeros(shape.steps, shape.rows)
+        self.replay: Work | None = None
+
+    def load(self, rows: Sequence[Row], steps: int) -> None:
+        """Copy the rows' state to the device."""
+        feeds = np.zeros(self.feeds.shape, dtype=np.int64)
+        table = np.full(self.table.shape, SCRATCH, dtype=np.int32)
+        uniforms = np.zeros(self.uniforms.shape)
+        for index, row in enumerate(rows):
+            feeds[:, index] = row.draft.ids[-1], row.cached
+            table[index] = row.table[0]  # past its end, a row reads nothing of another's
+            table[index, : len(row.table)] = row.table
+            uniforms[:steps, index] = row.draft.uniforms(steps)
+        self.feeds.copy_(torch.from_numpy(feeds))
+        self.table.copy_(torch.from_numpy(table))
+        self.uniforms.copy_(torch.from_numpy(uniforms))
+        self.tick.zero_()
+
+
 class Decoder:
-    """Decodes over one layout of the cache.
+    """A cache, with the CUDA graphs that point into it. Both may outlive a rollout."""
 
-    With a `burst` above 1, shapes are rounded up, and the host sees the tokens only after that many steps.
-    """
-
-    def __init__(
-        self,
-        policy: Policy,
-        cache: SharedCache,
-        capacity: Capacity,
-        temperature: float,
-        burst: int,
-        record: Callable[[Work], Work],
-    ) -> None:
-        self.cache = cache
-        self.capacity = capacity
-        self.temperature = temperature
-        self.burst = burst
-        self.replays: dict[Shape, Work | None] = {}
-        self._kernels = policy.kernels
-        self._record = record
+    def __init__(self, policy: Policy, block_size: int) -> None:
+        self.cache = PagedCache(policy, block_size)
+        self._policy = policy
+        self._bursts: dict[Shape, Burst] = {}
+        self._record = GraphRecorder()
         self._draw = torch.compile(draw, dynamic=True) if policy.compiled else draw
-        zeros = partial(torch.zeros, device=policy.device)
-        self._feeds = zeros(len(Feed._fields), capacity.rows, dtype=torch.long)
-        self._seats = zeros(capacity.slots, capacity.group_size, dtype=torch.long)
-        self._tick = zeros(1, dtype=torch.long)
-        self._uniforms = zeros(burst, capacity.rows, dtype=torch.float64)
-        self._tokens = zeros(burst, capacity.rows, dtype=torch.long)
-        self._logprobs = zeros(burst, capacity.rows)
 
-    def run(self, feeds: Sequence[Feed], uniforms: np.ndarray) -> tuple[list[list[int]], list[list[float]]]:
-        """Draw a token for each of `uniforms` [rows, steps]. A row goes on past its stop token."""
-        rows, steps = uniforms.shape
-        shape = self._shape(feeds, steps)
+    def make_room(self, highest_block: int, limit: int) -> None:
+        """Let the cache hold this block. It grows in strides, because each move costs all the graphs."""
+        if highest_block >= self.cache.capacity:
+            self._bursts.clear()
+            self._record = GraphRecorder()
+            stride_end = min(rounded(highest_block, FEWEST_BLOCKS), limit)
+            self.cache.grow(1 + max(highest_block, stride_end))
 
-        def burst(advance: Callable[[Shape], None]) -> None:
-            self._load(feeds, uniforms)
+    def run(self, rows: Sequence[Row], steps: int, shape: Shape) -> tuple[list[list[int]], list[list[float]]]:
+        """Each row's next tokens and their log-probs. A row goes on past its stop token."""
+
+        def run_through(burst: Burst, advance: Callable[[Burst], None]) -> Burst:
+            burst.load(rows, steps)
             for _ in range(steps):
-                advance(shape)
+                advance(burst)
+            return burst
 
+        device = self._policy.device
         # A burst writes only what its repetition would overwrite, so one that fails can start again.
-        self._kernels.run(Kernel.CUDA_GRAPHS, lambda: burst(self._step_by_graph), lambda: burst(self._step))
-        return self._tokens[:steps, :rows].T.tolist(), self._logprobs[:steps, :rows].T.tolist()
-
-    def _load(self, feeds: Sequence[Feed], uniforms: np.ndarray) -> None:
-        rows, steps = uniforms.shape
-        table = np.array([*feeds, *[IDLE] * (self.capacity.rows - rows)]).T
-        seats = np.zeros(self._seats.shape, dtype=np.int64)
-        seats[[feed.slot for feed in feeds], [feed.sample for feed in feeds]] = range(rows)
-        self._feeds.copy_(torch.from_numpy(table))
-        self._seats.copy_(torch.from_numpy(seats))
-        self._uniforms[:steps, :rows] = torch.from_numpy(uniforms.T)
-        self._tick.zero_()
-
-    def _step_by_graph(self, shape: Shape) -> None:
-        if replay := self.replays.get(shape):
-            replay()
-        elif shape in self.replays:
-            self.replays[shape] = self._record(partial(self._step, shape))
-        else:  # a first run may compile and tune kernels, which cannot be recorded
-            self._step(shape)
-            self.replays[shape] = None
-
-    def _shape(self, feeds: Sequence[Feed], steps: int) -> Shape:
-        most = Feed(*map(max, zip(*feeds, strict=True)))
-        exact = Shape(len(feeds), most.slot + 1, most.prompt_length, most.offset + steps)
-        if self.burst == 1:
-            return exact
-        capacity = self.capacity
-        return Shape(
-            min(rounded(exact.rows, 16), capacity.rows),
-            min(rounded(exact.slots, 32), capacity.slots),
-            min(rounded(exact.prompt_tokens, 128), capacity.prompt_tokens),
-            min(rounded(exact.own_tokens, 128), capacity.response_tokens),
+        done = self._policy.kernels.run(
+            Kernel.CUDA_GRAPHS,
+            lambda: run_through(self._bursts.get(shape) or Burst(shape, device), self._step_by_graph),
+            lambda: run_through(Burst(shape, device), self.step),
         )
+        return done.tokens[:steps, : len(rows)].T.tolist(), done.logprobs[:steps, : len(rows)].T.tolist()
 
-    def _step(self, shape: Shape) -> None:
-        feeds = self._feeds[:, : shape.rows]
-        logits = self.cache.decode(feeds, self._seats[: shape.slots], shape)
-        uniforms = self._uniforms.index_select(0, self._tick)[0, : shape.rows]
-        tokens, logprobs = self._draw(logits, uniforms, self.temperature)
-        self._tokens[:, : shape.rows].index_copy_(0, self._tick, tokens[None])
-        self._logprobs[:, : shape.rows].index_copy_(0, self._tick, logprobs[None])
-        token, offset, *_ = feeds
+    def _step_by_graph(self, burst: Burst) -> None:
+        if burst.replay:
+            burst.replay()
+        elif burst.shape in self._bursts:
+            burst.replay = self._record(partial(self.step, burst))
+        else:  # a first run may compile and tune kernels, which cannot be recorded
+            self.step(burst)
+            self._bursts[burst.shape] = burst
+
+    def step(self, burst: Burst) -> None:
+        """Draw one token for each row, and make it the row's next input."""
+        token, position = burst.feeds
+        logits = self.cache.decode(token, position, burst.table)
+        uniforms = burst.uniforms.index_select(0, burst.tick)[0]
+        tokens, logprobs = self._draw(logits, uniforms, burst.shape.temperature)
+        burst.tokens.index_copy_(0, burst.tick, tokens[None])
+        burst.logprobs.index_copy_(0, burst.tick, logprobs[None])
         token.copy_(tokens)
-        offset += 1
-        self._tick += 1
+        position += 1
+        burst.tick += 1

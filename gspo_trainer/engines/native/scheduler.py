@@ -1,114 +1,196 @@
-"""The fast engine's scheduler: one prefill per prompt, finished rows leave, and waiting prompts take their place."""
+"""Decides what the native engine computes next, and which blocks each row holds. No tensors.
 
-from collections import deque
-from collections.abc import Sequence
-from itertools import islice
+Rows start in the order of their submission. When blocks run out, the youngest give theirs up and are computed again
+later. The oldest row always runs, even if it alone exceeds the limit.
+"""
+
+from bisect import insort
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
-
 from gspo_trainer.engines.budget import Budget
-from gspo_trainer.engines.native.cache import Capacity, Feed, SharedCache, shared_opening
-from gspo_trainer.engines.native.decoder import Decoder, rounded
-from gspo_trainer.engines.native.decoders import Decoders
-from gspo_trainer.engines.sampling import Draft, extend_drafts, start_drafts
-from gspo_trainer.types import Advance, Request, Sampling
+from gspo_trainer.engines.drafts import Draft
+from gspo_trainer.engines.native.blocks import Blocks
+
+# A prefill gathers one layer's cached keys for each of its rows. That takes far less memory than a new token does.
+CACHED_TOKENS_PER_NEW_ONE = 8
 
 
-class _Row(NamedTuple):
+@dataclass(eq=False)
+class Row:
+    """A draft's place in the cache."""
+
     draft: Draft
-    slot: int
-    sample: int
-    prompt_length: int
-
-    def feed(self) -> Feed:
-        return Feed(self.draft.ids[-1], len(self.draft.ids) - 1, self.slot, self.sample, self.prompt_length)
+    table: list[int] = field(default_factory=list)  # its blocks, in the order of its tokens
+    cached: int = 0  # how many of its tokens they held when it last stopped running
 
 
-def sample_shared(
-    decoders: Decoders, requests: Sequence[Request], sampling: Sampling, budget: Budget, on_finished: Advance
-) -> list[list[Draft]]:
-    """The finished drafts for each request. `on_finished` hears, after every burst, how many have just ended."""
-    decoder = decoder_for(decoders, requests, sampling, budget)
-    drafts = [start_drafts(request) for request in requests]
-    waiting = deque(zip(requests, drafts, strict=True))
-    rows: list[_Row] = []
-    while waiting or rows:
-        if slots := _slots_to_fill(waiting, rows, decoder.capacity, budget.prefill_tokens):
-            admitted = [waiting.popleft() for _ in slots]
-            rows += _prefill(decoder, admitted, slots, sampling)
-        else:
-            _decode(decoder, rows, sampling)
-        going = _without_finished(rows, decoder.cache, sampling)
-        on_finished(len(rows) - len(going))
-        rows = going
-    return drafts
+# Rows that hold the same tokens, as a group does at first. One is computed, and the others share its blocks.
+Cohort = list[Row]
 
 
-def decoder_for(decoders: Decoders, requests: Sequence[Request], sampling: Sampling, budget: Budget) -> Decoder:
-    """A decoder with room for as many whole groups as the budget allows, and never for fewer than one."""
-    group_size = len(requests[0].seeds)
-    longest = max(len(request.prompt_ids) for request in requests)
-    if budget.burst > 1:
-        longest = rounded(longest, 128)
-    # Two slots for each group's worth of rows: a prompt stays until its slowest response ends.
-    group_bytes = (2 * longest + group_size * sampling.max_new_tokens) * decoders.token_bytes
-    groups = max(1, min(budget.cache_bytes // group_bytes, budget.rows // group_size, len(requests)))
-    slots = min(2 * groups, len(requests))
-    capacity = Capacity(slots, longest, groups * group_size, sampling.max_new_tokens, group_size)
-    return decoders.get(capacity, sampling.temperature, budget.burst)
+class Prefill(NamedTuple):
+    """One pass over the tokens of each cohort that are not cached, which gives every row its next token."""
+
+    cohorts: list[Cohort]
+    copies: list[tuple[int, int]]  # then, each partly filled block to the block of a row that goes on from it
 
 
-def _slots_to_fill(
-    waiting: deque[tuple[Request, list[Draft]]], rows: list[_Row], capacity: Capacity, prefill_tokens: int
-) -> list[int]:
-    """A slot for each of the next requests that there is room for, in the cache and in one prefill."""
-    room = min((capacity.rows - len(rows)) // capacity.group_size, len(waiting))
-    taken = {row.slot for row in rows}
-    slots = sorted(set(range(capacity.slots)) - taken)[:room]
-    prompts = [request.prompt_ids for request, _ in islice(waiting, len(slots))]
-    opening = shared_opening(prompts)
-    tokens = opening
-    for count, prompt in enumerate(prompts):
-        tokens += len(prompt) - opening
-        if count > 0 and tokens > prefill_tokens:
-            return slots[:count]
-    return slots
+class Decode(NamedTuple):
+    """So many decode steps for the rows."""
+
+    rows: list[Row]
+    steps: int
 
 
-def _prefill(
-    decoder: Decoder, admitted: list[tuple[Request, list[Draft]]], slots: list[int], sampling: Sampling
-) -> list[_Row]:
-    """Store the prompts, and give each of their responses its first token."""
-    logits = decoder.cache.prefill([request.prompt_ids for request, _ in admitted], slots)
-    rows = []
-    for (request, drafts), slot in zip(admitted, slots, strict=True):
-        for sample, draft in enumerate(drafts):
-            rows.append(_Row(draft, slot, sample, len(request.prompt_ids)))
-    extend_drafts([row.draft for row in rows], logits.repeat_interleave(decoder.capacity.group_size, 0), sampling)
-    return rows
+class Scheduler:
+    """A row is waiting, running, or resting between two turns."""
+
+    def __init__(self, blocks: Blocks, budget: Budget) -> None:
+        self.blocks = blocks
+        self.rows: dict[Draft, Row] = {}
+        self.running: list[Row] = []
+        self._waiting: list[Cohort] = []  # the oldest first
+        self._budget = budget
+
+    def enqueue(self, group: list[Draft]) -> None:
+        """Queue new drafts that hold the same tokens, or the next turn of a known one."""
+        self._wait([self.rows.setdefault(draft, Row(draft)) for draft in group])
+
+    def withdraw(self, draft: Draft) -> None:
+        """Forget the draft, and free its blocks."""
+        row = self.rows.pop(draft)
+        self.blocks.give_back(row.table)
+        if row in self.running:
+            self.running.remove(row)
+        elif not draft.turn_over:
+            cohort = next(cohort for cohort in self._waiting if row in cohort)
+            self._waiting.remove(cohort)
+            cohort.remove(row)
+            self._wait(cohort)
+
+    def next_work(self) -> Prefill | Decode | None:
+        """What to compute now. Its rows have the blocks for it. Call `settle` once they have their tokens."""
+        prefill = self._admit()
+        if prefill.cohorts:
+            return prefill
+        if self.running:
+            return self._decode()
+        return None
+
+    def settle(self) -> None:
+        """Let the rows whose turn is over rest. They keep their blocks until those are needed."""
+        for row in self.running:
+            row.cached = row.draft.length - 1  # the newest token has not been fed
+        self.running = [row for row in self.running if not row.draft.turn_over]
+
+    def _admit(self) -> Prefill:
+        prefill = Prefill([], [])
+        new_tokens = cached_tokens = 0
+        while self._waiting and (count := self._rows_to_start(self._waiting[0])):
+            first = self._waiting[0][0]
+            _, cached = self._reusable(first)
+            new_tokens += first.draft.length - cached
+            cached_tokens += cached
+            size = max(new_tokens, cached_tokens / CACHED_TOKENS_PER_NEW_ONE)
+            if prefill.cohorts and size > self._budget.prefill_tokens:
+                break
+            cohort = self._waiting.pop(0)
+            self._wait(cohort[count:])
+            prefill.cohorts.append(cohort[:count])
+            prefill.copies.extend(self._start(cohort[:count]))
+        return prefill
+
+    def _rows_to_start(self, cohort: Cohort) -> int:
+        """A cohort waits until all of it fits, so that its tokens are computed once. Alone, it starts what fits."""
+        first = cohort[0]
+        count = min(len(cohort), self._budget.rows)
+        if self.running:
+            has_place = len(self.running) + count <= self._budget.rows
+            same_draw = first.draft.sampling.temperature == self.running[0].draft.sampling.temperature
+            if not (has_place and same_draw):
+                return 0
+        while self._blocks_to_start(first, count) > self.blocks.spare:
+            idle = self._youngest_idle_holder(but=first)
+            if idle and (_arrival(idle) > _arrival(first) or not self.running):
+                self._evict(idle)
+            elif self.running:
+                return 0
+            elif count == 1:
+                break
+            else:
+                count -= 1
+        return count
+
+    def _blocks_to_start(self, first: Row, count: int) -> int:
+        """With a block to spare for each running row, so that none is stopped again at once."""
+        table, _ = self._reusable(first)
+        computed = max(0, self.blocks.needed_for(first.draft.length) - len(table))
+        copied = count - 1 if first.draft.length % self.blocks.size else 0
+        return computed + copied + len(self.running) + count
+
+    def _reusable(self, row: Row) -> tuple[list[int], int]:
+        """The blocks that hold the row's opening, and how many tokens that is. The last token is always computed."""
+        if row.table:
+            return row.table, row.cached
+        table = self.blocks.find(row.draft.tokens[:-1])
+        return table, len(table) * self.blocks.size
+
+    def _start(self, cohort: Cohort) -> list[tuple[int, int]]:
+        """Give the rows their blocks, and return the copies that they need."""
+        first, *others = cohort
+        length = first.draft.length
+        table, first.cached = self._reusable(first)
+        if not first.table:
+            first.table = self.blocks.share(table)
+        self._grow(first, length)
+        self.blocks.publish(first.table, first.draft.prompt_ids)
+        full = length // self.blocks.size
+        copies: list[tuple[int, int]] = []
+        for row in others:
+            row.table = self.blocks.share(first.table[:full])
+            self._grow(row, length)
+            copies += zip(first.table[full:], row.table[full:], strict=True)
+        self.running += cohort
+        return copies
+
+    def _decode(self) -> Decode:
+        steps = min(self._budget.burst, *(row.draft.room for row in self.running))
+        while sum(self._missing(row, row.cached + steps) for row in self.running) > self.blocks.spare:
+            if idle := self._youngest_idle_holder():
+                self._evict(idle)
+            elif len(self.running) == 1:
+                break
+            else:
+                youngest = max(self.running, key=_arrival)
+                self.running.remove(youngest)
+                self._evict(youngest)
+                self._wait([youngest])
+        for row in self.running:
+            self._grow(row, row.cached + steps)
+        return Decode(list(self.running), steps)
+
+    def _missing(self, row: Row, tokens: int) -> int:
+        return max(0, self.blocks.needed_for(tokens) - len(row.table))
+
+    def _grow(self, row: Row, tokens: int) -> None:
+        for _ in range(self._missing(row, tokens)):
+            row.table.append(self.blocks.take())
+
+    def _youngest_idle_holder(self, but: Row | None = None) -> Row | None:
+        spared = {*self.running, but}
+        holders = [row for row in self.rows.values() if row.table and row not in spared]
+        return max(holders, key=_arrival, default=None)
+
+    def _evict(self, row: Row) -> None:
+        self.blocks.give_back(row.table)
+        row.table = []
+        row.cached = 0
+
+    def _wait(self, cohort: Cohort) -> None:
+        if cohort:
+            insort(self._waiting, cohort, key=lambda each: _arrival(each[0]))
 
 
-def _decode(decoder: Decoder, rows: list[_Row], sampling: Sampling) -> None:
-    """Add a burst of tokens to every row."""
-    longest = max(len(row.draft.ids) for row in rows)
-    steps = min(decoder.burst, sampling.max_new_tokens - longest)
-    uniforms = np.stack([row.draft.random.random(steps) for row in rows])
-    tokens, logprobs = decoder.run([row.feed() for row in rows], uniforms)
-    for row, own_tokens, own_logprobs in zip(rows, tokens, logprobs, strict=True):
-        row.draft.extend(own_tokens, own_logprobs, sampling)
-
-
-def _without_finished(rows: list[_Row], cache: SharedCache, sampling: Sampling) -> list[_Row]:
-    """The rows that go on. The last of them move, in the cache too, into the places of those that have finished."""
-    finished = [row.draft.finished(sampling) for row in rows]
-    count = finished.count(False)
-    holes = [index for index in range(count) if finished[index]]
-    movers = [index for index in range(count, len(rows)) if not finished[index]]
-    if holes:
-        cached_tokens = max(len(rows[index].draft.ids) for index in movers) - 1
-        cache.move_rows(movers, holes, cached_tokens)
-    going = rows[:count]
-    for hole, mover in zip(holes, movers, strict=True):
-        going[hole] = rows[mover]
-    return going
+def _arrival(row: Row) -> int:
+    return row.draft.number

@@ -1,33 +1,43 @@
 """`rollout.engine=vllm`: wake vLLM, give it the policy's weights, sample, and put it back to sleep."""
 
 import gc
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
-from gspo_trainer.engines.sampling import NonFiniteLogits, finish_reason
+from gspo_trainer.engines.drafts import Draft, DraftKeeper
 from gspo_trainer.errors import UserError
 from gspo_trainer.model.merged import merged_weights
 from gspo_trainer.model.policy import Policy
 from gspo_trainer.runtime.ranks import ParallelGroup
-from gspo_trainer.runtime.signals import Interrupted
-from gspo_trainer.types import Advance, Request, Response, Sampling
+from gspo_trainer.types import Sampling
 
-STEPS_BETWEEN_VOTES = 16  # on stopping: a rank that left its parallel group alone would leave the others waiting
+MOST_STEPS_IN_A_POLL = 16  # each poll costs the parallel group an exchange
 
 
-@dataclass
-class VllmEngine:
+class _Turn(NamedTuple):
+    """A turn as vLLM gets it. Its prefix cache finds what earlier turns have computed."""
+
+    name: str
+    tokens: list[int]
+    room: int
+    seed: int
+    sampling: Sampling
+
+
+class VllmEngine(DraftKeeper):
     """The `Engine` that hands the work to vLLM."""
 
-    vllm: Any  # its `LLMEngine`
-    policy: Policy
-    parallel_group: ParallelGroup  # the ranks that hold one tensor-parallel copy of the model
-    _weights_step: int = 0
+    def __init__(self, vllm: Any, policy: Policy, parallel_group: ParallelGroup) -> None:
+        """`vllm` is its `LLMEngine`. The ranks of the parallel group hold one tensor-parallel copy of the model."""
+        super().__init__()
+        self.vllm = vllm
+        self.policy = policy
+        self.parallel_group = parallel_group
+        self._under_way: dict[str, Draft] = {}
+        self._unsent: list[_Turn] = []
+        self._withdrawn: list[str] = []
 
     def load(self, weights_step: int) -> None:
         # The cache wakes last, so that the transfer has its memory to work in.
@@ -37,23 +47,41 @@ class VllmEngine:
         torch.cuda.empty_cache()
         self.vllm.wake_up()
         self.vllm.reset_prefix_cache()
-        self._weights_step = weights_step
+        self.weights_step = weights_step
 
-    def generate(self, requests: Sequence[Request], sampling: Sampling, on_finished: Advance) -> list[list[Response]]:
-        # Every member of a parallel group must run the same requests in the same order.
-        submitted: list[list[list[str]]] = []
-        for member, share in enumerate(self.parallel_group.gather(requests)):
-            names = [self._submit(f"{member} {index}", request, sampling) for index, request in enumerate(share)]
-            submitted.append(names)
-        own = submitted[self.parallel_group.place]
-        try:
-            outputs = self._run(set(chain(*own)), on_finished)
-        except Interrupted:
-            self.vllm.abort_request(list(chain(*chain(*submitted))))
-            raise
-        return [[self._response(outputs[name], sampling) for name in names] for names in own]
+    def enqueue(self, group: list[Draft]) -> None:
+        needed = group[0].length + group[0].room
+        limit = self.vllm.model_config.max_model_len
+        if needed > limit:
+            raise UserError(f"vLLM can hold {limit:,} tokens per sequence, not {needed:,}. Raise rollout.cache_gb.")
+        for draft in group:
+            self._under_way[self._name(draft)] = draft
+            self._unsent.append(_Turn(self._name(draft), draft.tokens, draft.room, _turn_seed(draft), draft.sampling))
+
+    def withdraw(self, draft: Draft) -> None:
+        if self._under_way.pop(self._name(draft), None):
+            self._withdrawn.append(self._name(draft))
+
+    def step(self) -> list[Draft] | None:
+        self._send_changes()
+        if not self.vllm.has_unfinished_requests():
+            return None
+        for _ in range(MOST_STEPS_IN_A_POLL):
+            if ended := self.vllm.step():
+                break
+        drafts = []
+        for request in ended:
+            if draft := self._under_way.pop(request.request_id, None):  # the others are other members'
+                (output,) = request.outputs
+                pairs = zip(output.token_ids, output.logprobs, strict=True)
+                draft.accept(output.token_ids, [choices[token].logprob for token, choices in pairs])
+                drafts.append(draft)
+        return drafts
 
     def unload(self) -> None:
+        for sequence in list(self.drafts):
+            self.release(sequence)
+        self._send_changes()
         self.vllm.sleep(level=2)  # which frees the weights and the cache
 
     def release_kept_memory(self) -> bool:
@@ -74,56 +102,40 @@ class VllmEngine:
         destroy_model_parallel()  # or the next run of a sweep would inherit this one's layout
         gc.unfreeze()  # vLLM froze all that was alive at its start, our model too
 
-    def _submit(self, group_name: str, request: Request, sampling: Sampling) -> list[str]:
-        """Returns the name under which vLLM knows each response."""
-        from vllm.sampling_params import RequestOutputKind, SamplingParams
+    def _name(self, draft: Draft) -> str:
+        return f"{self.parallel_group.place} {draft.number} {len(draft.ids)}"
 
-        needed = len(request.prompt_ids) + sampling.max_new_tokens
-        limit = self.vllm.model_config.max_model_len
-        if needed > limit:
-            raise UserError(f"vLLM can hold {limit:,} tokens per sequence, not {needed:,}. Raise rollout.cache_gb.")
-        names = []
-        for sample, seed in enumerate(request.seeds):
-            settings = SamplingParams(
-                max_tokens=sampling.max_new_tokens,
-                temperature=sampling.temperature,
-                seed=seed % 2**63,
-                stop_token_ids=sorted(sampling.stop_ids),
-                ignore_eos=True,  # or vLLM would add stop ids of its own
-                logprobs=0,
-                detokenize=False,
-                output_kind=RequestOutputKind.FINAL_ONLY,
-            )
-            names.append(f"{group_name} {sample}")
-            self.vllm.add_request(names[-1], {"type": "token", "prompt_token_ids": request.prompt_ids}, settings)
-        return names
+    def _send_changes(self) -> None:
+        """Every member of a parallel group must give its vLLM the same requests in the same order."""
+        for turns, withdrawn in self.parallel_group.gather((self._unsent, self._withdrawn)):
+            for turn in turns:
+                self.vllm.add_request(turn.name, {"type": "token", "prompt_token_ids": turn.tokens}, _settings(turn))
+            if withdrawn:
+                self.vllm.abort_request(withdrawn)
+        self._unsent = []
+        self._withdrawn = []
 
-    def _run(self, own: set[str], on_finished: Advance) -> dict[str, Any]:
-        outputs: dict[str, Any] = {}
-        own_signal = 0
-        steps = 0
-        while self.vllm.has_unfinished_requests():
-            ended = {each.request_id: each.outputs[0] for each in self.vllm.step() if each.request_id in own}
-            outputs |= ended
-            try:
-                on_finished(len(ended))
-            except Interrupted as request:
-                own_signal = request.number
-            if steps % STEPS_BETWEEN_VOTES == 0:
-                self._stop_if_any_member_would(own_signal)
-            steps += 1
-        return outputs
 
-    def _stop_if_any_member_would(self, own_signal: int) -> None:
-        if agreed := max(self.parallel_group.gather(own_signal)):
-            raise Interrupted(agreed)
+def _turn_seed(draft: Draft) -> int:
+    """vLLM starts a new stream of random numbers for each turn, so each needs a seed of its own."""
+    if not draft.ids:
+        return draft.seed % 2**63
+    return int(np.random.default_rng([draft.seed, len(draft.logprobs)]).integers(2**63))
 
-    def _response(self, output: Any, sampling: Sampling) -> Response:
-        ids = list(output.token_ids)
-        logprobs = [choices[token].logprob for token, choices in zip(ids, output.logprobs, strict=True)]
-        if not all(map(math.isfinite, logprobs)):
-            raise NonFiniteLogits
-        return Response.all_sampled(ids, logprobs, finish_reason(ids, sampling), self._weights_step)
+
+def _settings(turn: _Turn) -> Any:
+    from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+    return SamplingParams(
+        max_tokens=turn.room,
+        temperature=turn.sampling.temperature,
+        seed=turn.seed,
+        stop_token_ids=sorted(turn.sampling.stop_ids),
+        ignore_eos=True,  # or vLLM would add stop ids of its own
+        logprobs=0,
+        detokenize=False,
+        output_kind=RequestOutputKind.FINAL_ONLY,
+    )
 
 
 def _repack(model: Any) -> None:

@@ -1,0 +1,133 @@
+"""Responses while they are being sampled, and the bookkeeping that every engine does for them. No tensors."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import count
+
+import numpy as np
+
+from gspo_trainer.errors import StepFailed
+from gspo_trainer.types import FinishReason, Request, Response, Sampling
+
+
+class NonFiniteLogits(StepFailed):
+    """The model gave logits that no token can be drawn from."""
+
+    ADVICE = (
+        "The model's logits are not finite. In fp16 the model may overflow: set model.precision=bf16 or fp32. "
+        "Otherwise its weights are broken or training has diverged: lower optim.lr."
+    )
+
+    def __init__(self, message: str = ADVICE) -> None:
+        super().__init__(message)
+
+
+@dataclass(eq=False)
+class Draft:
+    """A prompt and what follows it so far. Its nth sampled token takes the nth random number of its seed."""
+
+    number: int  # in the order of submission
+    prompt_ids: list[int]
+    seed: int
+    sampling: Sampling
+    ids: list[int] = field(default_factory=list)
+    sampled: list[bool] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    turn_over: bool = False
+    _unused_uniforms: list[float] = field(default_factory=list)
+
+    @property
+    def tokens(self) -> list[int]:
+        """All that the model sees."""
+        return self.prompt_ids + self.ids
+
+    @property
+    def length(self) -> int:
+        """The number of those tokens."""
+        return len(self.prompt_ids) + len(self.ids)
+
+    @property
+    def room(self) -> int:
+        """How many more tokens the length limit allows."""
+        return self.sampling.max_new_tokens - len(self.ids)
+
+    def uniforms(self, steps: int) -> list[float]:
+        """The random numbers for the next tokens. Only a token that is accepted uses its number up."""
+        missing = max(0, steps - len(self._unused_uniforms))
+        self._unused_uniforms += self._random.random(missing).tolist()
+        return self._unused_uniforms[:steps]
+
+    def accept(self, tokens: Sequence[int], logprobs: Sequence[float]) -> None:
+        """Take sampled tokens, up to the end of the turn."""
+        for token, logprob in zip(tokens, logprobs, strict=True):
+            if not math.isfinite(logprob):
+                raise NonFiniteLogits
+            self.ids.append(token)
+            self.sampled.append(True)
+            self.logprobs.append(logprob)
+            del self._unused_uniforms[:1]
+            if token in self.sampling.stop_ids or self.room == 0:
+                self.turn_over = True
+                return
+
+    def supply(self, tokens: Sequence[int]) -> None:
+        """Take tokens that the model did not sample, and start its next turn."""
+        if not self.turn_over:
+            raise ValueError(f"Sequence {self.number} is in the middle of a turn.")
+        if len(tokens) >= self.room:
+            raise ValueError(f"Sequence {self.number} has room for {self.room} tokens, and one must be left to sample.")
+        self.ids += tokens
+        self.sampled += [False] * len(tokens)
+        self.turn_over = False
+
+    def response(self, weights_step: int) -> Response:
+        """The draft at the end of a turn. Later turns leave this record alone."""
+        reason: FinishReason = "stop" if self.ids[-1] in self.sampling.stop_ids else "length"
+        return Response(list(self.ids), list(self.sampled), list(self.logprobs), reason, weights_step)
+
+    @cached_property
+    def _random(self) -> np.random.Generator:
+        return np.random.default_rng(self.seed)
+
+
+class DraftKeeper(ABC):
+    """Meets the protocol `Sequences`, given a way to queue drafts, to drop them, and to work on them."""
+
+    def __init__(self, weights_step: int = 0) -> None:
+        self.weights_step = weights_step
+        self.drafts: dict[int, Draft] = {}
+        self._numbers = count()
+
+    def submit(self, request: Request, sampling: Sampling) -> list[int]:
+        group = [Draft(next(self._numbers), request.prompt_ids, seed, sampling) for seed in request.seeds]
+        self.enqueue(group)
+        self.drafts |= {draft.number: draft for draft in group}
+        return [draft.number for draft in group]
+
+    def extend(self, sequence: int, supplied: Sequence[int]) -> None:
+        self.drafts[sequence].supply(supplied)
+        self.enqueue([self.drafts[sequence]])
+
+    def poll(self) -> dict[int, Response] | None:
+        worked_on = self.step()
+        if worked_on is None:
+            return None
+        return {draft.number: draft.response(self.weights_step) for draft in worked_on if draft.turn_over}
+
+    def release(self, sequence: int) -> None:
+        self.withdraw(self.drafts.pop(sequence))
+
+    @abstractmethod
+    def enqueue(self, group: list[Draft]) -> None:
+        """Queue a turn for each of these drafts, which hold the same tokens."""
+
+    @abstractmethod
+    def withdraw(self, draft: Draft) -> None:
+        """Forget the draft, whatever its state."""
+
+    @abstractmethod
+    def step(self) -> Sequence[Draft] | None:
+        """Do a little work, and return the drafts that got tokens. None means that no turn is queued or under way."""
