@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gspo_trainer.model.linear import compute_type
+from gspo_trainer.runtime.cpu import rms_norm
 
 ROTATION = "apply_rotary_pos_emb"  # the function that transformers' attention modules call
 
@@ -56,7 +57,7 @@ def _fused_norm(module: nn.Module) -> Callable[..., Tensor] | None:
 
 def _norm(eps: float, offset: int, module: Any, x: Tensor) -> Tensor:
     weight = module.weight + offset if offset else module.weight
-    return F.rms_norm(x.to(weight.dtype), weight.shape, weight, eps)
+    return rms_norm(x.to(weight.dtype), weight, eps)
 
 
 def _with_fused_rotation(kind: type[nn.Module]) -> Callable[..., Any] | None:
@@ -90,7 +91,9 @@ class _Rotation:
         if cos is not self._angles:  # the layers of a pass share theirs
             self._angles = cos
             self._matrix = _matrix(cos, sin)
-        return _Turn.apply(query, self._matrix), _Turn.apply(key, self._matrix)
+        turn = _Turn.apply if torch.is_grad_enabled() else _turned
+        dtype = compute_type(query)
+        return turn(query, self._matrix, dtype), turn(key, self._matrix, dtype)
 
 
 def _matrix(cos: Tensor, sin: Tensor) -> Tensor:
@@ -110,14 +113,14 @@ def _turned(states: Tensor, matrix: Tensor, dtype: torch.dtype) -> Tensor:
 
 class _Turn(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, states: Tensor, matrix: Tensor) -> Tensor:
+    def forward(ctx: Any, states: Tensor, matrix: Tensor, dtype: torch.dtype) -> Tensor:
         ctx.matrix = matrix
         ctx.dtype = states.dtype
-        return _turned(states, matrix, compute_type(states))
+        return _turned(states, matrix, dtype)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _turned(grad, ctx.matrix.transpose(-3, -2), ctx.dtype), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _turned(grad, ctx.matrix.transpose(-3, -2), ctx.dtype), None, None
 
 
 def _random(*shape: int) -> Tensor:

@@ -4,6 +4,7 @@ import ctypes
 import platform
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +12,7 @@ from torch import Tensor
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 SMALL = 1 << 14  # below so many values, setting a oneDNN product up for a new shape costs more than it saves
+TILE = 2048  # columns; MKL writes a result as wide as a vocabulary at about half its usual rate
 MOST_ROWS_THAT_COUNT = 0.9  # as a share; with more, picking them out costs more than it saves
 
 
@@ -28,6 +30,8 @@ def product(left: Tensor, right: Tensor) -> Tensor:
         return product(left.float(), right.float()).to(left.dtype)
     if left.is_cpu and left.dtype == torch.float32 and right.ndim == 2 and left.numel() > SMALL and onednn_beats_mkl():
         return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
+    if left.is_cpu and right.ndim == 2 and right.shape[1] > 4 * TILE:
+        return torch.cat([left @ columns for columns in right.split(TILE, dim=1)], dim=-1)
     return left @ right
 
 
@@ -54,6 +58,39 @@ def rows_that_count(grad: Tensor) -> Tensor | None:
         return None
     counting = grad.abs().amax(1).nonzero().squeeze(1)
     return counting if 0 < len(counting) <= MOST_ROWS_THAT_COUNT * len(grad) else None
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """`F.rms_norm`, for which torch has no kernel of its own on a CPU."""
+    if not x.is_cpu:
+        return F.rms_norm(x, weight.shape, weight, eps)
+    if torch.is_grad_enabled():
+        return _RmsNorm.apply(x, weight, eps)
+    return (x * _inverse_rms(x, eps)).mul_(weight)
+
+
+def _inverse_rms(x: Tensor, eps: float) -> Tensor:
+    norms = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+    return torch.full_like(norms, eps).addcmul_(norms, norms, value=1 / x.shape[-1]).rsqrt_()
+
+
+class _RmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        inverse = _inverse_rms(x, eps).contiguous()
+        ctx.save_for_backward(x, weight, inverse)
+        return (x * inverse).mul_(weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        """A layer norm's, at a mean of 0, with the part that its centring takes away put back."""
+        x, weight, inverse = ctx.saved_tensors
+        wanted = [True, ctx.needs_input_grad[1], False]
+        grad_x, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
+            grad, x, weight.shape, torch.zeros_like(inverse), inverse, weight, None, wanted
+        )
+        centring = (grad @ weight)[..., None] * inverse / len(weight)
+        return grad_x.add_(centring), grad_weight, None
 
 
 @cache

@@ -9,11 +9,14 @@ docs/performance.md explains the workloads and the figures.
 import argparse
 import importlib
 import json
+import os
+import shutil
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
 from dataclasses import asdict, replace
+from itertools import chain
 from pathlib import Path
 
 import tables
@@ -21,6 +24,8 @@ import torch
 import workloads
 from ablations import SAVINGS
 from workloads import GROUP_SIZE, MINIBATCHES, RANDOM_MODELS, WORKLOADS, Job
+
+CHECKOUT = Path(__file__).resolve().parents[2]
 
 
 def options() -> argparse.Namespace:
@@ -32,7 +37,8 @@ def options() -> argparse.Namespace:
     add("--precision", default="fp32", choices=("fp32", "bf16", "fp16"))
     add("--prompts", type=int, help="a step, in place of the workload's")
     add("--new-tokens", type=int, help="in place of the workload's")
-    add("--steps", type=int, default=2, help="of several, the first is a warm-up and is left out")
+    add("--steps", type=int, default=3, help="the figures are their medians")
+    add("--against", metavar="COMMIT", help="also time gspo-train as it was at this commit")
     add("--trl", type=int, nargs="*", metavar="N", help="responses a pass to try TRL with; none leaves TRL out")
     add("--set", nargs="+", default=[], metavar="KEY=VALUE", help="settings for gspo-train")
     add("--as-installed", action="store_true", help="leave out TRL's run with our allocator setting")
@@ -65,13 +71,29 @@ def prepare(chosen: argparse.Namespace, scratch: Path) -> Job:
     return Job(model, str(data), reward, *sizes, chosen.precision, chosen.steps, rate_size, overrides=tuple(chosen.set))
 
 
-def in_new_process(side: str, job: Job) -> dict | None:
+def in_new_process(side: str, job: Job, checkout: Path = CHECKOUT) -> dict | None:
     """None if it fails, as TRL does when a pass is too large for the device."""
     result = Path(job.data).with_name("result.json")
-    command = [sys.executable, __file__, "--side", side, json.dumps(asdict(job)), result]
-    if subprocess.run(command, stdout=sys.stderr).returncode:
+    # An older benchmark may not know the newer fields.
+    changed = {name: value for name, value in asdict(job).items() if value != getattr(Job, name, None)}
+    command = [sys.executable, checkout / "scripts/benchmark/__main__.py", "--side", side, json.dumps(changed), result]
+    path = os.pathsep.join(filter(None, [str(checkout), os.environ.get("PYTHONPATH")]))
+    if subprocess.run(command, stdout=sys.stderr, env=os.environ | {"PYTHONPATH": path}).returncode:
         return None
     return json.loads(result.read_text(encoding="utf-8"))
+
+
+def earlier_run(commit: str | None, job: Job, scratch: Path) -> Iterator[tuple[str, dict]]:
+    """That commit's trainer, through its own benchmark."""
+    if not commit:
+        return
+    archive = scratch / "earlier.zip"
+    subprocess.run(["git", "-C", CHECKOUT, "archive", "--output", archive, commit], check=True)
+    shutil.unpack_archive(archive, scratch / "earlier")
+    result = in_new_process("our_side", replace(job, rate_size=0), scratch / "earlier")
+    if not result:
+        sys.exit(f"The benchmark of {commit} failed. Its error is above.")
+    yield f"gspo-train at {commit}", result
 
 
 def trl_runs(job: Job, sizes: list[int], with_allocator: bool) -> Iterator[tuple[str, dict]]:
@@ -96,12 +118,13 @@ def main() -> None:
             sys.exit(1)
         tables.print_setting(chosen.workload, chosen.model, job, rates)
         tables.print_floor(ours, rates)
-        runs = tables.print_runs(ours, trl_runs(job, chosen.trl, on_cpu and not chosen.as_installed))
+        trl = trl_runs(job, chosen.trl, on_cpu and not chosen.as_installed)
+        runs = tables.print_runs(ours, chain(earlier_run(chosen.against, job, Path(scratch)), trl))
         if chosen.ablate:
             wanted = on_cpu and "allocator" in chosen.ablate
             stock = in_new_process("our_side", replace(job, keep_freed_memory=False)) if wanted else None
             tables.print_ablations(ours, stock)
-        if chosen.trl and runs == 1:
+        if chosen.trl and not any(name.startswith("TRL") for name in runs):
             sys.exit("TRL failed at every size. Its error is above.")
 
 

@@ -4,17 +4,17 @@ import os
 from collections.abc import Iterable
 from importlib.metadata import version
 from itertools import chain
-from statistics import fmean
+from statistics import median_low
 
 import torch
 from workloads import GROUP_SIZE, Job
 
 
 def timed(result: dict) -> dict[str, float]:
-    """The mean of each figure over the steps after the warm-up."""
-    steps = result["steps"][1:] or result["steps"]
+    """The median of each figure over the steps, which leaves a slow first step out."""
+    steps = result["steps"]
     complete = [name for name in steps[0] if all(step[name] is not None for step in steps)]
-    return {name: fmean(step[name] for step in steps) for name in complete}
+    return {name: median_low(step[name] for step in steps) for name in complete}
 
 
 def print_setting(workload: str, model: str, job: Job, rates: dict) -> None:
@@ -26,32 +26,32 @@ def print_setting(workload: str, model: str, job: Job, rates: dict) -> None:
 
 
 def print_floor(ours: dict, rates: dict) -> None:
-    mean = timed(ours)
-    sample, update = (mean[f"flop/{phase}"] / rates["flop_per_second"] for phase in ("sample", "update"))
-    reading = mean["bytes/sample"] / rates["bytes_per_second"]
-    print(f"Arithmetic floor: {sample + update:.2f} s, {(sample + update) / mean['time/step']:.0%} of our step")
-    print(f"Updates run at {update / mean['time/update']:.0%} of the matrix rate")
-    print(f"Sampling takes {mean['time/sample'] / reading:.1f} times its memory-bandwidth floor of {reading:.2f} s")
+    usual = timed(ours)
+    sample, update = (usual[f"flop/{phase}"] / rates["flop_per_second"] for phase in ("sample", "update"))
+    reading = usual["bytes/sample"] / rates["bytes_per_second"]
+    print(f"Arithmetic floor: {sample + update:.2f} s, {(sample + update) / usual['time/step']:.0%} of our step")
+    print(f"Updates run at {update / usual['time/update']:.0%} of the matrix rate")
+    print(f"Sampling takes {usual['time/sample'] / reading:.1f} times its memory-bandwidth floor of {reading:.2f} s")
     peaks = [step["memory/peak_gb"] for step in ours["steps"]]
     marks = sorted({1, min(10, len(peaks)), len(peaks)})
     print("Peak memory:", ", ".join(f"{peaks[step - 1]:.2f} GB by step {step}" for step in marks), end="\n\n")
 
 
-def print_runs(ours: dict, others: Iterable[tuple[str, dict]]) -> int:
-    """Each as it ends. Returns how many there were."""
-    runs = 0
+def print_runs(ours: dict, others: Iterable[tuple[str, dict]]) -> list[str]:
+    """Each as it ends. Returns their names."""
+    runs = []
     print("| Trainer | Step, s | Sample | Score | Update | Tokens | Sampled a second | Flat | Peak, GB | Ratio |")
     print("|---" * 10 + "|")
     for name, result in chain([("gspo-train", ours)], others):
-        mean = timed(result)
-        seconds = " | ".join(f"{mean[f'time/{phase}']:.1f}" for phase in ("step", "sample", "score", "update"))
+        usual = timed(result)
+        seconds = " | ".join(f"{usual[f'time/{phase}']:.1f}" for phase in ("step", "sample", "score", "update"))
         print(
-            f"| {name} | {seconds} | {mean['tokens/sampled']:,.0f} | {mean['speed/sampling_tokens_per_second']:,.0f} "
-            f"| {mean['reward/flat_share']:.0%} | {result['steps'][-1]['memory/peak_gb']:.1f} "
-            f"| {mean['time/step'] / timed(ours)['time/step']:.1f} |",
+            f"| {name} | {seconds} | {usual['tokens/sampled']:,.0f} | {usual['speed/sampling_tokens_per_second']:,.0f} "
+            f"| {usual['reward/flat_share']:.0%} | {result['steps'][-1]['memory/peak_gb']:.2f} "
+            f"| {usual['time/step'] / timed(ours)['time/step']:.2f} |",
             flush=True,
         )
-        runs += 1
+        runs.append(name)
     return runs
 
 

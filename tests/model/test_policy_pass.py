@@ -134,7 +134,8 @@ def test_the_fp16_head_rounds_only_its_factors_whatever_the_size_of_the_gradient
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("shape", [(1,), (5, 1), (1, 70)])
-def test_prepacked_and_widened_products_round_once(dtype, shape):
+def test_prepacked_widened_and_tiled_products_round_once(monkeypatch, dtype, shape):
+    monkeypatch.setattr(cpu, "TILE", 8)
     torch.manual_seed(0)
     weight, rows = torch.randn(37, 24, device=DEVICE).to(dtype), torch.randn(*shape, 24, device=DEVICE).to(dtype)
     expected = (rows.double() @ weight.double().T).to(dtype)
