@@ -16,6 +16,7 @@ class Kernel(Enum):
 
     WIDE_HEAD = "the head's fp32-output product"
     WIDE_SCORES = "attention's fp32-output product"
+    WIDE_GRADIENT = "the weight gradient's fp32-output product"
     FLASH_ATTENTION = "flash attention"
     PAGED_ATTENTION = "paged attention"
     GROUPED_PRODUCT = "the experts' grouped product"

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gspo_trainer.model.kernels import Kernels
+from gspo_trainer.model.kernels import Kernel, Kernels
 from gspo_trainer.model.rounding import RoundedWeights, dithered_with_gradient
-from gspo_trainer.model.wide import head_product
+from gspo_trainer.model.wide import add_wide_product, head_product, wide_product
 from gspo_trainer.runtime.cpu import product, rows_that_count
 
 
@@ -27,7 +27,8 @@ class Linear(nn.Linear):
     """Takes over the class of a model's `nn.Linear` layers, and leaves their weights and names alone."""
 
     rounded: RoundedWeights
-    head_kernels: Kernels | None = None  # set on the head, whose result is in fp32
+    kernels: Kernels
+    is_head = False  # then its result is in fp32
     frozen: Callable[[Tensor], Tensor] | None = None  # the whole forward, while the layer is part of a snapshot
 
     def forward(self, x: Tensor) -> Tensor:
@@ -39,34 +40,34 @@ class Linear(nn.Linear):
             if compiling:
                 out = x @ dithered_with_gradient(self.weight, x.dtype).T
             else:
-                out = _Product.apply(x, self.weight, self.rounded, self.head_kernels)
+                out = _Product.apply(x, self.weight, self)
         if self.bias is None:
             return out
         return out + self.bias.to(out.dtype)
 
 
-def adopt_linear_layers(model: nn.Module, rounded: RoundedWeights) -> None:
+def adopt_linear_layers(model: nn.Module, rounded: RoundedWeights, kernels: Kernels) -> None:
     """Make every plain `nn.Linear` of the model one of ours."""
     for module in model.modules():
         if type(module) in (nn.Linear, Linear):
             module.__class__ = Linear
-            vars(module)["rounded"] = rounded
+            vars(module).update(rounded=rounded, kernels=kernels)
 
 
 class _Product(torch.autograd.Function):
     """It keeps the weight itself for the backward pass, and not a rounded copy."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, rounded: RoundedWeights, head_kernels: Kernels | None) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, layer: Linear) -> Tensor:
         ctx.save_for_backward(x if weight.requires_grad else None)
         ctx.dtype = x.dtype
-        ctx.rounded = rounded
+        ctx.layer = layer
         ctx.weight = weight
-        factor = rounded(weight, x.dtype).T
-        if head_kernels is None:
+        factor = layer.rounded(weight, x.dtype).T
+        if not layer.is_head:
             return product(x, factor)
         # Detached, since autograd would forbid a model to change a view of ours in place.
-        return head_product(factor, head_kernels)(x).detach()
+        return head_product(factor, layer.kernels)(x).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -78,13 +79,25 @@ class _Product(torch.autograd.Function):
         grad_rows = _only(counting, all_rows)
         grad_x = grad_weight = None
         if ctx.needs_input_grad[0]:
-            grad_x = product(grad_rows, ctx.rounded(weight, ctx.dtype))
+            grad_x = product(grad_rows, ctx.layer.rounded(weight, ctx.dtype))
             if counting is not None:
                 grad_x = grad_x.new_zeros(len(all_rows), weight.shape[1]).index_copy_(0, counting, grad_x)
             grad_x = grad_x.view(*grad.shape[:-1], weight.shape[1])
         if ctx.needs_input_grad[1]:
-            grad_weight = product(grad_rows.T, _only(counting, x.reshape(-1, x.shape[-1])))
-        return grad_x, grad_weight, None, None
+            grad_weight = _weight_gradient(ctx.layer, weight, grad_rows.T, _only(counting, x.reshape(-1, x.shape[-1])))
+        return grad_x, grad_weight, None
+
+
+def _weight_gradient(layer: Linear, weight: Tensor, left: Tensor, right: Tensor) -> Tensor | None:
+    """`left @ right`, or None if it has gone straight into the gradient of the minibatch's earlier passes."""
+
+    def wide() -> Tensor | None:
+        if weight.grad is None or not layer.rounded.holding:  # FSDP, for one, manages gradients itself
+            return wide_product(left, right)
+        add_wide_product(weight.grad, left, right)
+        return None
+
+    return layer.kernels.run(Kernel.WIDE_GRADIENT, wide, lambda: product(left, right))
 
 
 def _only(index: Tensor | None, rows: Tensor) -> Tensor:

@@ -49,10 +49,10 @@ class Policy(nn.Module):
         self._own_attention = model.config._attn_implementation
         self.rounded = RoundedWeights()
         self.kept_logits = default_kept_logits(device)
-        adopt_linear_layers(model, self.rounded)
+        adopt_linear_layers(model, self.rounded, self.kernels)
         self.fused = FusedLayers(model)
         for module in self.head.modules():
-            vars(module)["head_kernels"] = self.kernels
+            vars(module)["is_head"] = True
         self._experts = ExpertsForward(self.kernels)
         self._experts.adopt(model)
         for module in model.modules():

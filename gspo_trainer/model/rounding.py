@@ -43,6 +43,11 @@ class RoundedWeights:
             self._held[weight] = dithered(weight, dtype)
         return self._held[weight]
 
+    @property
+    def holding(self) -> bool:
+        """Whether copies are held just now, as they are in the passes of an update on unsharded weights."""
+        return self._held is not None
+
     @contextmanager
     def unchanged(self) -> Iterator[None]:
         """No weight may change inside this context. The copies are dropped at its end."""

@@ -21,6 +21,11 @@ def wide_product(left: Tensor, right: Tensor) -> Tensor:
     return torch.bmm(left.flatten(0, -3), right.flatten(0, -3), out_dtype=torch.float32).unflatten(0, left.shape[:-2])
 
 
+def add_wide_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """`total += left @ right` for matrices, in the same kernel."""
+    torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+
+
 def widened_product(left: Tensor, right: Tensor) -> Tensor:
     """The plain twin of `wide_product`."""
     return product(left.float(), right.float())

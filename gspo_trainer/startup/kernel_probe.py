@@ -17,7 +17,7 @@ from gspo_trainer.model.grouped import GroupedKernel, Looped, Products
 from gspo_trainer.model.kernels import Kernel
 from gspo_trainer.model.packing import packed_layout
 from gspo_trainer.model.policy import Policy
-from gspo_trainer.model.wide import wide_product, widened_product
+from gspo_trainer.model.wide import add_wide_product, wide_product, widened_product
 from gspo_trainer.startup.layerwise import LayerwiseSnapshot
 from gspo_trainer.startup.trials import narrow_windows, relative_distance, trial_samples, trial_subgroups
 from gspo_trainer.types import Subgroup, responses_in
@@ -53,6 +53,7 @@ def kernels_to_try(policy: Policy, decodes: bool = True) -> list[Kernel]:
     groups_on_the_gpu = policy.compute_dtype == torch.bfloat16 and hopper_or_blackwell
     applies = {
         Kernel.WIDE_HEAD: half,
+        Kernel.WIDE_GRADIENT: half,
         Kernel.WIDE_SCORES: half and shortcuts.shared_cache,
         Kernel.FLASH_ATTENTION: half and shortcuts.shared_prompt,
         Kernel.PAGED_ATTENTION: half and decodes and shortcuts.shared_cache,
@@ -66,6 +67,7 @@ def _trials(dtype: torch.dtype) -> dict[Kernel, _Trial]:
     rounding = 8 * torch.finfo(dtype).eps
     return {
         Kernel.WIDE_HEAD: _Trial(_head_error, 1e-4),
+        Kernel.WIDE_GRADIENT: _Trial(_gradient_error, 1e-5),
         Kernel.WIDE_SCORES: _Trial(_scores_error, 1e-5),
         Kernel.FLASH_ATTENTION: _Trial(_flash_error, rounding),
         Kernel.PAGED_ATTENTION: _Trial(_paged_error, rounding),
@@ -87,6 +89,13 @@ def _head_error(policy: Policy) -> float:
     weight = policy.head.weight.to(policy.compute_dtype)
     hidden = _random(8, weight.shape[1], like=policy).to(weight.dtype)
     return relative_distance(wide_product(hidden, weight.T), widened_product(hidden, weight.T))
+
+
+def _gradient_error(policy: Policy) -> float:
+    grad, x = _random(2, 21, 64, like=policy).to(policy.compute_dtype)
+    total = wide_product(grad.T, x)
+    add_wide_product(total, grad.T, x)
+    return relative_distance(total, 2 * widened_product(grad.T, x))
 
 
 def _grouped_error(policy: Policy) -> float:

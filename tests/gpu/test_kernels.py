@@ -86,6 +86,7 @@ def test_the_start_up_comparison_names_a_kernel_that_differs(zoo_folder, monkeyp
     monkeypatch.setattr(flash, "_window", lambda options: (-1, 0))
     monkeypatch.setattr(reading.PagedAttention, "by_flash", lambda self, query, *others: query)
     monkeypatch.setattr(kernel_probe, "wide_product", lambda *factors: wide(*factors).half())
+    monkeypatch.setattr(kernel_probe, "add_wide_product", lambda *given: None)
     monkeypatch.setattr(graphs.GraphRecorder, "__call__", lambda self, step: step() or (lambda: None))
     faults = kernel_probe.probe_kernels(rig.snapshot)
     assert rig.kernels.enabled == set()

@@ -51,16 +51,17 @@ def is_wide(name):
         (Kernel.PAGED_ATTENTION, lambda launch: is_flash(launch, key_dimensions=4), 2),
         (Kernel.FLASH_ATTENTION, lambda launch: launch.name == "torch_attn._varlen_attn_backward", 2),
         (Kernel.WIDE_HEAD, is_wide("aten.mm"), 1),
+        (Kernel.WIDE_GRADIENT, lambda launch: launch.name == "aten.addmm", 3),
         (Kernel.GROUPED_PRODUCT, lambda launch: launch.name == "aten._grouped_mm", 3),
     ],
-    ids=["flash forward", "paged", "flash backward", "head", "experts"],
+    ids=["flash forward", "paged", "flash backward", "head", "gradient", "experts"],
 )
 def test_a_kernel_that_fails_later_falls_back_with_the_right_gradient(tmp_path, gpu, notices, kernel, picks, count):
     folder = zoo.save(tmp_path, "mixtral", num_experts_per_tok=zoo.EXPERTS)
     rig = Rig(folder, "bf16", activation_checkpointing=True)
     with refusing(gpu, from_the_nth(count, picks)):
         groups = rig.sample(MANY, 6, budget=BURSTS)
-        moved, metrics = rig.update(groups, ADVANTAGES)
+        moved, metrics = rig.update(groups, ADVANTAGES, micro_batch_tokens=120)
     (notice,) = notices
     assert kernel.value in notice and "invalid configuration argument" in notice
     assert rig.kernels.enabled == set(Kernel) - {kernel}

@@ -90,9 +90,9 @@ def test_the_rounded_copy_of_the_weights_goes_before_a_run_gives_up(zoo_folder, 
     rig = Rig(zoo_folder("llama"), "fp16")
     groups = sampled(rig)
     expected, _ = rig.update(groups, ADVANTAGES, micro_batch_tokens=1)
-    with refusing(gpu, lambda launch: rig.policy.rounded._held, NO_MEMORY):
+    with refusing(gpu, lambda launch: rig.policy.rounded.holding and launch.dtype == torch.float16, NO_MEMORY):
         moved, _ = rig.update(groups, ADVANTAGES, micro_batch_tokens=1)
-    assert oracle.relative_error(moved, expected) == 0
+    assert oracle.relative_error(moved, expected) < 1e-5
     assert "no room for a half-precision copy" in notices[0]
 
 

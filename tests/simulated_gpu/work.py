@@ -73,6 +73,8 @@ def launch_of(operation, args, inputs, outputs):
         read -= _stored_bytes(args[0])
     if kind in GATHERS:
         read += written
+    if operation is aten.addmm.dtype_out:  # its output is among its arguments a second time
+        read -= written
     if kind in SCATTERS:
         written = read
     if operation.name() == "torch_attn::_varlen_attn" and args[1].ndim == 4:
