@@ -33,6 +33,7 @@ class Shape(NamedTuple):
     mlp_width: int  # that one token passes through
     mlp_copies: int  # experts over experts a token
     embeddings: int  # weights, the head's included
+    vocabulary: int
 
     @property
     def matrices(self) -> int:
@@ -50,10 +51,10 @@ class Setting(NamedTuple):
     on_cpu: bool = False
 
 
-SMOL = Shape("SmolLM2-135M", 30, 576, 576, 192, 1536, 1, 49152 * 576)
-SMALL = Shape("Qwen2.5-0.5B", 24, 896, 896, 128, 4864, 1, 151936 * 896)
-MEDIUM = Shape("Qwen2.5-7B", 28, 3584, 3584, 512, 18944, 1, 2 * 152064 * 3584)
-LARGE = Shape("Qwen3-30B-A3B", 48, 2048, 4096, 512, 8 * 768, 16, 2 * 151936 * 2048)
+SMOL = Shape("SmolLM2-135M", 30, 576, 576, 192, 1536, 1, 49152 * 576, 49152)
+SMALL = Shape("Qwen2.5-0.5B", 24, 896, 896, 128, 4864, 1, 151936 * 896, 151936)
+MEDIUM = Shape("Qwen2.5-7B", 28, 3584, 3584, 512, 18944, 1, 2 * 152064 * 3584, 152064)
+LARGE = Shape("Qwen3-30B-A3B", 48, 2048, 4096, 512, 8 * 768, 16, 2 * 151936 * 2048, 151936)
 
 
 def needed(shape: Shape, setting: Setting) -> tuple[float, float]:
@@ -70,7 +71,9 @@ def needed(shape: Shape, setting: Setting) -> tuple[float, float]:
     a_token = 4 * shape.width * shape.layers + a_layer if setting.checkpointing else a_layer * shape.layers
     gathered = (4 if setting.lora else 8) * (embeddings + 2 * matrices / shape.layers) if ranks > 1 else 0
     chunks = HEAD_CHUNKS * (1 if setting.on_cpu else 8)
-    updating = held + 4 * trained / ranks + gathered + setting.pass_tokens * a_token + chunks
+    slopes = 0 if setting.checkpointing else c * setting.pass_tokens * shape.vocabulary
+    rounded = c * trained if c < 4 and ranks == 1 else 0
+    updating = held + 4 * trained / ranks + rounded + gathered + setting.pass_tokens * a_token + chunks + slopes
     return held + copied + cache, updating
 
 

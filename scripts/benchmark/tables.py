@@ -41,19 +41,22 @@ def print_runs(ours: dict, others: Iterable[tuple[str, dict]]) -> list[str]:
     """Each as it ends. Returns their names."""
     runs = []
     print(
-        "| Trainer | Step, s | Sample | Score | Update | Tokens | Sampled a second | Flat | Clipped | Peak, GB | Ratio |"
+        "| Trainer | Step, s | Sample | Score | Update | Tokens | Sampled per s | Flat | Clipped | Peak, GB | Ratio |"
     )
     print("|---" * 11 + "|")
     for name, result in chain([("gspo-train", ours)], others):
         usual = timed(result)
-        clipped = f"{usual['clip/tokens']:.0%}" if "clip/tokens" in usual else ""
-        seconds = " | ".join(f"{usual[f'time/{phase}']:.1f}" for phase in ("step", "sample", "score", "update"))
-        print(
-            f"| {name} | {seconds} | {usual['tokens/sampled']:,.0f} | {usual['speed/sampling_tokens_per_second']:,.0f} "
-            f"| {usual['reward/flat_share']:.0%} | {clipped} | {result['steps'][-1]['memory/peak_gb']:.2f} "
-            f"| {usual['time/step'] / timed(ours)['time/step']:.2f} |",
-            flush=True,
-        )
+        cells = [
+            name,
+            *(f"{usual[f'time/{phase}']:.1f}" for phase in ("step", "sample", "score", "update")),
+            f"{usual['tokens/sampled']:,.0f}",
+            f"{usual['speed/sampling_tokens_per_second']:,.0f}",
+            f"{usual['reward/flat_share']:.0%}",
+            f"{usual['clip/tokens']:.0%}" if "clip/tokens" in usual else "",
+            f"{result['steps'][-1]['memory/peak_gb']:.2f}",
+            f"{usual['time/step'] / timed(ours)['time/step']:.2f}",
+        ]
+        print(f"| {' | '.join(cells)} |", flush=True)
         runs.append(name)
     return runs
 

@@ -92,7 +92,7 @@ def test_a_compressed_file_is_read_unless_it_is_cut_short(tmp_path, name, compre
 
 
 def test_json_answers_keep_their_own_types(tmp_path):
-    answers = [7, "007", "1/2", 0.5, 7.0, "2024-01-01", 10**30, True, None, ["a", 1], {"x": 1}]
+    answers = [7, "007", "1/2", 0.5, 7.0, "2024-01-01", 10**30, -(2**63) - 1, "\ud83d", True, None, ["a", 1], {"x": 1}]
     path = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "p", "answer": answer} for answer in answers])
     assert [repr(answer) for _, answer in pairs(load(path)[0])] == list(map(repr, answers))
 

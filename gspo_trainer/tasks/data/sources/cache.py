@@ -1,6 +1,6 @@
 """Caches data files as Arrow files in the `datasets` cache, so that their rows need not stay in memory.
 
-For text files, each record is a block of rows as JSON text, because JSON keeps each value's own type. We write the
+For text files, each record is a block of rows in MessagePack, which keeps each value's own type. We write the
 file ourselves because `Dataset.from_generator` is several times slower.
 """
 
@@ -13,21 +13,23 @@ from pathlib import Path
 from typing import Any
 
 import datasets
+import msgpack
 import pyarrow
 import pyarrow.parquet
 from datasets.table import table_cast
 from filelock import FileLock
 
+from gspo_trainer.errors import UserError
 from gspo_trainer.tasks.data.sources import limits
 from gspo_trainer.tasks.data.sources.grids import PlacedRows
 from gspo_trainer.tasks.data.sources.notes import Notes
 from gspo_trainer.tasks.data.sources.text_files import read_rows
 
-VERSION = 3  # raise it when the readers change what they give
+VERSION = 4  # raise it when the readers change what they give
 ROWS_PER_BLOCK = 50
-CHARACTERS_PER_BATCH = 300_000
+BYTES_PER_BATCH = 300_000
 PARQUET_ROWS_PER_BATCH = 10_000  # a row group may be the whole file
-BLOCKS_SCHEMA = pyarrow.schema({"block": pyarrow.large_string()})  # a list of [place, row]
+BLOCKS_SCHEMA = pyarrow.schema({"block": pyarrow.large_binary()})  # a list of [place, row]
 
 Writer = Callable[[Path], list[str]]  # writes an Arrow file, and returns notes for the user
 
@@ -79,7 +81,7 @@ def _write_parquet(file: Path, schema: pyarrow.Schema, path: Path) -> list[str]:
 
 def _write_blocks(files: Sequence[Path], path: Path) -> list[str]:
     notes = Notes()
-    blocks = _json_blocks(_rows_of_all(files, notes))
+    blocks = _packed_blocks(_rows_of_all(files, notes))
     with pyarrow.OSFile(str(path), "wb") as sink, pyarrow.ipc.new_stream(sink, BLOCKS_SCHEMA) as writer:
         while batch := _next_batch(blocks):
             writer.write_batch(pyarrow.record_batch([batch], schema=BLOCKS_SCHEMA))
@@ -97,27 +99,37 @@ def _rows_of_all(files: Sequence[Path], notes: Notes) -> PlacedRows:
         yield from rows
 
 
-def _json_blocks(rows: PlacedRows) -> Iterator[str]:
+def unpacked(block: bytes) -> list[Any]:
+    """Give the [place, row] pairs of a block."""
+    return msgpack.unpackb(block, unicode_errors="surrogatepass", ext_hook=lambda code, digits: int(digits))
+
+
+def _packed_blocks(rows: PlacedRows) -> Iterator[bytes]:
+    # JSON can hold half of a surrogate pair, and an integer of any size.
+    packer = msgpack.Packer(unicode_errors="surrogatepass", default=lambda number: msgpack.ExtType(0, b"%d" % number))
     while block := list(islice(rows, ROWS_PER_BLOCK)):
-        text = json.dumps(block, check_circular=False, separators=(",", ":"))
-        if len(text) > limits.MAX_ROW_SIZE:  # the readers limit only lines and cells
+        try:
+            packed = packer.pack(block)
+        except ValueError as error:
+            raise UserError(f"{block[0][0]}: this row or one soon after it is nested too deeply ({error}).") from None
+        if len(packed) > limits.MAX_ROW_SIZE:  # the readers limit only lines and cells
             for place, row in block:
                 if _characters(row) > limits.MAX_ROW_SIZE:
                     raise limits.row_too_large(place)
-        yield text
+        yield packed
 
 
 def _characters(row: dict[str, Any]) -> int:
     return sum(len(str(cell)) for cell in row.values())
 
 
-def _next_batch(blocks: Iterator[str]) -> list[str]:
+def _next_batch(blocks: Iterator[bytes]) -> list[bytes]:
     batch = []
-    characters = 0
+    size = 0
     for block in blocks:
         batch.append(block)
-        characters += len(block)
-        if characters >= CHARACTERS_PER_BATCH:
+        size += len(block)
+        if size >= BYTES_PER_BATCH:
             break
     return batch
 

@@ -1,6 +1,5 @@
 """The `Table` that every source of rows becomes, and its kinds."""
 
-import json
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -12,7 +11,7 @@ from typing import Any
 
 from gspo_trainer.tasks.data.columns import Row
 from gspo_trainer.tasks.data.sources import limits
-from gspo_trainer.tasks.data.sources.cache import ROWS_PER_BLOCK
+from gspo_trainer.tasks.data.sources.cache import ROWS_PER_BLOCK, unpacked
 
 ROWS_PER_BATCH = 1000
 
@@ -89,8 +88,8 @@ class TextTable(Table):
         return row
 
     def __iter__(self) -> Iterator[Row]:
-        for text in self.dataset.data["block"]:
-            for _, row in json.loads(text.as_py()):
+        for block in self.dataset.data["block"]:
+            for _, row in unpacked(block.as_py()):
                 yield row
 
     def place(self, index: int) -> str:
@@ -103,7 +102,7 @@ class TextTable(Table):
         return self._block(number)[offset]
 
     def _block(self, number: int) -> list[Any]:
-        return json.loads(self.dataset.data["block"][number].as_py())
+        return unpacked(self.dataset.data["block"][number].as_py())
 
 
 @dataclass(frozen=True, kw_only=True)
