@@ -35,6 +35,11 @@ def load_yaml(path: Path) -> dict[Any, Any] | list[Any]:
         reason = " ".join(str(error).split())
         if "double-quoted scalar" in reason and "escape" in reason:
             reason += ". For a backslash, put the text in single quotes, or double the backslash."
+        if "mapping values are not allowed" in reason:
+            reason += (
+                ". On that line or the one before, a value with ': ' lacks its quotes, the indentation is off, "
+                "or a key's colon has no plain space after it. Pasted text may hold no-break spaces."
+            )
         raise UserError(f"Cannot read {path}: {reason}") from None
     return cast(dict[Any, Any] | list[Any], values)
 

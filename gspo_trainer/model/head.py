@@ -150,6 +150,8 @@ class _ChunkedLogprobs(torch.autograd.Function):
                 grad_weight = part if grad_weight is None else grad_weight.add_(part)
             if grad_bias is not None:
                 grad_bias += (slopes * share).sum(0)
+        if grad_weight is None and ctx.needs_input_grad[1]:  # FSDP's ranks must have the same gradients to add up
+            grad_weight = torch.zeros_like(head.factor, dtype=grad.dtype)
         for gradient in (grad_hidden, grad_weight, grad_bias):
             if gradient is not None:
                 gradient.mul_(unit)

@@ -52,7 +52,17 @@ def _best_shortcuts(policy: Policy) -> Choice:
     limit = (QUANTIZED_TOLERANCE if quantized else TOLERANCE) * expected.std().item() + 1e-5
     if all(_lookahead(policy, subgroups) > limit for subgroups in trials):
         raise UserError("The model is not a causal language model: its predictions depend on later tokens.")
-    fault_of = partial(_fault, policy, trials=trials, limit=limit)
+    # All hold for most models, which two trials can show.
+    everything = Shortcuts(True, True, True, bool(fused_experts(policy)), fused_layers=True, joined_projections=True)
+    in_training = replace(everything, shared_cache=False)
+    if type(policy.head) is Linear and not any(
+        _fault(policy, each, trials[:1], limit) for each in (in_training, everything)
+    ):
+        return Choice(everything, None)
+    return _one_by_one(policy, partial(_fault, policy, trials=trials, limit=limit))
+
+
+def _one_by_one(policy: Policy, fault_of: Callable[[Shortcuts], str | None]) -> Choice:
     shortcuts, failure = _best_chain(policy, fault_of)
     failures = [failure] if failure else []
     if fused_experts(policy):

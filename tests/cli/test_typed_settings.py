@@ -73,6 +73,10 @@ def test_a_backslash_lost_in_double_quotes_is_refused_with_quoting_that_works(ty
     assert jobs(f"data:\n  system_prompt: {quoted}")[0].data.system_prompt == typed
 
 
+def test_a_no_break_space_after_a_key_is_named():
+    assert "no-break spaces" in refusal("data:\n  path:\u00a0a.csv\n  holdout: 0")
+
+
 def test_other_backslashes():
     assert "single quotes" in refusal(r'data: {system_prompt: "\sqrt{2}"}')
     assert jobs(r'data: {system_prompt: "a\nb\tc \\boxed"}')[0].data.system_prompt == "a\nb\tc \\boxed"

@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from gspo_trainer.cli.commands import train_command
+from gspo_trainer.engines.native.cache import PagedCache
 
 
 def grouped(rows, key):
@@ -208,9 +209,10 @@ def test_pickled_weights_are_refused(project, capsys):
     assert "safetensors" in capsys.readouterr().err
 
 
-def test_running_out_of_memory_names_the_settings_to_lower(project, capsys):
-    model = tiny.save(project.folder / "long", max_position_embeddings=2**50)
-    assert project.exit_status("run", f"model.name={model}", f"rollout.max_new_tokens={2**48}") == 1
+def test_running_out_of_memory_names_the_settings_to_lower(project, capsys, monkeypatch):
+    grow = PagedCache.grow
+    monkeypatch.setattr(PagedCache, "grow", lambda cache, blocks: grow(cache, 2**45))  # more than any machine has
+    assert project.exit_status("run") == 1
     message = capsys.readouterr().err
     assert "Out of memory while evaluating" in message and "rollout.max_new_tokens" in message
 
