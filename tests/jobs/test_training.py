@@ -210,8 +210,12 @@ def test_pickled_weights_are_refused(project, capsys):
 
 
 def test_running_out_of_memory_names_the_settings_to_lower(project, capsys, monkeypatch):
+    def more_than_any_machine_has(cache, blocks):
+        is_the_probes = cache.block_size == 4
+        grow(cache, blocks if is_the_probes else 2**45)
+
     grow = PagedCache.grow
-    monkeypatch.setattr(PagedCache, "grow", lambda cache, blocks: grow(cache, 2**45))  # more than any machine has
+    monkeypatch.setattr(PagedCache, "grow", more_than_any_machine_has)
     assert project.exit_status("run") == 1
     message = capsys.readouterr().err
     assert "Out of memory while evaluating" in message and "rollout.max_new_tokens" in message
