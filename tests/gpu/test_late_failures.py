@@ -2,6 +2,7 @@
 
 import oracle
 import pytest
+import tiny
 import torch
 import zoo
 from faults import refusing
@@ -50,7 +51,7 @@ def is_wide(name):
         (Kernel.FLASH_ATTENTION, lambda launch: is_flash(launch, key_dimensions=3), 4),
         (Kernel.PAGED_ATTENTION, lambda launch: is_flash(launch, key_dimensions=4), 2),
         (Kernel.FLASH_ATTENTION, lambda launch: launch.name == "torch_attn._varlen_attn_backward", 2),
-        (Kernel.WIDE_HEAD, is_wide("aten.mm"), 1),
+        (Kernel.WIDE_HEAD, lambda launch: is_wide("aten.mm")(launch) and len(tiny.TOKENS) in launch.shapes[1], 1),
         (Kernel.WIDE_GRADIENT, lambda launch: launch.name == "aten.addmm", 3),
         (Kernel.GROUPED_PRODUCT, lambda launch: launch.name == "aten._grouped_mm", 3),
     ],
