@@ -3,7 +3,19 @@
 import gc
 from contextlib import contextmanager
 
+import pytest
 from simulated_gpu.work import Launch
+
+from gspo_trainer.engines.native.reading import TAKES_BLOCK_TABLE
+from gspo_trainer.model.kernels import Kernel
+
+KERNELS = set(Kernel) if TAKES_BLOCK_TABLE else set(Kernel) - {Kernel.PAGED_ATTENTION}  # that this torch has
+needs_paging = pytest.mark.skipif(not TAKES_BLOCK_TABLE, reason="needs torch 2.13")
+
+
+def unexpected(faults):
+    """Those that an old version of torch does not explain."""
+    return [fault for fault in faults if "needs torch 2.13" not in fault]
 
 
 def refusing(gpu, is_refused, error=None):

@@ -6,6 +6,7 @@ import pytest
 import tiny
 import torch
 import zoo
+from faults import needs_paging, unexpected
 from rig import ROOMY, Rig, generate, group, requests, subgroups
 
 from gspo_trainer.engines.native.decoder import Decoder
@@ -82,6 +83,7 @@ def test_a_decode_step_has_no_sync_and_as_many_launches_for_96_rows_as_for_6(rig
     assert {(launches, syncs) for _, launches, syncs in steps} == {(steps[0][1], 0)}
 
 
+@needs_paging
 @pytest.mark.parametrize("model_type", ["llama", "qwen2", "qwen3"])
 def test_a_layer_of_a_decode_step_takes_at_most_25_launches(tmp_path, gpu, model_type):
     launches = []
@@ -169,7 +171,7 @@ def test_the_head_costs_three_products_unless_memory_is_short(zoo_folder, gpu, c
 
 def test_qlora_attends_in_half_precision_through_the_flash_kernel(zoo_folder, gpu):
     rig = Rig(zoo_folder("llama"), "bf16", lora_rank=4, quantize=True)
-    assert not rig.kernel_faults and not rig.model.use_kernels
+    assert not unexpected(rig.kernel_faults) and not rig.model.use_kernels
     rig.sample(budget=BURSTS)
     config = rig.model.config
     values = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim

@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
+from faults import needs_paging
 from projects import output_of
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
@@ -17,6 +18,7 @@ def test_gpu_check_rehearses_every_stage_and_writes_its_report(project, gpu):
         assert expected in report
 
 
+@needs_paging
 def test_gpu_costs_counts_a_full_size_model_near_the_least_matrix_work(project, gpu):
     command = [sys.executable, SCRIPTS / "gpu_costs.py", "Qwen2.5-0.5B"]
     output = output_of(project.start_command(command, CUDA_VISIBLE_DEVICES="0"))

@@ -5,7 +5,7 @@ import pytest
 import tiny
 import torch
 import zoo
-from faults import refusing
+from faults import KERNELS, needs_paging, refusing, unexpected
 from parity import MANY, UNEVEN
 from rig import DEVICE, ROOMY, TEMPERATURE, Rig, closed_form_update, generate, requests, rows
 
@@ -17,7 +17,7 @@ from gspo_trainer.model.kernels import Kernel
 from gspo_trainer.startup import kernel_probe
 from gspo_trainer.types import Sampling
 
-DENSE_KERNELS = set(Kernel) - {Kernel.GROUPED_PRODUCT}
+DENSE_KERNELS = KERNELS - {Kernel.GROUPED_PRODUCT}
 FLASH = {Kernel.FLASH_ATTENTION, Kernel.PAGED_ATTENTION}
 NOISE = {"fp16": 2**-11, "bf16": 2**-8}
 
@@ -34,7 +34,7 @@ def test_on_a_gpu_every_kernel_holds_and_adds_only_rounding(zoo_folder, model_ty
     rig = Rig(zoo_folder(model_type), precision)
     groups, advantages = rig.sample(MANY, 16, TEMPERATURE, ROOMY._replace(burst=16)), [[1.0, -0.4, 0.2]] * len(MANY)
     moved, metrics = rig.update(groups, advantages)
-    assert (rig.kernels.enabled, rig.kernel_faults) == (DENSE_KERNELS, [])
+    assert (rig.kernels.enabled, unexpected(rig.kernel_faults)) == (DENSE_KERNELS, [])
     assert metrics["sampler/gap"] < 10 * NOISE[precision]
     expected, _ = closed_form_update(rig.twin(), [rows(groups, advantages)])
     assert oracle.relative_error(moved, expected) < 20 * NOISE[precision]
@@ -67,6 +67,7 @@ def test_flash_attention_gives_the_plain_values_and_gradients_on_uneven_segments
     assert Kernel.FLASH_ATTENTION in attention.kernels
 
 
+@needs_paging
 def test_paged_attention_follows_rows_that_share_blocks_outgrow_them_and_wait_for_them(tmp_path):
     rig = Rig(zoo.save(tmp_path, "gemma3_text", max_position_embeddings=1024), "fp16")
     eight_blocks = 8 * 256 * 128
@@ -91,14 +92,14 @@ def test_the_start_up_comparison_names_a_kernel_that_differs(zoo_folder, monkeyp
     faults = kernel_probe.probe_kernels(rig.snapshot)
     assert rig.kernels.enabled == set()
     assert {fault.partition(" differs from the plain path by ")[0] for fault in faults} == {
-        kernel.value for kernel in DENSE_KERNELS
+        kernel.value for kernel in DENSE_KERNELS | FLASH
     }
 
 
 def test_a_kernel_that_fails_at_start_up_is_named_with_its_error(zoo_folder, gpu):
     with refusing(gpu, lambda launch: "_varlen_attn_backward" in launch.name, RuntimeError("not on this GPU")):
         rig = Rig(zoo_folder("llama"), "fp16")
-    assert rig.kernel_faults == ["flash attention does not run here (RuntimeError: not on this GPU)"]
+    assert unexpected(rig.kernel_faults) == ["flash attention does not run here (RuntimeError: not on this GPU)"]
     assert rig.kernels.enabled == DENSE_KERNELS - {Kernel.FLASH_ATTENTION}
 
 

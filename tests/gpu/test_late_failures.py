@@ -5,7 +5,7 @@ import pytest
 import tiny
 import torch
 import zoo
-from faults import refusing
+from faults import KERNELS, needs_paging, refusing
 from parity import MANY, ids
 from rig import RANKS, ROOMY, Rig, closed_form_update, rows
 
@@ -49,7 +49,7 @@ def is_wide(name):
     ("kernel", "picks", "count"),
     [
         (Kernel.FLASH_ATTENTION, lambda launch: is_flash(launch, key_dimensions=3), 4),
-        (Kernel.PAGED_ATTENTION, lambda launch: is_flash(launch, key_dimensions=4), 2),
+        pytest.param(Kernel.PAGED_ATTENTION, lambda launch: is_flash(launch, key_dimensions=4), 2, marks=needs_paging),
         (Kernel.FLASH_ATTENTION, lambda launch: launch.name == "torch_attn._varlen_attn_backward", 2),
         (Kernel.WIDE_HEAD, lambda launch: is_wide("aten.mm")(launch) and len(tiny.TOKENS) in launch.shapes[1], 1),
         (Kernel.WIDE_GRADIENT, lambda launch: launch.name == "aten.addmm", 3),
@@ -65,7 +65,7 @@ def test_a_kernel_that_fails_later_falls_back_with_the_right_gradient(tmp_path, 
         moved, metrics = rig.update(groups, ADVANTAGES, micro_batch_tokens=120)
     (notice,) = notices
     assert kernel.value in notice and "invalid configuration argument" in notice
-    assert rig.kernels.enabled == set(Kernel) - {kernel}
+    assert rig.kernels.enabled == KERNELS - {kernel}
     assert metrics["sampler/gap"] < 10 * 2**-8
     assert oracle.relative_error(moved, closed_form_update(rig.twin(), [rows(groups, ADVANTAGES)])[0]) < 20 * 2**-8
 

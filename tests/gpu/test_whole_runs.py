@@ -12,6 +12,7 @@ import pytest
 import tiny
 import torch
 import zoo
+from faults import unexpected
 from projects import output_of
 from safetensors.torch import load_file
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
@@ -88,7 +89,10 @@ def test_a_run_ends_at_the_oracles_weights(project, capsys, case, precision):
     run = project.train("run", f"model.name={folder}", f"model.precision={precision}", *SETTINGS, *settings.split())
     printed = capsys.readouterr().out
     assert f"{precision} on cuda" in printed
-    assert "Leaving out a GPU kernel" not in printed or torch.cuda.get_device_capability() < (8, 0)
+    notices = [line for line in printed.splitlines() if "Leaving out a GPU kernel" in line]
+    assert not unexpected(
+        fault for line in notices for fault in line.split("; ")
+    ) or torch.cuda.get_device_capability() < (8, 0)
     assert ("Taking the plain path" in printed) == (case == "plain path")
     assert_follows_the_oracle(
         run, starting_model(folder, settings, precision), precision, KL_COEF if "kl" in settings else 0

@@ -1,6 +1,7 @@
 """Attention of one new token per row over the row's blocks: a way for GPUs, a way for CPUs, and their plain twin."""
 
 from functools import cached_property, partial
+from inspect import signature
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from gspo_trainer.model.kernels import Kernel, Kernels
 from gspo_trainer.model.wide import wide_product, widened_product
 
 MOST_GATHERED_TOKENS = 1 << 17  # at once, by the twin
+TAKES_BLOCK_TABLE = "block_table" in signature(varlen_attn).parameters
 
 
 class Pages(NamedTuple):
@@ -69,6 +71,8 @@ class PagedAttention:
 
     def by_flash(self, query: Tensor, pages: Pages, options: AttentionOptions) -> Tensor:
         """One call of torch's flash kernel, which reads the blocks where they lie."""
+        if not TAKES_BLOCK_TABLE:
+            raise NotImplementedError("it needs torch 2.13 or newer")
         if options.softcap:
             raise NotImplementedError("the kernel has no soft cap")
         query_bounds, key_bounds, lengths = self._extents
