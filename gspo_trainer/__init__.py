@@ -4,8 +4,9 @@ from importlib import import_module
 from typing import Any
 
 from gspo_trainer.errors import RunError, UserError
+from gspo_trainer.tasks.environments.interface import Environment, Turn
 
-__all__ = ["Result", "RunError", "UserError", "run"]
+__all__ = ["Environment", "Result", "RunError", "Turn", "UserError", "run"]
 
 
 def __getattr__(name: str) -> Any:

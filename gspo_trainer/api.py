@@ -10,13 +10,12 @@ from gspo_trainer.cli.commands import train_jobs
 from gspo_trainer.cli.compose import compose
 from gspo_trainer.cli.files import Layer, find_config
 from gspo_trainer.config.escapes import swallowed_backslash
-from gspo_trainer.config.rewards import GIVEN_REWARD
-from gspo_trainer.config.schema import Config
+from gspo_trainer.config.schema import CODE_KEYS, GIVEN, Config
 from gspo_trainer.config.validation import check_keys, escaped
 from gspo_trainer.errors import UserError, explaining_system_errors
 from gspo_trainer.runtime.accelerate_launch import adopt_launcher_settings
 from gspo_trainer.storage.run_folder import METRICS, RunFolder
-from gspo_trainer.tasks.rewards.loading import given_rewards
+from gspo_trainer.tasks.user_code import given_code
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -38,7 +37,7 @@ def run(*configs: Source, rewards: Any = None) -> Result:
     """Train or resume, as `gspo-train` does, and raise a `RunError` where that would exit with a message.
 
     Each of `configs` is a recipe, a YAML file, a run folder or a mapping of settings; the later one wins.
-    `rewards` replaces theirs. Wherever it names a function, it may hold the function itself.
+    `rewards` replaces theirs. Wherever it or a mapping names a function or a class, it may hold the thing itself.
     """
     if rewards is not None:
         configs = (*configs, {"rewards": rewards})
@@ -50,7 +49,7 @@ def run(*configs: Source, rewards: Any = None) -> Result:
                 _choose_processes(config)
             train_jobs([config], _run_name(configs))
     finally:
-        given_rewards.clear()
+        given_code.clear()
     folder = RunFolder(str(config.output_dir))
     return Result(folder.path, folder.final, folder.report, list(folder.rows(METRICS)))
 
@@ -61,8 +60,9 @@ def _layer(source: Source) -> Path | Layer:
         return find_config(os.fspath(source))
     layer = _nested(source)
     check_keys({name: value for name, value in layer.items() if name != "hydra"})
-    if "rewards" in layer:
-        layer["rewards"] = _by_name(layer["rewards"])
+    for key in CODE_KEYS:
+        if key in layer:
+            layer[key] = _by_name(layer[key], key)
     return layer
 
 
@@ -70,8 +70,8 @@ def _choose_processes(config: Config) -> None:
     """From Python, a run stays in the calling process unless it asks for more."""
     if config.distributed.processes == "auto":
         config.distributed.processes = 1
-    if config.distributed.processes > 1 and GIVEN_REWARD in str(config.rewards):
-        raise UserError("A function cannot be sent to other ranks. Name the reward as file.py:function.")
+    if config.distributed.processes > 1 and any(GIVEN in str(getattr(config, key)) for key in CODE_KEYS):
+        raise UserError("A function cannot be sent to other ranks. Name it as file.py:function.")
 
 
 def _run_name(sources: Sequence[Source]) -> str:
@@ -88,7 +88,7 @@ def _nested(settings: Mapping[str, Any]) -> Layer:
         section, _, key = name.partition(".")
         if key:
             layer[section] = layer.get(section, {}) | _nested({key: value})
-        elif isinstance(value, Mapping) and name != "rewards":
+        elif isinstance(value, Mapping) and name not in CODE_KEYS:
             layer[section] = layer.get(section, {}) | _nested(value)
         elif isinstance(value, os.PathLike):
             layer[name] = escaped(os.fspath(value))
@@ -101,16 +101,17 @@ def _nested(settings: Mapping[str, Any]) -> Layer:
     return layer
 
 
-def _by_name(reward: Any) -> Any:
-    """Replace each function with a name, and keep the function in `given_rewards`: a config is saved as text."""
-    if isinstance(reward, list | tuple):
-        return list(map(_by_name, reward))
-    if isinstance(reward, Mapping) and "fn" in reward:
-        return {**reward, "fn": _by_name(reward["fn"])}
-    if not callable(reward):
-        return reward
-    function = getattr(reward, "func", reward)  # of a `functools.partial`
+def _by_name(code: Any, key: str) -> Any:
+    """Replace each function with a name, and keep the function in `given_code`: a config is saved as text."""
+    if isinstance(code, list | tuple):
+        return [_by_name(each, key) for each in code]
+    if isinstance(code, Mapping) and "fn" in code:
+        return {**code, "fn": _by_name(code["fn"], key)}
+    is_dict_of_factories = key == "environment" and isinstance(code, Mapping)
+    if not (callable(code) or is_dict_of_factories):
+        return code
+    function = getattr(code, "func", code)  # of a `functools.partial`
     own_name = getattr(function, "__name__", type(function).__name__).strip("<>")
-    name = f"{GIVEN_REWARD}{len(given_rewards)}:{own_name}"
-    given_rewards[name] = reward
+    name = f"{GIVEN}{len(given_code)}:{own_name}"
+    given_code[name] = code
     return name

@@ -25,6 +25,7 @@ from gspo_trainer.model.policy import Policy
 from gspo_trainer.model.precision import precisions_to_try
 from gspo_trainer.model.source import ModelSource
 from gspo_trainer.rollout.draws import PromptSchedule
+from gspo_trainer.rollout.episodes.player import Player
 from gspo_trainer.rollout.evaluation import Evaluator
 from gspo_trainer.rollout.exchange import Exchange
 from gspo_trainer.rollout.sampler import Sampler
@@ -38,13 +39,15 @@ from gspo_trainer.startup.compile_probe import compile_and_compare
 from gspo_trainer.storage.checkpoints import Checkpoints
 from gspo_trainer.storage.origins import PROMPTS, ROWS, Origins
 from gspo_trainer.storage.run_folder import METRICS, RunFolder
+from gspo_trainer.tasks.data.columns import Row
 from gspo_trainer.tasks.data.prompts import Prompts, load_prompts
 from gspo_trainer.tasks.data.rows import RowReader
+from gspo_trainer.tasks.environments.task import Task
 from gspo_trainer.tasks.rewards.scorer import Scorer
 from gspo_trainer.tracking.advice import Adviser
 from gspo_trainer.tracking.console import Display
 from gspo_trainer.tracking.jsonl import JsonlLogs
-from gspo_trainer.tracking.summary import batch_plan, pass_lines, setup_lines, token_lines
+from gspo_trainer.tracking.summary import batch_plan, episode_lines, pass_lines, setup_lines, token_lines
 from gspo_trainer.tracking.tensorboard_log import TensorBoardLog, require_tensorboard
 from gspo_trainer.train import Stages
 from gspo_trainer.types import Engine, Sampling, StartPhase, Tracker
@@ -65,6 +68,7 @@ class Inputs:
     """All that can be loaded and checked before the model's weights are."""
 
     source: ModelSource
+    player: Player
     scorer: Scorer
     training: Prompts
     held_out: Prompts
@@ -80,26 +84,46 @@ class RolloutStages:
 
 
 def load_inputs(config: Config, context: RankContext, format_1_tokens: bool = False) -> Inputs:
-    """Load the rewards, the tokenizer and the data, so that a mistake in any of them shows within seconds."""
+    """Load the user's code, the tokenizer and the data, so that a mistake in any of them shows within seconds."""
     display = context.display
     if config.rollout.engine == "vllm":
         require_vllm(config.vllm, context.ranks)
     if config.log.tensorboard:
         require_tensorboard()
     display.start_phase("loading the rewards and the data", 0)
-    scorer = Scorer(reward_entries(config.rewards), config.scoring)
+    task = Task(config.tool_names(), config.environment, config.agent, config.rollout)
+    context.cleanup.callback(task.close)
+    scorer = _build_scorer(config, task)
     context.cleanup.callback(scorer.close)
     if config.model.adapter:
         check_adapter(config.model.adapter, config.lora)
     source = ModelSource(config.model, config.data.chat is not False, format_1_tokens)
-    reader = RowReader(config.data, source.tokenizer)
+    reader = RowReader(config.data, source.tokenizer, task.row_use())
+    player = Player(task, source, reader)
+
+    def check_row(row: Row) -> None:
+        task.check_row(row)
+        scorer.check_scorable(row)
+
     limit = _prompt_token_limit(config, source)
     training, held_out = load_prompts(
-        reader, limit, scorer.check_scorable, display.warn, config.scoring.max_unscored, scorer.columns()
+        reader, limit, check_row, display.warn, config.scoring.max_unscored, scorer.columns()
     )
     held_out = held_out.where(slice(config.eval.max_prompts))
     scorer.start_workers()
-    return Inputs(source, scorer, training, held_out)
+    return Inputs(source, player, scorer, training, held_out)
+
+
+def _build_scorer(config: Config, task: Task) -> Scorer:
+    entries = reward_entries(config.rewards)
+    if not (entries or task.pays):
+        raise UserError("The environment has no get_reward method, so rewards is required, as in rewards=my.py:score")
+    episode_fields = []
+    if task.has_turns:
+        episode_fields.append("messages")
+    if task.environments:
+        episode_fields.append("environment")
+    return Scorer(entries, config.scoring, tuple(episode_fields), config.payer() if task.pays else None)
 
 
 def _prompt_token_limit(config: Config, source: ModelSource) -> int | None:
@@ -135,8 +159,10 @@ def load_policy(config: Config, inputs: Inputs, context: RankContext, trainable:
         display.say(line)
     for line in token_lines(inputs.source):
         display.say(line)
+    for line in episode_lines(config, inputs.player.task.tool_names):
+        display.say(line)
     if len(inputs.held_out):
-        for line in pass_lines(config):
+        for line in pass_lines(config.eval, inputs.scorer.names):
             display.say(line)
     return assembly
 
@@ -165,7 +191,7 @@ def build_rollout_stages(config: Config, inputs: Inputs, assembly: Assembly, con
         check = None
     start_phase = context.display.start_phase
     return RolloutStages(
-        Sampler(engine, inputs.source.response_tokens, context.ranks, context.stop, start_phase),
+        Sampler(engine, inputs.player, context.ranks, context.stop, start_phase),
         Scoring(inputs.scorer, config.steps, context.stop, start_phase, context.display.warn),
         Exchange(context.ranks, context.stop, check),
     )
@@ -247,6 +273,7 @@ def build_checkpoints(config: Config, inputs: Inputs, learner: Learner, warn: Ca
     origins = Origins(
         fingerprints(config.model) | {PROMPTS: training.fingerprint(), ROWS: training.rows_fingerprint()},
         inputs.scorer.code_digests(),
+        inputs.player.task.code_digests(),
         training.corrections,
         inputs.source.format_1_tokens,
         _evaluation_digest(config, inputs),
@@ -259,7 +286,11 @@ def _evaluation_digest(config: Config, inputs: Inputs) -> str:
     rewards = [(entry.name, entry.weight, entry.args) for entry in reward_entries(config.rewards)]
     held_out = inputs.held_out.fingerprint(), inputs.held_out.rows_fingerprint()
     settings = replace(config.eval, every=0, max_prompts=None), config.rollout.max_new_tokens, config.data.system_prompt
-    return hashlib.sha256(repr((rewards, inputs.scorer.code_digests(), held_out, settings)).encode()).hexdigest()
+    parts: tuple[object, ...] = rewards, inputs.scorer.code_digests(), held_out, settings
+    task = inputs.player.task
+    if task.has_turns:
+        parts += task.code_digests(), config.rollout.max_turns, config.rollout.max_result_chars
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
 def build_trackers(config: Config, folder: RunFolder, precision: str, context: RankContext) -> list[Tracker]:

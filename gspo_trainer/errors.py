@@ -26,6 +26,10 @@ class ScoringFailed(StepFailed, UserError):
     """A reward raised, or left too many responses unscored."""
 
 
+class EpisodeFailed(StepFailed, UserError):
+    """An environment or an agent raised, or did not answer in time."""
+
+
 class RankLost(RunError):
     """Another rank has failed. This is a consequence, and never the first cause."""
 

@@ -43,7 +43,7 @@ def take_step(number: int, stages: Stages) -> Step:
 
     # There is one draw of prompts, and more only if flat or unscored groups are to be replaced.
     while draw := stages.schedule.next_draw(number, rollout):
-        with stages.exchange.stopping_together():
+        with stages.exchange.stopping_together(), stages.sampler.player.tidying_up():
             with clock.phase("sample"):
                 groups = stages.sampler.sample(draw)
             with clock.phase("score"):

@@ -7,11 +7,12 @@ Records are frozen: a stage returns its result, and fills in no argument.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from itertools import compress
 from statistics import fmean
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -24,6 +25,15 @@ FinishReason = Literal["stop", "length"]
 Advance = Callable[[int], None]
 # Starts a phase of the progress display, given its name and how much there is to do (0 if that is unknown).
 StartPhase = Callable[[str, int], Advance]
+T = TypeVar("T")
+# Work that yields a future whenever it has to wait, and is resumed when that is done. Meanwhile other work runs.
+Play = Generator[Future[Any], None, T]
+
+
+def waited(future: Future[T]) -> Play[T]:
+    """The future's result, as in `result = yield from waited(future)`."""
+    yield future
+    return future.result()
 
 
 def mean(values: Iterable[float | None]) -> float | None:
@@ -113,17 +123,80 @@ class Response:
 
 
 @dataclass(frozen=True)
+class Segment:
+    """One token sequence of an episode: exactly what the model saw, and what followed."""
+
+    prompt_ids: list[int]
+    response: Response
+
+
+@dataclass(frozen=True)
+class ToolUse:
+    """One call of a tool by the model."""
+
+    name: str | None  # None: there is no such tool
+    failed: bool | None = None  # None, here and below: an agent ran the tool, out of our sight
+    seconds: float | None = None
+
+
+@dataclass(frozen=True)
+class Dialogue:
+    """What happened in an episode with tools, an environment or an agent."""
+
+    messages: Messages
+    opening: int  # how many of the messages are the prompt. The model wrote every assistant's message after those.
+    out_of_turns: bool = False
+    tool_uses: Sequence[ToolUse] = ()
+    pay: Any = None  # what the environment or the agent paid, as a reward would return it
+    environment: Any = None  # for the rewards to look at. It is gone once the episode is scored.
+
+    @property
+    def after_prompt(self) -> Messages:
+        """The model's replies, and what it was told in between."""
+        return self.messages[self.opening :]
+
+    @property
+    def turns(self) -> int:
+        """How often the model replied."""
+        return sum(message["role"] == "assistant" for message in self.after_prompt)
+
+
+@dataclass(frozen=True)
+class Episode:
+    """One attempt at a prompt, which gets one reward. It has several segments only if its history was rewritten."""
+
+    segments: list[Segment]
+    completion: str  # the model's last reply as text, for rewards and people
+    truncated: bool  # whether the length limit ended it
+    dialogue: Dialogue | None = None
+
+    @classmethod
+    def of_one_turn(cls, prompt_ids: list[int], response: Response, completion: str = "") -> Episode:
+        """A plain response to a prompt."""
+        return cls([Segment(prompt_ids, response)], completion, response.truncated)
+
+    @property
+    def sampled_count(self) -> int:
+        """The episode's length, as the objective and the metrics count it."""
+        return sum(segment.response.sampled_count for segment in self.segments)
+
+
+@dataclass(frozen=True)
 class Group:
-    """A prompt with its responses. Advantages compare the responses within a group."""
+    """A prompt with its episodes. Advantages compare the episodes within a group."""
 
     prompt: Prompt
-    responses: list[Response]
-    completions: list[str]  # the responses as text, for rewards and people
+    episodes: list[Episode]
+
+    @property
+    def responses(self) -> list[Response]:
+        """Those of all the episodes' segments."""
+        return [segment.response for episode in self.episodes for segment in episode.segments]
 
 
 @dataclass(frozen=True)
 class Score:
-    """What the rewards gave one response."""
+    """What the rewards gave one episode."""
 
     total: float | None  # None: the response is unscored
     parts: dict[str, float | None]  # by the name of the reward, unweighted
@@ -133,7 +206,7 @@ class Score:
 
 @dataclass(frozen=True)
 class ScoredGroup(Group):
-    """A group with a score for each response."""
+    """A group with a score for each episode."""
 
     scores: list[Score]
 
@@ -156,12 +229,18 @@ def responses_in(groups: Iterable[Group | Subgroup]) -> list[Response]:
     return [response for group in groups for response in group.responses]
 
 
+def episodes_in(groups: Iterable[Group]) -> list[Episode]:
+    """The episodes of all the groups, in order."""
+    return [episode for group in groups for episode in group.episodes]
+
+
 @dataclass(frozen=True)
 class MicroBatch:
     """What one forward pass holds. Log-probs are [responses, most sampled tokens], with 0 past a response's last."""
 
     subgroups: list[Subgroup]
     advantages: list[float]
+    shares: list[float]  # of each response in its episode's sampled tokens: 1, unless the history was rewritten
     filler: bool = False  # only keeps this rank in step with the others
     old_logprobs: Tensor | None = None  # None: the policy has not changed yet, so the pass itself gives them
     reference_logprobs: Tensor | None = None
@@ -220,6 +299,9 @@ class Engine(Sequences, Protocol):
 
     def load(self, weights_step: int) -> None:
         """Take the policy's weights as they are now. This comes once for each version that is sampled from."""
+
+    def anyone_expects_work(self, expects_work: bool) -> bool:
+        """After a poll that gave None, whether this rank or one that shares its copy of the model must poll again."""
 
     def unload(self) -> None:
         """Give the memory back to the updates, until the next `load`. No sequence outlasts it."""

@@ -49,7 +49,7 @@ from gspo_trainer.model.precision import DTYPES
 from gspo_trainer.runtime.ranks import Ranks
 from gspo_trainer.startup.assembly import Assembly
 from gspo_trainer.startup.kernel_probe import kernels_to_try
-from gspo_trainer.types import Group, Prompt, Response, Sampling
+from gspo_trainer.types import Episode, Group, Prompt, Response, Sampling
 
 HALF_FLOP_PER_SECOND, FP32_FLOP_PER_SECOND, BYTES_PER_SECOND = 800e12, 60e12, 3e12
 STOP = 0
@@ -193,8 +193,8 @@ def rows_at_once(snapshot: Snapshot, chosen: argparse.Namespace, budget: Budget)
 
 def pass_cost(learner: Learner, chosen: argparse.Namespace) -> Cost:
     prompt, length = chosen.prompt_tokens, chosen.new_tokens
-    responses = [Response.all_sampled([0] * length, [0.0] * length)] * GROUP_SIZE
-    groups = [Group(Prompt([0] * prompt, "", "", None, {}), responses, [])] * 64
+    episodes = [Episode.of_one_turn([0] * prompt, Response.all_sampled([0] * length, [0.0] * length))] * GROUP_SIZE
+    groups = [Group(Prompt([0] * prompt, "", "", None, {}), episodes)] * 64
     (minibatch,) = learner.passes.batcher.plan(groups, [[1.0] * GROUP_SIZE] * len(groups))
     batch = minibatch.micro_batches[0]
     with learner.policy.rounded.unchanged():  # as in every pass of a minibatch but its first

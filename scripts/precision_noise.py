@@ -40,7 +40,7 @@ from gspo_trainer.runtime.cpu import keep_freed_memory
 from gspo_trainer.runtime.ranks import Ranks
 from gspo_trainer.startup.assembly import Assembly, assemble
 from gspo_trainer.tasks.data.rows import RowReader
-from gspo_trainer.types import Group, Request, Sampling, Subgroup
+from gspo_trainer.types import Episode, Group, Request, Sampling, Subgroup
 
 Variant = tuple[str, str, str, str]  # the type of the products, the residual stream, the head's factors and the logits
 CLIP = Clip(*GspoConfig().clip_range())
@@ -58,7 +58,10 @@ def sample(assembly: Assembly, source: ModelSource, data: str, rows: range, samp
     sampled = generate(engine, requests, sampling)
     engine.unload()
     engine.release_kept_memory()
-    return [Group(prompt, responses, []) for prompt, responses in zip(prompts, sampled, strict=True)]
+    return [
+        Group(prompt, [Episode.of_one_turn(prompt.ids, response) for response in responses])
+        for prompt, responses in zip(prompts, sampled, strict=True)
+    ]
 
 
 def update(assembly: Assembly, groups: list[Group], ranks: Ranks) -> None:

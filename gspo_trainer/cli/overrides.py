@@ -12,6 +12,7 @@ from hydra.types import RunMode
 
 from gspo_trainer.cli.loader import Loader
 from gspo_trainer.config.rewards import BUILTIN_REWARDS
+from gspo_trainer.config.schema import CODE_KEYS
 from gspo_trainer.config.validation import (
     KEYS,
     OPEN_KEYS,
@@ -111,7 +112,7 @@ def _check_key_or_group(key: str) -> None:
 
 def _is_path_with_braces(key: str, value: str) -> bool:
     """A `${` in the name of a file or folder that exists is no interpolation."""
-    if key not in (*PATH_LISTS, "model.name", "model.adapter", "output_dir", "rewards", "score.output"):
+    if key not in (*PATH_LISTS, "model.name", "model.adapter", "output_dir", "score.output", *CODE_KEYS):
         return False
     path = Path(value)
     return any("${" in each.name and os.path.exists(each) for each in (path, *path.parents))

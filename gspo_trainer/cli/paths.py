@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from gspo_trainer.config.schema import CODE_KEYS
 from gspo_trainer.config.validation import escaped
 
 PATH_KEYS = {"model": ("name", "adapter"), "data": ("path", "eval_path")}
@@ -30,8 +31,9 @@ def anchor_paths(settings: dict[str, Any], folders: Sequence[Path], resolved: bo
         for name in names:
             if isinstance(values, dict) and name in values:
                 values[name] = anchored(values[name])
-    if "rewards" in settings:
-        settings["rewards"] = _anchored_reward(settings["rewards"], anchored)
+    for name in CODE_KEYS:
+        if name in settings:
+            settings[name] = _anchored_code(settings[name], anchored)
 
 
 def _find(value: str, folders: Sequence[Path]) -> str | None:
@@ -46,15 +48,15 @@ def _find(value: str, folders: Sequence[Path]) -> str | None:
     return None
 
 
-def _anchored_reward(reward: Any, anchored: Callable[[Any], Any]) -> Any:
-    if isinstance(reward, list):
-        return [_anchored_reward(entry, anchored) for entry in reward]
-    if isinstance(reward, dict) and "fn" in reward:
-        args = reward.get("args")
-        if reward["fn"] == "reward_model" and isinstance(args, dict) and "model" in args:
+def _anchored_code(value: Any, anchored: Callable[[Any], Any]) -> Any:
+    if isinstance(value, list):
+        return [_anchored_code(entry, anchored) for entry in value]
+    if isinstance(value, dict) and "fn" in value:
+        args = value.get("args")
+        if value["fn"] == "reward_model" and isinstance(args, dict) and "model" in args:
             args["model"] = anchored(args["model"])
-        return reward | {"fn": _anchored_reward(reward["fn"], anchored)}
-    if isinstance(reward, str) and ".py:" in reward:
-        file, _, function = reward.rpartition(":")
+        return value | {"fn": _anchored_code(value["fn"], anchored)}
+    if isinstance(value, str) and ".py:" in value:
+        file, _, function = value.rpartition(":")
         return f"{anchored(file)}:{function}"
-    return reward
+    return value

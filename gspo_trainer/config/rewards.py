@@ -17,7 +17,6 @@ BUILTIN_REWARDS = {
     "reward_model": "gspo_trainer.tasks.rewards.builtin.reward_model:RewardModel",
     "think_format": "gspo_trainer.tasks.rewards.builtin.text:think_format",
 }
-GIVEN_REWARD = "<python>"  # starts the name of a function that was handed to `gspo_trainer.run`
 
 
 @dataclass
@@ -32,6 +31,8 @@ class RewardEntry:
 
 def reward_entries(rewards: Any) -> list[RewardEntry]:
     """Check the `rewards` setting, and return it in its long form. Entries that would share a name are numbered."""
+    if not rewards:
+        return []
     if not isinstance(rewards, list):
         rewards = [rewards]
     entries = [_reward_entry(item) for item in rewards]

@@ -5,6 +5,9 @@ from dataclasses import Field, dataclass, field, fields, is_dataclass
 from typing import Any
 
 ALL_LINEAR = "all-linear"
+BLANK_PROMPTS = "builtin:blank"  # the data of a run whose environment writes the whole prompt
+CODE_KEYS = ("rewards", "tools", "environment", "agent")  # each names code, as in file.py:name
+GIVEN = "<python>"  # starts the name of code that was handed to `gspo_trainer.run`
 NO_MODEL = "<none>"  # what `gspo-score` puts for a `model.name` that is not set
 
 
@@ -63,7 +66,8 @@ class DataConfig:
 
     path: Any = key(
         None,
-        "The training data: a file, a glob or a folder, a list of those, a Hub id or `builtin:arithmetic`. Required",
+        "The training data: a file, a glob or a folder, a list of those, a Hub id or `builtin:arithmetic`. "
+        "Required, unless `environment` is set",
     )
     eval_path: Any = key(None, "The held-out data, in any form that `data.path` takes")
     subset: str | None = key(None, "The subset (configuration) of a Hub dataset")
@@ -96,6 +100,11 @@ class DataConfig:
         choices=("auto", True, False),
     )
     chat_template_kwargs: dict[str, Any] = key({}, "Options to pass to the chat template, such as `enable_thinking`")
+    response_template: dict[str, Any] = key(
+        {},
+        "How to find tool calls in a reply, as transformers' `parse_response` takes it. "
+        "Default: the tokenizer's own, or the format of Qwen, Llama 3 or Granite",
+    )
     max_prompt_tokens: int | None = key(
         None,
         "Drop prompts with more tokens than this. The model's context length limits prompts in any case",
@@ -109,7 +118,20 @@ class RolloutConfig:
 
     prompts: int = key(16, "The number of prompts per step, across all ranks", at_least=1)
     group_size: int = key(8, "The number of responses per prompt (G in the paper)", at_least=2)
-    max_new_tokens: int = key(512, "The maximum length of a response, in tokens", at_least=1)
+    max_new_tokens: int = key(
+        512, "The maximum length of a response, in tokens. In an episode, it covers all turns and results", at_least=1
+    )
+    max_turns: int | None = key(
+        None, "The maximum number of the model's turns in an episode. Default: as many as fit", at_least=1
+    )
+    max_result_chars: int = key(20_000, "Cut a tool's result to this many characters", at_least=1)
+    tool_timeout: float = key(30.0, "How long a tool may take on one call, in seconds", above=0, free=True)
+    environment_timeout: float = key(
+        600.0,
+        "How long an environment may take on one call, or an agent between two calls of the model, in seconds",
+        above=0,
+        free=True,
+    )
     temperature: float = key(
         1.0, "The sampling temperature. The log-probs of the policy and of the reference use it too", above=0
     )
@@ -365,7 +387,15 @@ class Config:
     rewards: Any = key(
         None,
         "One reward or a list of them. "
-        "Each is a built-in's name, `file.py:function`, `module:function` or a mapping. Required",
+        "Each is a built-in's name, `file.py:function`, `module:function` or a mapping. "
+        "Required, unless an environment or an agent pays",
+    )
+    tools: Any = key([], "The functions that the model may call: one or a list, each `file.py:name` or `module:name`")
+    environment: str | None = key(
+        None, "A class or a factory, as `file.py:name` or `module:name`, that makes an environment for each episode"
+    )
+    agent: str | None = key(
+        None, "A function, as `file.py:name` or `module:name`, that plays an episode by calling the model over HTTP"
     )
     model: ModelConfig = field(default_factory=ModelConfig)
     lora: LoraConfig = field(default_factory=LoraConfig)
@@ -382,6 +412,20 @@ class Config:
     log: LogConfig = field(default_factory=LogConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
     hub: HubConfig = field(default_factory=HubConfig)
+
+    def tool_names(self) -> list[str]:
+        """`tools` as a list."""
+        if isinstance(self.tools, str):
+            return [self.tools]
+        return self.tools or []
+
+    def payer(self) -> str | None:
+        """The name under which the pay of the agent or the environment counts as a reward."""
+        if self.agent:
+            return "agent"
+        if self.environment:
+            return "environment"
+        return None
 
 
 def settings(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, Field[Any]]]:

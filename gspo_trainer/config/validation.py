@@ -12,17 +12,18 @@ from omegaconf.errors import GrammarParseError, InterpolationResolutionError, Om
 
 from gspo_trainer.config.other_trainers import translation
 from gspo_trainer.config.rewards import reward_entries
-from gspo_trainer.config.schema import ALL_LINEAR, Config, settings
+from gspo_trainer.config.schema import ALL_LINEAR, BLANK_PROMPTS, Config, settings
 from gspo_trainer.errors import UserError, suggestion
 
 KEYS = {name: declared for name, _, declared in settings(Config())}
 SECTIONS = {name.partition(".")[0] for name in KEYS if "." in name}
 TOP_LEVEL_KEYS = {name.partition(".")[0] for name in KEYS}  # the sections, and the keys outside them
 BOUNDS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
-OPEN_KEYS = ("rewards", "data.chat_template_kwargs", "vllm.args")  # they hold keys that the schema does not know
+# They hold keys that the schema does not know.
+OPEN_KEYS = ("rewards", "data.chat_template_kwargs", "data.response_template", "vllm.args")
 PATH_LISTS = ("data.path", "data.eval_path")  # each takes a path or a list of them
 NEAR = 0.75  # how alike two spellings must be for one to be offered for the other
-REQUIRED = {"model.name": "Qwen/Qwen3-0.6B", "data.path": "prompts.jsonl", "rewards": "my.py:score"}
+REQUIRED = {"model.name": "Qwen/Qwen3-0.6B", "data.path": "prompts.jsonl"}
 
 
 def parse_config(values: Mapping[str, Any]) -> Config:
@@ -36,10 +37,13 @@ def parse_config(values: Mapping[str, Any]) -> Config:
     _check_text_or_list(config)
     for name, value, declared in settings(config):
         _check_value(name, value, declared.metadata)
+    if config.environment and not config.data.path:
+        config.data.path = BLANK_PROMPTS
     for name, example in REQUIRED.items():
         if not operator.attrgetter(name)(config):
             raise UserError(f"{name} is required, as in {name}={example}")
-    _check_pass_reward(config.eval.pass_reward, [entry.name for entry in reward_entries(config.rewards)])
+    _check_episodes(config)
+    _check_pass_reward(config.eval.pass_reward, _reward_names(config))
     check_combinations(config)
     return config
 
@@ -128,6 +132,32 @@ def _check_text_or_list(config: Config) -> None:
 
 def _is_list_of_text(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(item, str) for item in value)
+
+
+def _check_episodes(config: Config) -> None:
+    if not _is_list_of_text(config.tool_names()):
+        raise UserError(f"tools takes one name or a list, as in 'tools=[my.py:search,my.py:add]', not {config.tools}.")
+    named = [("tools", name) for name in config.tool_names()]
+    named += [("environment", config.environment or ""), ("agent", config.agent or "")]
+    for key, name in named:
+        if name and not all(name.rpartition(":")):
+            raise UserError(f"{key}: '{name}' is not of the form file.py:name or module:name.")
+    if config.agent and (config.tools or config.environment):
+        raise UserError("An agent runs its own tools and its own environment, so leave tools and environment out.")
+    if (config.tools or config.environment) and "tools" in config.data.chat_template_kwargs:
+        raise UserError("The model is shown the tools that it can call, so leave data.chat_template_kwargs.tools out.")
+
+
+def _reward_names(config: Config) -> list[str]:
+    """Refuses a run that has no reward, or two of one name."""
+    names = [entry.name for entry in reward_entries(config.rewards)]
+    if payer := config.payer():
+        if payer in names:
+            raise UserError(f"What the {payer} pays is logged as '{payer}'. Give the reward of that name another.")
+        names.append(payer)
+    if not names:
+        raise UserError("rewards is required, as in rewards=my.py:score")
+    return names
 
 
 def _check_pass_reward(name: str | None, rewards: list[str]) -> None:

@@ -51,8 +51,9 @@ def _openings(groups: Sequence[Group]) -> list[Subgroup]:
     subgroups = []
     room = CHECKED_TOKENS
     for group in groups[:4]:
-        response = max(group.responses, key=lambda each: len(each.ids))
+        firsts = [episode.segments[0] for episode in group.episodes]
+        longest = max(firsts, key=lambda segment: len(segment.response.ids))
         if room > 0:
-            subgroups.append(Subgroup(group.prompt.ids, [response.first(room)]))
-        room -= len(response.ids)
+            subgroups.append(Subgroup(longest.prompt_ids, [longest.response.first(room)]))
+        room -= len(longest.response.ids)
     return subgroups

@@ -1,8 +1,11 @@
 """`gspo-check`: one real step at a learning rate of 0, and what it says about the run to come."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from datetime import timedelta
+from itertools import groupby
+from operator import itemgetter
 from typing import NamedTuple
 
 from gspo_trainer import build
@@ -11,13 +14,16 @@ from gspo_trainer.errors import RunError
 from gspo_trainer.jobs.rank import as_rank
 from gspo_trainer.learn.exactness import gradient_error, sampler_gaps
 from gspo_trainer.model.lora_targets import check_targets
+from gspo_trainer.model.source import ModelSource
 from gspo_trainer.startup.assembly import Assembly
 from gspo_trainer.startup.shortcut_probe import applicable_shortcuts
-from gspo_trainer.tracking.advice import flat_advice, noise_advice, truncation_advice
+from gspo_trainer.tracking.advice import flat_advice, noise_advice, tool_advice, truncation_advice
 from gspo_trainer.tracking.console import Display
+from gspo_trainer.tracking.samples import sample_row, training_rows
 from gspo_trainer.tracking.text import counted, figure, one_line
+from gspo_trainer.tracking.transcripts import shown_response
 from gspo_trainer.train import take_step
-from gspo_trainer.types import Metrics, ScoredGroup
+from gspo_trainer.types import Episode, Metrics, ScoredGroup, Step
 
 RESPONSES_SHOWN = 4
 # The most that rounding can explain: in the gradient, as a share of its norm, and in a token's log-probability.
@@ -45,13 +51,14 @@ def run_check(config: Config) -> None:
         assembly = build.load_policy(config, inputs, context)
         stages = build.build_stages(config, inputs, assembly, context)
         step = take_step(1, stages)
-        _show_group(step.groups[0], display)
+        _show_group(step.groups[0], inputs.source, display)
         display.start_phase("comparing with the closed form", 0)
         metrics = step.metrics | sampler_gaps(stages.learner, step.groups)
         rounding = "bf16" if config.lora.quantize else assembly.precision  # 4-bit kernels round as coarsely
         findings = [
             _rewards(metrics),
             _length(config, metrics),
+            *_turns(step),
             _fast_paths(assembly),
             _gradient(gradient_error(stages.learner, step.groups), rounding),
             _sampler(config, metrics, rounding),
@@ -65,19 +72,39 @@ def run_check(config: Config) -> None:
         raise RunError(f"gspo-check found {counted(len(faults), 'fault')}: {', '.join(faults)}.")
 
 
-def _show_group(group: ScoredGroup, display: Display) -> None:
-    display.say(f"\nThe first prompt as the model sees it, {counted(len(group.prompt.ids), 'token')}:", "bold")
-    for line in group.prompt.text.split("\n"):
-        display.say(f"  | {line}")
+def _show_group(group: ScoredGroup, source: ModelSource, display: Display) -> None:
+    if group.episodes[0].dialogue:
+        _show_episode(group.episodes[0], source, display)
+    else:
+        display.say(f"\nThe first prompt as the model sees it, {counted(len(group.prompt.ids), 'token')}:", "bold")
+        _quote(group.prompt.text, "|", display)
     display.say("\nResponses to it:", "bold")
-    shown = group.responses[:RESPONSES_SHOWN]
-    for response, completion, score in zip(shown, group.completions, group.scores, strict=False):
+    for sample, episode in enumerate(group.episodes[:RESPONSES_SHOWN]):
+        score = group.scores[sample]
         parts = ", ".join(f"{name} {figure(value, '.3g')}" for name, value in score.parts.items())
-        ending = "cut off" if response.truncated else "stopped"
-        length = counted(len(response.ids), "token")
+        ending = "cut off" if episode.truncated else "stopped"
+        length = counted(episode.sampled_count, "token")
         display.say(f"  reward {figure(score.total, '.3g')} ({parts}), {ending} at {length}")
-        display.say(f"  | {one_line(completion, 400)}")
+        display.say(f"  | {one_line(shown_response(sample_row(group, sample)), 400)}")
     display.say("")
+
+
+def _show_episode(episode: Episode, source: ModelSource, display: Display) -> None:
+    """Decoded from the very ids that training gets."""
+    display.say("\nThe first episode as the model sees it. It sampled the lines with >, and got those with |.", "bold")
+    for number, segment in enumerate(episode.segments):
+        if number:
+            display.say("Here the history was rewritten, so a new sequence starts:", "bold")
+        ids = segment.prompt_ids + segment.response.ids
+        sampled = [False] * len(segment.prompt_ids) + segment.response.sampled
+        for is_sampled, stretch in groupby(zip(ids, sampled, strict=True), key=itemgetter(1)):
+            text = source.tokenizer.decode([token for token, _ in stretch], clean_up_tokenization_spaces=False)
+            _quote(text, ">" if is_sampled else "|", display)
+
+
+def _quote(text: str, margin: str, display: Display) -> None:
+    for line in text.split("\n"):
+        display.say(f"  {margin} {line}")
 
 
 def _show_finding(finding: Finding, display: Display) -> None:
@@ -103,6 +130,15 @@ def _length(config: Config, metrics: Metrics) -> Finding:
     truncated = metrics["length/truncated_share"] or 0.0
     fact = f"{metrics['length/mean']:.0f} tokens on average, {truncated:.0%} truncated"
     return Finding("length", fact, truncation_advice(truncated, config.rollout))
+
+
+def _turns(step: Step) -> Iterator[Finding]:
+    metrics = step.metrics
+    if "turns/mean" in metrics:
+        failing = metrics["tools/error_share"] or 0.0
+        calls = f"{metrics['tools/calls']:.1f} tool calls"
+        fact = f"{metrics['turns/mean']:.1f} turns and {calls} per episode; {failing:.0%} of the calls fail"
+        yield Finding("turns", fact, tool_advice(failing, training_rows(step, minibatches=1)))
 
 
 def _fast_paths(assembly: Assembly) -> Finding:

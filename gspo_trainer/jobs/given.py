@@ -14,11 +14,11 @@ from gspo_trainer.model.source import ModelSource
 from gspo_trainer.storage.run_folder import run_of_samples
 from gspo_trainer.tasks.data.columns import BadRow, MissingColumn
 from gspo_trainer.tasks.data.responses import GivenResponse, logged_responses, responses_in_column, rows_of_samples
-from gspo_trainer.tasks.data.rows import RowReader
+from gspo_trainer.tasks.data.rows import RowReader, RowUse
 from gspo_trainer.tasks.data.sources.tables import Table, open_table
 from gspo_trainer.tasks.rewards.builtin.answers import is_still_thinking, prompt_opens_thinking
 from gspo_trainer.tasks.rewards.scorer import Scorer
-from gspo_trainer.types import Group, Prompt, Response
+from gspo_trainer.types import Dialogue, Episode, Group, Prompt, Response
 
 Warn = Callable[[str], None]
 PLAIN_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
@@ -31,7 +31,8 @@ def given_groups(config: Config, scorer: Scorer, warn: Warn) -> list[tuple[int, 
     tokenizer = _tokenizer(config, scorer, needs_ids=run is None, warn=warn)
     if run:
         table = open_table(data.path, data.split)
-        reader = RowReader(from_yaml(run.config_file).data, tokenizer)
+        trained = from_yaml(run.config_file)
+        reader = RowReader(trained.data, tokenizer, RowUse(prompt_is_optional=trained.payer() is not None))
         responses = _joined_with_the_data(table, config.score.column, reader, warn)
     else:
         table = open_table(data.path, data.split, data.subset, data.revision)
@@ -45,7 +46,7 @@ def given_groups(config: Config, scorer: Scorer, warn: Warn) -> list[tuple[int, 
         for given in responses:
             prompt = _prompt(given, reader, scorer)
             scorer.check_row(prompt.row)
-            group = Group(prompt, [_response(given, tokenizer)], [given.text])
+            group = Group(prompt, [_episode(given, tokenizer)])
             groups.append((given.logged.get("step", 0), group))
     except BadRow as error:
         raise UserError(f"{table.place(len(groups))}: {error}") from None
@@ -94,9 +95,18 @@ def _prompt(given: GivenResponse, reader: RowReader, scorer: Scorer) -> Prompt:
     return replace(prompt, ids=[])  # no reward gets them, and every row is kept in memory
 
 
+def _episode(given: GivenResponse, tokenizer: Any) -> Episode:
+    episode = Episode.of_one_turn([], _response(given, tokenizer), given.text)
+    if given.logged.get("messages"):
+        return replace(episode, dialogue=Dialogue(given.logged["messages"], given.logged["prompt_messages"]))
+    return episode
+
+
 def _response(given: GivenResponse, tokenizer: Any) -> Response:
     if "completion_ids" in given.logged:
-        return Response.all_sampled(given.logged["completion_ids"], finish_reason=given.logged["finish_reason"])
+        sequences = [given.logged, *(given.logged.get("later_sequences") or [])]
+        ids = [token for sequence in sequences for token in sequence["completion_ids"]]
+        return Response.all_sampled(ids, finish_reason=given.logged["finish_reason"])
     ids = tokenizer(given.text, add_special_tokens=False, verbose=False)["input_ids"]
     if tokenizer.eos_token_id is not None:
         ids.append(tokenizer.eos_token_id)  # as a sampled response that stopped has
@@ -105,7 +115,7 @@ def _response(given: GivenResponse, tokenizer: Any) -> Response:
 
 def _warn_of_open_thinking(groups: list[Group], warn: Warn) -> None:
     opened = [group for group in groups if prompt_opens_thinking(group.prompt.text)]
-    unclosed = sum(is_still_thinking(group.completions[0], group.prompt.text) for group in opened)
+    unclosed = sum(is_still_thinking(group.episodes[0].completion, group.prompt.text) for group in opened)
     if unclosed:
         warn(
             f"The chat template opens <think>, and {unclosed} of {len(groups)} responses never close it, so built-in "

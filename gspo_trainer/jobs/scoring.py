@@ -14,6 +14,7 @@ from gspo_trainer.errors import UserError
 from gspo_trainer.jobs.given import given_groups
 from gspo_trainer.jobs.rank import quiet_libraries
 from gspo_trainer.storage.atomic import partial_path, publish
+from gspo_trainer.storage.run_folder import run_of_samples
 from gspo_trainer.tasks.data.columns import Unscorable
 from gspo_trainer.tasks.rewards.forms import RewardContext
 from gspo_trainer.tasks.rewards.scorer import Scorer
@@ -30,7 +31,7 @@ def run_scoring(config: Config) -> None:
     display = Display(config.steps)
     output = _output_path(config)
     scored = []
-    with quiet_libraries(), closing(Scorer(reward_entries(config.rewards), config.scoring)) as scorer, display.live():
+    with quiet_libraries(), closing(_scorer(config)) as scorer, display.live():
         groups = given_groups(config, scorer, display.warn)
         scorer.start_workers()
         advance = display.start_phase("scoring", len(groups))
@@ -44,6 +45,19 @@ def run_scoring(config: Config) -> None:
         partial_path(output).write_text("".join(map(_output_line, scored)), encoding="utf-8")
         publish(output)
         display.say(f"\nScores: {output}")
+
+
+def _scorer(config: Config) -> Scorer:
+    """The rewards alone: no environment or agent runs here. A run's samples have their messages."""
+    if not config.rewards:
+        raise UserError(f"gspo-score runs rewards, and this config has only the {config.payer()}'s. Set rewards.")
+    is_samples = isinstance(config.data.path, str) and run_of_samples(Path(config.data.path))
+    has_messages = is_samples and (config.tools or config.payer())
+    scorer = Scorer(reward_entries(config.rewards), config.scoring, ("messages",) if has_messages else ())
+    name = scorer.first_asking_for("environment") or scorer.first_asking_for("environments")
+    if name and config.environment:
+        raise UserError(f"The reward '{name}' looks at the environment, which exists only while an episode is played.")
+    return scorer
 
 
 def _with_unreadable_answer_named(group: ScoredGroup, scorer: Scorer) -> ScoredGroup:

@@ -15,7 +15,7 @@ from gspo_trainer.model.lora_targets import check_targets
 from gspo_trainer.runtime.ranks import Ranks
 from gspo_trainer.runtime.signals import Interrupted, handling_signals
 from gspo_trainer.storage.run_folder import RunFolder
-from gspo_trainer.tasks.rewards.loading import given_rewards
+from gspo_trainer.tasks.user_code import given_code
 from gspo_trainer.tracking.journal import Journal
 from gspo_trainer.tracking.summary import run_result
 from gspo_trainer.train import train
@@ -81,6 +81,6 @@ def _train(config: Config, inputs: build.Inputs, folder: RunFolder, context: bui
 
 def _way_on(step: int, folder: RunFolder) -> str:
     saved = f"Saved step {step}" if step else "No step had ended"
-    if given_rewards:
+    if given_code:
         return f"{saved}. To continue, run it again with output_dir={folder.path}"
     return f"{saved}. To continue: gspo-train {shlex.quote(str(folder.path))}"

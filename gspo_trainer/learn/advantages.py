@@ -7,6 +7,6 @@ from gspo_trainer.types import ScoredGroup
 
 
 def advantages_of(group: ScoredGroup) -> list[float]:
-    """One for each response. An unscored response gets 0, as does every response of a flat group."""
+    """One for each episode. An unscored episode gets 0, as does every episode of a flat group."""
     rewards = [torch.nan if score.total is None else score.total for score in group.scores]
     return group_advantages(torch.tensor(rewards, dtype=torch.float64)).tolist()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gspo_trainer.types import Group, MicroBatch, Response, Subgroup
 
-FILLER = MicroBatch([Subgroup([0], [Response.all_sampled([0, 0], [0.0, 0.0])])], [0.0], filler=True)
+FILLER = MicroBatch([Subgroup([0], [Response.all_sampled([0, 0], [0.0, 0.0])])], [0.0], [1.0], filler=True)
 
 
 @dataclass(frozen=True)
@@ -17,14 +17,15 @@ class Minibatch:
     """This rank's part of the responses of one optimizer step."""
 
     micro_batches: list[MicroBatch]
-    size: int  # responses on all ranks, with or without a pass: the denominator of the objective
+    size: int  # episodes on all ranks, with or without a pass: the denominator of the objective
 
 
 class _Item(NamedTuple):
-    group: int
+    group: tuple[int, int]  # equal for the items that may share their prompt
     prompt_ids: list[int]
     response: Response
     advantage: float
+    share: float
 
 
 def minibatch_ranges(groups: int, minibatches: int) -> list[range]:
@@ -52,9 +53,9 @@ class Batcher:
         for members in minibatch_ranges(len(groups), self.minibatches):
             items = []
             for index in members:
-                for response, advantage in zip(groups[index].responses, advantages[index], strict=True):
-                    items.append(_Item(index, groups[index].prompt.ids, response, advantage))
-            plan.append(Minibatch(self._own_passes(items), size=len(items)))
+                items += _group_items(index, groups[index], advantages[index])
+            episodes = sum(len(groups[index].episodes) for index in members)
+            plan.append(Minibatch(self._own_passes(items), size=episodes))
         return plan
 
     def tokens_in(self, batch: MicroBatch) -> int:
@@ -122,12 +123,24 @@ class Batcher:
         return longest * (len(run) + 1)
 
 
+def _group_items(index: int, group: Group, advantages: Sequence[float]) -> list[_Item]:
+    """An item for each segment, with those that have the same prompt side by side."""
+    items = []
+    prompts: dict[tuple[int, ...], int] = {}
+    for episode, advantage in zip(group.episodes, advantages, strict=True):
+        for segment in episode.segments:
+            prompt = prompts.setdefault(tuple(segment.prompt_ids), len(prompts))
+            share = segment.response.sampled_count / episode.sampled_count
+            items.append(_Item((index, prompt), segment.prompt_ids, segment.response, advantage, share))
+    return sorted(items, key=lambda item: item.group)
+
+
 def _micro_batch(items: list[_Item]) -> MicroBatch:
     subgroups = []
     for _, grouped in groupby(items, key=lambda item: item.group):
         members = list(grouped)
         subgroups.append(Subgroup(members[0].prompt_ids, [item.response for item in members]))
-    return MicroBatch(subgroups, [item.advantage for item in items])
+    return MicroBatch(subgroups, [item.advantage for item in items], [item.share for item in items])
 
 
 def _items(batch: MicroBatch) -> list[_Item]:
@@ -135,7 +148,8 @@ def _items(batch: MicroBatch) -> list[_Item]:
     items: list[_Item] = []
     for index, subgroup in enumerate(batch.subgroups):
         for response in subgroup.responses:
-            items.append(_Item(index, subgroup.prompt_ids, response, batch.advantages[len(items)]))
+            row = len(items)
+            items.append(_Item((index, 0), subgroup.prompt_ids, response, batch.advantages[row], batch.shares[row]))
     return items
 
 

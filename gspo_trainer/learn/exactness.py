@@ -41,7 +41,7 @@ def gradient_error(learner: Learner, groups: Sequence[Group]) -> float:
 
     The advantages and old log-probs are made up, so that it works on flat groups and covers both clips.
     """
-    subgroups = [Subgroup(group.prompt.ids, group.responses[:3]) for group in groups[:2]]
+    subgroups = [_first_few(group) for group in groups[:2]]
     cases = list(islice(cycle(CASES), len(responses_in(subgroups))))
     weight = min(learner.optimizer.counters.loss_scale, 256.0) / len(cases)
 
@@ -49,12 +49,21 @@ def gradient_error(learner: Learner, groups: Sequence[Group]) -> float:
     expected = _gradient_norm(learner)
 
     # The learner descends on -J, so what it adds cancels dJ. No second copy of the gradient is needed.
-    batch = MicroBatch(subgroups, [case.advantage for case in cases], old_logprobs=old_logprobs)
+    advantages = [case.advantage for case in cases]
+    batch = MicroBatch(subgroups, advantages, [1.0] * len(cases), old_logprobs=old_logprobs)
     objective_alone = replace(learner, config=GspoConfig(clip_low=CLIP, clip_high=CLIP))
     objective_alone.train_on(batch, weight)
     error = _gradient_norm(learner) / expected
     learner.policy.zero_grad()
     return error
+
+
+def _first_few(group: Group) -> Subgroup:
+    """Up to three of the group's responses that have the same prompt."""
+    segments = [episode.segments[0] for episode in group.episodes]
+    prompt_ids = segments[0].prompt_ids
+    responses = [segment.response for segment in segments if segment.prompt_ids == prompt_ids]
+    return Subgroup(prompt_ids, responses[:3])
 
 
 def _add_closed_form_gradient(learner: Learner, subgroups: list[Subgroup], cases: list[_Case], weight: float) -> Tensor:
@@ -87,6 +96,6 @@ def sampler_gaps(learner: Learner, groups: Sequence[Group]) -> Metrics:
         return gap_tally(replace(batch, old_logprobs=learner.policy(batch.subgroups, learner.temperature)))
 
     batcher = replace(learner.passes.batcher, minibatches=1, skip_zero_advantage=False)
-    (everything,) = batcher.plan(groups, [[0.0] * len(group.responses) for group in groups])
+    (everything,) = batcher.plan(groups, [[0.0] * len(group.episodes) for group in groups])
     own = total(learner.passes.run(everything, gap_of))
     return gap_metrics(total(learner.ranks.gather(own)))

@@ -16,7 +16,7 @@ from gspo_trainer.types import MicroBatch
 
 @dataclass(frozen=True)
 class PassLoss:
-    """A pass's loss, summed over its responses."""
+    """A pass's loss, summed over its responses, each weighted by its share of its episode."""
 
     surrogate: Tensor  # it has the loss's gradient, though not its value
     has_gradient: bool  # false if every response is clipped, so that there is nothing to do in a backward pass
@@ -25,16 +25,17 @@ class PassLoss:
 
 def pass_loss(config: GspoConfig, batch: MicroBatch, logprobs: Tensor, routings: Sequence[Routing]) -> PassLoss:
     """The loss for a batch that has its old log-probs, from the policy's log-probs and its routers' work."""
-    slope, tally = _slope(config, batch, logprobs)
+    shares = logprobs.new_tensor(batch.shares)
+    slope, tally = _slope(config, batch, logprobs, shares)
     surrogate = (slope * logprobs).sum()
     if not config.router_coef:
         return PassLoss(surrogate, bool(slope.ne(0).any()), tally)
-    balance = balance_loss(routings, batch.responses).sum()
+    balance = (shares * balance_loss(routings, batch.responses)).sum()
     router_term = config.router_coef * balance
     return PassLoss(surrogate + router_term, True, tally + Tally.of(router_loss=balance, loss=router_term))
 
 
-def _slope(config: GspoConfig, batch: MicroBatch, logprobs: Tensor) -> tuple[Tensor, Tally]:
+def _slope(config: GspoConfig, batch: MicroBatch, logprobs: Tensor, shares: Tensor) -> tuple[Tensor, Tally]:
     """d loss / d logprobs."""
     logprobs = logprobs.detach().requires_grad_()  # or FSDP would take this for the model's backward pass
     device = logprobs.device
@@ -45,13 +46,13 @@ def _slope(config: GspoConfig, batch: MicroBatch, logprobs: Tensor) -> tuple[Ten
 
     objective = OBJECTIVES[config.objective]
     terms = objective(logprobs, old_logprobs, advantages, mask, Clip(*config.clip_range()))
-    loss = -terms.objective.sum()
+    loss = -(shares * terms.objective).sum()
     tally = Tally()
     if batch.reference_logprobs is not None:
-        kl = kl_penalty(logprobs, batch.reference_logprobs, mask).sum()
+        kl = (shares * kl_penalty(logprobs, batch.reference_logprobs, mask)).sum()
         loss = loss + config.kl_coef * kl
         tally += Tally.of(kl=kl)
-    tally += objective_tally(loss, terms, logprobs - old_logprobs, mask)
+    tally += objective_tally(loss, terms, logprobs - old_logprobs, mask, shares)
 
     (slope,) = torch.autograd.grad(loss, logprobs)
     if config.importance_cap:

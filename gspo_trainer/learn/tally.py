@@ -11,7 +11,7 @@ from gspo_trainer.config.schema import GspoConfig
 from gspo_trainer.gspo import Terms, bounded_exp, token_mean
 from gspo_trainer.model.packing import sampler_logprobs
 from gspo_trainer.model.routers import Routing, changed_choices
-from gspo_trainer.types import Group, Metrics, MicroBatch, mean, responses_in
+from gspo_trainer.types import Group, Metrics, MicroBatch, episodes_in, mean
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def _number(amount: Tensor | float) -> float:
 
 
 @torch.no_grad()
-def objective_tally(loss: Tensor, terms: Terms, token_log_ratios: Tensor, mask: Tensor) -> Tally:
+def objective_tally(loss: Tensor, terms: Terms, token_log_ratios: Tensor, mask: Tensor, shares: Tensor) -> Tally:
     """The loss, the ratios and the clipping of one pass."""
     log_ratios = token_mean(token_log_ratios, mask).double()
     ratios = bounded_exp(log_ratios)
@@ -66,8 +66,8 @@ def objective_tally(loss: Tensor, terms: Terms, token_log_ratios: Tensor, mask: 
         loss=loss,
         responses=len(mask),
         tokens=mask.sum(),
-        clipped_low=token_mean(terms.clipped_low.double(), mask).sum(),
-        clipped_high=token_mean(terms.clipped_high.double(), mask).sum(),
+        clipped_low=(shares * token_mean(terms.clipped_low.double(), mask)).sum(),
+        clipped_high=(shares * token_mean(terms.clipped_high.double(), mask)).sum(),
         clipped_tokens=(terms.clipped_low | terms.clipped_high).sum(),
         ratio=ratios.sum(),
         log_ratio_squared=log_ratios.square().sum(),
@@ -110,7 +110,7 @@ def update_metrics(
     tally: Tally, groups: Sequence[Group], config: GspoConfig, norms: Sequence[float | None], has_experts: bool
 ) -> Metrics:
     """The figures of a step's updates. Shares are of all responses, whether or not they needed a pass."""
-    lengths = [response.sampled_count for response in responses_in(groups)] * config.epochs
+    lengths = [episode.sampled_count for episode in episodes_in(groups)] * config.epochs
     responses = len(lengths)
     negated_ratio = tally.maxima.get("negated_ratio")
     metrics: Metrics = {

@@ -10,6 +10,7 @@ from gspo_trainer.config.schema import EvalConfig
 from gspo_trainer.errors import UserError
 from gspo_trainer.rollout.draws import EVALUATION, Draw, GroupOrder, response_seeds
 from gspo_trainer.rollout.exchange import Exchange
+from gspo_trainer.rollout.metrics import dialogues_in
 from gspo_trainer.rollout.sampler import Sampler
 from gspo_trainer.rollout.scoring import Scoring
 from gspo_trainer.runtime.stopwatch import Stopwatch
@@ -46,13 +47,13 @@ class Evaluator:
         """Score the weights as they are after `step`. All ranks call this together."""
         draw = Draw([self._order(index) for index in range(len(self.prompts))], self.sampling, step, training=False)
         clock = Stopwatch(self.exchange.ranks)
-        with self.exchange.stopping_together(), clock.phase("eval"):
+        with self.exchange.stopping_together(), self.sampler.player.tidying_up(), clock.phase("eval"):
             scored = self.scoring.score(draw, self.sampler.sample(draw))
         groups = self.exchange.gather(draw, scored)
         if step == 0:  # later, a bad evaluation is no reason to stop training, which has the same check
             self.scoring.require_mostly_scored(groups)
         self.scoring.report_unscored(groups, "in the evaluation")
-        prompts = pooled(groups)
+        prompts = groups if self.prompts.reader.use.whole_row_is_the_task else pooled(groups)
         if step == 0:
             _require_reported(self.config.pass_reward, prompts)
         samples = self.config.samples
@@ -73,13 +74,8 @@ def pooled(groups: Sequence[ScoredGroup]) -> list[ScoredGroup]:
     by_prompt: dict[tuple[int, ...], ScoredGroup] = {}
     for group in groups:
         key = tuple(group.prompt.ids)
-        earlier = by_prompt.get(key, ScoredGroup(group.prompt, [], [], []))
-        by_prompt[key] = ScoredGroup(
-            earlier.prompt,
-            earlier.responses + group.responses,
-            earlier.completions + group.completions,
-            earlier.scores + group.scores,
-        )
+        earlier = by_prompt.get(key, ScoredGroup(group.prompt, [], []))
+        by_prompt[key] = ScoredGroup(earlier.prompt, earlier.episodes + group.episodes, earlier.scores + group.scores)
     return list(by_prompt.values())
 
 
@@ -131,11 +127,16 @@ def _pass_figures(group: ScoredGroup, ks: Sequence[int], threshold: float, pass_
 
 
 def _shape_figures(group: ScoredGroup) -> Metrics:
-    return {
-        "length": mean(response.sampled_count for response in group.responses),
-        "truncated_share": mean(response.truncated for response in group.responses),
+    figures = {
+        "length": mean(episode.sampled_count for episode in group.episodes),
+        "truncated_share": mean(episode.truncated for episode in group.episodes),
         "unscored_share": mean(score.total is None for score in group.scores),
     }
+    if dialogues := dialogues_in([group]):
+        figures["turns"] = mean(dialogue.turns for dialogue in dialogues)
+        figures["tool_calls"] = mean(len(dialogue.tool_uses) for dialogue in dialogues)
+        figures["tool_error_share"] = mean(use.failed for dialogue in dialogues for use in dialogue.tool_uses)
+    return figures
 
 
 def _figure(score: Score, name: str | None) -> float | None:

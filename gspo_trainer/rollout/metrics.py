@@ -4,12 +4,20 @@ import math
 from collections.abc import Sequence
 from statistics import pstdev
 
-from gspo_trainer.types import Metrics, Response, ScoredGroup, mean, responses_in
+from gspo_trainer.types import Dialogue, Group, Metrics, ScoredGroup, episodes_in, mean, responses_in
 
 
 def rollout_metrics(groups: Sequence[ScoredGroup]) -> Metrics:
-    """Rewards, lengths and entropy, over all the responses of the groups."""
-    return _reward_metrics(groups) | _response_metrics(responses_in(groups))
+    """Rewards, lengths, entropy, and any turns and tool calls, over all the episodes of the groups."""
+    metrics = _reward_metrics(groups) | _length_metrics(groups)
+    if dialogues_in(groups):
+        metrics |= _turn_metrics(groups) | _tool_metrics(dialogues_in(groups))
+    return metrics
+
+
+def dialogues_in(groups: Sequence[Group]) -> list[Dialogue]:
+    """Of the episodes that have one."""
+    return [episode.dialogue for episode in episodes_in(groups) if episode.dialogue]
 
 
 def _reward_metrics(groups: Sequence[ScoredGroup]) -> Metrics:
@@ -28,12 +36,39 @@ def _reward_metrics(groups: Sequence[ScoredGroup]) -> Metrics:
     return metrics
 
 
-def _response_metrics(responses: Sequence[Response]) -> Metrics:
-    lengths = [response.sampled_count for response in responses]
-    total_logprob = math.fsum(sum(response.sampler_logprobs) for response in responses)
+def _length_metrics(groups: Sequence[Group]) -> Metrics:
+    episodes = episodes_in(groups)
+    lengths = [episode.sampled_count for episode in episodes]
+    total_logprob = math.fsum(sum(response.sampler_logprobs) for response in responses_in(groups))
     return {
         "length/mean": mean(lengths),
         "length/max": max(lengths),
-        "length/truncated_share": mean(response.truncated for response in responses),
+        "length/truncated_share": mean(episode.truncated for episode in episodes),
         "policy/entropy": -total_logprob / sum(lengths),
     }
+
+
+def _turn_metrics(groups: Sequence[Group]) -> Metrics:
+    dialogues = dialogues_in(groups)
+    turns = [dialogue.turns for dialogue in dialogues]
+    return {
+        "turns/mean": mean(turns),
+        "turns/max": max(turns),
+        "turns/limit_share": mean(dialogue.out_of_turns for dialogue in dialogues),
+        "turns/sequences": mean(len(episode.segments) for episode in episodes_in(groups)),
+    }
+
+
+def _tool_metrics(dialogues: Sequence[Dialogue]) -> Metrics:
+    uses = [use for dialogue in dialogues for use in dialogue.tool_uses]
+    metrics: Metrics = {
+        "tools/calls": len(uses) / len(dialogues),
+        "tools/error_share": mean(use.failed for use in uses),
+        "tools/unknown_share": mean(use.name is None for use in uses),
+    }
+    for name in sorted({use.name for use in uses if use.name}):
+        own = [use for use in uses if use.name == name]
+        metrics[f"tools/{name}/calls"] = len(own) / len(dialogues)
+        metrics[f"tools/{name}/error_share"] = mean(use.failed for use in own)
+        metrics[f"time/tools/{name}"] = mean(use.seconds for use in own)
+    return metrics

@@ -3,22 +3,21 @@
 from contextlib import nullcontext
 from dataclasses import dataclass
 
-from gspo_trainer.engines.generation import generate
 from gspo_trainer.errors import StepFailed
-from gspo_trainer.model.tokens import ResponseTokens
 from gspo_trainer.rollout.draws import Draw
+from gspo_trainer.rollout.episodes.player import Player
 from gspo_trainer.runtime.out_of_memory import OutOfMemory, on_this_rank_alone, out_of_memory_message
 from gspo_trainer.runtime.ranks import Ranks
 from gspo_trainer.runtime.signals import StopRequest
-from gspo_trainer.types import Engine, Group, Prompt, Request, Response, StartPhase
+from gspo_trainer.types import Engine, Group, StartPhase
 
 
 @dataclass
 class Sampler:
-    """Hands prompts to the engine, and sees that it has the right version of the weights."""
+    """Has a draw's episodes played, and sees that the engine has the right version of the weights."""
 
     engine: Engine
-    tokens: ResponseTokens
+    player: Player
     ranks: Ranks
     stop: StopRequest
     start_phase: StartPhase
@@ -39,12 +38,9 @@ class Sampler:
         try:
             with alone:
                 self._load(draw.weights_step)
-                prompts = [order.read_prompt() for order in orders]
-                requests = [Request(prompt.ids, order.seeds) for prompt, order in zip(prompts, orders, strict=True)]
-                responses = generate(self.engine, requests, draw.sampling, on_finished)
+                return self.player.play(self.engine, orders, draw.sampling, on_finished)
         except OutOfMemory:
             raise StepFailed(out_of_memory_message(phase)) from None
-        return list(map(self._group, prompts, responses))
 
     def unload(self) -> None:
         """Free the engine's memory before the weights change. All ranks call this together."""
@@ -58,6 +54,3 @@ class Sampler:
             self.unload()
             self.engine.load(weights_step)
             self._loaded_step = weights_step
-
-    def _group(self, prompt: Prompt, responses: list[Response]) -> Group:
-        return Group(prompt, responses, [self.tokens.text(response.ids) for response in responses])

@@ -17,6 +17,7 @@ class Origins:
 
     fingerprints: dict[str, str]  # by the setting that points to the thing, and `ROWS` for the other columns
     reward_code: dict[str, str]  # by the name of the reward
+    episode_code: dict[str, str]  # by the name of the tool, the environment or the agent
     corrections: Sequence[str]  # the ways in which the prompts differ from those that format 1 made of the same rows
     format_1_tokens: bool
     evaluation: str  # a digest of the held-out rows, the rewards and the sampling that held-out figures depend on
@@ -26,6 +27,7 @@ class Origins:
         return {
             "fingerprints": self.fingerprints,
             "reward_code": self.reward_code,
+            "episode_code": self.episode_code,
             "format_1_tokens": self.format_1_tokens,
             "evaluation": self.evaluation,
         }
@@ -40,6 +42,9 @@ class Origins:
                 warn(
                     f"The file of the reward '{name}' has changed since {checkpoint.name}. Going on with its new code."
                 )
+        for name, digest in self.episode_code.items():
+            if state.get("episode_code", {}).get(name, digest) != digest:
+                warn(f"The file of '{name}' has changed since {checkpoint.name}. Going on with its new code.")
 
         if state["evaluation"] not in (None, self.evaluation):
             warn(

@@ -172,6 +172,8 @@ class RunFolder:
 def _means_the_same(name: str, before: Any, now: Any) -> bool:
     if name == "rewards":  # an entry has a short form and a long one
         return reward_entries(before) == reward_entries(now)
+    if name == "tools":  # one tool needs no list
+        return Config(tools=before).tool_names() == Config(tools=now).tool_names()
     return before == now
 
 

@@ -1,14 +1,17 @@
 """Watches the metrics for signs that a run will learn little, and names the setting to change."""
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 
 from gspo_trainer.config.schema import GspoConfig, RolloutConfig
+from gspo_trainer.tracking.text import one_line
 from gspo_trainer.types import Metrics, SampleRow, Tracker, mean
 
 WINDOW = 3  # steps; a single one may be chance
 MOSTLY_FLAT = 0.9
 MOSTLY_TRUNCATED = 0.5
+MOSTLY_FAILING = 0.9
+FEWEST_CALLS = 8  # for their failing to be more than chance
 # Entropy has collapsed only when it is below both of these, because some fall is what learning looks like.
 COLLAPSED_SHARE = 0.2  # of its value at the start
 COLLAPSED_NATS = 0.1
@@ -32,6 +35,16 @@ def truncation_advice(share: float, rollout: RolloutConfig) -> str | None:
         f"{share:.0%} of responses are cut off at {rollout.max_new_tokens} tokens. "
         "Unless that is meant, raise rollout.max_new_tokens."
     )
+
+
+def tool_advice(error_share: float, rows: Sequence[SampleRow]) -> str | None:
+    """Give advice if nearly every tool call fails, with the commonest error in those samples."""
+    if error_share < MOSTLY_FAILING:
+        return None
+    results = [message["content"] for row in rows for message in row["messages"] if message["role"] == "tool"]
+    errors = Counter(text for text in results if text.startswith("{'error': "))
+    commonest = "".join(f" The commonest error: {one_line(text, 300)}" for text, _ in errors.most_common(1))
+    return f"{error_share:.0%} of tool calls fail. Check the tools, and rollout.tool_timeout.{commonest}"
 
 
 def entropy_advice(at_first: float, now: float) -> str | None:
@@ -93,8 +106,10 @@ class Adviser(Tracker):
         self._recent: deque[Metrics] = deque(maxlen=WINDOW)
         self._reward_values: dict[str, set[float]] = defaultdict(set)  # two values show that a reward varies
         self._given: set[str] = set()
+        self._samples: Sequence[SampleRow] = []  # of the newest step
 
     def log_samples(self, step: int, rows: Sequence[SampleRow]) -> None:
+        self._samples = rows
         for row in rows:
             for name, value in row["rewards"].items():
                 if value is not None and len(self._reward_values[name]) < 2:
@@ -114,6 +129,8 @@ class Adviser(Tracker):
     def _advice_by_topic(self) -> dict[str, str | None]:
         recent = self._recent
         advice = {"noise": noise_advice(_average(recent, "sampler/sequence_gap"), self._gspo, self._precision)}
+        if _average(recent, "tools/calls") * len(self._samples) * len(recent) >= FEWEST_CALLS:
+            advice["tools"] = tool_advice(_average(recent, "tools/error_share"), self._samples)
         if len(recent) < WINDOW:
             return advice
         advice["flat"] = flat_advice(_average(recent, "reward/flat_share"))

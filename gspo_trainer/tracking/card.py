@@ -48,6 +48,9 @@ def model_card(config: Config, step: int, evaluations: list[dict[str, Any]]) -> 
 def _public_settings(config: Config) -> dict[str, Any]:
     settings = {name: value for name, value in asdict(config).items() if name in SECTIONS}
     settings["rewards"] = [{"fn": entry.fn, "weight": entry.weight} for entry in reward_entries(config.rewards)]
+    for name in ("tools", "environment", "agent"):
+        if getattr(config, name):
+            settings[name] = getattr(config, name)
     return _without_folders(settings)
 
 

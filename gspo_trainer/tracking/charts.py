@@ -42,6 +42,7 @@ def charts(rows: Rows) -> list[Chart]:
         "Response length, in tokens": {"mean": "length/mean", "longest": "length/max"},
         "Entropy, in nats per token": {"entropy": "policy/entropy"},
         "Flat and truncated": {"flat groups": "reward/flat_share", "truncated responses": "length/truncated_share"},
+        "Turns and tool calls per episode": {"turns": "turns/mean", "tool calls": "tools/calls"},
         "KL to the starting policy": {"KL": "policy/kl"},
     }
     drawn = []

@@ -13,6 +13,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn
 from rich.text import Text
 
 from gspo_trainer.tracking.text import discard_output, figure, inert, one_line, with_error
+from gspo_trainer.tracking.transcripts import shown_response
 from gspo_trainer.types import Metrics, SampleRow, Tracker
 
 BARS = "▁▂▃▄▅▆▇█"
@@ -96,7 +97,7 @@ class Display(Tracker):
         for label, row in self._extremes:
             start = f"{label:5} {row['reward']:6.3f}  "
             room = max(20, self.console.width - len(start))
-            lines.append(Text(start + one_line(row["completion"], room), "dim"))
+            lines.append(Text(start + one_line(shown_response(row), room), "dim"))
         return Group(*lines, self._bars)
 
 
@@ -126,6 +127,10 @@ def step_line(step: int, steps: int, metrics: Metrics) -> str:
             f"entropy {figure(metrics['policy/entropy'], '.2f')}",
             f"clipped {clipped:3.0%}",
         ]
+        if "turns/mean" in metrics:
+            parts.append(f"turns {figure(metrics['turns/mean'], '.1f')}")
+        if metrics.get("tools/error_share"):
+            parts.append(f"tool errors {figure(metrics['tools/error_share'], '.0%')}")
         if metrics["reward/unscored_share"]:
             parts.append(f"unscored {figure(metrics['reward/unscored_share'], '.0%')}")
         if "policy/kl" in metrics:

@@ -14,7 +14,8 @@ from gspo_trainer.storage.run_folder import METRICS, RunFolder
 from gspo_trainer.tracking.charts import charts
 from gspo_trainer.tracking.results import before_and_after, evaluations
 from gspo_trainer.tracking.text import figure, inert, with_error
-from gspo_trainer.types import Metrics, Tracker, prompt_text
+from gspo_trainer.tracking.transcripts import parts, shown_prompt
+from gspo_trainer.types import Metrics, Tracker
 
 
 @dataclass
@@ -69,6 +70,6 @@ def _template() -> Template:
         undefined=StrictUndefined,
         finalize=lambda value: inert(str(value)),
     )
-    environment.filters |= {"figure": figure, "with_error": with_error, "prompt_text": prompt_text}
+    environment.filters |= {"figure": figure, "with_error": with_error, "prompt": shown_prompt, "parts": parts}
     environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
     return environment.get_template("report.html")

@@ -25,5 +25,12 @@ def before_and_after(folder: RunFolder) -> list[tuple[SampleRow, SampleRow | Non
         if row["step"] == first_step:
             before.append(row)
         elif row["step"] == last_step and last_step > first_step:
-            after_by_prompt[str(row["prompt"])] = row
-    return [(row, after_by_prompt.get(str(row["prompt"]))) for row in before]
+            after_by_prompt[_task_of(row)] = row
+    return [(row, after_by_prompt.get(_task_of(row))) for row in before]
+
+
+def _task_of(row: SampleRow) -> str:
+    """With an environment or an agent, rows that have one prompt may still be different tasks."""
+    if "messages" in row:
+        return f"{row['group']} {row['prompt']}"
+    return str(row["prompt"])

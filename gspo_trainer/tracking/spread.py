@@ -70,4 +70,4 @@ def _example(row: int, group: ScoredGroup) -> Iterator[str]:
     if "answer" in group.prompt.row:
         line += f", answer {one_line(str(group.prompt.row['answer']), 60)}"
     yield line
-    yield f"  | {one_line(group.completions[0], 200)}"
+    yield f"  | {one_line(group.episodes[0].completion, 200)}"

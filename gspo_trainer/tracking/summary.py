@@ -1,13 +1,12 @@
 """What is printed before and after the work: the set-up, the result of a run, and the table of an evaluation."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from rich.table import Table
 from rich.text import Text
 
-from gspo_trainer.config.rewards import reward_entries
-from gspo_trainer.config.schema import Config
+from gspo_trainer.config.schema import Config, EvalConfig
 from gspo_trainer.learn.batching import minibatch_ranges
 from gspo_trainer.model.policy import Policy
 from gspo_trainer.model.source import ModelSource
@@ -16,7 +15,8 @@ from gspo_trainer.startup.assembly import Assembly
 from gspo_trainer.storage.run_folder import RunFolder
 from gspo_trainer.tracking.results import before_and_after, evaluations
 from gspo_trainer.tracking.text import counted, figure, inert, one_line, with_error
-from gspo_trainer.types import Metrics, SampleRow, prompt_text
+from gspo_trainer.tracking.transcripts import shown_prompt, shown_response
+from gspo_trainer.types import Metrics, SampleRow
 
 
 def setup_lines(config: Config, assembly: Assembly, ranks: Ranks, training: int, held_out: int) -> Iterator[str]:
@@ -51,12 +51,25 @@ def token_lines(source: ModelSource) -> Iterator[str]:
         )
 
 
-def pass_lines(config: Config) -> Iterator[str]:
+def episode_lines(config: Config, tool_names: Sequence[str]) -> Iterator[str]:
+    """What takes part in an episode, if it can have several turns."""
+    parts = []
+    for kind, name in (("agent", config.agent), ("environment", config.environment)):
+        if name:
+            parts.append(f"the {kind} {name.rpartition(':')[2]}")
+    if tool_names:
+        parts.append(f"{counted(len(tool_names), 'tool')} ({', '.join(tool_names)})")
+    if parts:
+        max_turns = config.rollout.max_turns
+        turns = f"up to {counted(max_turns, 'turn')}" if max_turns else "as many turns as fit"
+        yield f"Episodes with {' and '.join(parts)}, {turns}"
+
+
+def pass_lines(config: EvalConfig, names: Sequence[str]) -> Iterator[str]:
     """What decides a pass for pass@k, where there is more than one thing that could."""
-    threshold = f"at least {config.eval.pass_threshold:g} (eval.pass_threshold)"
-    names = [entry.name for entry in reward_entries(config.rewards)]
-    if config.eval.pass_reward:
-        yield f"pass@k   A response passes if '{config.eval.pass_reward}' is {threshold}"
+    threshold = f"at least {config.pass_threshold:g} (eval.pass_threshold)"
+    if config.pass_reward:
+        yield f"pass@k   A response passes if '{config.pass_reward}' is {threshold}"
     elif len(names) > 1:
         yield (
             f"pass@k   A response passes if the weighted sum of {', '.join(names)} is {threshold}. "
@@ -113,7 +126,7 @@ def run_result(folder: RunFolder) -> Iterator[str]:
     if pairs := before_and_after(folder):
         before, after = pairs[0]  # the first prompt, not a flattering one
         if after:
-            yield f"Prompt: {one_line(prompt_text(after['prompt']), 300)}"
+            yield f"Prompt: {one_line(shown_prompt(after), 300)}"
             yield _response_line("Before", before)
             yield _response_line("After", after)
     if folder.report.exists():
@@ -122,7 +135,7 @@ def run_result(folder: RunFolder) -> Iterator[str]:
 
 
 def _response_line(label: str, row: SampleRow) -> str:
-    return f"{label} (reward {figure(row['reward'], '.3g')}): {one_line(row['completion'], 400)}"
+    return f"{label} (reward {figure(row['reward'], '.3g')}): {one_line(shown_response(row), 400)}"
 
 
 def evaluation_table(metrics: Metrics) -> Table:

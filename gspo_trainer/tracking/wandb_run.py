@@ -9,7 +9,8 @@ import wandb
 from gspo_trainer.config.schema import WandbConfig
 from gspo_trainer.storage.run_folder import RunFolder
 from gspo_trainer.tracking.jsonl import logged_groups
-from gspo_trainer.types import Metrics, SampleRow, Tracker, prompt_text
+from gspo_trainer.tracking.transcripts import shown_prompt, shown_response
+from gspo_trainer.types import Metrics, SampleRow, Tracker
 
 CONNECT_SECONDS = 30
 UPLOAD_SECONDS = 120
@@ -64,13 +65,13 @@ class WandbRun(Tracker):
 
     def _add_table(self, name: str, step: int, rows: Sequence[SampleRow]) -> None:
         if self._run and rows:
-            columns = ["group", "completion", "finish_reason", "reward"]
+            columns: list[Any] = ["step", "prompt", "group", "completion", "finish_reason", "reward"]
             data = []
             for row in rows:
-                cells = [row[column] for column in columns]
-                data.append([step, prompt_text(row["prompt"]), *cells])
+                shown = row | {"step": step, "prompt": shown_prompt(row), "completion": shown_response(row)}
+                data.append([shown[column] for column in columns])
             with self._warn_on_failure():
-                self._tables[name] = wandb.Table(columns=["step", "prompt", *columns], data=data)
+                self._tables[name] = wandb.Table(columns=columns, data=data)
 
     @contextmanager
     def _warn_on_failure(self) -> Iterator[None]:

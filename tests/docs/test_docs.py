@@ -4,6 +4,7 @@ import re
 import runpy
 from pathlib import Path
 
+import talker
 import zoo
 
 ROOT = Path(__file__).parents[2]
@@ -20,7 +21,9 @@ def test_the_metrics_page_lists_exactly_what_a_run_can_log(project):
     settings = "steps=1 gspo.kl_coef=0.1 gspo.router_coef=0.1 rollout.refill_rounds=1 eval.samples=2"
     settings += " gspo.importance_cap=2"
     run = project.train("run", f"model.name={zoo.save('experts', 'mixtral')}", *settings.split())
-    logged = {re.sub(r"@\d+", "@K", name).replace("mixed", "NAME") for name in run.rows("metrics")[-1]}
+    tools = f"model.name={talker.save('talker')}", f"tools={talker.TASKS}:add", "steps=1"
+    names = [*run.rows("metrics")[-1], *project.train("episodes", *tools).rows("metrics")[-1]]
+    logged = {re.sub(r"\b(mixed|add)\b", "NAME", re.sub(r"@\d+", "@K", name)) for name in names}
     first_cells = re.findall(r"(?m)^\| (`.*?) \|", (ROOT / "docs" / "metrics.md").read_text())
     listed = set(re.findall(r"`(.*?)`", " ".join(first_cells)))
     assert listed | {f"{name}/stderr" for name in listed if name.startswith("eval/")} == logged

@@ -32,16 +32,16 @@ def test_no_budget_changes_the_samples(zoo_folder, model_type):
 
 
 def test_each_prompt_is_prefilled_once_and_waits_for_room(zoo_folder):
-    rig, passes, finished = Rig(zoo_folder("llama")), [], []
+    rig, passes = Rig(zoo_folder("llama")), []
     with rig.snapshot.taken() as old_policy:
         old_policy.model.get_input_embeddings().register_forward_pre_hook(lambda _, args: passes.append(args[0].shape))
     engine = NativeEngine(rig.snapshot, ROOMY._replace(rows=6))
-    groups = generate(engine, MANY, Sampling(16, 1.0, rig.source.stop_ids), finished.append)
+    groups = generate(engine, MANY, Sampling(16, 1.0, rig.source.stop_ids))
 
     fed = sum(len(request.prompt_ids) for request in MANY) + sum(len(r.ids) - 1 for group in groups for r in group)
     assert sum(shape.numel() for shape in passes) == fed + 1  # one token sizes the cache
     assert max(rows for rows, _ in passes) == 6
-    assert sum(finished) == 3 * len(MANY)
+    assert sum(map(len, groups)) == 3 * len(MANY)
 
 
 def test_the_plain_engine_pads_prompts_into_one_batch_as_far_as_its_budget_allows(zoo_folder):

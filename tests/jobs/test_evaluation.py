@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from gspo_trainer.cli.commands import eval_command
 from gspo_trainer.rollout.evaluation import pass_at_k, summarize
-from gspo_trainer.types import Response, Score, ScoredGroup
+from gspo_trainer.types import Episode, Response, Score, ScoredGroup
 
 
 @settings(derandomize=True)
@@ -25,7 +25,11 @@ def test_the_prompt_is_the_unit_of_the_standard_error():
             Response.all_sampled([1, 1]),
             Response.all_sampled([1] * 3, [], "length"),
         ]
-        return ScoredGroup(None, responses, [], [Score(reward, {"r": reward}) for reward in rewards])
+        return ScoredGroup(
+            None,
+            [Episode.of_one_turn([], each) for each in responses],
+            [Score(reward, {"r": reward}) for reward in rewards],
+        )
 
     metrics = summarize([group(1, 1, 1), group(0, None, 0), group(1, 0, 0.5)], pass_threshold=1)
     assert metrics["reward"] == metrics["rewards/r"] == 0.5

@@ -43,7 +43,7 @@ def test_update_figures_combine_over_ranks_and_count_skipped_responses():
         logprobs = torch.full((1, length), math.log(ratio), device=DEVICE)
         mask = torch.ones_like(logprobs).bool()
         terms = gspo(logprobs, 0 * logprobs, logprobs.new_tensor([advantage]), mask, Clip(0.1, 0.1))
-        tallies.append(objective_tally(-terms.objective.sum(), terms, logprobs, mask))
+        tallies.append(objective_tally(-terms.objective.sum(), terms, logprobs, mask, torch.ones(len(mask))))
 
     metrics = update_metrics(total(tallies), [group([1], responses(1, 3, 2, 2))], GspoConfig(), [3.0, None], False)
 

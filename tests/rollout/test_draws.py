@@ -4,24 +4,24 @@ import torch
 from projects import assert_identical
 
 from gspo_trainer.engines.native.engine import NativeEngine
-from gspo_trainer.rollout import sampler
+from gspo_trainer.rollout.episodes.player import Player
 
 
 def test_the_engine_gets_each_version_of_the_weights_once_and_responses_name_it(project, monkeypatch):
-    calls, load, generate = [], NativeEngine.load, sampler.generate
+    calls, load, play = [], NativeEngine.load, Player.play
 
     def loading(engine, weights_step):
         calls.append(f"load {weights_step}")
         load(engine, weights_step)
 
-    def generating(engine, *given):
-        groups = generate(engine, *given)
-        (step,) = {response.weights_step for group in groups for response in group}
+    def playing(*given):
+        groups = play(*given)
+        (step,) = {response.weights_step for group in groups for response in group.responses}
         calls.append(f"sample {step}")
         return groups
 
     monkeypatch.setattr(NativeEngine, "load", loading)
-    monkeypatch.setattr(sampler, "generate", generating)
+    monkeypatch.setattr(Player, "play", playing)
     all_flat = "rewards={fn:regex,args:{pattern:XYZ}}"
     project.train("run", "steps=2", "eval.every=1", "rollout.refill_rounds=1", all_flat)
     # An evaluation, a draw and its refill; twice; and the last evaluation.

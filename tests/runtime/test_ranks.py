@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import talker
 import tiny
 from projects import assert_same_up_to_rounding, output_of, wait_for
 
@@ -53,6 +54,7 @@ def one_rank_on_the_cpu_too(monkeypatch):
 
 def test_two_ranks_give_the_one_rank_run(project):
     experts = tiny.save("experts", "mixtral", num_local_experts=32, num_experts_per_tok=1)
+    episodes = f"model.name={talker.save('talker')} rollout.max_new_tokens=80"
     compare_with_one_rank(
         project,
         2,
@@ -64,6 +66,7 @@ def test_two_ranks_give_the_one_rank_run(project):
             "router_loss": f"model.name={experts} gspo.router_coef=0.1",
             "tied_head_on_the_plain_path": f"model.name={tiny.save('gpt2', 'gpt2')} model.fast_paths=false",
             "qlora": "lora.rank=4 lora.quantize=true",
+            "episodes": f"{episodes} tools={talker.TASKS}:add environment={talker.TASKS}:Guess",
         },
     )
 

@@ -25,7 +25,7 @@ from gspo_trainer.engines.native.engine import NativeEngine
 from gspo_trainer.model.source import ModelSource
 from gspo_trainer.runtime.ranks import Ranks
 from gspo_trainer.startup.assembly import assemble
-from gspo_trainer.types import Group, Prompt, Request, Response, Sampling, Subgroup
+from gspo_trainer.types import Episode, Group, Prompt, Request, Response, Sampling, Subgroup
 
 RANKS = Ranks(DistributedConfig())
 DEVICE = RANKS.device
@@ -70,7 +70,7 @@ def generate(engine, *rollout):
 
 
 def group(prompt_ids, responses):
-    return Group(Prompt(prompt_ids, "", "", None, {}), responses, [""] * len(responses))
+    return Group(Prompt(prompt_ids, "", "", None, {}), [Episode.of_one_turn(prompt_ids, each) for each in responses])
 
 
 def rows(groups, advantages):

@@ -7,14 +7,15 @@ import oracle
 import pytest
 import tiny
 import torch
-from rig import RANKS, TEMPERATURE, generate, requests
+from rig import RANKS, TEMPERATURE, requests
 from turns import assert_turns_match, converse
 from vllm_rig import VllmRig, save
 
 from gspo_trainer.engines.freshness import STALE_GAPS, FreshnessCheck
 from gspo_trainer.errors import StepFailed, UserError
+from gspo_trainer.rollout.episodes.driver import Turns, play_all
 from gspo_trainer.runtime.signals import Interrupted
-from gspo_trainer.types import Request, Sampling
+from gspo_trainer.types import Request, Sampling, waited
 
 CLOSE = 1e-3
 
@@ -68,8 +69,14 @@ class TestSampling:
             raise Interrupted(15)
 
         expected = ids(rig.sample())
+        turns = Turns(rig.engine)
+        plays = [waited(turns.start(0, [4, 5], seed, Sampling(50, 1.0, frozenset()))) for seed in range(4)]
+        rig.engine.load(0)
+        turns.work()
         with pytest.raises(Interrupted):
-            generate(rig.engine, requests(), Sampling(50, 1.0, frozenset()), interrupt)
+            play_all(plays, turns, len(plays), interrupt)
+        assert not rig.engine.vllm.has_unfinished_requests()
+        rig.engine.unload()
         assert rig.engine.vllm.is_sleeping()
         assert ids(rig.sample()) == expected
 

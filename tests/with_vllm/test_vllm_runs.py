@@ -7,6 +7,7 @@ import sys
 
 import psutil
 import pytest
+import talker
 import vllm_rig
 from projects import Project, Run, assert_same_up_to_rounding, output_of, wait_for
 
@@ -107,3 +108,14 @@ def test_a_family_that_vllm_refuses_in_fp16_is_sampled_in_bf16_and_trained_in_fp
     output = output_of(project.start("gemma", *VLLM, *settings))
     assert "fp16 on " in output and "vLLM samples this model in bf16" in output
     assert project.run("gemma").metrics[1]["sampler/gap"] < 10 * 2**-8
+
+
+def test_episodes_with_slow_tools_on_ranks_that_share_a_copy_give_the_one_rank_run(project):
+    model = talker.save(project.folder / "talker", **vllm_rig.WIDE, max_position_embeddings=256)
+    task = [f"tools={talker.TASKS}:add", f"environment={talker.TASKS}:Guess", "rollout.max_new_tokens=80"]
+    settings = [f"model.name={model}", *task, "steps=2"]
+    expected = train(project, "episodes", *settings)
+    assert expected.metrics[-1]["tools/calls"] > 0 and expected.metrics[-1]["turns/sequences"] > 1
+    shared = [*TWO_RANKS, "vllm.tensor_parallel=2"]
+    output_of(project.start("shared-episodes", *VLLM, *settings, *shared, JITTER="0.3"))
+    assert_same_up_to_rounding(project.run("shared-episodes"), expected)

@@ -57,6 +57,9 @@ class NativeEngine:
     def release(self, sequence: int) -> None:
         self._sampler.release(sequence)
 
+    def anyone_expects_work(self, expects_work: bool) -> bool:
+        return expects_work
+
     def unload(self) -> None:
         del self._sampler
         policy = self.snapshot.old_policy

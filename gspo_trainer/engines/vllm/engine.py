@@ -78,6 +78,9 @@ class VllmEngine(DraftKeeper):
                 drafts.append(draft)
         return drafts
 
+    def anyone_expects_work(self, expects_work: bool) -> bool:
+        return any(self.parallel_group.gather(expects_work))
+
     def unload(self) -> None:
         for sequence in list(self.drafts):
             self.release(sequence)

@@ -1,6 +1,7 @@
 """Turns a row of the data into a prompt: its content, its gold answer, and the tokens that the model gets."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -22,13 +23,28 @@ NOT_TOOLS = Remark(note="The 'tools' column is not a list of tool definitions in
 TURN_REMOVED = Remark(correction="the last assistant message is out of the prompt in <rows>")
 TURN_UNUSED = Remark(note="The answer comes from its column, and not from the last assistant message, in <rows>.")
 NO_TURN = Remark(note="data.last_turn=answer finds no last assistant message in <rows>.")
+NO_PROMPT = Remark(note="There is no prompt column in <rows>, so the environment or the agent writes the whole prompt.")
+TOOLS_REPLACED = Remark(note="The model is shown the tools that it can call, and not the 'tools' column of <rows>.")
+
+
+@dataclass(frozen=True)
+class RowUse:
+    """What tools, an environment or an agent change about how rows are read."""
+
+    tools: Callable[[Row], Tools] | None = None  # those that the model can call in an episode of the row
+    prompt_is_optional: bool = False
+    whole_row_is_the_task: bool = False  # so rows with one prompt are no copies of each other
+
+
+PROMPT_ALONE = RowUse()
 
 
 class RowReader:
     """Reads rows as the `data` settings say, and prepares their prompts for one tokenizer."""
 
-    def __init__(self, config: DataConfig, tokenizer: Any) -> None:
+    def __init__(self, config: DataConfig, tokenizer: Any, use: RowUse = PROMPT_ALONE) -> None:
         self.config = config
+        self.use = use
         self.tokenizer = tokenizer
         self.template = ChatTemplate(config, tokenizer)
         self._prompt_template = PromptTemplate(config.prompt_template) if config.prompt_template else None
@@ -44,10 +60,12 @@ class RowReader:
         else:
             cell = row.get(self.config.prompt_column)
             if cell is None:
-                cell = required_cell(row, self.config.prompt_column, "data.prompt_column")
+                cell = self._other_prompt_cell(row, remark)
 
         if isinstance(cell, str):
             if not cell or cell.isspace():
+                if self.use.prompt_is_optional:
+                    return ""
                 raise BadRow("the prompt is empty.")
             if cell[0] == "[" and MESSAGES_AS_TEXT.match(cell):
                 raise BadRow("the prompt is chat messages written as text. Save them as a list, in JSONL or parquet.")
@@ -73,6 +91,10 @@ class RowReader:
     def tools(self, row: Row, remark: OnRemark = ignore) -> Tools | None:
         """Read the tools that the row offers the model, unless the settings already say what it sees of tools."""
         column = find_column("tools", row)
+        if self.use.tools and (callable_tools := self.use.tools(row)):
+            if column and read_tools(row[column]):
+                remark(TOOLS_REPLACED)
+            return callable_tools
         if column is None or "tools" in self.template.options or column in self.prompt_columns(row):
             return None
         tools = read_tools(row[column])
@@ -119,6 +141,16 @@ class RowReader:
             messages = self.messages(content)
         ids = self.tokenize([text])[0]
         return Prompt(ids, content, text, messages, self.with_answer(row))
+
+    def _other_prompt_cell(self, row: Row, remark: OnRemark) -> Any:
+        """Read the prompt from a column that is spelled a little differently, or do without one where that works."""
+        if not self.use.prompt_is_optional:
+            return required_cell(row, self.config.prompt_column, "data.prompt_column")
+        column = find_column(self.config.prompt_column, row)
+        if column is None:
+            remark(NO_PROMPT)
+            return ""
+        return row[column] or ""
 
     def _respell(self, spelling: str, remark: OnRemark) -> str:
         role = self.template.role_for(spelling)

@@ -48,6 +48,7 @@ class _Layout:
     columns: tuple[str, ...]
     has_tools: bool
     checksummed: list[str]
+    identifying: list[str]  # beside the prompt, they tell one task from another
     unseen: list[tuple[str, Remark]]
 
 
@@ -139,6 +140,8 @@ class _Scanner:
             self._lengths.add_doubtful(index, content, tools)
         prompt_hash = EMPTY_PROMPT_HASH.copy()
         prompt_hash.update(encoded)
+        if layout.identifying:
+            prompt_hash.update(cells_checksum(row, layout.identifying, 0).to_bytes(4))
         self._hashes += prompt_hash.digest()
         checksum = cells_checksum(row, layout.checksummed, known.checksum)
         if known.has_other_keys:
@@ -179,8 +182,10 @@ class _Scanner:
             if column and column not in prompt_columns:
                 note = f"The model does not see the column '{column}', which has a value in <rows>."
                 unseen.append((column, Remark(note)))
-        has_tools = find_column("tools", columns) is not None
-        return _Layout(columns, has_tools, sorted(self._checksummed_columns(columns)), unseen)
+        use = self._reader.use
+        has_tools = use.tools is not None or find_column("tools", columns) is not None
+        identifying = sorted(columns) if use.whole_row_is_the_task else []
+        return _Layout(columns, has_tools, sorted(self._checksummed_columns(columns)), identifying, unseen)
 
     def _checksummed_columns(self, columns: tuple[str, ...]) -> set[str]:
         if self._reward_columns is not None:

@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from gspo_trainer.config.schema import ScoringConfig
-from gspo_trainer.tasks.rewards.loading import Unscored, is_async, users_traceback
+from gspo_trainer.tasks.rewards.loading import Unscored
 from gspo_trainer.tasks.rewards.numbers import plain_result
+from gspo_trainer.tasks.user_code import is_async, users_traceback
 
 Calls = dict[int, dict[str, Any]]  # keyword arguments, by the number of the response
 

@@ -1,20 +1,15 @@
 """The three ways a reward can be written (native, TRL's and verl's), and the arguments that each gets."""
 
 from collections.abc import Callable, Collection, Sequence
+from copy import deepcopy
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from gspo_trainer.config.rewards import BUILTIN_REWARDS, RewardEntry
 from gspo_trainer.tasks.data.columns import BadRow, Row, find_column, missing_column, verl_ground_truth
-from gspo_trainer.tasks.rewards.loading import (
-    RESPONSE_FIELDS,
-    given_rewards,
-    is_async,
-    load_reward,
-    named_parameters,
-    takes_any_keyword,
-)
-from gspo_trainer.types import Messages, Prompt, Response
+from gspo_trainer.tasks.rewards.loading import RESPONSE_FIELDS, load_reward
+from gspo_trainer.tasks.user_code import given_code, is_async, named_parameters, takes_any_keyword
+from gspo_trainer.types import Episode, Messages, Prompt
 
 VERL_FIELDS = ("solution_str", "ground_truth", "data_source", "extra_info")
 TRL_FIELDS = ("completions", "prompts", "trainer_state", "log_extra", "log_metric")
@@ -29,36 +24,46 @@ class RewardContext(NamedTuple):
 
 
 class Attempt(NamedTuple):
-    """One response with its prompt, which is what a reward scores."""
+    """One episode with its prompt, which is what a reward scores."""
 
     prompt: Prompt
-    response: Response
-    completion: str
+    episode: Episode
 
     def describe(self) -> str:
         """Quote the prompt and the response, for use in an error message."""
-        return f"Prompt: {self.prompt.content!r:.500}\nResponse: {self.completion!r:.2000}"
+        return f"Prompt: {self.prompt.content!r:.500}\nResponse: {self.episode.completion!r:.2000}"
+
+
+class Pay(NamedTuple):
+    """Stands among the rewards for what an environment or an agent pays."""
+
+    entry: RewardEntry
+    batched: bool = True  # as for a TRL reward, None means that it is not meant for this episode
 
 
 class Reward:
     """Loads one entry of `rewards`, tells its form from its parameters, and builds the arguments to call it with."""
 
-    def __init__(self, entry: RewardEntry) -> None:
+    def __init__(self, entry: RewardEntry, episode_fields: tuple[str, ...] = ()) -> None:
+        """`episode_fields` are those of `messages` and `environment` that this run has. Otherwise they are columns."""
         self.entry = entry
         self.function, self.args = load_reward(entry)
         self._parameters = named_parameters(self.function)
         self._takes_any_keyword = takes_any_keyword(self.function)
         self.is_async = is_async(self.function)
-        self.batched = _is_trl_form(self._parameters, self._takes_any_keyword)
-        self.needs_worker = not (self.batched or entry.fn in given_rewards)
+        self._has_environment = "environment" in episode_fields
+        asks_for_environments = self._has_environment and "environments" in self._parameters
+        self.batched = asks_for_environments or _is_trl_form(self._parameters, self._takes_any_keyword)
+        self._gets_environment = self._has_environment and "environment" in self._parameters  # which cannot be sent
+        self.needs_worker = not (self.batched or entry.fn in given_code or self._gets_environment)
         self._is_verl = "solution_str" in self._parameters
 
         # The fields are what the trainer supplies. Any other parameter that `args` does not set names a column.
-        self._fields: tuple[str, ...] = RESPONSE_FIELDS
+        self._fields: tuple[str, ...] = RESPONSE_FIELDS + episode_fields
         if self.batched:
-            self._fields = TRL_FIELDS + RESPONSE_FIELDS
+            self._fields = TRL_FIELDS + self._fields + ("environments",) * self._has_environment
         elif self._is_verl:
-            self._fields = VERL_FIELDS + RESPONSE_FIELDS
+            self._fields = VERL_FIELDS + self._fields
         self._columns, self._required_columns = self._columns_asked_for()
 
     @property
@@ -86,7 +91,7 @@ class Reward:
     def arguments(self, attempt: Attempt, context: RewardContext) -> dict[str, Any]:
         """Build the keyword arguments for one call of a native or verl reward."""
         row = attempt.prompt.row
-        offered = row | self._named_cells(row) | _response_fields(attempt, context)
+        offered = row | self._named_cells(row) | self._episode_fields(attempt, context)
         if self._is_verl:
             # verl passes its four fields and no more, so `**kwargs` gets no others.
             offered = self._only_named(offered) | _verl_fields(attempt)
@@ -104,8 +109,10 @@ class Reward:
         offered: dict[str, Any] = {}
         for name in sorted(names):
             offered[name] = [row.get(name) for row in rows]
-        offered["prompts"] = [attempt.prompt.messages or attempt.prompt.content for attempt in attempts]
+        offered["prompts"] = [_trl_prompt(attempt) for attempt in attempts]
         offered["completions"] = [_trl_completion(attempt) for attempt in attempts]
+        if self._has_environment:
+            offered["environments"] = [_environment(attempt) for attempt in attempts]
         offered["trainer_state"] = SimpleNamespace(global_step=max(context.step - 1, 0), max_steps=context.steps)
         offered["log_metric"] = log_metric
         offered["log_extra"] = lambda name, values: None
@@ -137,11 +144,19 @@ class Reward:
                 cells[name] = row[column]
         return cells
 
+    def _episode_fields(self, attempt: Attempt, context: RewardContext) -> dict[str, Any]:
+        fields = _response_fields(attempt, context)
+        if attempt.episode.dialogue:
+            fields["messages"] = deepcopy(attempt.episode.dialogue.messages)
+        if self._gets_environment:
+            fields["environment"] = _environment(attempt)
+        return fields
+
     def _trl_row(self, attempt: Attempt, context: RewardContext) -> dict[str, Any]:
         """Gather one response's entries for the lists that a TRL reward gets."""
         values = {}
         # Of our fields TRL has only `completion_ids`. The others must be asked for, and give way to a user's column.
-        for name, value in _response_fields(attempt, context).items():
+        for name, value in self._episode_fields(attempt, context).items():
             if name in self._parameters or name == "completion_ids":
                 values[name] = value
         for name, value in attempt.prompt.row.items():
@@ -169,12 +184,13 @@ def _is_trl_form(parameters: Collection[str], takes_any_keyword: bool) -> bool:
 
 def _response_fields(attempt: Attempt, context: RewardContext) -> dict[str, Any]:
     """Give the value of each of `RESPONSE_FIELDS`."""
+    episode = attempt.episode
     return {
-        "completion": attempt.completion,
+        "completion": episode.completion,
         "prompt": attempt.prompt.content,
         "prompt_text": attempt.prompt.text,
-        "completion_ids": list(attempt.response.ids),
-        "truncated": attempt.response.truncated,
+        "completion_ids": [token for segment in episode.segments for token in segment.response.ids],
+        "truncated": episode.truncated,
         "step": context.step,
         "max_new_tokens": context.max_new_tokens,
     }
@@ -184,15 +200,29 @@ def _verl_fields(attempt: Attempt) -> dict[str, Any]:
     """Give the value of each of `VERL_FIELDS`."""
     row = attempt.prompt.row
     return {
-        "solution_str": attempt.completion,
+        "solution_str": attempt.episode.completion,
         "ground_truth": verl_ground_truth(row, default=row.get("answer")),
         "data_source": row.get("data_source"),
         "extra_info": row.get("extra_info") or {},
     }
 
 
+def _environment(attempt: Attempt) -> Any:
+    return attempt.episode.dialogue and attempt.episode.dialogue.environment
+
+
+def _trl_prompt(attempt: Attempt) -> str | Messages:
+    """Give the prompt as TRL does, with the text that an environment added."""
+    if dialogue := attempt.episode.dialogue:
+        return deepcopy(dialogue.messages[: dialogue.opening])
+    return attempt.prompt.messages or attempt.prompt.content
+
+
 def _trl_completion(attempt: Attempt) -> str | Messages:
-    """Give the response as TRL does: as a message where the data has messages, and otherwise as text."""
+    """Give the response as TRL does: as messages where there are any, and otherwise as text."""
+    episode = attempt.episode
+    if episode.dialogue:
+        return deepcopy(episode.dialogue.after_prompt)
     if attempt.prompt.messages:
-        return [{"role": "assistant", "content": attempt.completion}]
-    return attempt.completion
+        return [{"role": "assistant", "content": episode.completion}]
+    return episode.completion

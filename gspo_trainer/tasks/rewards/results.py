@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gspo_trainer.errors import UserError
-from gspo_trainer.tasks.rewards.forms import Attempt, Reward
+from gspo_trainer.tasks.rewards.forms import Attempt, Pay, Reward
 from gspo_trainer.tasks.rewards.loading import Unscored
 from gspo_trainer.tasks.rewards.numbers import as_float
 from gspo_trainer.types import Score
@@ -36,7 +36,7 @@ def with_figures(result: Any, figures: dict[str, float]) -> Any:
     return figures | {"score": result}
 
 
-def combine(rewards: Sequence[Reward], results: Sequence[Any], attempt: Attempt) -> Score:
+def combine(rewards: Sequence[Reward | Pay], results: Sequence[Any], attempt: Attempt) -> Score:
     """Add up one response's results, by their rewards' weights. A failure leaves it unscored, and never counts as 0."""
     parts: dict[str, float | None] = {}
     extras: dict[str, float] = {}

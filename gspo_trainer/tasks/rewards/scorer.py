@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,13 +12,14 @@ from gspo_trainer.errors import UserError
 from gspo_trainer.tasks.data.columns import Row
 from gspo_trainer.tasks.rewards.calls import NestableLoop, Raised, run_calls
 from gspo_trainer.tasks.rewards.deadline import Overdue, call_with_deadline
-from gspo_trainer.tasks.rewards.forms import Attempt, Reward, RewardContext
+from gspo_trainer.tasks.rewards.forms import Attempt, Pay, Reward, RewardContext
 from gspo_trainer.tasks.rewards.golds import GoldCheck
-from gspo_trainer.tasks.rewards.loading import Unscored, named_parameters, source_digest, users_traceback
+from gspo_trainer.tasks.rewards.loading import Unscored, source_digest
 from gspo_trainer.tasks.rewards.numbers import plain_result
 from gspo_trainer.tasks.rewards.results import batch_results, combine, with_figures
 from gspo_trainer.tasks.rewards.workers import WorkerPool
-from gspo_trainer.types import Group, Score, ScoredGroup
+from gspo_trainer.tasks.user_code import named_parameters, users_traceback
+from gspo_trainer.types import Episode, Group, Score, ScoredGroup
 
 TRUNCATED = "truncated, with scoring.skip_truncated on"
 MAX_DEFAULT_WORKERS = 8
@@ -27,12 +29,27 @@ SMALLEST_BATCH_TIMED = 10  # a batch reward may load a model on its first call, 
 class Scorer:
     """Scores groups of responses with a run's rewards."""
 
-    def __init__(self, entries: Sequence[RewardEntry], config: ScoringConfig) -> None:
+    def __init__(
+        self,
+        entries: Sequence[RewardEntry],
+        config: ScoringConfig,
+        episode_fields: tuple[str, ...] = (),
+        payer: str | None = None,
+    ) -> None:
+        """With a `payer`, what each episode was paid counts as one more reward, of that name."""
         self.config = config
-        self.rewards = [Reward(entry) for entry in entries]
+        self.rewards = [Reward(entry, episode_fields) for entry in entries]
+        self._counted: list[Reward | Pay] = [*self.rewards]
+        if payer:
+            self._counted.append(Pay(RewardEntry(payer, payer)))
         self._gold_checks = [GoldCheck(reward) for reward in self.rewards if GoldCheck.applies_to(reward)]
         self._loop = NestableLoop()  # one for the whole run: async clients bind to it
         self._pool: WorkerPool | None = None
+
+    @property
+    def names(self) -> list[str]:
+        """Of all that counts as a reward."""
+        return [reward.entry.name for reward in self._counted]
 
     def start_workers(self) -> None:
         """Start the processes that run per-response rewards. Call this early, so they load while the model does."""
@@ -84,39 +101,39 @@ class Scorer:
 
     def score(self, groups: Sequence[Group], context: RewardContext, training: bool) -> list[ScoredGroup]:
         """Give every response of the groups its score. `scoring.skip_truncated` applies only in training."""
-        attempts = []
-        for group in groups:
-            for response, completion in zip(group.responses, group.completions, strict=True):
-                attempts.append(Attempt(group.prompt, response, completion))
+        attempts = [Attempt(group.prompt, episode) for group in groups for episode in group.episodes]
 
         scores = self._score_attempts(attempts, context, skip_truncated=training and self.config.skip_truncated)
 
         scored_groups = []
         start = 0
         for group in groups:
-            end = start + len(group.responses)
-            scored_groups.append(ScoredGroup(group.prompt, group.responses, group.completions, scores[start:end]))
+            end = start + len(group.episodes)
+            episodes = list(map(_without_environment, group.episodes))
+            scored_groups.append(ScoredGroup(group.prompt, episodes, scores[start:end]))
             start = end
         return scored_groups
 
     def _score_attempts(self, attempts: list[Attempt], context: RewardContext, skip_truncated: bool) -> list[Score]:
         wanted = {}
         for number, attempt in enumerate(attempts):
-            if not (skip_truncated and attempt.response.truncated):
+            if not (skip_truncated and attempt.episode.truncated):
                 wanted[number] = attempt
 
         results_by_reward = []
-        for reward in self.rewards:
-            if reward.batched:
+        for reward in self._counted:
+            if isinstance(reward, Pay):
+                results_by_reward.append({number: _pay(attempt.episode) for number, attempt in wanted.items()})
+            elif reward.batched:
                 results_by_reward.append(self._run_batched(reward, wanted, context))
             else:
                 results_by_reward.append(self._run_per_response(reward, wanted, context))
 
-        skipped = Score(None, {reward.entry.name: None for reward in self.rewards}, TRUNCATED)
+        skipped = Score(None, dict.fromkeys(self.names), TRUNCATED)
         scores = [skipped] * len(attempts)
         for number, attempt in wanted.items():
             own_results = [results[number] for results in results_by_reward]
-            scores[number] = combine(self.rewards, own_results, attempt)
+            scores[number] = combine(self._counted, own_results, attempt)
         return scores
 
     def _run_per_response(self, reward: Reward, attempts: dict[int, Attempt], context: RewardContext) -> dict[int, Any]:
@@ -156,6 +173,17 @@ class Scorer:
 
         results = map(plain_result, batch_results(name, returned, expected=len(batch)))
         return {number: with_figures(result, logged) for number, result in zip(attempts, results, strict=True)}
+
+
+def _pay(episode: Episode) -> Any:
+    return episode.dialogue and episode.dialogue.pay
+
+
+def _without_environment(episode: Episode) -> Episode:
+    """A scored episode goes to other ranks, where the user's object cannot follow."""
+    if episode.dialogue is None:
+        return episode
+    return replace(episode, dialogue=replace(episode.dialogue, environment=None))
 
 
 def _default_worker_count() -> int:

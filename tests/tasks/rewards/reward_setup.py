@@ -6,7 +6,7 @@ from gspo_trainer.config.rewards import reward_entries
 from gspo_trainer.config.schema import ScoringConfig
 from gspo_trainer.tasks.rewards.forms import RewardContext
 from gspo_trainer.tasks.rewards.scorer import Scorer
-from gspo_trainer.types import Group, Prompt, Response
+from gspo_trainer.types import Episode, Group, Prompt, Response
 
 CONTEXT = RewardContext(step=3, steps=10, max_new_tokens=20)
 
@@ -14,13 +14,13 @@ CONTEXT = RewardContext(step=3, steps=10, max_new_tokens=20)
 def group(completions, prompt="question", prompt_text=None, **columns):
     """Make a group whose responses have one token per character, and are truncated if they reach the limit."""
     messages = prompt if isinstance(prompt, list) else None
-    responses = []
+    episodes = []
     for completion in completions:
         ids = [ord(character) for character in completion]
         finish_reason = "length" if len(ids) >= CONTEXT.max_new_tokens else "stop"
-        responses.append(Response.all_sampled(ids, finish_reason=finish_reason))
+        episodes.append(Episode.of_one_turn([1], Response.all_sampled(ids, finish_reason=finish_reason), completion))
     row = {"prompt": prompt} | columns
-    return Group(Prompt([1], prompt, prompt_text or str(prompt), messages, row), responses, list(completions))
+    return Group(Prompt([1], prompt, prompt_text or str(prompt), messages, row), episodes)
 
 
 @contextmanager

@@ -55,7 +55,7 @@ def test_a_trl_reward_gets_a_list_for_each_column():
 def test_chat_true_gives_a_trl_reward_messages():
     plain, seen = group(["a"]), {"": None}
     prompt = RowReader(DataConfig(chat=True), tiny.tokenizer()).prompt({"prompt": "question"})
-    totals(ours("trl_spy", args={"seen": seen}), Group(prompt, plain.responses, plain.completions))
+    totals(ours("trl_spy", args={"seen": seen}), Group(prompt, plain.episodes))
     assert (seen["prompts"], seen["completions"]) == ([CHAT], [[{"role": "assistant", "content": "a"}]])
 
 
@@ -76,7 +76,7 @@ def test_trls_own_rewards_run_unmodified(name, args):
     )
     function = getattr(trl.rewards, name)(**args) if args else getattr(trl.rewards, name)
     expected = function(
-        completions=[[{"role": "assistant", "content": text}] for text in sampled.completions],
+        completions=[[{"role": "assistant", "content": episode.completion}] for episode in sampled.episodes],
         completion_ids=[response.ids for response in sampled.responses],
         solution=["$0.5$"] * 3,
     )
@@ -106,7 +106,7 @@ def test_a_verl_reward_gets_verls_four_arguments_from_verls_parquet(load_parquet
     sampled, seen = group(["a"]), {"": None}
     with running(ours("verl_spy", args={"seen": seen})) as scorer:
         prompt = load_parquet(row | {"answer": "left over from the source"}, scorer)[0]
-        scores(scorer, Group(prompt, sampled.responses, sampled.completions))
+        scores(scorer, Group(prompt, sampled.episodes))
     assert seen == {
         "": None,
         "data_source": "sums",

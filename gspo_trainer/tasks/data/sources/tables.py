@@ -13,7 +13,7 @@ import datasets
 from datasets.exceptions import DatasetGenerationError
 
 from gspo_trainer.errors import UserError
-from gspo_trainer.tasks.data.sources.arithmetic import arithmetic_rows
+from gspo_trainer.tasks.data.sources.builtin import BUILTIN_DATA
 from gspo_trainer.tasks.data.sources.cache import cached_rows
 from gspo_trainer.tasks.data.sources.decoding import COMPRESSIONS
 from gspo_trainer.tasks.data.sources.folders import declared_subsets, folder_contents
@@ -22,7 +22,6 @@ from gspo_trainer.tasks.data.sources.parquet_files import parquet_datasets
 from gspo_trainer.tasks.data.sources.table_types import ArrowTable, JoinedTable, Table, TextTable
 from gspo_trainer.tasks.data.sources.text_files import SUFFIXES, format_suffix
 
-BUILTIN = "builtin:arithmetic"
 HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 
 
@@ -59,8 +58,8 @@ def _from_list(paths: list[str], split: str | None, subset: str | None, revision
 
 def _open(path: str, split: str | None, subset: str | None, revision: str | None) -> Table:
     local = Path(path)
-    if path == BUILTIN:
-        return ArrowTable(name=path, dataset=datasets.Dataset.from_list(list(arithmetic_rows())))
+    if path in BUILTIN_DATA:
+        return ArrowTable(name=path, dataset=datasets.Dataset.from_list(list(BUILTIN_DATA[path]())))
     if local.is_file():
         return _from_files(path, [local])
     if (local / "state.json").exists() or (local / "dataset_dict.json").exists():

@@ -18,10 +18,10 @@ LONGEST_THINKING_START = 40
 
 
 def completion_text(completion: str | Messages) -> str:
-    """Return the text of a response that is given in TRL's form, which is text or a list of one message."""
+    """Return the text of a response that is given in TRL's form, which is text or messages. Of those, the last."""
     if isinstance(completion, str):
         return completion
-    return completion[0]["content"]
+    return completion[-1]["content"]
 
 
 def without_special_tokens(text: str) -> str:

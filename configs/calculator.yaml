@@ -1,0 +1,20 @@
+# Teach a 350M chat model to use a calculator for products that it cannot work out by itself.
+steps: 8
+tools: tools/calculator.py:calculator
+rewards: last_number
+
+model:
+  name: ibm-granite/granite-4.0-350m
+
+data:
+  path: builtin:products
+  holdout: 64
+
+rollout:
+  prompts: 4
+  group_size: 8
+  max_new_tokens: 96
+  max_turns: 2
+
+optim:
+  lr: 5.0e-6

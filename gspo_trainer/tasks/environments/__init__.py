@@ -1,0 +1,1 @@
+"""What the model acts on in an episode: the user's tools, environment or agent, and the chat format between them."""

@@ -1,0 +1,32 @@
+"""What a user subclasses to write a game or a dialogue. It imports nothing, because every reward worker loads it."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Turn:
+    """An environment's answer to one reply of the model."""
+
+    text: str = ""  # the model gets it as the user's next message, unless the episode is over
+    reward: float = 0.0  # added up over the episode
+    done: bool = False
+
+
+class Environment(ABC):
+    """A game or a dialogue that talks with the model in turns. Each episode gets an instance of its own.
+
+    Any of the methods may be async.
+    """
+
+    def reset(self, *args: Any, **kwargs: Any) -> str | None:
+        """Start the episode. It asks for the row's columns by name, and any text that it returns joins the prompt."""
+        return None
+
+    @abstractmethod
+    def step(self, reply: str) -> Turn:
+        """Answer the model's reply."""
+
+    def close(self) -> None:  # noqa: B027
+        """Clean up. This comes after the rewards have seen the episode, and also when the run stops."""

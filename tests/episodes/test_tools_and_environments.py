@@ -1,0 +1,167 @@
+from contextlib import closing
+
+import pytest
+from rig import Rig
+from talker import Reciter, Stage, call, results
+
+from gspo_trainer.errors import EpisodeFailed, UserError
+from gspo_trainer.rollout.metrics import rollout_metrics
+from gspo_trainer.tasks.data.columns import BadRow
+from gspo_trainer.types import Score, ScoredGroup
+
+
+@pytest.fixture
+def model(model_with):
+    return model_with()
+
+
+def test_a_failed_call_gives_the_model_an_error_to_read_and_is_counted(model):
+    calls = [call("fail", how="raise"), call("fail", how="exit"), call("fetch", how="exit"), call("nothing")]
+    calls += [call("add", a=1), call("fetch", how="well"), call("add", a=1, b=1), call("fail", how="file name")]
+    episode = Stage(model, ["add", "fail", "fetch"], max_new_tokens=2000).recite("".join(calls), "done")
+    errors = ["no luck", "gone", "gone", "Tool nothing not found.", "add() missing 1 required positional argument: 'b'"]
+    assert results(episode) == [*(str({"error": text}) for text in errors), "found", "2", "\udcff.txt"]
+    metrics = rollout_metrics([ScoredGroup(None, [episode], [Score(0, {})])])
+    assert {name: value for name, value in metrics.items() if name.startswith(("tools/", "turns/"))} == {
+        **{"turns/mean": 2, "turns/max": 2, "turns/limit_share": 0, "turns/sequences": 1},
+        **{"tools/calls": 8, "tools/error_share": 5 / 8, "tools/unknown_share": 1 / 8},
+        **{"tools/add/calls": 2, "tools/fail/calls": 3, "tools/fetch/calls": 2},
+        **{"tools/add/error_share": 1 / 2, "tools/fail/error_share": 2 / 3, "tools/fetch/error_share": 1 / 2},
+    }
+    assert metrics["time/tools/add"] >= 0
+
+
+@pytest.mark.parametrize("tool", ["fail", "fetch"])
+def test_a_late_tool_gives_an_error_and_the_next_call_still_runs(model, tasks, tool):
+    episode = Stage(model, ["add", tool], tool_timeout=0.5).recite(call(tool, how="hang"), call("add", a=1, b=2), "ok")
+    assert results(episode) == [str({"error": "No result within 0.5 seconds."}), "3"]
+    if tool == "fetch":
+        assert tasks.release.wait(20), "an async tool is cancelled"
+
+
+def test_a_long_result_is_cut_and_says_so(model):
+    episode = Stage(model, ["echo"], max_result_chars=5).recite(call("echo", text="xy", times=50), "ok")
+    assert results(episode) == ["xyxyx\n[95 more characters were cut]"]
+
+
+def test_a_call_in_the_last_allowed_turn_does_not_run(model, tasks):
+    episode = Stage(model, ["add"], max_turns=2).recite(call("add", a=1, b=2))
+    assert (episode.dialogue.turns, episode.dialogue.out_of_turns, episode.truncated) == (2, True, False)
+    assert tasks.events == ["add"]
+
+
+def test_an_episode_that_waits_for_a_tool_holds_up_no_other(model, tasks):
+    stage = Stage(model, environment="Gate")
+    engine = Reciter(stage.tokens, [call("enter"), "ok"])
+    engine.group_size = 2
+    with closing(stage.task):
+        groups = stage.groups(engine, [{"prompt": "go", "waits": True}, {"prompt": "go", "waits": False}])
+    assert [results(group.episodes[0]) for group in groups] == [["True"], ["True"]]
+
+
+def test_a_later_turn_computes_only_its_new_tokens_and_a_group_its_prompt_once(talking_model):
+    rig, fed = Rig(talking_model), []
+    rig.engine.load(0)
+    embedding = rig.snapshot.old_policy.model.get_input_embeddings()
+    embedding.register_forward_pre_hook(lambda _, inputs: fed.append(inputs[0].numel()))
+    stage = Stage(talking_model, ["add"], max_new_tokens=100)
+    with closing(stage.task):
+        (group,) = stage.groups(rig.engine, [{"prompt": "go"}], group_size=8)
+    assert max(episode.dialogue.turns for episode in group.episodes) > 1
+    assert sum(fed) <= len(group.prompt.ids) + sum(len(response.ids) for response in group.responses)
+
+
+def test_an_environment_in_trls_form_offers_its_methods_and_is_used_again(model, tasks):
+    stage = Stage(model, ["echo"], environment="Ledger")
+    assert stage.task.tool_names == ["echo", "add", "close"]
+    with closing(stage.task):
+        for _ in range(2):
+            engine = Reciter(stage.tokens, [call("add", a=1, b=2), call("add", a=3, b=4), "ok"])
+            (group,) = stage.groups(engine, [{"prompt": "go", "answer": 5}])
+            (episode,) = group.episodes
+            assert (results(episode), episode.dialogue.pay) == (["3", "10"], 1.0)
+    assert episode.dialogue.messages[0] == {"role": "user", "content": "go for 5"}
+    assert episode.dialogue.environment.row == {"prompt": "go", "answer": 5}
+    assert tasks.events == ["made"]
+
+
+def test_a_column_chooses_from_a_dict_of_factories(model):
+    paid = Stage(model, environment="FACTORIES").recite("ok", environment="ledger").dialogue
+    assert (paid.pay, paid.environment.row) == (0, {"prompt": "go"})
+    stage = Stage(model, environment="FACTORIES")
+    with pytest.raises(BadRow, match=r"no environment 'other'\. The environments are ledger, unpaid"):
+        stage.task.check_row({"environment": "other"})
+    unpaid = stage.recite("ok", environment="unpaid").dialogue
+    assert (unpaid.pay, unpaid.messages[0]["content"]) == (None, "go!")
+
+
+def test_an_environment_answers_each_reply_pays_the_sum_and_is_closed(model, tasks):
+    episode = Stage(model, environment="Guess").recite("<think>[7]?</think>[1]", "[2]", "[7]")
+    assert [message["content"] for message in episode.dialogue.messages] == [
+        "go guess",
+        "[1]",
+        "no",
+        "[2]",
+        "no",
+        "[7]",
+    ]
+    assert (episode.dialogue.pay, episode.dialogue.out_of_turns) == (0.5, False)
+    assert tasks.events == ["closed", "[1]", "[2]", "[7]", "closed"]  # the first is the start-up trial's
+
+
+@pytest.mark.parametrize(("limits", "pay"), [({"max_turns": 2}, -0.5), ({"max_new_tokens": 2}, -0.25)])
+def test_the_reply_that_reaches_a_limit_is_still_paid_for(model, limits, pay):
+    episode = Stage(model, environment="Guess", **limits).recite("[1]")
+    assert episode.dialogue.pay == pay and episode.dialogue.messages[-1]["role"] == "assistant"
+    assert (episode.truncated, episode.dialogue.out_of_turns) == (pay == -0.25, pay == -0.5)
+
+
+def test_a_random_reset_gives_a_group_one_task_and_a_rerun_the_same_tasks(model):
+    def prompts(seed):
+        stage = Stage(model, environment="Lottery")
+        with closing(stage.task):
+            groups = stage.groups(Reciter(stage.tokens, ["ok"]), [{}] * 3, group_size=4, seed=seed)
+        return [{episode.dialogue.messages[0]["content"] for episode in group.episodes} for group in groups]
+
+    first = prompts(seed=0)
+    assert [len(group) for group in first] == [1, 1, 1]
+    assert first == prompts(seed=0)
+    assert len(set().union(*first, *prompts(seed=1))) == 6
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("reset", r"(?s)Faulty\.reset raised:\nTraceback.*example_tasks\.py.*in reset'"),
+        ("step", r"(?s)Faulty\.step raised:\nTraceback.*example_tasks\.py.*in step'"),
+        ("close", r"(?s)close raised:\nTraceback.*in close'"),
+        ("number", "reset returned 5. It must return text or None"),
+        ("tuple", r"It must return a gspo_trainer\.Turn"),
+        ("hang", r"Faulty\.step did not return within rollout\.environment_timeout=1 "),
+    ],
+)
+def test_a_faulty_environment_stops_the_draw_and_is_still_closed(model, tasks, fault, message):
+    stage = Stage(model, environment="Faulty", environment_timeout=1)
+    engine = Reciter(stage.tokens, ["ok"])
+    with closing(stage.task), pytest.raises(EpisodeFailed, match=message) as raised:
+        stage.groups(engine, [{"prompt": "go", "fault": None}, {"prompt": "go", "fault": fault}])
+    assert "gspo_trainer/" not in str(raised.value)
+    assert tasks.events.count("closed") == 3 and not engine.drafts
+
+
+@pytest.mark.parametrize(
+    ("task", "message"),
+    [
+        ({"tools": ["undocumented"]}, "'undocumented' needs a type hint for each argument, and a docstring"),
+        ({"tools": ["ad"]}, "has no function 'ad'. Did you mean 'add'"),
+        ({"tools": ["Ledger"]}, "For a class, set environment"),
+        ({"tools": ["add"], "environment": "Ledger"}, "Two tools are called 'add'"),
+        ({"environment": "NoSubclass"}, r"make it a gspo_trainer\.Environment"),
+        ({"environment": "add"}, "missing 2 required positional arguments"),
+        ({"agent": "checksum"}, "must have the parameters base_url and api_key"),
+        ({"environment": "Guess", "data": {"chat": False}}, "need a chat template"),
+    ],
+)
+def test_a_mistake_in_the_users_code_is_named_at_start_up(model, task, message):
+    with pytest.raises(UserError, match=message):
+        Stage(model, **task)
