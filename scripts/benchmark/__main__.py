@@ -48,6 +48,8 @@ def options() -> argparse.Namespace:
     chosen.ablate = savings if chosen.ablate == [] else chosen.ablate or []
     if chosen.model not in RANDOM_MODELS and not (chosen.gsm8k and chosen.gsm8k.is_file()):
         parser.error("a real model needs --gsm8k, the path of GSM8K's train.jsonl")
+    if chosen.workload == "tools" and chosen.model in RANDOM_MODELS:
+        parser.error("the tools workload needs a model with a real tokenizer")
     chosen.prompts = chosen.prompts or WORKLOADS[chosen.workload][0]
     minibatch = chosen.prompts * GROUP_SIZE // MINIBATCHES
     if chosen.trl is None:
@@ -66,9 +68,16 @@ def prepare(chosen: argparse.Namespace, scratch: Path) -> Job:
         workloads.write_random_prompts(data, chosen.prompts)
     else:
         workloads.write_gsm8k_prompts(data, chosen.gsm8k, chosen.prompts, chosen.workload == "fewshot")
+    with_tool = chosen.workload == "tools"
+    if with_tool:
+        import tool_workload  # it needs TRL, for a chat template that both trainers know
+
+        tool_workload.write_calling_model(scratch / "caller", like=model)
+        model = str(scratch / "caller")
     sizes = chosen.prompts, chosen.new_tokens or new_tokens
     rate_size = 256 if chosen.model == "random-tiny" else 0
-    return Job(model, str(data), reward, *sizes, chosen.precision, chosen.steps, rate_size, overrides=tuple(chosen.set))
+    job = Job(model, str(data), reward, *sizes, chosen.precision, chosen.steps, rate_size, with_tool)
+    return replace(job, overrides=tuple(chosen.set))
 
 
 def in_new_process(side: str, job: Job, checkout: Path = CHECKOUT) -> dict | None:
@@ -117,7 +126,10 @@ def main() -> None:
         if not (rates and ours):
             sys.exit(1)
         tables.print_setting(chosen.workload, chosen.model, job, rates)
-        tables.print_floor(ours, rates)
+        if job.with_tool:
+            tables.print_turns(ours)
+        else:
+            tables.print_floor(ours, rates)
         trl = trl_runs(job, chosen.trl, on_cpu and not chosen.as_installed)
         runs = tables.print_runs(ours, chain(earlier_run(chosen.against, job, Path(scratch)), trl))
         if chosen.ablate:

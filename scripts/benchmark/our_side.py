@@ -25,6 +25,11 @@ def run(job: Job) -> dict:
         "gspo": {"minibatches": MINIBATCHES},
         "optim": {"lr": LEARNING_RATE},
     }
+    if job.with_tool:
+        import tool_workload
+
+        settings["tools"] = f"{tool_workload.__file__}:wait"
+        settings["rollout"]["max_turns"] = tool_workload.TURNS
     (config,) = compose([settings], job.overrides, [])
     with as_rank(config, stderr=True) as context, ExitStack() as patches:
         if not job.keep_freed_memory:

@@ -37,6 +37,11 @@ def print_floor(ours: dict, rates: dict) -> None:
     print("Peak memory:", ", ".join(f"{peaks[step - 1]:.2f} GB by step {step}" for step in marks), end="\n\n")
 
 
+def print_turns(ours: dict) -> None:
+    usual = timed(ours)
+    print(f"{usual['turns/mean']:.2f} turns and {usual['tools/calls']:.2f} calls of {usual['time/tools/wait']:.2f} s\n")
+
+
 def print_runs(ours: dict, others: Iterable[tuple[str, dict]]) -> list[str]:
     """Each as it ends. Returns their names."""
     runs = []

@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Callable
 from typing import Any
 
+import tool_workload
 import torch
 import workloads
 from datasets import Dataset
@@ -47,7 +48,7 @@ class StepTimer(TrainerCallback):
 
     def batch_reward(self, score: Callable[[str, str], float]) -> Callable:
         def reward(completions: list, completion_ids: list, answer: list[str], **_: Any) -> list[float]:
-            texts = [each if isinstance(each, str) else each[0]["content"] for each in completions]
+            texts = [each if isinstance(each, str) else each[-1]["content"] for each in completions]
             scores = [float(score(*pair)) for pair in zip(texts, answer, strict=True)]
             groups = torch.tensor(scores).view(-1, GROUP_SIZE)
             self.flat_share = (groups.amin(1) == groups.amax(1)).float().mean().item()
@@ -93,7 +94,11 @@ def run(job: Job) -> dict:
         rows = Dataset.from_json(job.data, cache_dir=scratch).repeat(job.steps)
         settings.shuffle_dataset = False
         reward = timer.batch_reward(getattr(workloads, job.reward))
-        trainer = GRPOTrainer(job.model, reward, settings, train_dataset=rows, callbacks=[timer])
+        tools = None
+        if job.with_tool:
+            tools = [tool_workload.wait]
+            settings.max_tool_calling_iterations = tool_workload.TURNS - 1
+        trainer = GRPOTrainer(job.model, reward, settings, train_dataset=rows, callbacks=[timer], tools=tools)
         trainer._generate = timer.timed("sample", trainer._generate)
         trainer._calculate_rewards = timer.timed("score", trainer._calculate_rewards)
         trainer.train()

@@ -19,6 +19,7 @@ WORKLOADS = {
     "short": (4, 128, "crc_parity"),
     "fewshot": (4, 64, "crc_parity"),
     "sparse": (4, 384, "correct"),
+    "tools": (4, 384, "crc_parity"),
     "long": (32, 512, "crc_parity"),
 }
 # name: (vocabulary, layers, width, MLP width, heads, key heads)
@@ -42,6 +43,7 @@ class Job:
     precision: str
     steps: int
     rate_size: int = 0  # of the matrices that the device's rates are measured on; 0 means large enough to fill it
+    with_tool: bool = False
     keep_freed_memory: bool = True
     micro_batch: int = 0  # TRL's, in responses
     overrides: tuple[str, ...] = ()  # ours
