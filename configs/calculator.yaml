@@ -1,5 +1,5 @@
-# Teach a 350M chat model to use a calculator for products that it cannot work out by itself.
-steps: 8
+# Teach a 350M chat model to use a calculator for word problems that it cannot work out by itself.
+steps: 7
 tools: tools/calculator.py:calculator
 rewards: last_number
 
@@ -7,7 +7,7 @@ model:
   name: ibm-granite/granite-4.0-350m
 
 data:
-  path: builtin:products
+  path: builtin:word_problems
   holdout: 64
 
 rollout:
@@ -17,4 +17,4 @@ rollout:
   max_turns: 2
 
 optim:
-  lr: 5.0e-6
+  lr: 1.0e-5

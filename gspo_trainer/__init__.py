@@ -6,11 +6,24 @@ from typing import Any
 from gspo_trainer.errors import RunError, UserError
 from gspo_trainer.tasks.environments.interface import Environment, Turn
 
-__all__ = ["Environment", "Result", "RunError", "Turn", "UserError", "run"]
+_LAZY = dict.fromkeys(("Result", "run"), "gspo_trainer.api")
+_LAZY |= dict.fromkeys(("Execution", "Verdict", "run_python", "run_tests"), "gspo_trainer.sandbox.running")
+__all__ = [
+    "Environment",
+    "Execution",
+    "Result",
+    "RunError",
+    "Turn",
+    "UserError",
+    "Verdict",
+    "run",
+    "run_python",
+    "run_tests",
+]
 
 
 def __getattr__(name: str) -> Any:
     """On first use, because every reward worker imports this package."""
-    if name in ("Result", "run"):
-        return getattr(import_module("gspo_trainer.api"), name)
+    if name in _LAZY:
+        return getattr(import_module(_LAZY[name]), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

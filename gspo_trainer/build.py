@@ -34,6 +34,7 @@ from gspo_trainer.runtime.cpu import keep_freed_memory
 from gspo_trainer.runtime.gpus import pinned_arithmetic
 from gspo_trainer.runtime.ranks import ParallelGroup, Ranks
 from gspo_trainer.runtime.signals import StopRequest
+from gspo_trainer.sandbox.running import configured
 from gspo_trainer.startup.assembly import Assembly, assemble, first_that_fits
 from gspo_trainer.startup.compile_probe import compile_and_compare
 from gspo_trainer.storage.checkpoints import Checkpoints
@@ -91,6 +92,7 @@ def load_inputs(config: Config, context: RankContext, format_1_tokens: bool = Fa
     if config.log.tensorboard:
         require_tensorboard()
     display.start_phase("loading the rewards and the data", 0)
+    context.cleanup.enter_context(configured(config.sandbox))
     task = Task(config.tool_names(), config.environment, config.agent, config.rollout)
     context.cleanup.callback(task.close)
     scorer = _build_scorer(config, task)

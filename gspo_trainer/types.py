@@ -202,6 +202,7 @@ class Score:
     parts: dict[str, float | None]  # by the name of the reward, unweighted
     unscored_because: str | None = None
     extras: dict[str, float] = field(default_factory=dict)  # other figures that a reward reported
+    outcomes: dict[str, str] = field(default_factory=dict)  # a reward's word on what happened, by its name
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ SETTINGS = [
     ("`tools`", "`tools`", "`rollout.multi_turn.tool_config_path`"),
     ("`environment`", "`environment_factory`", ""),
     ("`rollout.max_turns`", "`max_tool_calling_iterations` + 1", "`rollout.multi_turn.max_assistant_turns`"),
+    ("`sandbox.url`", "", "`reward_model.sandbox_fusion.url`"),
     ("`rollout.prompts`", "`generation_batch_size` / `num_generations`", "`data.train_batch_size`"),
     ("`rollout.group_size`", "`num_generations`", "`rollout.n`"),
     ("`rollout.max_new_tokens`", "`max_completion_length`", "`data.max_response_length`"),

@@ -8,6 +8,7 @@ from typing import Any
 from gspo_trainer.errors import UserError, suggestion
 
 BUILTIN_REWARDS = {
+    "code": "gspo_trainer.tasks.rewards.builtin.code:Code",
     "exact_match": "gspo_trainer.tasks.rewards.builtin.text:exact_match",
     "judge": "gspo_trainer.tasks.rewards.builtin.judge:Judge",
     "last_number": "gspo_trainer.tasks.rewards.builtin.text:last_number",

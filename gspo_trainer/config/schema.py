@@ -8,6 +8,7 @@ ALL_LINEAR = "all-linear"
 BLANK_PROMPTS = "builtin:blank"  # the data of a run whose environment writes the whole prompt
 CODE_KEYS = ("rewards", "tools", "environment", "agent")  # each names code, as in file.py:name
 GIVEN = "<python>"  # starts the name of code that was handed to `gspo_trainer.run`
+PYTHON_TOOL = "gspo_trainer.tasks.environments.builtin:python"
 NO_MODEL = "<none>"  # what `gspo-score` puts for a `model.name` that is not set
 
 
@@ -194,6 +195,17 @@ class ScoringConfig:
         at_least=0,
         at_most=1,
         free=True,
+    )
+
+
+@dataclass
+class SandboxConfig:
+    """Where the model's programs run, and how much each may use."""
+
+    seconds: float = key(5.0, "How long a program may compute or sleep, in seconds", above=0, at_most=86_400)
+    memory_mb: int = key(1024, "How much memory a program may use, in MB", at_least=64, at_most=1 << 24)
+    url: str | None = key(
+        None, "The address of a SandboxFusion server to run programs on. Default: a sandbox on this machine", free=True
     )
 
 
@@ -390,7 +402,9 @@ class Config:
         "Each is a built-in's name, `file.py:function`, `module:function` or a mapping. "
         "Required, unless an environment or an agent pays",
     )
-    tools: Any = key([], "The functions that the model may call: one or a list, each `file.py:name` or `module:name`")
+    tools: Any = key(
+        [], "The functions that the model may call: one or a list. Each is `file.py:name`, `module:name` or `python`"
+    )
     environment: str | None = key(
         None, "A class or a factory, as `file.py:name` or `module:name`, that makes an environment for each episode"
     )
@@ -403,6 +417,7 @@ class Config:
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
     vllm: VllmConfig = field(default_factory=VllmConfig)
     scoring: ScoringConfig = field(default_factory=ScoringConfig)
+    sandbox: SandboxConfig = field(default_factory=SandboxConfig)
     gspo: GspoConfig = field(default_factory=GspoConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
@@ -414,10 +429,9 @@ class Config:
     hub: HubConfig = field(default_factory=HubConfig)
 
     def tool_names(self) -> list[str]:
-        """`tools` as a list."""
-        if isinstance(self.tools, str):
-            return [self.tools]
-        return self.tools or []
+        """`tools` as a list, with the full name of each built-in one."""
+        names = [self.tools] if isinstance(self.tools, str) else self.tools or []
+        return [PYTHON_TOOL if name == "python" else name for name in names]
 
     def payer(self) -> str | None:
         """The name under which the pay of the agent or the environment counts as a reward."""

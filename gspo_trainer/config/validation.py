@@ -135,7 +135,7 @@ def _is_list_of_text(value: Any) -> bool:
 
 
 def _check_episodes(config: Config) -> None:
-    if not _is_list_of_text(config.tool_names()):
+    if not (isinstance(config.tools, str | None) or _is_list_of_text(config.tools)):
         raise UserError(f"tools takes one name or a list, as in 'tools=[my.py:search,my.py:add]', not {config.tools}.")
     named = [("tools", name) for name in config.tool_names()]
     named += [("environment", config.environment or ""), ("agent", config.agent or "")]
@@ -204,6 +204,8 @@ def check_combinations(config: Config) -> None:
             "With gspo.old_logprobs=engine, the ratio already includes the difference between the engine and the "
             "trainer. Leave gspo.importance_cap out."
         )
+    if config.sandbox.url and not config.sandbox.url.startswith(("http://", "https://")):
+        raise UserError(f"sandbox.url must start with http:// or https://, and is '{config.sandbox.url}'.")
     if config.rollout.engine == "vllm":
         _check_for_vllm(config)
     for name in config.checkpoint.allow_changes:

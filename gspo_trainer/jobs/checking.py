@@ -82,6 +82,7 @@ def _show_group(group: ScoredGroup, source: ModelSource, display: Display) -> No
     for sample, episode in enumerate(group.episodes[:RESPONSES_SHOWN]):
         score = group.scores[sample]
         parts = ", ".join(f"{name} {figure(value, '.3g')}" for name, value in score.parts.items())
+        parts += "".join(f", {one_line(outcome, 60)}" for outcome in score.outcomes.values())
         ending = "cut off" if episode.truncated else "stopped"
         length = counted(episode.sampled_count, "token")
         display.say(f"  reward {figure(score.total, '.3g')} ({parts}), {ending} at {length}")

@@ -13,6 +13,7 @@ from gspo_trainer.config.schema import Config
 from gspo_trainer.errors import UserError
 from gspo_trainer.jobs.given import given_groups
 from gspo_trainer.jobs.rank import quiet_libraries
+from gspo_trainer.sandbox.running import configured
 from gspo_trainer.storage.atomic import partial_path, publish
 from gspo_trainer.storage.run_folder import run_of_samples
 from gspo_trainer.tasks.data.columns import Unscorable
@@ -31,7 +32,7 @@ def run_scoring(config: Config) -> None:
     display = Display(config.steps)
     output = _output_path(config)
     scored = []
-    with quiet_libraries(), closing(_scorer(config)) as scorer, display.live():
+    with quiet_libraries(), configured(config.sandbox), closing(_scorer(config)) as scorer, display.live():
         groups = given_groups(config, scorer, display.warn)
         scorer.start_workers()
         advance = display.start_phase("scoring", len(groups))
@@ -107,4 +108,6 @@ def _output_line(scored: ScoredGroup) -> str:
     row: dict[str, object] = {"reward": score.total, "rewards": score.parts}
     if score.unscored_because:
         row["unscored_because"] = score.unscored_because
+    if score.outcomes:
+        row["outcomes"] = score.outcomes
     return json.dumps(row) + "\n"

@@ -29,7 +29,7 @@ def sample_row(group: ScoredGroup, sample: int) -> SampleRow:
     episode = group.episodes[sample]
     score = group.scores[sample]
     first, *later = episode.segments
-    row = {
+    row: SampleRow = {
         "prompt": group.prompt.content,
         "completion": episode.completion,
         "prompt_ids": first.prompt_ids,
@@ -40,6 +40,8 @@ def sample_row(group: ScoredGroup, sample: int) -> SampleRow:
     }
     if score.unscored_because:
         row["unscored_because"] = score.unscored_because
+    if score.outcomes:
+        row["outcomes"] = score.outcomes
     if episode.dialogue or not all(first.response.sampled):
         row |= _sequence(first)
     if episode.dialogue:

@@ -67,6 +67,8 @@ def _histogram(values: list[float]) -> Iterator[str]:
 
 def _example(row: int, group: ScoredGroup) -> Iterator[str]:
     line = f"  row {row}, reward {figure(group.scores[0].total, '.3g')}"
+    for name, outcome in group.scores[0].outcomes.items():
+        line += f", {name}: {one_line(outcome, 60)}"
     if "answer" in group.prompt.row:
         line += f", answer {one_line(str(group.prompt.row['answer']), 60)}"
     yield line

@@ -9,7 +9,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from gspo_trainer.config.schema import DataConfig, ModelConfig, RolloutConfig
+from gspo_trainer.config.schema import PYTHON_TOOL, DataConfig, ModelConfig, RolloutConfig
 from gspo_trainer.engines.drafts import DraftKeeper
 from gspo_trainer.model.source import ModelSource
 from gspo_trainer.rollout.draws import GroupOrder
@@ -111,7 +111,8 @@ class Stage:
     def __init__(self, folder, tools=(), environment=None, agent=None, data=None, **limits):
         self.limits = RolloutConfig(**limits)
         names = [name and f"{TASKS}:{name}" for name in (environment, agent, *tools)]
-        self.task = Task(names[2:], names[0], names[1], self.limits)
+        tools = [PYTHON_TOOL if name.endswith(":python") else name for name in names[2:]]
+        self.task = Task(tools, names[0], names[1], self.limits)
         self.source = ModelSource(ModelConfig(name=folder))
         self.tokens = self.source.tokenizer
         self.reader = RowReader(DataConfig(**data or {}), self.tokens, self.task.row_use())

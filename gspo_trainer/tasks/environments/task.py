@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from gspo_trainer.config.schema import RolloutConfig
+from gspo_trainer.config.schema import PYTHON_TOOL, RolloutConfig
+from gspo_trainer.sandbox.running import sandbox
 from gspo_trainer.tasks.data.columns import Row
 from gspo_trainer.tasks.data.rows import RowUse
 from gspo_trainer.tasks.data.tools import Tools
@@ -21,6 +22,8 @@ class Task:
         self.loop = BackgroundLoop()
         self.tools = [find_callable(name, "tools") for name in tools]
         self._schemas = schemas_of(self.tools)
+        if PYTHON_TOOL in tools:
+            sandbox()  # so that a machine that cannot confine is refused now
         self.environments = None
         if environment:
             self.environments = Environments(environment, self.tools, self.loop, limits.environment_timeout)
@@ -68,7 +71,7 @@ class Task:
 
     def code_digests(self) -> dict[str, str]:
         """A digest of the file of each piece of code, by its name within that file."""
-        digests = {name.rpartition(":")[2]: file_digest(name) for name in self._names}
+        digests = {name.rpartition(":")[2]: file_digest(name) for name in self._names if name != PYTHON_TOOL}
         return {name: digest for name, digest in digests.items() if digest}
 
     def close(self) -> None:

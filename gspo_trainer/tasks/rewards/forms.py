@@ -57,6 +57,10 @@ class Reward:
         self._gets_environment = self._has_environment and "environment" in self._parameters  # which cannot be sent
         self.needs_worker = not (self.batched or entry.fn in given_code or self._gets_environment)
         self._is_verl = "solution_str" in self._parameters
+        # A built-in that has this finds its own columns, and gets the batch's `rows` as they are.
+        self.check_whole_row: Callable[[Row], None] | None = None
+        if entry.fn in BUILTIN_REWARDS:
+            self.check_whole_row = getattr(self.function, "check_whole_row", None)
 
         # The fields are what the trainer supplies. Any other parameter that `args` does not set names a column.
         self._fields: tuple[str, ...] = RESPONSE_FIELDS + episode_fields
@@ -64,11 +68,15 @@ class Reward:
             self._fields = TRL_FIELDS + self._fields + ("environments",) * self._has_environment
         elif self._is_verl:
             self._fields = VERL_FIELDS + self._fields
+        if self.check_whole_row:
+            self._fields += ("rows",)
         self._columns, self._required_columns = self._columns_asked_for()
 
     @property
     def columns(self) -> list[str] | None:
         """The columns that the reward can read besides `answer`, or None if it gets them all."""
+        if self.check_whole_row:
+            return None
         if self._is_verl:
             return [*self._columns, "reward_model", "data_source", "extra_info"]
         if self._takes_any_keyword and self.entry.fn not in BUILTIN_REWARDS:
@@ -113,6 +121,8 @@ class Reward:
         offered["completions"] = [_trl_completion(attempt) for attempt in attempts]
         if self._has_environment:
             offered["environments"] = [_environment(attempt) for attempt in attempts]
+        if self.check_whole_row:
+            offered["rows"] = [attempt.prompt.row for attempt in attempts]
         offered["trainer_state"] = SimpleNamespace(global_step=max(context.step - 1, 0), max_steps=context.steps)
         offered["log_metric"] = log_metric
         offered["log_extra"] = lambda name, values: None

@@ -17,10 +17,12 @@ class NotANumber(NamedTuple):
 
 
 def plain_result(result: Any) -> Any:
-    """A float, None, `Unscored` or `NotANumber`; or a mapping with one of those as its score, and other numbers."""
+    """A float, None, `Unscored` or `NotANumber`; or a mapping with one of those as its score, and what is logged."""
     if not (isinstance(result, Mapping) and "score" in result):
         return _plain_score(result)
-    plain = {}
+    plain: dict[str, Any] = {}
+    if isinstance(result.get("outcome"), str):
+        plain["outcome"] = f"{result['outcome']:.200}"
     for key, reported in result.items():
         value = as_float(reported)
         if value is not None:

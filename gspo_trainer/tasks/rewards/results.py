@@ -40,12 +40,15 @@ def combine(rewards: Sequence[Reward | Pay], results: Sequence[Any], attempt: At
     """Add up one response's results, by their rewards' weights. A failure leaves it unscored, and never counts as 0."""
     parts: dict[str, float | None] = {}
     extras: dict[str, float] = {}
+    outcomes: dict[str, str] = {}
     terms = []
     failures = []
     for reward, result in zip(rewards, results, strict=True):
         name = reward.entry.name
         if isinstance(result, Mapping) and "score" in result:  # verl's way of reporting more figures
             extras |= _extra_figures(name, result)
+            if isinstance(result.get("outcome"), str):
+                outcomes[name] = result["outcome"]
             result = result["score"]
         value = _checked_number(name, result, attempt)
         parts[name] = value
@@ -60,11 +63,11 @@ def combine(rewards: Sequence[Reward | Pay], results: Sequence[Any], attempt: At
             failures.append(f"'{name}' returned None or NaN")
 
     if failures:
-        return Score(None, parts, failures[0], extras)
+        return Score(None, parts, failures[0], extras, outcomes)
     weighted_names = [repr(reward.entry.name) for reward in rewards if reward.entry.weight]
     if weighted_names and not terms:
-        return Score(None, parts, f"{', '.join(weighted_names)} returned None or NaN", extras)
-    return Score(math.fsum(terms), parts, None, extras)
+        return Score(None, parts, f"{', '.join(weighted_names)} returned None or NaN", extras, outcomes)
+    return Score(math.fsum(terms), parts, None, extras, outcomes)
 
 
 def _extra_figures(name: str, result: Mapping[Any, Any]) -> dict[str, float]:

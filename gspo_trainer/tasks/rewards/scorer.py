@@ -1,7 +1,7 @@
 """Runs every reward on every response. `results.py` checks what comes back, and adds it up."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -42,7 +42,9 @@ class Scorer:
         self._counted: list[Reward | Pay] = [*self.rewards]
         if payer:
             self._counted.append(Pay(RewardEntry(payer, payer)))
-        self._gold_checks = [GoldCheck(reward) for reward in self.rewards if GoldCheck.applies_to(reward)]
+        self._row_checks: list[Callable[[Row], None]] = []
+        self._row_checks += [GoldCheck(reward) for reward in self.rewards if GoldCheck.applies_to(reward)]
+        self._row_checks += [reward.check_whole_row for reward in self.rewards if reward.check_whole_row]
         self._loop = NestableLoop()  # one for the whole run: async clients bind to it
         self._pool: WorkerPool | None = None
 
@@ -75,7 +77,7 @@ class Scorer:
     def check_scorable(self, row: Row) -> None:
         """As `check_row`, and raise `Unscorable` if a reward would leave every response to the row unscored."""
         self.check_row(row)
-        for check in self._gold_checks:
+        for check in self._row_checks:
             check(row)
 
     def columns(self) -> set[str] | None:

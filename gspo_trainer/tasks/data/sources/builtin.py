@@ -2,11 +2,21 @@
 
 import random
 from collections.abc import Callable, Iterator
+from itertools import cycle, islice
 from typing import Any
 
 from gspo_trainer.config.schema import BLANK_PROMPTS
+from gspo_trainer.tasks.data.sources.exercises import exercise_rows
 
 ROWS = 2000
+# Each with the sign of its `other`.
+STORIES = {
+    "A shop sells {count} bikes at {size} dollars each, and pays {other} in rent. How much is left?": -1,
+    "A depot has {count} crates of {size} bolts, and ships {other} bolts. How many bolts remain?": -1,
+    "A farm picks {count} baskets of {size} plums, and {other} plums go bad. How many are good?": -1,
+    "A hall sells {count} tickets at {size} dollars each, and gets a gift of {other}. What is its income?": 1,
+    "A library has {count} shelves of {size} books, and buys {other} more books. How many has it now?": 1,
+}
 
 
 def arithmetic_rows() -> Iterator[dict[str, Any]]:
@@ -17,13 +27,15 @@ def arithmetic_rows() -> Iterator[dict[str, Any]]:
             yield {"prompt": f"What is {first} - {second}?", "answer": str(first - second)}
 
 
-def product_rows() -> Iterator[dict[str, Any]]:
-    """Yield products of a four-digit and a three-digit number, which a small model cannot work out unaided."""
+def word_problem_rows() -> Iterator[dict[str, Any]]:
+    """Yield stories about a product and then a sum or a difference, too large for a small model to work out unaided."""
     draw = random.Random(0).random  # the one method whose numbers are the same in every version of Python
-    for _ in range(ROWS):
-        first = 1000 + int(draw() * 9000)
-        second = 100 + int(draw() * 900)
-        yield {"prompt": f"What is {first} * {second}?", "answer": str(first * second)}
+    for story, sign in islice(cycle(STORIES.items()), ROWS):
+        count = 100 + int(draw() * 900)
+        size = 100 + int(draw() * 900)
+        other = 1000 + int(draw() * 9000)
+        prompt = story.format(count=count, size=size, other=other)
+        yield {"prompt": prompt, "answer": str(count * size + sign * other)}
 
 
 def blank_rows() -> Iterator[dict[str, Any]]:
@@ -34,6 +46,7 @@ def blank_rows() -> Iterator[dict[str, Any]]:
 
 BUILTIN_DATA: dict[str, Callable[[], Iterator[dict[str, Any]]]] = {
     "builtin:arithmetic": arithmetic_rows,
-    "builtin:products": product_rows,
+    "builtin:exercises": exercise_rows,
+    "builtin:word_problems": word_problem_rows,
     BLANK_PROMPTS: blank_rows,
 }

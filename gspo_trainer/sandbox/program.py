@@ -1,0 +1,109 @@
+"""Inside the sandbox: runs the model's program, as a script or as functions that the tests call from elsewhere."""
+
+import ast
+import atexit
+import builtins
+import linecache
+import sys
+import threading
+import traceback
+from contextlib import suppress
+from types import ModuleType
+from typing import Any, BinaryIO
+
+from gspo_trainer.sandbox.plain import Channel
+
+FILE_NAME = "program.py"
+
+
+def run_script(code: str, shows_last_value: bool) -> int:
+    """Run the program as `python program.py` would, and return its exit status."""
+    status = 0
+    try:
+        _execute(code, _new_module("__main__"), shows_last_value)
+    except SystemExit as leaving:
+        status = _exit_status(leaving.code)
+    except BaseException as error:
+        status = 1
+        _print_error(error)
+    for thread in threading.enumerate():  # contest programs often work on a thread, for its larger stack
+        if not thread.daemon and thread is not threading.current_thread():
+            thread.join()
+    atexit._run_exitfuncs()
+    with suppress(ValueError):  # it closed its own output
+        sys.stdout.flush()
+    return status
+
+
+def serve(code: str, stream: BinaryIO) -> None:
+    """Load the program, and then do with it what the tests ask, until they end."""
+    objects: list[Any] = []
+
+    def describe(value: Any) -> list[Any]:
+        objects.append(value)
+        return [len(objects) - 1, bool(value)]
+
+    channel = Channel(stream, describe, resolve=objects.__getitem__)
+    module = _new_module("solution")
+    failure = None
+    try:
+        _execute(code, module, shows_last_value=False)
+    except BaseException as error:
+        failure = error
+    while True:
+        try:
+            action, *arguments = channel.receive()
+        except EOFError:
+            return
+        try:
+            if failure:
+                raise failure
+            channel.send(["value", _do(action, arguments, module)])
+        except BaseException as error:
+            nearest_builtin = next(kind for kind in type(error).__mro__ if hasattr(builtins, kind.__name__))
+            channel.send(["raised", nearest_builtin.__name__])
+
+
+def _do(action: str, arguments: list[Any], module: ModuleType) -> Any:
+    if action == "find":
+        (name,) = arguments
+        if not hasattr(module, name) and hasattr(module, "Solution"):  # as LeetCode's problems have it
+            return getattr(module.Solution(), name)
+        return getattr(module, name)
+    if action == "call":
+        function, positional, named = arguments
+        return function(*positional, **named)
+    if action == "get":
+        return getattr(*arguments)
+    return setattr(*arguments)
+
+
+def _new_module(name: str) -> ModuleType:
+    sys.argv[:] = [FILE_NAME]
+    sys.modules[name] = ModuleType(name)
+    return sys.modules[name]
+
+
+def _execute(code: str, module: ModuleType, shows_last_value: bool) -> None:
+    linecache.cache[FILE_NAME] = (len(code), None, code.splitlines(keepends=True), FILE_NAME)
+    tree = ast.parse(code, FILE_NAME)
+    last = []
+    if shows_last_value and tree.body and isinstance(tree.body[-1], ast.Expr):
+        last.append(tree.body.pop())
+    exec(compile(tree, FILE_NAME, "exec"), vars(module))
+    if last:
+        exec(compile(ast.Interactive(last), FILE_NAME, "single"), vars(module))
+
+
+def _exit_status(code: Any) -> int:
+    if code is None or isinstance(code, int):
+        return (code or 0) % 256
+    print(code, file=sys.stderr)
+    return 1
+
+
+def _print_error(error: BaseException) -> None:
+    """With the program's own frames alone, so that the text is the same on every machine."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == FILE_NAME]
+    lines = traceback.format_list(frames[-5:]) + traceback.format_exception_only(type(error), error)
+    print("".join(lines), end="", file=sys.stderr, flush=True)
