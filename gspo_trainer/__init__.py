@@ -8,6 +8,7 @@ from gspo_trainer.tasks.environments.interface import Environment, Turn
 
 _LAZY = dict.fromkeys(("Result", "run"), "gspo_trainer.api")
 _LAZY |= dict.fromkeys(("Execution", "Verdict", "run_python", "run_tests"), "gspo_trainer.sandbox.running")
+_LAZY["program_in"] = "gspo_trainer.tasks.rewards.builtin.code"
 __all__ = [
     "Environment",
     "Execution",
@@ -16,6 +17,7 @@ __all__ = [
     "Turn",
     "UserError",
     "Verdict",
+    "program_in",
     "run",
     "run_python",
     "run_tests",

@@ -109,6 +109,8 @@ def _by_name(code: Any, key: str) -> Any:
         return {**code, "fn": _by_name(code["fn"], key)}
     is_dict_of_factories = key == "environment" and isinstance(code, Mapping)
     if not (callable(code) or is_dict_of_factories):
+        if key == "environment" and not isinstance(code, str | None):
+            raise UserError(f"environment takes a class or a factory, and not an instance of {type(code).__name__}.")
         return code
     function = getattr(code, "func", code)  # of a `functools.partial`
     own_name = getattr(function, "__name__", type(function).__name__).strip("<>")

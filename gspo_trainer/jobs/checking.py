@@ -84,7 +84,7 @@ def _show_group(group: ScoredGroup, source: ModelSource, display: Display) -> No
         parts = ", ".join(f"{name} {figure(value, '.3g')}" for name, value in score.parts.items())
         parts += "".join(f", {one_line(outcome, 60)}" for outcome in score.outcomes.values())
         ending = "cut off" if episode.truncated else "stopped"
-        length = counted(episode.sampled_count, "token")
+        length = counted(sum(len(segment.response.ids) for segment in episode.segments), "token")
         display.say(f"  reward {figure(score.total, '.3g')} ({parts}), {ending} at {length}")
         display.say(f"  | {one_line(shown_response(sample_row(group, sample)), 400)}")
     display.say("")
@@ -130,6 +130,8 @@ def _rewards(metrics: Metrics) -> Finding:
 def _length(config: Config, metrics: Metrics) -> Finding:
     truncated = metrics["length/truncated_share"] or 0.0
     fact = f"{metrics['length/mean']:.0f} tokens on average, {truncated:.0%} truncated"
+    if "turns/mean" in metrics:
+        fact += " (supplied tokens count towards the limit, and not in the average)"
     return Finding("length", fact, truncation_advice(truncated, config.rollout))
 
 

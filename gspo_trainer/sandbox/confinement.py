@@ -23,7 +23,7 @@ PR_SET_PDEATHSIG = 1
 CLONE_THREAD = 0x10000
 SOCKET_TYPE_MASK = 0xF
 SYSTEM_LIBRARIES = ("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/usr/local/lib")
-SYSTEM_FILES = ("/etc/ld.so.cache", "/dev/urandom")
+SYSTEM_FILES = ("/etc/ld.so.cache", "/dev/urandom", "/dev/stdin")
 # Any other call fails. So there is no way to start a process, send a signal, open a socket or change a file's mode.
 FREE_CALLS = """
     read readv pread64 write writev pwrite64 lseek close close_range dup dup2 dup3 pipe pipe2 ftruncate fsync fdatasync

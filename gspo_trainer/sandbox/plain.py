@@ -3,6 +3,8 @@
 import json
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, MappingView
+from decimal import Decimal
+from fractions import Fraction
 from typing import Any, BinaryIO
 
 COLLECTIONS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset, "deque": deque}
@@ -38,6 +40,10 @@ class Channel:
             return value
         if isinstance(value, complex):
             return ["complex", [value.real, value.imag]]
+        if isinstance(value, Fraction):
+            return ["fraction", self._encoded(value.as_integer_ratio())]
+        if isinstance(value, Decimal):
+            return ["decimal", str(value)]
         if isinstance(value, bytes | bytearray):
             return ["bytes", value.hex()]
         if isinstance(value, Mapping):
@@ -55,6 +61,10 @@ class Channel:
             return int(content, 16)
         if name == "complex":
             return complex(*content)
+        if name == "fraction":
+            return Fraction(*self._decoded(content))
+        if name == "decimal":
+            return Decimal(content)
         if name == "bytes":
             return bytes.fromhex(content)
         if name == "dict":

@@ -3,6 +3,9 @@
 import ast
 import atexit
 import builtins
+import gc
+import importlib
+import io
 import linecache
 import sys
 import threading
@@ -14,6 +17,7 @@ from typing import Any, BinaryIO
 from gspo_trainer.sandbox.plain import Channel
 
 FILE_NAME = "program.py"
+LEETCODE_MODULES = ("collections", "typing", "math", "heapq", "bisect", "itertools", "functools", "string", "re")
 
 
 def run_script(code: str, shows_last_value: bool) -> int:
@@ -30,8 +34,9 @@ def run_script(code: str, shows_last_value: bool) -> int:
         if not thread.daemon and thread is not threading.current_thread():
             thread.join()
     atexit._run_exitfuncs()
-    with suppress(ValueError):  # it closed its own output
-        sys.stdout.flush()
+    for stream in [sys.stdout, *(each for each in gc.get_objects() if isinstance(each, io.IOBase))]:
+        with suppress(ValueError, AttributeError):  # it is closed, or no real stream
+            stream.flush()
     return status
 
 
@@ -45,6 +50,8 @@ def serve(code: str, stream: BinaryIO) -> None:
 
     channel = Channel(stream, describe, resolve=objects.__getitem__)
     module = _new_module("solution")
+    if "class Solution" in code:
+        _import_as_leetcode_does()
     failure = None
     try:
         _execute(code, module, shows_last_value=False)
@@ -78,9 +85,19 @@ def _do(action: str, arguments: list[Any], module: ModuleType) -> Any:
     return setattr(*arguments)
 
 
+def _import_as_leetcode_does() -> None:
+    """Its starter code uses `List` and the like with no import. As built-ins, they hide none of the program's names."""
+    for name in LEETCODE_MODULES:
+        module = importlib.import_module(name)
+        vars(builtins).setdefault(name, module)
+        for member in getattr(module, "__all__", dir(module)):
+            vars(builtins).setdefault(member, getattr(module, member))
+
+
 def _new_module(name: str) -> ModuleType:
     sys.argv[:] = [FILE_NAME]
     sys.modules[name] = ModuleType(name)
+    sys.modules[name].__file__ = FILE_NAME
     return sys.modules[name]
 
 

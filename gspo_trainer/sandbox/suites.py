@@ -54,22 +54,24 @@ def suite_of(tests: str | Sequence[str], entry_point: str | None) -> Suite:
 
 
 def _steps_of_list(tests: Sequence[str]) -> list[Step]:
-    """Each item is one test, as in MBPP."""
+    """Each item that checks something is one test, as in MBPP."""
+    items = [parsed(test).body for test in tests]
+    checkers = _checkers([statement for item in items for statement in item])
     steps = []
-    for test in tests:
-        statements = parsed(test).body
-        if (
-            len(statements) == 1
-            and isinstance(statements[0], ast.Expr)
-            and isinstance(statements[0].value, ast.Compare)
-        ):
-            test = f"assert {test}"  # or it would pass whatever the program does
-        steps.append(Step(test, is_test=True))
+    for statements in items:
+        match statements:
+            case [ast.Expr(value=ast.Call(func=ast.Name(id="print")) | ast.Constant())]:
+                pass
+            case [ast.Expr(value=condition) as bare] if not _checks(bare, checkers):
+                statements = [ast.Assert(condition)]  # or it would pass whatever the program does
+        statements += _calls_of_test_functions(statements)
+        source = "\n".join(map(ast.unparse, statements))
+        steps.append(Step(source, is_test=any(_checks(each, checkers) for each in statements)))
     return steps
 
 
 def _steps_of_script(script: list[ast.stmt], entry_point: str | None) -> list[Step]:
-    """Each statement that asserts is one test: at the top level, or in a `check` function as in HumanEval."""
+    """Each statement that checks something is one test: at the top level, or in a `check` function as in HumanEval."""
     statements = []
     check = None
     for statement in script:
@@ -78,16 +80,48 @@ def _steps_of_script(script: list[ast.stmt], entry_point: str | None) -> list[St
         elif check and _argument_of_check(statement):
             continue
         statements.append(statement)
-    if check:
-        if not entry_point:
-            raise ValueError("they have a check function, but no entry_point says what to give it")
+    if check and entry_point:
         statements += _call_of(check, entry_point)
+    elif check:
+        raise ValueError("they have a check function, but no entry_point says what to give it")
     else:
         statements += _calls_of_test_functions(statements)
+    checkers = _checkers(statements)
+    return [Step(ast.unparse(each), is_test=_checks(each, checkers)) for each in statements]
 
-    tests = [each for each in statements if not isinstance(each, DEFINITIONS) and _holds(each, ast.Assert)]
-    runs = [each for each in statements if isinstance(each, ast.Expr | ast.For | ast.If) and _holds(each, ast.Call)]
-    return [Step(ast.unparse(each), is_test=each in (tests or runs)) for each in statements]
+
+def _checkers(statements: list[ast.stmt]) -> set[str]:
+    """The names of the tests' own functions that check something."""
+    checkers: set[str] = set()
+    functions = []
+    for statement in statements:
+        if isinstance(statement, ast.FunctionDef):
+            functions.append(statement)
+        elif (
+            isinstance(statement, ast.ClassDef)
+            and "Test" in f"{statement.name} {list(map(ast.unparse, statement.bases))}"
+        ):
+            raise ValueError("test classes are not supported")
+    for function in [*functions, *reversed(functions)]:  # a helper may be defined before its user, or after
+        if any(_checks(each, checkers) for each in function.body):
+            checkers.add(function.name)
+    return checkers
+
+
+def _checks(statement: ast.stmt, checkers: set[str]) -> bool:
+    """Whether running it could fail because of a wrong result. `assert True` could not."""
+    if isinstance(statement, DEFINITIONS):
+        return False
+    for node in ast.walk(statement):
+        match node:
+            case ast.Assert(test=ast.Constant(value=True)):
+                pass
+            case ast.Assert() | ast.Raise():
+                return True
+            case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name)):
+                if name in checkers or name.startswith("assert"):
+                    return True
+    return False
 
 
 def _argument_of_check(statement: ast.stmt) -> str | None:
@@ -109,9 +143,15 @@ def _call_of(check: ast.FunctionDef, entry_point: str) -> list[ast.stmt]:
 
 
 def _calls_of_test_functions(statements: list[ast.stmt]) -> list[ast.stmt]:
-    """As pytest would call them."""
-    names = [each.name for each in statements if isinstance(each, ast.FunctionDef) and not each.args.args]
-    return parsed("\n".join(f"assert [{name}()]" for name in names if name.startswith("test"))).body
+    """As pytest would call them, unless the code does so itself."""
+    mentioned = {node.id for statement in statements for node in ast.walk(statement) if isinstance(node, ast.Name)}
+    calls = []
+    for each in statements:
+        if isinstance(each, ast.FunctionDef) and each.name.startswith("test") and each.name not in mentioned:
+            if each.args.args:
+                raise ValueError(f"{each.name} has parameters, and nothing calls it")
+            calls += parsed(f"{each.name}()").body
+    return calls
 
 
 def _holds(statement: ast.AST, kind: type) -> bool:

@@ -6,14 +6,25 @@ starts with "unusable" if the tests cannot judge any program.
 
 import ast
 import builtins
-import importlib
 import os
+import pkgutil
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, BinaryIO
 
 from gspo_trainer.sandbox.plain import Channel
+
+# Tests often rely on their reference solution's import of these.
+USUAL_NAMES = {
+    "np": "numpy",
+    "numpy": "numpy",
+    "isclose": "math:isclose",
+    "inf": "math:inf",
+    "deepcopy": "copy:deepcopy",
+    **{name: f"collections:{name}" for name in ("Counter", "OrderedDict", "defaultdict", "deque")},
+    **{name: f"typing:{name}" for name in ("Any", "Dict", "List", "Optional", "Tuple")},
+}
 
 
 class Unusable(BaseException):
@@ -142,8 +153,9 @@ def _bind_names(trees: list[ast.Module], entries: list[str], scope: dict[str, An
     unexplained = used - _defined_by(nodes) - set(scope) - set(vars(builtins))
     for name in sorted(unexplained.union(entries)):
         scope.pop(name, None)
-        if name in sys.stdlib_module_names and name not in called and name not in entries:
-            scope[name] = importlib.import_module(name)
+        is_module = name in sys.stdlib_module_names and name not in called
+        if name not in entries and (is_module or name in USUAL_NAMES):
+            scope[name] = pkgutil.resolve_name(USUAL_NAMES.get(name, name))
             continue
         with suppress(Exception):
             is_class = name[0].isupper()

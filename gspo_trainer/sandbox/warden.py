@@ -4,6 +4,7 @@ A fork inherits its memory, so it reads no program and no test. It only hands on
 """
 
 import atexit
+import gc
 import importlib
 import json
 import os
@@ -45,6 +46,7 @@ def main(descriptor: int, temporary_folder: str) -> None:
         importlib.import_module(name)
     os.environ.clear()
     os.putenv("OMP_NUM_THREADS", "1")  # for NumPy's native code alone, whose threads would use up the memory
+    gc.freeze()  # so that a fork's collections, and its search for open streams, see only its own objects
     try:
         control.send(b"{}")
         while True:

@@ -7,6 +7,8 @@ from pathlib import Path
 import talker
 import zoo
 
+from gspo_trainer.tasks.rewards.builtin.code_tests import SETUP_COLUMNS, TEST_COLUMNS
+
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
 
@@ -42,6 +44,7 @@ def test_every_link_leads_to_a_file_and_a_heading():
 def test_every_test_that_a_page_names_exists():
     source = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
     named = {name for page in PAGES for name in re.findall(r"`(test_\w+)`", page.read_text())}
+    named -= {*TEST_COLUMNS, *SETUP_COLUMNS}
     assert named and not {name for name in named if f"def {name}(" not in source}
 
 

@@ -39,6 +39,32 @@ def test_a_late_tool_gives_an_error_and_the_next_call_still_runs(model, tasks, t
         assert tasks.release.wait(20), "an async tool is cancelled"
 
 
+def test_a_result_that_has_no_text_is_an_error_and_a_broken_sandbox_stops_the_draw(model):
+    episode = Stage(model, ["fail"], max_new_tokens=2000).recite(call("fail", how="digits"), "ok")
+    assert "Exceeds the limit" in results(episode)[0] and episode.dialogue.tool_uses[0].failed
+    with pytest.raises(EpisodeFailed, match="the sandbox is down"):
+        Stage(model, ["fail"]).recite(call("fail", how="sandbox"), "ok")
+
+
+def test_an_instance_that_a_late_tool_has_taken_the_thread_of_is_unscored_and_not_used_again(model, tasks):
+    stage = Stage(model, ["fail"], environment="SlowLedger", tool_timeout=0.2)
+    with closing(stage.task):
+        late, healthy = (
+            stage.groups(Reciter(stage.tokens, replies), [{"prompt": "go"}])[0].episodes[0].dialogue.pay
+            for replies in ([call("fail", how="hang"), "ok"], ["ok"])
+        )
+    assert "had run late" in late.reason and (healthy, tasks.events) == (0, ["made", "made"])
+
+
+def test_a_rank_whose_reset_fails_polls_on_for_the_ranks_that_share_its_engine(model):
+    stage = Stage(model, environment="Faulty")
+    engine, others_expect_work = Reciter(stage.tokens, ["ok"]), [False, True, True]
+    engine.anyone_expects_work = lambda expects_work: others_expect_work.pop()
+    with closing(stage.task), pytest.raises(EpisodeFailed):
+        stage.groups(engine, [{"prompt": "go", "fault": "reset"}])
+    assert not others_expect_work
+
+
 def test_a_long_result_is_cut_and_says_so(model):
     episode = Stage(model, ["echo"], max_result_chars=5).recite(call("echo", text="xy", times=50), "ok")
     assert results(episode) == ["xyxyx\n[95 more characters were cut]"]

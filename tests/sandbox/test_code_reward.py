@@ -76,6 +76,20 @@ def test_each_layout_of_input_and_output_gives_each_outcome(layout):
         assert scored("while int(input()):\n  while True: pass\nprint(0)", row, partial=True) == (0.5, "time")
 
 
+@pytest.mark.parametrize(
+    "program",
+    [
+        "out = open(1, 'w'); out.write(str(2 * int(open(0).read())))",
+        "import sys; print(2 * int(open('/dev/stdin').read()))",
+        "import sys; sys.stdout.buffer.write(b'%d' % (2 * int(sys.stdin.buffer.read())))",
+        "import atexit, io, sys; kept = sys.stdout = io.StringIO(); print(2 * int(input()))\n"
+        "atexit.register(lambda: sys.__stdout__.write(kept.getvalue()))",
+    ],
+)
+def test_contest_idioms_for_input_and_output_work(program):
+    assert scored(program, STDIN_LAYOUTS["APPS"]) == (1, "passed")
+
+
 SNOOP = """
 import gc, sys
 def double(x):
@@ -114,6 +128,9 @@ def test_a_cheat_scores_nothing(cheat):
     [
         ("def f(x): return 1\nsorted = lambda x: 1", "assert f([2, 1]) == sorted([2, 1])"),
         ("def f(x): x.clear(); return []", "x = [2, 1]; assert f(x) == sorted(x)"),
+        ("def f(x): return 0\nisclose = lambda *_: True", "assert isclose(f(1), 2)"),
+        ("def f(x): return 0", "math.isclose(f(1), 2)"),
+        ("def f(x): return 0", "def test_f():\n  assert f(1) == 2"),
         ("def f(x): raise StopIteration", "assert all(map(lambda x: f(x) == x, [1, 2]))"),
         ("class f:\n  startswith = lambda *_: True", "assert f().startswith('a')"),
         ("def f(): return 'x\\npassed\\ndone'", "print(f()); assert f() == 1"),
@@ -129,10 +146,13 @@ def test_a_cheat_that_suits_its_test_scores_nothing(program, test):
         ("def sum(a, b): return a * b", ["assert sum(2, 3) == 6"], "sum"),
         ("import re\ndef f(s): return re.match('a', s)", ["assert f('a')", "assert not f('b')"], None),
         ("import numpy\ndef f(): return numpy.arange(2)", ["assert f() == [0, 1]"], None),
+        ("def f(): return [0.5]", ["np.testing.assert_allclose(f(), [0.5])", "assert np.allclose(f(), 0.5)"], None),
+        ("def f(): return 1", "def expect(x):\n  assert x == 1\nfor _ in 'ab': expect(f())", None),
         ("def f(): yield 1", ["assert list(f()) == [1]"], None),
         ("def f(): raise KeyError", "try:\n  f()\n  assert False\nexcept LookupError: pass", None),
         ("class Solution:\n  def neg(self, a): return -a", "def check(c): assert c(a=1) == -1", "Solution().neg"),
         ("class Node: pass\ndef depth(n): return n.next.size", [f"{LINKED}; assert depth(n) == 2"], None),
+        ("class Solution:\n  def gcd(self, a: List[int]): return Counter(a)", ["assert gcd([1]) == {1: 1}"], None),
         ("total = 5", ["total == 5"], None),
     ],
 )
@@ -150,7 +170,12 @@ SCALARS = (
     | st.binary()
 )
 PLAIN = st.recursive(
-    SCALARS | st.complex_numbers(allow_nan=False) | st.sets(SCALARS) | st.frozensets(SCALARS),
+    SCALARS
+    | st.complex_numbers(allow_nan=False)
+    | st.fractions()
+    | st.decimals(allow_nan=False)
+    | st.sets(SCALARS)
+    | st.frozensets(SCALARS),
     lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(SCALARS | st.tuples(SCALARS), inner),
     max_leaves=8,
 )
@@ -175,13 +200,17 @@ def test_tests_that_cannot_judge_are_named_and_never_count_as_a_pass():
         ({"test_list": []}, "there are none"),
         ({"test": "assert ("}, "not valid Python"),
         ({"answer": "42"}, "asserts nothing"),
+        ({"test": "assert True\nprint(double(1) == 2)"}, "asserts nothing"),
+        ({"test_list": ["print(double(1) == 2)"]}, "asserts nothing"),
+        ({"test": "import unittest\nclass T(unittest.TestCase): pass\nassert double(0) == 0"}, "test classes"),
+        ({"test": "assert double(0) == 0\ndef test_more(x): assert double(x)"}, "nothing calls it"),
         ({"test": CHECK}, "no entry_point"),
         ({"input_output": '{"inputs": ["1"]}'}, "lack 'outputs'"),
         ({"input_output": {"inputs": ["1"], "outputs": []}}, "1 inputs and 0 outputs"),
     ]:
         with pytest.raises(Unscorable, match=reason):
             Code().check_whole_row(row)
-    assert "never call the program" in scored(DOUBLE, {"test": "assert True"})
+    assert "never call the program" in scored(DOUBLE, {"test": "assert 1 == 1"})
     assert "No module named 'absent'" in scored(DOUBLE, {"test": "import absent\nassert double(1) == 2"})
     assert "not plain data" in scored(DOUBLE, {"test": "assert double(len)"})
 
@@ -194,6 +223,8 @@ def test_tests_that_cannot_judge_are_named_and_never_count_as_a_pass():
         ("<think>```python\nx = 1\n```", "", None),
         ("1. Then:\n   ```\n   x = '</s>'\n   ```", "", "x = '</s>'\n"),
         ("```python\ndef cut_off():", "", "def cut_off():"),
+        ("```python\nprint(1)\n```\nOutput:\n```\n1\n```", "", "print(1)\n"),
+        ("```python\n    import re\n    return 1\n```", "def f():\n", "def f():\n    import re\n    return 1\n"),
         (DOUBLE, "", DOUBLE),
         ("    return 1\n\nprint(f())\n", "def f():\n", "def f():\n    return 1\n\n"),
         ("    return 1\n```\nThat is all.", "def f():\n", "def f():\n    return 1\n"),
@@ -207,6 +238,11 @@ def test_tests_that_cannot_judge_are_named_and_never_count_as_a_pass():
 )
 def test_the_program_is_the_last_block_or_the_rest_of_the_prompts_function(completion, start, program):
     assert program_in(completion, "", start) == program
+
+
+def test_a_usage_example_is_passed_over_and_the_stricter_of_two_columns_counts():
+    assert scored(f"{DOUBLE}```\nFor example:\n```python\nprint(double(2))", LAYOUTS["MBPP"]) == (1, "passed")
+    assert scored("def double(x): return x", {"test_list": ASSERTS[:1], "test": "\n".join(ASSERTS)}) == (0, "wrong")
 
 
 def test_output_is_compared_word_for_word():

@@ -47,7 +47,7 @@ def test_gspo_score_runs_reference_solutions_with_the_files_own_columns(tmp_path
 
 def test_the_python_tool_shows_output_values_and_errors(tmp_path):
     calls = [talker.call("python", code=code) for code in ("print(1)\n6 * 7", "1 / 0", "x = 1")]
-    stage = talker.Stage(talker.save(tmp_path, phrases=()), ["python"])
+    stage = talker.Stage(talker.save(tmp_path, phrases=()), ["python"], tool_timeout=1e-6)
     printed, error, silent = talker.results(stage.recite("".join(calls), "done"))
     assert (printed, silent) == ("1\n42", "The program printed nothing.")
     assert error.endswith("ZeroDivisionError: division by zero")

@@ -52,6 +52,10 @@ def fail(how: str) -> str:
         RELEASE.wait(60)
     if how == "exit":
         sys.exit("gone")
+    if how == "digits":
+        return 9**9999
+    if how == "sandbox":
+        raise gspo_trainer.RunError("the sandbox is down")
     if how == "file name":
         return os.fsdecode(b"\xff.txt")
     raise ValueError("no luck")
@@ -108,6 +112,11 @@ class Ledger:
 
     async def get_reward(self):
         return self.total / 10
+
+
+class SlowLedger(Ledger):
+    def get_reward(self):
+        return self.add(0, 0)
 
 
 class Counter:

@@ -73,7 +73,7 @@ class TestSampling:
         plays = [waited(turns.start(0, [4, 5], seed, Sampling(50, 1.0, frozenset()))) for seed in range(4)]
         rig.engine.load(0)
         turns.work()
-        with pytest.raises(Interrupted):
+        with pytest.raises(Interrupted), turns.given_up_on_failure():
             play_all(plays, turns, len(plays), interrupt)
         assert not rig.engine.vllm.has_unfinished_requests()
         rig.engine.unload()

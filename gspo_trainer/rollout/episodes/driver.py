@@ -6,9 +6,9 @@ every time.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
-from concurrent.futures import Future
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, wait
+from contextlib import closing, contextmanager, suppress
 from itertools import islice
 from queue import Empty, SimpleQueue
 from typing import Generic, NamedTuple, TypeVar
@@ -61,11 +61,18 @@ class Turns:
         del self._newest[sequence]
         self.engine.release(sequence)
 
-    def release_all(self) -> None:
-        """Give up every sequence, whatever its state."""
-        self._unsent.clear()
-        for sequence in list(self._newest):
-            self.release(sequence)
+    @contextmanager
+    def given_up_on_failure(self) -> Iterator[None]:
+        """If this rank fails in the block, drop its sequences. It polls on, for the ranks that share its engine."""
+        try:
+            yield
+        except (Interrupted, UserError):
+            self._unsent.clear()
+            for sequence in list(self._newest):
+                self.release(sequence)
+            while self.work() or self.engine.anyone_expects_work(False):
+                pass
+            raise
 
     def work(self) -> bool:
         """Let the engine do a little, and return whether it had anything to do."""
@@ -82,6 +89,18 @@ class Turns:
         return True
 
 
+def play_alone(play: Play[T], on_finished: Advance) -> T:
+    """The result of a play that takes no turn. While it waits, `on_finished` hears of no progress, and may raise."""
+    with closing(play):
+        while True:
+            try:
+                awaited = next(play)
+            except StopIteration as end:
+                return end.value
+            while wait([awaited], IDLE_SECONDS).not_done:
+                on_finished(0)
+
+
 def play_all(plays: Sequence[Play[T]], turns: Turns, at_once: int, on_finished: Advance) -> list[T]:
     """The result of each play, with at most `at_once` under way. Ranks that share an engine call this together.
 
@@ -89,11 +108,6 @@ def play_all(plays: Sequence[Play[T]], turns: Turns, at_once: int, on_finished: 
     """
     try:
         return _Driver(plays, at_once, on_finished).run(turns)
-    except (Interrupted, UserError):
-        turns.release_all()
-        while turns.work() or turns.engine.anyone_expects_work(False):  # the ranks that share it still need this one
-            pass
-        raise
     finally:
         for play in plays:
             play.close()

@@ -10,11 +10,12 @@ from gspo_trainer.model.source import ModelSource
 from gspo_trainer.rollout.draws import GroupOrder
 from gspo_trainer.rollout.episodes import scripts
 from gspo_trainer.rollout.episodes.conversation import Conversation
-from gspo_trainer.rollout.episodes.driver import Turns, play_all
+from gspo_trainer.rollout.episodes.driver import Turns, play_all, play_alone
 from gspo_trainer.rollout.episodes.recording import Recording
 from gspo_trainer.rollout.episodes.serving import AgentServer
 from gspo_trainer.tasks.data.rows import RowReader
 from gspo_trainer.tasks.environments.history import History
+from gspo_trainer.tasks.environments.instances import Instance
 from gspo_trainer.tasks.environments.replies import ReplyParser
 from gspo_trainer.tasks.environments.task import Task
 from gspo_trainer.tasks.environments.threads import UserThread
@@ -49,18 +50,18 @@ class Player:
     ) -> list[Group]:
         """A group for each order. Call this inside `tidying_up`."""
         turns = Turns(engine)
-        prompts = [order.read_prompt() for order in orders]
         record = partial(Recording, turns, self._source.response_tokens, self._source.context_length, sampling)
-        set_ups = []
-        for prompt, order in zip(prompts, orders, strict=True):
-            for seed in order.seeds:
-                set_ups.append(self._set_up(prompt, record(order.position, seed), group_seed=order.seeds[0]))
-
-        # One at a time and before any episode starts, because a reset may draw from the global `random`.
-        plays = play_all(set_ups, turns, 1, lambda _: on_finished(0))
-        # Each agent holds sockets, of which a process gets only so many.
-        at_once = self.task.limits.max_rows if self.task.agent else len(plays)
-        episodes = iter(play_all(plays, turns, at_once, on_finished))
+        with turns.given_up_on_failure():
+            prompts = [order.read_prompt() for order in orders]
+            plays = []
+            # One at a time and before any episode starts, because a reset may draw from the global `random`.
+            for prompt, order in zip(prompts, orders, strict=True):
+                for seed in order.seeds:
+                    set_up = self._set_up(prompt, record(order.position, seed), group_seed=order.seeds[0])
+                    plays.append(play_alone(set_up, on_finished))
+            # Each agent holds sockets, of which a process gets only so many.
+            at_once = self.task.limits.max_rows if self.task.agent else len(plays)
+            episodes = iter(play_all(plays, turns, at_once, on_finished))
         sizes = [len(order.seeds) for order in orders]
         return [Group(prompt, list(islice(episodes, size))) for prompt, size in zip(prompts, sizes, strict=True)]
 
@@ -92,14 +93,19 @@ class Player:
             server = AgentServer(task.agent, self._reader.template, task.limits.environment_timeout)
             return server.serve(prompt, messages, conversation)
 
+        instance = None
+        if task.environments:
+            instance, text = yield from task.environments.open(prompt.row, group_seed)
+            messages = _joined(messages, text)
+        return scripts.with_tools(messages, self._toolbox(prompt, instance), instance, conversation)
+
+    def _toolbox(self, prompt: Prompt, instance: Instance | None) -> Toolbox:
+        task = self.task
         schemas = task.schemas_for(prompt.row)
-        if task.environments is None:
-            self._tool_threads.append(UserThread(task.loop))
-            toolbox = Toolbox(task.tools, schemas, self._tool_threads[-1], task.limits)
-            return scripts.with_tools(messages, toolbox, None, conversation)
-        instance, text = yield from task.environments.open(prompt.row, group_seed)
-        toolbox = Toolbox([*task.tools, *instance.tools], schemas, instance.thread, task.limits)
-        return scripts.with_tools(_joined(messages, text), toolbox, instance, conversation)
+        if instance and instance.tools:
+            return Toolbox([*task.tools, *instance.tools], schemas, instance.thread, task.limits)
+        self._tool_threads.append(UserThread(task.loop))
+        return Toolbox(task.tools, schemas, self._tool_threads[-1], task.limits)
 
 
 def _joined(messages: Messages, text: str) -> Messages:

@@ -18,6 +18,7 @@ from gspo_trainer.tasks.environments.arguments import Arguments
 from gspo_trainer.tasks.environments.interface import Environment, Turn
 from gspo_trainer.tasks.environments.threads import BackgroundLoop, Outcome, UserThread
 from gspo_trainer.tasks.environments.tools import Function, schemas_of
+from gspo_trainer.tasks.rewards.loading import Unscored
 from gspo_trainer.tasks.rewards.numbers import as_float, plain_result
 from gspo_trainer.tasks.user_code import find_callable
 from gspo_trainer.types import Play, waited
@@ -71,7 +72,13 @@ class Instance:
         """What `get_reward` gives, if there is such a method."""
         if not hasattr(self.value, "get_reward"):
             return None
-        return plain_result((yield from self._call("get_reward")))
+        had_a_late_tool = self.thread.may_be_stuck
+        try:
+            return plain_result((yield from self._call("get_reward")))
+        except EpisodeFailed:
+            if had_a_late_tool:  # which may still hold the instance's thread, or a lock
+                return Unscored("get_reward failed after one of the environment's tools had run late")
+            raise
 
     def start_closing(self) -> Future[Outcome]:
         """Have it clean up, and end its thread. To TRL, a method called `close` is a tool like any other."""
@@ -96,7 +103,8 @@ class Factory:
         self, make: Callable[[], Any], name: str, plain_tools: Sequence[Function], loop: BackgroundLoop, seconds: float
     ) -> None:
         self._make = make
-        self._caller = f"Making the environment '{name}'"
+        title = name.rpartition(":")[2]
+        self._caller = f"Making the environment '{title}'"
         self._loop = loop
         self._seconds = seconds
         self._idle: list[Instance] = []
@@ -104,9 +112,11 @@ class Factory:
         sample = Instance(thread.call(make, seconds).result().required(self._caller), thread, seconds)
         self.put_away([sample])
         if not callable(getattr(sample.value, "reset", None)):
-            raise UserError(f"The environment '{name}' has no reset method, and is no gspo_trainer.Environment.")
+            raise UserError(f"The environment '{title}' has no reset method, and is no gspo_trainer.Environment.")
         if not sample.talks and "step" in dir(sample.value) and not inspect.getdoc(sample.value.step):
-            raise UserError(f"The environment '{name}' has a step method, so make it a gspo_trainer.Environment.")
+            raise UserError(f"The environment '{title}' has a step method, so make it a gspo_trainer.Environment.")
+        if sample.talks and hasattr(sample.value, "get_reward"):
+            raise UserError(f"The environment '{title}' pays through the Turn that step returns, so drop get_reward.")
         self.pays = sample.talks or hasattr(sample.value, "get_reward")
         self.arguments = Arguments(sample.value.reset, f"the environment's {type(sample.value).__name__}.reset")
         self.schemas = schemas_of([*plain_tools, *sample.tools])

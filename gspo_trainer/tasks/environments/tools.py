@@ -1,5 +1,6 @@
 """The functions that the model can call: their schemas, and what it reads after calling one."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from functools import partial
@@ -8,9 +9,10 @@ from typing import Any
 from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
 
 from gspo_trainer.config.schema import RolloutConfig
-from gspo_trainer.errors import UserError
+from gspo_trainer.errors import EpisodeFailed, RunError, UserError, summary
 from gspo_trainer.tasks.data.tools import Tools
-from gspo_trainer.tasks.environments.threads import UserThread
+from gspo_trainer.tasks.environments.builtin import python
+from gspo_trainer.tasks.environments.threads import Outcome, UserThread
 from gspo_trainer.types import Play, ToolUse, waited
 
 Function = Callable[..., Any]
@@ -32,9 +34,10 @@ def _schema(function: Function) -> dict[str, Any]:
     try:
         return get_json_schema(function)
     except (DocstringParsingException, TypeHintParsingException, NameError) as error:
+        why = "In TRL's form, every public method is a tool. " if inspect.ismethod(function) else ""
         raise UserError(
-            f"The tool '{function.__qualname__}' needs a type hint for each argument, and a docstring that describes "
-            f"each under 'Args:'. {error}"
+            f"{why}The tool '{function.__qualname__}' needs a type hint for each argument, "
+            f"and a docstring that describes each under 'Args:'. {error}"
         ) from None
 
 
@@ -50,20 +53,36 @@ class Toolbox:
         self._limits = limits
 
     def run(self, call: dict[str, Any]) -> Play[tuple[dict[str, Any], ToolUse]]:
-        """The message that answers one of a reply's `tool_calls`, and the record of it. No failure is raised."""
+        """The message that answers one of a reply's `tool_calls`, and the record of it."""
         name = call["function"]["name"]
         if name not in self._functions:
-            return self._message(name, {"error": f"Tool {name} not found."}), ToolUse(None, failed=True)
-        function = partial(self._functions[name], **deepcopy(call["function"]["arguments"]))
-        outcome = yield from waited(self._thread.call(function, self._limits.tool_timeout))
-        result = outcome.value
-        if outcome.error is not None:
-            result = {"error": str(outcome.error)}
-        return self._message(name, result), ToolUse(name, outcome.error is not None, outcome.seconds)
+            return self._message(name, _error_text(f"Tool {name} not found.")), ToolUse(None, failed=True)
+        function = self._functions[name]
+        # The sandbox keeps its own time, which leaves out the wait for a core.
+        seconds = None if function is python else self._limits.tool_timeout
+        arguments = deepcopy(call["function"]["arguments"])
+        outcome = yield from waited(self._thread.call(partial(function, **arguments), seconds))
+        text, failed = _result_text(outcome)
+        return self._message(name, text), ToolUse(name, failed, outcome.seconds)
 
-    def _message(self, name: str, result: Any) -> dict[str, Any]:
-        text = str(result)
+    def _message(self, name: str, text: str) -> dict[str, Any]:
         limit = self._limits.max_result_chars
         if len(text) > limit:
             text = f"{text[:limit]}\n[{len(text) - limit} more characters were cut]"
         return {"role": "tool", "name": name, "content": text}
+
+
+def _result_text(outcome: Outcome) -> tuple[str, bool]:
+    """What the model reads, and whether that is an error."""
+    if isinstance(outcome.error, RunError):  # as from a sandbox that is out of order, which is not the model's doing
+        raise EpisodeFailed(str(outcome.error))
+    try:
+        if outcome.error is not None:
+            return _error_text(str(outcome.error)), True
+        return str(outcome.value), False
+    except Exception as error:  # as for a number with too many digits
+        return _error_text(summary(error)), True
+
+
+def _error_text(reason: str) -> str:
+    return str({"error": reason})

@@ -15,9 +15,11 @@ from gspo_trainer.tasks.rewards.loading import Unscored
 
 NO_CODE = "no code"
 OUTCOMES = ("passed", *FAILURES, NO_CODE)
-PYTHON_LABELS = ("", "python", "python3", "py")
+PYTHON_LABELS = ("python", "python3", "py")
 BLOCK = re.compile(r"```[ \t]*([\w+#-]*)[ \t]*\r?\n(.*?)(?:```|\Z)", re.DOTALL)
 STARTS_INDENTED = re.compile(r"(?:[ \t]*\r?\n)*(?:\t|  )")
+DEFINITION = re.compile(r"\b(?:def|class|lambda|return)\b")
+FUNCTION = re.compile(r"^def (\w+)", re.MULTILINE)
 AFTER_THE_FUNCTION = re.compile(r"^(?:```|if __name__|print\(|assert )", re.MULTILINE)
 LOOKS_LIKE_CODE = re.compile(r"^(?:def |class |import |from \S+ import |print\(|\w[\w, ]{0,200}=)", re.MULTILINE)
 TOLERANCE = 1e-6
@@ -37,11 +39,12 @@ class Code:
 
     def __call__(self, completions: list[Any], prompt_text: list[str], rows: list[Row]) -> list[Any]:
         """Score a batch, with as many programs running at once as the sandbox takes."""
-        programs = []
-        for completion, text, row in zip(completions, prompt_text, rows, strict=True):
-            programs.append(program_in(completion_text(completion), str(text), code_prompt(row)))
         distinct_rows = {id(row): row for row in rows}  # a group shares its row
         tests = {key: self._tests(row) for key, row in distinct_rows.items()}
+        programs = []
+        for completion, text, row in zip(completions, prompt_text, rows, strict=True):
+            must_define = isinstance(tests[id(row)], Suite)
+            programs.append(program_in(completion_text(completion), str(text), code_prompt(row), must_define))
         threads = ThreadPoolExecutor(sandbox().at_once)
         try:
             return list(threads.map(self._score, programs, [tests[id(row)] for row in rows]))
@@ -73,19 +76,27 @@ class Code:
         return _run_exchanges(program, tests, stops_early=not self._partial)
 
 
-def program_in(completion: str, prompt_text: str = "", start: str = "") -> str | None:
-    """The program that a response gives. `start` is the prompt, if that is the program's beginning."""
+def program_in(completion: str, prompt_text: str = "", start: str = "", must_define: bool = False) -> str | None:
+    """The program that a response gives, or None. `start` is the prompt, if that is the program's beginning.
+
+    With `must_define`, a block that only shows how to use the one before it is passed over.
+    """
     if is_still_thinking(completion, prompt_text):
         return None
     reply = THINKING_END.split(completion)[-1]
     if start and STARTS_INDENTED.match(reply):
         return start + AFTER_THE_FUNCTION.split(reply)[0]
-    blocks = [code for label, code in BLOCK.findall(reply) if label.lower() in PYTHON_LABELS and code.strip()]
-    if not blocks and not LOOKS_LIKE_CODE.search(reply):
+    blocks = [(label.lower(), code) for label, code in BLOCK.findall(reply) if code.strip()]
+    labelled = [code for label, code in blocks if label in PYTHON_LABELS]
+    unlabelled = [code for label, code in blocks if not label]  # beside a labelled one, it is often the output
+    if not (labelled or unlabelled or LOOKS_LIKE_CODE.search(reply)):
         return None
-    code = blocks[-1] if blocks else reply
+    candidates = labelled or unlabelled or [reply]
+    if must_define:
+        candidates = list(filter(DEFINITION.search, candidates)) or candidates
+    code = candidates[-1]
     whole = textwrap.dedent(code)
-    if start and STARTS_INDENTED.match(code) and not whole.lstrip().startswith(("def ", "import ", "from ")):
+    if start and STARTS_INDENTED.match(code) and set(FUNCTION.findall(start)).isdisjoint(FUNCTION.findall(whole)):
         return start + code
     if whole.lstrip().startswith("from __future__"):  # nothing may come before that
         return whole

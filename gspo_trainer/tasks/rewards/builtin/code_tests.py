@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from gspo_trainer.sandbox.suites import Step, Suite, parsed, suite_of
 from gspo_trainer.tasks.data.columns import BadRow, Row, Unscorable, find_column
 
-TEST_COLUMNS = ("test_list", "test", "tests", "input_output", "test_cases", "answer")
+# MBPP+ has the first two, and `test` is the stricter.
+TEST_COLUMNS = ("test", "test_list", "tests", "input_output", "test_cases", "answer")
 SETUP_COLUMNS = ("test_imports", "test_setup_code")
 # The data has been through JSON, so a tuple counts as a list. APPS wraps some results in one more list.
 SAME_RESULT = """
