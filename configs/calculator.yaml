@@ -17,4 +17,4 @@ rollout:
   max_turns: 2
 
 optim:
-  lr: 1.0e-5
+  lr: 1.0e-6
