@@ -13,6 +13,8 @@ from gspo_trainer.engines.native.engine import NativeEngine
 from gspo_trainer.engines.vllm.engine import VllmEngine
 from gspo_trainer.engines.vllm.setup import require_vllm, samples_in_bf16, start_vllm
 from gspo_trainer.errors import UserError
+from gspo_trainer.learn.advantages import Advantages
+from gspo_trainer.learn.algorithm import find_advantage, try_out
 from gspo_trainer.learn.batching import Batcher
 from gspo_trainer.learn.learner import Learner
 from gspo_trainer.learn.memory import default_micro_batch_tokens, update_bytes
@@ -97,6 +99,7 @@ def load_inputs(config: Config, context: RankContext, format_1_tokens: bool = Fa
     context.cleanup.callback(task.close)
     scorer = _build_scorer(config, task)
     context.cleanup.callback(scorer.close)
+    try_out(config.gspo, scorer.names)
     if config.model.adapter:
         check_adapter(config.model.adapter, config.lora)
     source = ModelSource(config.model, config.data.chat is not False, format_1_tokens)
@@ -178,7 +181,8 @@ def build_stages(config: Config, inputs: Inputs, assembly: Assembly, context: Ra
     learner = build_learner(config, assembly, context.ranks, rollout.sampler.engine, context.display.start_phase)
     for line in batch_plan(config, len(inputs.training), learner.passes.batcher.micro_batch_tokens):
         context.display.say(line)
-    return Stages(schedule, rollout.sampler, rollout.scoring, rollout.exchange, learner, context.ranks)
+    advantages = Advantages(find_advantage(config.gspo.advantage), inputs.scorer.weights)
+    return Stages(schedule, rollout.sampler, rollout.scoring, rollout.exchange, advantages, learner, context.ranks)
 
 
 def build_rollout_stages(config: Config, inputs: Inputs, assembly: Assembly, context: RankContext) -> RolloutStages:
@@ -239,10 +243,12 @@ def build_learner(config: Config, assembly: Assembly, ranks: Ranks, engine: Engi
         gspo.minibatches,
         _pass_tokens(config, policy),
         shared_prompt=policy.shortcuts.shared_prompt,
-        skip_zero_advantage=not (gspo.kl_coef or gspo.router_coef),
+        skip_zero_advantage=not gspo.needs_every_response(),
         rank=ranks.rank,
         ranks=ranks.count,
         in_lockstep=ranks.sharded,
+        weighting=gspo.weighting,
+        max_new_tokens=config.rollout.max_new_tokens,
     )
     return Learner(
         gspo,

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gspo_trainer.learn.advantages import advantages_of
+from gspo_trainer.learn.advantages import Advantages
 from gspo_trainer.learn.learner import Learner
 from gspo_trainer.rollout.draws import PromptSchedule, Rollout
 from gspo_trainer.rollout.exchange import Exchange
@@ -22,6 +22,7 @@ class Stages:
     sampler: Sampler
     scoring: Scoring
     exchange: Exchange
+    advantages: Advantages
     learner: Learner
     ranks: Ranks
 
@@ -52,7 +53,7 @@ def take_step(number: int, stages: Stages) -> Step:
     stages.scoring.require_mostly_scored(rollout.groups)
     stages.scoring.report_unscored(rollout.every_group, f"in step {number}")
 
-    advantages = [advantages_of(group) for group in rollout.groups]
+    advantages = stages.advantages.of(rollout.groups)
 
     with clock.phase("update"):
         stages.sampler.unload()

@@ -242,6 +242,7 @@ class MicroBatch:
     subgroups: list[Subgroup]
     advantages: list[float]
     shares: list[float]  # of each response in its episode's sampled tokens: 1, unless the history was rewritten
+    weights: list[float]  # in the objective: its share, times what `gspo.weighting` gives the episode
     filler: bool = False  # only keeps this rank in step with the others
     old_logprobs: Tensor | None = None  # None: the policy has not changed yet, so the pass itself gives them
     reference_logprobs: Tensor | None = None

@@ -28,6 +28,7 @@ from gspo_trainer.errors import UserError
 
 def hydra_overrides(words: Sequence[str], loader: Loader, config_name: str, sweep: bool) -> list[str]:
     """Return the overrides in Hydra's grammar, and tell the loader which keys they replace."""
+    words = [_with_algorithm_added(word, loader, config_name) for word in words]
     choices = _group_choices(words, loader, config_name)
     overrides = []
     for word in words:
@@ -41,6 +42,14 @@ def hydra_overrides(words: Sequence[str], loader: Loader, config_name: str, swee
         if key == "rewards" and not word.startswith("~"):
             loader.rewards_overridden = True
     return overrides
+
+
+def _with_algorithm_added(word: str, loader: Loader, config_name: str) -> str:
+    """The bundled `algorithm` group needs no plus sign, whether or not the user's file lists it."""
+    if not word.startswith("algorithm="):
+        return word
+    listed = loader.compute_defaults_list(config_name, [], RunMode.MULTIRUN).overrides.known_choices
+    return word if "algorithm" in listed else f"+{word}"
 
 
 def _split(word: str) -> tuple[str, str]:

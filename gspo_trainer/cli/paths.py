@@ -31,6 +31,10 @@ def anchor_paths(settings: dict[str, Any], folders: Sequence[Path], resolved: bo
         for name in names:
             if isinstance(values, dict) and name in values:
                 values[name] = anchored(values[name])
+    gspo = settings.get("gspo")
+    for name in ("objective", "advantage"):
+        if isinstance(gspo, dict) and name in gspo:
+            gspo[name] = _anchored_code(gspo[name], anchored)
     for name in CODE_KEYS:
         if name in settings:
             settings[name] = _anchored_code(settings[name], anchored)

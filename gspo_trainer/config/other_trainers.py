@@ -43,6 +43,12 @@ SETTINGS = [
         '`importance_sampling_level="token"` with `loss_type="grpo"`',
         "`actor.policy_loss.loss_mode=vanilla`",
     ),
+    ("`gspo.objective=cispo`", '`loss_type="cispo"`, whose `epsilon_high` is 1 + `gspo.clip_high`', ""),
+    ("`gspo.objective=sapo`", '`loss_type="sapo"`, at its default temperatures', ""),
+    ("`gspo.weighting=token`", '`loss_type="dapo"`', "`actor.loss_agg_mode=token-mean`"),
+    ("`gspo.weighting=constant`", '`loss_type="dr_grpo"`', "`actor.loss_agg_mode=seq-mean-token-sum-norm`"),
+    ("`gspo.advantage`", "`scale_rewards`, `multi_objective_aggregation`", "`algorithm.adv_estimator`"),
+    ("`gspo.entropy_coef`", "`entropy_coef`", "`actor.entropy_coeff`"),
     ("`gspo.clip_low`", "`epsilon`", "`actor.clip_ratio_low`"),
     ("`gspo.clip_high`", "`epsilon_high`", "`actor.clip_ratio_high`"),
     (
@@ -87,7 +93,6 @@ NO_COUNTERPART = {
     ),
     "warmup_ratio": "Set optim.warmup_steps, as a number of steps.",
     "logging_steps": "Every step is logged.",
-    "adv_estimator": "Advantages are always standardised within the group.",
     **dict.fromkeys(("resume_from_checkpoint", "resume_mode"), "A run resumes by itself from its output_dir."),
 }
 VERL_PREFIXES = re.compile(r"^(actor_rollout_ref|reward)\.")

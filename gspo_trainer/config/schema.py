@@ -1,5 +1,6 @@
 """The config schema: every key with its type, default, limits and meaning. Imports no torch."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import Field, dataclass, field, fields, is_dataclass
 from typing import Any
@@ -9,14 +10,16 @@ BLANK_PROMPTS = "builtin:blank"  # the data of a run whose environment writes th
 CODE_KEYS = ("rewards", "tools", "environment", "agent")  # each names code, as in file.py:name
 GIVEN = "<python>"  # starts the name of code that was handed to `gspo_trainer.run`
 PYTHON_TOOL = "gspo_trainer.tasks.environments.builtin:python"
+OTHER_CLIP_RANGES = {"grpo": (0.2, 0.27), "cispo": (math.inf, 4.0), "sapo": (math.inf, math.inf)}
 NO_MODEL = "<none>"  # what `gspo-score` puts for a `model.name` that is not set
 
 
 def key(default: Any, meaning: str, **rules: Any) -> Any:
     """Declare a key with its default, its description and the rules for its value.
 
-    The rules are `choices`, `at_least`, `above`, `at_most` and `below`. `free=True` marks a key that
-    does not alter the experiment, and so may change when a run resumes.
+    The rules are `choices`, `at_least`, `above`, `at_most` and `below`. `or_code=True` allows the user's
+    function beside the choices. `free=True` marks a key that does not alter the experiment, and so may change when a
+    run resumes.
     """
     metadata = {"meaning": meaning, **rules}
     if isinstance(default, list | dict):
@@ -213,12 +216,28 @@ class SandboxConfig:
 class GspoConfig:
     """The objective, and how a rollout is split into updates."""
 
-    objective: str = key("gspo", "The objective that training maximises", choices=("gspo", "gspo_token", "grpo"))
+    objective: str = key(
+        "gspo",
+        "The objective that training maximises. It may also be your own `file.py:function`",
+        choices=("gspo", "gspo_token", "grpo", "cispo", "sapo"),
+        or_code=True,
+    )
+    advantage: str = key(
+        "group",
+        "How rewards become advantages. It may also be your own `file.py:function`",
+        choices=("group", "centered", "leave_one_out", "batch", "per_reward"),
+        or_code=True,
+    )
+    weighting: str = key(
+        "response", "How the tokens of a minibatch are weighted", choices=("response", "token", "constant")
+    )
     clip_low: float | None = key(
         None, "The ratio is clipped below at 1 minus this value. Default: 3e-4, or 0.2 for `grpo`", at_least=0, below=1
     )
     clip_high: float | None = key(
-        None, "The ratio is clipped above at 1 plus this value. Default: 4e-4, or 0.27 for `grpo`", at_least=0
+        None,
+        "The ratio is clipped above at 1 plus this value. Default: 4e-4, or 0.27 for `grpo` and 4 for `cispo`",
+        at_least=0,
     )
     minibatches: int = key(
         4, "The number of minibatches that a rollout is split into. Each is one optimizer step", at_least=1
@@ -227,6 +246,7 @@ class GspoConfig:
     kl_coef: float = key(
         0.0, "The weight of the KL penalty, which keeps the policy near the one it started from", at_least=0
     )
+    entropy_coef: float = key(0.0, "The weight of a bonus for the entropy of each token's distribution")
     router_coef: float = key(0.0, "The weight of the load-balancing loss of a mixture-of-experts model", at_least=0)
     old_logprobs: str = key("trainer", "Where the old policy's log-probs come from", choices=("trainer", "engine"))
     importance_cap: float | None = key(
@@ -237,14 +257,16 @@ class GspoConfig:
 
     def clip_range(self) -> tuple[float, float]:
         """Return `clip_low` and `clip_high`, with the objective's default for each one that is unset."""
-        low, high = 3e-4, 4e-4
-        if self.objective == "grpo":
-            low, high = 0.2, 0.27
+        low, high = OTHER_CLIP_RANGES.get(self.objective, (3e-4, 4e-4))
         if self.clip_low is not None:
             low = self.clip_low
         if self.clip_high is not None:
             high = self.clip_high
         return low, high
+
+    def needs_every_response(self) -> bool:
+        """Whether a response whose advantage is 0 may have a gradient. The user's own objective could give it one."""
+        return bool(self.kl_coef or self.entropy_coef or self.router_coef) or ":" in self.objective
 
 
 @dataclass

@@ -12,7 +12,7 @@ from omegaconf.errors import GrammarParseError, InterpolationResolutionError, Om
 
 from gspo_trainer.config.other_trainers import translation
 from gspo_trainer.config.rewards import reward_entries
-from gspo_trainer.config.schema import ALL_LINEAR, BLANK_PROMPTS, Config, settings
+from gspo_trainer.config.schema import ALL_LINEAR, BLANK_PROMPTS, OTHER_CLIP_RANGES, Config, settings
 from gspo_trainer.errors import UserError, suggestion
 
 KEYS = {name: declared for name, _, declared in settings(Config())}
@@ -174,8 +174,12 @@ def _check_value(name: str, value: Any, rules: Mapping[str, Any]) -> None:
         return
     if isinstance(value, float) and not math.isfinite(value):
         raise UserError(f"{name} must be a finite number, not {value}.")
+    if rules.get("or_code") and all(value.rpartition(":")):
+        return
     if "choices" in rules and value not in rules["choices"]:
         allowed = ", ".join(str(choice).lower() for choice in rules["choices"])
+        if rules.get("or_code"):
+            allowed += ", file.py:function"
         raise UserError(f"{name} must be one of {allowed}, not '{value}'.")
     for rule, holds in BOUNDS.items():
         if rule in rules and not holds(value, rules[rule]):
@@ -193,6 +197,9 @@ def check_combinations(config: Config) -> None:
             f"gspo.minibatches ({config.gspo.minibatches}) cannot exceed rollout.prompts ({config.rollout.prompts}): "
             "a minibatch holds whole groups."
         )
+    for name, default in zip(("clip_low", "clip_high"), OTHER_CLIP_RANGES.get(config.gspo.objective, ()), strict=False):
+        if default == math.inf and getattr(config.gspo, name) is not None:
+            raise UserError(f"gspo.objective={config.gspo.objective} has no use for gspo.{name}. Set it to null.")
     if config.eval.samples > 1 and config.eval.temperature == 0:
         raise UserError("eval.samples above 1 needs eval.temperature above 0: greedy responses are all the same.")
     if lora.quantize and not (lora.rank or config.model.adapter):

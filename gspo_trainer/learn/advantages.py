@@ -1,12 +1,35 @@
-"""From a group's rewards to its advantages."""
+"""From a step's rewards to its advantages."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
-from gspo_trainer.gspo import group_advantages
-from gspo_trainer.types import ScoredGroup
+from gspo_trainer.baselines import Parts
+from gspo_trainer.types import Score, ScoredGroup
 
 
-def advantages_of(group: ScoredGroup) -> list[float]:
-    """One for each episode. An unscored episode gets 0, as does every episode of a flat group."""
-    rewards = [torch.nan if score.total is None else score.total for score in group.scores]
-    return group_advantages(torch.tensor(rewards, dtype=torch.float64)).tolist()
+@dataclass(frozen=True)
+class Advantages:
+    """Applies the function that `gspo.advantage` names."""
+
+    function: Callable[[Tensor, Parts], Tensor]
+    weights: Mapping[str, float]  # by the name of the reward
+
+    def of(self, groups: Sequence[ScoredGroup]) -> list[list[float]]:
+        """One for each episode of each group. An unscored episode gets 0."""
+        rewards = _table(groups, lambda score: score.total)
+        parts = {name: (_part(groups, name), weight) for name, weight in self.weights.items()}
+        return self.function(rewards, parts).tolist()
+
+
+def _part(groups: Sequence[ScoredGroup], name: str) -> Tensor:
+    return _table(groups, lambda score: None if score.total is None else score.parts[name])
+
+
+def _table(groups: Sequence[ScoredGroup], value_of: Callable[[Score], float | None]) -> Tensor:
+    rows = []
+    for group in groups:
+        rows.append([torch.nan if value is None else value for value in map(value_of, group.scores)])
+    return torch.tensor(rows, dtype=torch.float64)

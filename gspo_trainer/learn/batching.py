@@ -1,15 +1,16 @@
 """Splits a step's groups into minibatches, each minibatch over the ranks, and each share into micro-batches."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple
 
 from torch import Tensor
 
-from gspo_trainer.types import Group, MicroBatch, Response, Subgroup
+from gspo_trainer.baselines import response_weights
+from gspo_trainer.types import Group, MicroBatch, Response, Subgroup, episodes_in
 
-FILLER = MicroBatch([Subgroup([0], [Response.all_sampled([0, 0], [0.0, 0.0])])], [0.0], [1.0], filler=True)
+FILLER = MicroBatch([Subgroup([0], [Response.all_sampled([0, 0], [0.0, 0.0])])], [0.0], [1.0], [1.0], filler=True)
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class _Item(NamedTuple):
     response: Response
     advantage: float
     share: float
+    weight: float
 
 
 def minibatch_ranges(groups: int, minibatches: int) -> list[range]:
@@ -46,16 +48,19 @@ class Batcher:
     rank: int = 0
     ranks: int = 1
     in_lockstep: bool = False  # under FSDP every rank must run equally many passes
+    weighting: str = "response"
+    max_new_tokens: int = 1
 
     def plan(self, groups: Sequence[Group], advantages: Sequence[Sequence[float]]) -> list[Minibatch]:
         """The step's minibatches. Every rank works out the same plan, and keeps its own part."""
         plan = []
         for members in minibatch_ranges(len(groups), self.minibatches):
+            lengths = [episode.sampled_count for episode in episodes_in(groups[index] for index in members)]
+            weights = iter(response_weights(self.weighting, lengths, self.max_new_tokens))
             items = []
             for index in members:
-                items += _group_items(index, groups[index], advantages[index])
-            episodes = sum(len(groups[index].episodes) for index in members)
-            plan.append(Minibatch(self._own_passes(items), size=episodes))
+                items += _group_items(index, groups[index], advantages[index], weights)
+            plan.append(Minibatch(self._own_passes(items), size=len(lengths)))
         return plan
 
     def tokens_in(self, batch: MicroBatch) -> int:
@@ -123,15 +128,16 @@ class Batcher:
         return longest * (len(run) + 1)
 
 
-def _group_items(index: int, group: Group, advantages: Sequence[float]) -> list[_Item]:
+def _group_items(index: int, group: Group, advantages: Sequence[float], weights: Iterator[float]) -> list[_Item]:
     """An item for each segment, with those that have the same prompt side by side."""
     items = []
     prompts: dict[tuple[int, ...], int] = {}
     for episode, advantage in zip(group.episodes, advantages, strict=True):
+        weight = next(weights)
         for segment in episode.segments:
             prompt = prompts.setdefault(tuple(segment.prompt_ids), len(prompts))
             share = segment.response.sampled_count / episode.sampled_count
-            items.append(_Item((index, prompt), segment.prompt_ids, segment.response, advantage, share))
+            items.append(_Item((index, prompt), segment.prompt_ids, segment.response, advantage, share, share * weight))
     return sorted(items, key=lambda item: item.group)
 
 
@@ -140,7 +146,8 @@ def _micro_batch(items: list[_Item]) -> MicroBatch:
     for _, grouped in groupby(items, key=lambda item: item.group):
         members = list(grouped)
         subgroups.append(Subgroup(members[0].prompt_ids, [item.response for item in members]))
-    return MicroBatch(subgroups, [item.advantage for item in items], [item.share for item in items])
+    advantages = [item.advantage for item in items]
+    return MicroBatch(subgroups, advantages, [item.share for item in items], [item.weight for item in items])
 
 
 def _items(batch: MicroBatch) -> list[_Item]:
@@ -149,7 +156,8 @@ def _items(batch: MicroBatch) -> list[_Item]:
     for index, subgroup in enumerate(batch.subgroups):
         for response in subgroup.responses:
             row = len(items)
-            items.append(_Item((index, 0), subgroup.prompt_ids, response, batch.advantages[row], batch.shares[row]))
+            figures = batch.advantages[row], batch.shares[row], batch.weights[row]
+            items.append(_Item((index, 0), subgroup.prompt_ids, response, *figures))
     return items
 
 

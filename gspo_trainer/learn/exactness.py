@@ -50,7 +50,8 @@ def gradient_error(learner: Learner, groups: Sequence[Group]) -> float:
 
     # The learner descends on -J, so what it adds cancels dJ. No second copy of the gradient is needed.
     advantages = [case.advantage for case in cases]
-    batch = MicroBatch(subgroups, advantages, [1.0] * len(cases), old_logprobs=old_logprobs)
+    ones = [1.0] * len(cases)
+    batch = MicroBatch(subgroups, advantages, ones, ones, old_logprobs=old_logprobs)
     objective_alone = replace(learner, config=GspoConfig(clip_low=CLIP, clip_high=CLIP))
     objective_alone.train_on(batch, weight)
     error = _gradient_norm(learner) / expected

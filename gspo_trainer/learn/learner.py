@@ -9,6 +9,8 @@ from torch import nn
 
 from gspo_trainer.config.schema import GspoConfig
 from gspo_trainer.errors import RunError, StepFailed, UserError
+from gspo_trainer.gspo import Objective
+from gspo_trainer.learn.algorithm import find_objective
 from gspo_trainer.learn.batching import Minibatch
 from gspo_trainer.learn.loss import pass_loss
 from gspo_trainer.learn.optimizer import Optimizer, learning_rate
@@ -47,8 +49,10 @@ class Learner:
     recompute_old_logprobs: bool
     start_phase: StartPhase
     routers: list[nn.Module] = field(init=False)
+    objective: Objective = field(init=False)
 
     def __post_init__(self) -> None:
+        self.objective = find_objective(self.config.objective)
         self.routers = find_routers(self.policy)
         if self.config.router_coef and not self.routers:
             raise UserError(
@@ -111,7 +115,7 @@ class Learner:
         return replace(batch, reference_logprobs=self.policy(batch.subgroups, self.temperature))
 
     def _with_old_choices(self, batch: MicroBatch) -> MicroBatch:
-        _, routings = routed_forward(self.policy, self.routers, batch.subgroups, 1.0)
+        routings = routed_forward(self.policy, self.routers, batch.subgroups, 1.0).routings
         return replace(batch, old_choices=[routing.choices.short() for routing in routings])
 
     def _accumulate(self, minibatch: Minibatch, loss_scale: float, with_churn: bool) -> list[TrainedPass]:
@@ -122,16 +126,18 @@ class Learner:
 
     def train_on(self, batch: MicroBatch, weight: float, with_churn: bool = False) -> TrainedPass:
         """One forward and backward pass, which adds `weight` times the gradient of the batch's summed loss."""
-        logprobs, routings = routed_forward(self.policy, self.routers, batch.subgroups, self.temperature)
+        with_entropy = bool(self.config.entropy_coef) and not batch.filler
+        forward = routed_forward(self.policy, self.routers, batch.subgroups, self.temperature, with_entropy)
+        logprobs = forward.logprobs
         if batch.filler:
             (logprobs.sum() * 0).backward()
             return TrainedPass(batch, Tally())
         if batch.old_logprobs is None:
             batch = replace(batch, old_logprobs=logprobs.detach())
-        loss = pass_loss(self.config, batch, logprobs, routings)
+        loss = pass_loss(self.config, self.objective, batch, forward)
         tally = loss.tally
         if with_churn and batch.old_choices:
-            tally += churn_tally(routings, batch.old_choices)
+            tally += churn_tally(forward.routings, batch.old_choices)
         if loss.has_gradient or self.ranks.sharded:  # under FSDP the other ranks wait for this one's part
             (loss.surrogate * weight).backward()
         return TrainedPass(batch, tally)

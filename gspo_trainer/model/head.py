@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from gspo_trainer.model.kernels import Kernels
 from gspo_trainer.model.wide import Product, head_product
@@ -43,6 +44,12 @@ class LogitTransform:
         return logits if self.scale == 1 else logits.mul_(self.scale)
 
 
+def entropy(distributions: Tensor) -> Tensor:
+    """Of each row of log-probs, in nats. A token that the model rules out adds nothing."""
+    finite = distributions.clamp(min=torch.finfo(distributions.dtype).min)
+    return -(finite.exp() * finite).sum(-1)
+
+
 def chunk_logits(device: torch.device) -> int:
     """Logits per chunk. Each chunk reads all the head's weights, which costs a GPU more than multiplying does."""
     return CHUNK_LOGITS * (8 if device.type == "cuda" else 1)
@@ -67,6 +74,18 @@ class ChunkedHead:
         kept_tokens = self.kept_logits // len(self.factor) if torch.is_grad_enabled() else 0
         with torch.autocast(hidden.device.type, enabled=False):
             return _ChunkedLogprobs.apply(hidden, layer.weight, layer.bias, targets, self, kept_tokens)
+
+    def entropies(self, hidden: Tensor, layer: nn.Linear) -> Tensor:
+        """The entropy of each token's distribution. The backward pass computes a chunk's logits again."""
+
+        def of_chunk(rows: Tensor) -> Tensor:
+            logits = layer(rows).float() * self.transform.scale
+            if cap := self.transform.cap:
+                logits = cap * torch.tanh(logits / cap)
+            return entropy(logits.log_softmax(-1))
+
+        chunks = self.chunks(len(hidden))
+        return torch.cat([checkpoint(of_chunk, hidden[chunk], use_reentrant=False) for chunk in chunks])
 
     @property
     def peak(self) -> float:

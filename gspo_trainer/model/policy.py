@@ -12,7 +12,7 @@ from gspo_trainer.model.attention import IMPLEMENTATION, Attend, PackedAttention
 from gspo_trainer.model.experts import ExpertsForward, fused_experts
 from gspo_trainer.model.flash import FlashAttention
 from gspo_trainer.model.fused import FusedLayers
-from gspo_trainer.model.head import ChunkedHead, LogitTransform, default_kept_logits
+from gspo_trainer.model.head import ChunkedHead, LogitTransform, default_kept_logits, entropy
 from gspo_trainer.model.kernels import Kernel, Kernels
 from gspo_trainer.model.linear import Linear, adopt_linear_layers
 from gspo_trainer.model.packing import Layout, packed_layout, padded_layout, response_mask
@@ -132,26 +132,40 @@ class Policy(nn.Module):
             return FlashAttention(segments, self.device, self.kernels)
         return PackedAttention(segments, self.device)
 
-    def forward(self, subgroups: Sequence[Subgroup], temperature: float) -> Tensor:
-        """log pi(y_it) of the sampled tokens, as [responses, most sampled tokens], with 0 past a response's last."""
+    def forward(self, subgroups: Sequence[Subgroup], temperature: float, with_entropy: bool = False) -> Any:
+        """log pi(y_it) of the sampled tokens, as [responses, most sampled tokens], with 0 past a response's last.
+
+        `with_entropy` makes it a pair, whose second has the entropy of each token's distribution in the same shape.
+        """
         layout = self.layout(subgroups)
         responses = responses_in(subgroups)
         targets = torch.tensor([token for response in responses for token in response.sampled_ids], device=self.device)
-        if self.shortcuts.chunked_head:
-            logprobs = self._through_chunked_head(layout, targets, temperature)
-        else:
-            logprobs = self._through_own_head(layout, targets, temperature)
+        through_head = self._through_chunked_head if self.shortcuts.chunked_head else self._through_own_head
+        logprobs, entropies = through_head(layout, targets, temperature, with_entropy)
         mask = response_mask(responses, self.device)
-        return logprobs.new_zeros(mask.shape).masked_scatter(mask, logprobs)
+        zeros = logprobs.new_zeros(mask.shape)
+        if entropies is None:
+            return zeros.masked_scatter(mask, logprobs)
+        return zeros.masked_scatter(mask, logprobs), zeros.masked_scatter(mask, entropies)
 
-    def _through_chunked_head(self, layout: Layout, targets: Tensor, temperature: float) -> Tensor:
+    def _through_chunked_head(
+        self, layout: Layout, targets: Tensor, temperature: float, with_entropy: bool
+    ) -> tuple[Tensor, Tensor | None]:
         hidden = self.hidden_states(**layout.inputs).index_select(0, layout.predictors)
         factor = self.rounded(self.head.weight, self.compute_dtype)
         head = ChunkedHead(factor, self.transform.at(temperature), self.kernels, self.kept_logits)
-        return head.logprobs(hidden, targets, self.head)
+        logprobs = head.logprobs(hidden, targets, self.head)
+        if not with_entropy:
+            return logprobs, None
+        with self.autocast():
+            return logprobs, head.entropies(hidden, self.head)
 
-    def _through_own_head(self, layout: Layout, targets: Tensor, temperature: float) -> Tensor:
+    def _through_own_head(
+        self, layout: Layout, targets: Tensor, temperature: float, with_entropy: bool
+    ) -> tuple[Tensor, Tensor | None]:
         with self.autocast():
             logits = self.model(**layout.inputs, use_cache=False).logits
         logits = logits.flatten(0, 1).index_select(0, layout.predictors).float()
-        return (logits / temperature).log_softmax(-1).gather(1, targets[:, None]).squeeze(1)
+        distributions = (logits / temperature).log_softmax(-1)
+        logprobs = distributions.gather(1, targets[:, None]).squeeze(1)
+        return logprobs, entropy(distributions) if with_entropy else None

@@ -18,6 +18,14 @@ class Routing(NamedTuple):
     choices: Tensor  # [tokens, experts a token]
 
 
+class Forward(NamedTuple):
+    """What a forward pass gives the loss, for the positions that predict a sampled token."""
+
+    logprobs: Tensor
+    entropies: Tensor | None
+    routings: list[Routing]
+
+
 @torch.no_grad()
 def find_routers(policy: Policy) -> list[nn.Module]:
     """The modules that return scores and a choice of experts for each token. All ranks call this together."""
@@ -28,15 +36,21 @@ def find_routers(policy: Policy) -> list[nn.Module]:
 
 
 def routed_forward(
-    policy: Policy, routers: Sequence[nn.Module], subgroups: Sequence[Subgroup], temperature: float
-) -> tuple[Tensor, list[Routing]]:
-    """The policy's log-probs, and each router's work at the positions that predict a sampled token."""
+    policy: Policy,
+    routers: Sequence[nn.Module],
+    subgroups: Sequence[Subgroup],
+    temperature: float,
+    with_entropy: bool = False,
+) -> Forward:
+    """The policy's forward pass, with each router's work."""
     with _recording(routers) as seen:
-        logprobs = policy(subgroups, temperature)
+        output = policy(subgroups, temperature, with_entropy)
+    logprobs, entropies = output if with_entropy else (output, None)
     if not seen:
-        return logprobs, []
+        return Forward(logprobs, entropies, [])
     predictors = policy.layout(subgroups).predictors
-    return logprobs, [Routing(logits[predictors], choices[predictors]) for logits, choices in seen.values()]
+    routings = [Routing(logits[predictors], choices[predictors]) for logits, choices in seen.values()]
+    return Forward(logprobs, entropies, routings)
 
 
 def balance_loss(routings: Sequence[Routing], responses: Sequence[Response]) -> Tensor:

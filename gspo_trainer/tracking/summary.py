@@ -1,12 +1,13 @@
 """What is printed before and after the work: the set-up, the result of a run, and the table of an evaluation."""
 
+import math
 import os
 from collections.abc import Iterator, Sequence
 
 from rich.table import Table
 from rich.text import Text
 
-from gspo_trainer.config.schema import Config, EvalConfig
+from gspo_trainer.config.schema import Config, EvalConfig, GspoConfig
 from gspo_trainer.learn.batching import minibatch_ranges
 from gspo_trainer.model.policy import Policy
 from gspo_trainer.model.source import ModelSource
@@ -107,13 +108,24 @@ def batch_plan(config: Config, training_prompts: int, pass_tokens: int) -> Itera
     )
     updates = gspo.minibatches * gspo.epochs
     sizes = {len(members) * rollout.group_size for members in minibatch_ranges(rollout.prompts, gspo.minibatches)}
-    low, high = gspo.clip_range()
     yield (
         f"Updates  {updates} per step, each on {' or '.join(map(str, sorted(sizes)))} responses, "
-        f"{pass_tokens:,} tokens per pass; {gspo.objective}, clip {low:g} / {high:g}"
+        f"{pass_tokens:,} tokens per pass; {_algorithm(gspo)}"
     )
     if updates == 1:
         yield "With one update per step the ratio is always 1, so the clip cannot act. Raise gspo.minibatches."
+
+
+def _algorithm(gspo: GspoConfig) -> str:
+    parts = [gspo.objective.rpartition(":")[2]]
+    bounds = [f"{bound:g}" for bound in gspo.clip_range() if math.isfinite(bound)]
+    if bounds:
+        parts.append(f"clip {' / '.join(bounds)}")
+    if gspo.advantage != GspoConfig.advantage:
+        parts.append(f"{gspo.advantage.rpartition(':')[2]} advantages")
+    if gspo.weighting != GspoConfig.weighting:
+        parts.append(f"{gspo.weighting} weighting")
+    return ", ".join(parts)
 
 
 def run_result(folder: RunFolder) -> Iterator[str]:

@@ -12,7 +12,6 @@ import torch
 from gspo_trainer.engines import sampling
 from gspo_trainer.engines.native.blocks import Blocks
 from gspo_trainer.engines.native.engine import NativeEngine
-from gspo_trainer.learn.advantages import advantages_of
 from gspo_trainer.learn.learner import Learner
 from gspo_trainer.learn.loss import PassLoss, pass_loss
 from gspo_trainer.model.kernels import Kernel
@@ -180,7 +179,7 @@ def ablate(names: Sequence[str], stages: Stages) -> list[tuple]:
                     groups[:] = groups or stages.scoring.score(draw, sampled)
             if phase == "update":
                 with clock.phase(phase):
-                    learner.update(1, groups, [advantages_of(group) for group in groups])
+                    learner.update(1, groups, stages.advantages.of(groups))
         return clock.seconds[phase]
 
     base = {phase: seconds(phase, nullcontext()) for phase in ("sample", "update")}

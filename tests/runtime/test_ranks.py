@@ -65,6 +65,7 @@ def test_two_ranks_give_the_one_rank_run(project):
             "unused_experts": f"model.name={experts} rollout.group_size=2 rollout.max_new_tokens=3",
             "router_loss": f"model.name={experts} gspo.router_coef=0.1",
             "tied_head_on_the_plain_path": f"model.name={tiny.save('gpt2', 'gpt2')} model.fast_paths=false",
+            "baselines": "gspo.objective=sapo gspo.advantage=batch gspo.weighting=token gspo.entropy_coef=0.1",
             "qlora": "lora.rank=4 lora.quantize=true",
             "episodes": f"{episodes} tools={talker.TASKS}:add environment={talker.TASKS}:Guess",
         },

@@ -53,6 +53,11 @@ class Scorer:
         """Of all that counts as a reward."""
         return [reward.entry.name for reward in self._counted]
 
+    @property
+    def weights(self) -> dict[str, float]:
+        """By those names."""
+        return {reward.entry.name: reward.entry.weight for reward in self._counted}
+
     def start_workers(self) -> None:
         """Start the processes that run per-response rewards. Call this early, so they load while the model does."""
         entries = [reward.entry for reward in self.rewards if reward.needs_worker]
