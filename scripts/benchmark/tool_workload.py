@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 TURNS, MEAN_TURN_TOKENS, LONGEST_WAIT_SECONDS = 3, 32, 2.0
 CALL = '<tool_call>\n{"name": "wait", "arguments": {}}\n</tool_call>'
-FEATURE = 50.0  # so large that the random layers add next to nothing
+FEATURE = 10_000.0  # so large that the random layers add next to nothing
 _draw = random.Random(0)
 
 
@@ -42,5 +42,7 @@ def write_calling_model(folder: Path, like: str) -> None:
         head[list(tokenizer.added_tokens_decoder), 0] = -30 / normed
         head[call, 0] = math.log(len(tokenizer) / MEAN_TURN_TOKENS) / normed
         head[tokenizer.eos_token_id, 1] = 100 / normed
+        call_chance = model(torch.tensor([[100, 200]])).logits[0, -1].softmax(-1)[call].item()
+    assert 0.8 < call_chance * MEAN_TURN_TOKENS < 1.2, f"turns would have {1 / call_chance:.0f} tokens"
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
