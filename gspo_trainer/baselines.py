@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from gspo_trainer import gspo
-from gspo_trainer.gspo import STD_EPSILON, Clip, Terms, bounded_exp, group_advantages, token_mean
+from gspo_trainer.gspo import STD_EPSILON, Clip, Terms, group_advantages, token_mean, token_ratio
 
 SAPO_TAU_POSITIVE, SAPO_TAU_NEGATIVE = 1.0, 1.05
 
 
 def cispo(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, mask: Tensor, clip: Clip) -> Terms:
     """sg[min(r_it, 1 + clip_high)] A log pi(y_it). A capped token counts as clipped, but keeps a gradient."""
-    ratio = _token_ratio(logprobs, old_logprobs, mask).detach()
+    ratio = token_ratio(logprobs, old_logprobs, mask).detach()
     objective = ratio.clamp(max=1 + clip.high) * advantages[:, None] * logprobs
     is_capped = (ratio > 1 + clip.high) & (advantages[:, None] != 0) & mask
     return Terms(token_mean(objective, mask), torch.zeros_like(mask), is_capped)
@@ -27,12 +27,8 @@ def sapo(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, mask: Tenso
     """(4 / tau) sigmoid(tau (r_it - 1)) A: a smooth gate in place of the clip."""
     advantages = advantages[:, None]
     tau = torch.full_like(advantages, SAPO_TAU_NEGATIVE).masked_fill(advantages > 0, SAPO_TAU_POSITIVE)
-    gate = 4 / tau * torch.sigmoid(tau * (_token_ratio(logprobs, old_logprobs, mask) - 1))
+    gate = 4 / tau * torch.sigmoid(tau * (token_ratio(logprobs, old_logprobs, mask) - 1))
     return Terms(token_mean(gate * advantages, mask), torch.zeros_like(mask), torch.zeros_like(mask))
-
-
-def _token_ratio(logprobs: Tensor, old_logprobs: Tensor, mask: Tensor) -> Tensor:
-    return bounded_exp(torch.where(mask, logprobs - old_logprobs, 0))
 
 
 OBJECTIVES: dict[str, gspo.Objective] = gspo.OBJECTIVES | {"cispo": cispo, "sapo": sapo}

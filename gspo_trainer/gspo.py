@@ -55,6 +55,11 @@ def sequence_ratio(logprobs: Tensor, old_logprobs: Tensor, mask: Tensor) -> Tens
     return bounded_exp(token_mean(logprobs - old_logprobs, mask))
 
 
+def token_ratio(logprobs: Tensor, old_logprobs: Tensor, mask: Tensor) -> Tensor:
+    """r_it = pi(y_it) / pi_old(y_it), which the baselines use in place of s_i."""
+    return bounded_exp(torch.where(mask, logprobs - old_logprobs, 0))
+
+
 def clipped_surrogate(ratio: Tensor, advantages: Tensor, clip: Clip) -> tuple[Tensor, Tensor, Tensor]:
     """min(s A, clip(s) A), and where it is clipped from below and from above.
 
@@ -81,7 +86,7 @@ def gspo_token(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, mask:
 
 def grpo(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, mask: Tensor, clip: Clip) -> Terms:
     """The paper's baseline: one ratio and one clip decision a token."""
-    return _token_terms(bounded_exp(torch.where(mask, logprobs - old_logprobs, 0)), advantages, mask, clip)
+    return _token_terms(token_ratio(logprobs, old_logprobs, mask), advantages, mask, clip)
 
 
 def _token_terms(ratio: Tensor, advantages: Tensor, mask: Tensor, clip: Clip) -> Terms:

@@ -21,7 +21,7 @@ LAUNCH = (
 )
 # It prints each thing that it could do and should not. All of them are harmless.
 SELF_TEST = """
-import os, resource, socket
+import os, socket
 path = input()
 def start_a_process():
     if not os.fork():

@@ -102,7 +102,7 @@ def _exception_called(name: Any) -> Exception:
 
 
 def run_tests(tests: dict[str, Any], stream: BinaryIO) -> None:
-    """Write the report to standard output. `tests` has the fields of `Tests`, and `stops_early`."""
+    """Write the report to standard output. `tests` has the fields of `Suite`, and `stops_early`."""
     with open(os.dup(1), "w", encoding="utf-8") as report:
         os.dup2(2, 1)  # the tests may print what the program returned
         try:

@@ -18,6 +18,7 @@ import traceback
 from contextlib import ExitStack
 from typing import Any, NoReturn
 
+from gspo_trainer.runtime.signals import SIGNALS
 from gspo_trainer.sandbox import program, tester
 from gspo_trainer.sandbox.limits import Limits
 from gspo_trainer.sandbox.watching import TICK_SECONDS, Watch
@@ -26,13 +27,12 @@ from gspo_trainer.sandbox.watching import TICK_SECONDS, Watch
 FILES_FROM_THE_TRAINER = 4
 REQUEST, CONNECTION = 3, 4
 MESSAGE_BYTES = 4096
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 PRELOADED = "bisect collections copy decimal fractions functools heapq itertools math re string typing"
 
 
 def main(descriptor: int, temporary_folder: str) -> None:
     """Run the jobs that come over that socket, until it closes."""
-    for number in STOP_SIGNALS:  # a scheduler signals every process; the trainer decides
+    for number in SIGNALS:  # a scheduler signals every process; the trainer decides
         signal.signal(number, lambda *_: None)
     control = socket.socket(fileno=descriptor)
     try:

@@ -4,8 +4,6 @@ import copy
 import json
 import re
 import runpy
-from itertools import groupby
-from operator import itemgetter
 from pathlib import Path
 from statistics import fmean, stdev
 
@@ -13,7 +11,7 @@ import oracle
 import pytest
 import talker
 import torch
-from projects import Project, assert_same_up_to_rounding
+from projects import Project, assert_same_up_to_rounding, grouped
 from talker import TASKS
 
 import gspo_trainer
@@ -32,10 +30,6 @@ AGENT = [f"agent={TASKS}:with_a_summary", "rewards=null", *SIZES]
 def project(tmp_path, talking_model, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return Project(tmp_path, talking_model)
-
-
-def grouped(rows, key):
-    return [list(members) for _, members in groupby(rows, itemgetter(key))]
 
 
 def replay(model, samples, lr=0.02, low=3e-4, high=4e-4):

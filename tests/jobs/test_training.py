@@ -1,24 +1,18 @@
 import shutil
 import tomllib
 from collections import Counter
-from itertools import groupby
-from operator import itemgetter
 from pathlib import Path
 from statistics import fmean, stdev
 
 import pytest
 import tiny
 import torch
-from projects import Run, assert_identical, assert_same_up_to_rounding, output_of
+from projects import Run, assert_identical, assert_same_up_to_rounding, grouped, output_of
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from gspo_trainer.cli.commands import train_command
 from gspo_trainer.engines.native.cache import PagedCache
-
-
-def grouped(rows, key):
-    return [list(members) for _, members in groupby(rows, itemgetter(key))]
 
 
 def mean_logprob(model, row, temperature):

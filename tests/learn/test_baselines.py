@@ -4,8 +4,6 @@ import copy
 import math
 import re
 from dataclasses import replace
-from itertools import groupby
-from operator import itemgetter
 from pathlib import Path
 from statistics import fmean, stdev
 
@@ -14,6 +12,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from projects import grouped
 from rig import TEMPERATURE, Rig, group, subgroups
 from torch.nn.utils.rnn import pad_sequence
 
@@ -155,10 +154,6 @@ def token_terms(objective, logprobs, old, advantage):
         tau = 1 if advantage > 0 else 1.05
         return 4 / tau * torch.sigmoid(tau * (ratios - 1)) * advantage
     return advantage * logprobs
-
-
-def grouped(rows, key):
-    return [list(members) for _, members in groupby(rows, itemgetter(key))]
 
 
 def write_the_documented_functions():

@@ -6,6 +6,8 @@ import signal
 import subprocess
 import sys
 import time
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 
 import datasets
@@ -156,6 +158,10 @@ class Run:
     @property
     def checkpoints(self):
         return sorted(path.name for path in (self.path / "checkpoints").iterdir())
+
+
+def grouped(rows, key):
+    return [list(members) for _, members in groupby(rows, itemgetter(key))]
 
 
 def present(row):
