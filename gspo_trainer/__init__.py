@@ -6,7 +6,7 @@ from typing import Any
 from gspo_trainer.errors import RunError, UserError
 from gspo_trainer.tasks.environments.interface import Environment, Turn
 
-_LAZY = dict.fromkeys(("Result", "run"), "gspo_trainer.api")
+_LAZY = dict.fromkeys(("Result", "Scores", "evaluate", "run"), "gspo_trainer.api")
 _LAZY |= dict.fromkeys(("Execution", "Verdict", "run_python", "run_tests"), "gspo_trainer.sandbox.running")
 _LAZY["program_in"] = "gspo_trainer.tasks.rewards.builtin.code"
 __all__ = [
@@ -14,9 +14,11 @@ __all__ = [
     "Execution",
     "Result",
     "RunError",
+    "Scores",
     "Turn",
     "UserError",
     "Verdict",
+    "evaluate",
     "program_in",
     "run",
     "run_python",

@@ -1,21 +1,28 @@
-"""Training from Python, as in a notebook."""
+"""Training and evaluating from Python, as in a notebook."""
 
+import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gspo_trainer.cli.commands import train_jobs
 from gspo_trainer.cli.compose import compose
-from gspo_trainer.cli.files import Layer, find_config
+from gspo_trainer.cli.endings import is_main
+from gspo_trainer.cli.files import Layer
+from gspo_trainer.cli.running import evaluate_jobs, train_jobs
+from gspo_trainer.cli.stacks import Stack, branch_at, stack_for_evaluation, stack_for_training
 from gspo_trainer.config.escapes import swallowed_backslash
 from gspo_trainer.config.schema import CODE_KEYS, GIVEN, Config
 from gspo_trainer.config.validation import check_keys, escaped
 from gspo_trainer.errors import UserError, explaining_system_errors
 from gspo_trainer.runtime.accelerate_launch import adopt_launcher_settings
+from gspo_trainer.storage.evaluations import EvaluationFolder
 from gspo_trainer.storage.run_folder import METRICS, RunFolder
+from gspo_trainer.tasks.data.sources.given_rows import holds_rows, saved_rows
 from gspo_trainer.tasks.user_code import given_code
+from gspo_trainer.types import OnStep
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -33,36 +40,73 @@ class Result:
         return f"Result(folder={str(self.folder)!r})"
 
 
-def run(*configs: Source, rewards: Any = None) -> Result:
+@dataclass(frozen=True)
+class Scores:
+    """A finished evaluation."""
+
+    folder: Path
+    metrics: dict[str, Any]  # what `gspo-eval --json` prints
+    responses: list[dict[str, Any]]  # the rows of responses.jsonl
+
+    def __repr__(self) -> str:
+        return f"Scores(folder={str(self.folder)!r})"
+
+
+def run(
+    *configs: Source, rewards: Any = None, data: Any = None, eval_data: Any = None, on_step: OnStep | None = None
+) -> Result:
     """Train or resume, as `gspo-train` does, and raise a `RunError` where that would exit with a message.
 
-    Each of `configs` is a recipe, a YAML file, a run folder or a mapping of settings; the later one wins.
+    Each of `configs` is a recipe, a YAML file, a run folder, a checkpoint or a mapping of settings; the later one wins.
     `rewards` replaces theirs. Wherever it or a mapping names a function or a class, it may hold the thing itself.
+    `data` and `eval_data` are rows, such as a `Dataset`. `on_step` gets each step's metrics; True stops the run.
     """
-    if rewards is not None:
-        configs = (*configs, {"rewards": rewards})
-    try:
-        with explaining_system_errors():
-            (config,) = compose([_layer(each) for each in configs], [], [])
-            adopt_launcher_settings(config)
-            if "WORLD_SIZE" not in os.environ:
-                _choose_processes(config)
-            train_jobs([config], _run_name(configs))
-    finally:
-        given_code.clear()
+    given = {"rewards": rewards, "data.path": data, "data.eval_path": eval_data}
+    with _composed(configs, given, stack_for_training) as config:
+        if on_step and config.distributed.processes not in ("auto", 1) and "WORLD_SIZE" not in os.environ:
+            raise UserError("on_step cannot be sent to other ranks. Leave distributed.processes out, or use torchrun.")
+        branches = [branch_at(name) for name in _names(configs)]
+        train_jobs([config], _run_name(configs), branches[-1] if branches else None, on_step)
     folder = RunFolder(str(config.output_dir))
     return Result(folder.path, folder.final, folder.report, list(folder.rows(METRICS)))
 
 
-def _layer(source: Source) -> Path | Layer:
-    """Return the file that a name stands for, or a mapping's checked settings."""
-    if not isinstance(source, Mapping):
-        return find_config(os.fspath(source))
-    layer = _nested(source)
+def evaluate(*configs: Source, rewards: Any = None, data: Any = None) -> Scores:
+    """Score a model, a run or a checkpoint, as `gspo-eval` does. `data` replaces the held-out prompts."""
+    with _composed(configs, {"rewards": rewards, "data.eval_path": data}, stack_for_evaluation) as config:
+        evaluate_jobs([config], _run_name(configs), must_save=True)
+    folder = EvaluationFolder(str(config.eval.output))
+    if not is_main():
+        return Scores(folder.path, {}, [])
+    with folder.responses.open(encoding="utf-8") as lines:
+        return Scores(folder.path, folder.figures(), list(map(json.loads, lines)))
+
+
+@contextmanager
+def _composed(configs: Sequence[Source], given: Layer, stack_for: Callable[[str], Stack]) -> Iterator[Config]:
+    """The config, with the functions that it names at hand until the block ends."""
+    try:
+        with explaining_system_errors():
+            stack: Stack = []
+            for source in [*configs, {key: value for key, value in given.items() if value is not None}]:
+                stack += [_layer(source)] if isinstance(source, Mapping) else stack_for(os.fspath(source))
+            (config,) = compose(stack, [], [])
+            adopt_launcher_settings(config)
+            if "WORLD_SIZE" not in os.environ:
+                _choose_processes(config)
+            yield config
+    finally:
+        given_code.clear()
+
+
+def _layer(settings: Mapping[str, Any]) -> Layer:
+    """Return a mapping's checked settings."""
+    layer = _nested(settings)
     check_keys({name: value for name, value in layer.items() if name != "hydra"})
-    for key in CODE_KEYS:
-        if key in layer:
-            layer[key] = _by_name(layer[key], key)
+    for place in [layer, *layer.get("tasks", {}).values()]:
+        for key in CODE_KEYS:
+            if isinstance(place, dict) and key in place:
+                place[key] = _by_name(place[key], key)
     return layer
 
 
@@ -70,26 +114,30 @@ def _choose_processes(config: Config) -> None:
     """From Python, a run stays in the calling process unless it asks for more."""
     if config.distributed.processes == "auto":
         config.distributed.processes = 1
-    if config.distributed.processes > 1 and any(GIVEN in str(getattr(config, key)) for key in CODE_KEYS):
+    has_functions = any(GIVEN in str(getattr(config, key)) for key in (*CODE_KEYS, "tasks"))
+    if config.distributed.processes > 1 and has_functions:
         raise UserError("A function cannot be sent to other ranks. Name it as file.py:function.")
 
 
+def _names(sources: Sequence[Source]) -> list[str]:
+    return [os.fspath(source) for source in sources if not isinstance(source, Mapping)]
+
+
 def _run_name(sources: Sequence[Source]) -> str:
-    for source in sources:
-        if not isinstance(source, Mapping):
-            return Path(source).stem
-    return "run"
+    return Path([*_names(sources), "run"][0]).stem
 
 
 def _nested(settings: Mapping[str, Any]) -> Layer:
-    """Turn dotted keys into sections, and paths into text."""
+    """Turn dotted keys into sections, and paths and rows into text."""
     layer: Layer = {}
     for name, value in settings.items():
         section, _, key = name.partition(".")
         if key:
-            layer[section] = layer.get(section, {}) | _nested({key: value})
+            layer[section] = _merged(layer.get(section, {}), _nested({key: value}))
+        elif name in ("path", "eval_path") and holds_rows(value):
+            layer[name] = escaped(str(saved_rows(value)))
         elif isinstance(value, Mapping) and name not in CODE_KEYS:
-            layer[section] = layer.get(section, {}) | _nested(value)
+            layer[section] = _merged(layer.get(section, {}), _nested(value))
         elif isinstance(value, os.PathLike):
             layer[name] = escaped(os.fspath(value))
         elif isinstance(value, str) and (command := swallowed_backslash(value)):
@@ -99,6 +147,14 @@ def _nested(settings: Mapping[str, Any]) -> Layer:
         else:
             layer[name] = escaped(value)
     return layer
+
+
+def _merged(first: Layer, second: Layer) -> Layer:
+    merged = first | second
+    for name in first.keys() & second.keys():
+        if isinstance(first[name], dict) and isinstance(second[name], dict) and name not in CODE_KEYS:
+            merged[name] = _merged(first[name], second[name])
+    return merged
 
 
 def _by_name(code: Any, key: str) -> Any:

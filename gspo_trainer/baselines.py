@@ -3,7 +3,7 @@
 The three choices are independent, and the first entry of each table is the paper's. Shapes are those of `gspo.py`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
 
 import torch
@@ -35,8 +35,8 @@ OBJECTIVES: dict[str, gspo.Objective] = gspo.OBJECTIVES | {"cispo": cispo, "sapo
 
 
 # An advantage gets the step's rewards as [groups, G], where NaN is unscored, and each reward's unweighted values with
-# its weight. Those of an unscored response are NaN too.
-Parts = dict[str, tuple[Tensor, float]]
+# its weight in each group. The values are NaN too for an unscored response, and in a task that lacks the reward.
+Parts = Mapping[str, tuple[Tensor, Tensor | float]]
 
 
 def standardised(rewards: Tensor, parts: Parts) -> Tensor:

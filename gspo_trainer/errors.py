@@ -30,6 +30,10 @@ class EpisodeFailed(StepFailed, UserError):
     """An environment or an agent raised, or did not answer in time."""
 
 
+class CallbackFailed(StepFailed, UserError):
+    """The user's `on_step` raised."""
+
+
 class RankLost(RunError):
     """Another rank has failed. This is a consequence, and never the first cause."""
 

@@ -31,8 +31,8 @@ def train(stages: Stages, journal: Journal, steps: int) -> None:
     """Take the steps that the run has left. All ranks run this together."""
     with journal.saving_at_the_end():
         journal.catch_up()
-        for number in range(journal.step + 1, steps + 1):
-            step = take_step(number, stages)
+        while journal.step < steps and not journal.is_asked_to_stop:
+            step = take_step(journal.step + 1, stages)
             journal.log(step)
             journal.save_if_due()
 
@@ -44,7 +44,7 @@ def take_step(number: int, stages: Stages) -> Step:
 
     # There is one draw of prompts, and more only if flat or unscored groups are to be replaced.
     while draw := stages.schedule.next_draw(number, rollout):
-        with stages.exchange.stopping_together(), stages.sampler.player.tidying_up():
+        with stages.exchange.stopping_together(), stages.sampler.cast.tidying_up():
             with clock.phase("sample"):
                 groups = stages.sampler.sample(draw)
             with clock.phase("score"):

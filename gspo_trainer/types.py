@@ -11,8 +11,8 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from itertools import compress
-from statistics import fmean
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
+from statistics import fmean, stdev
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -25,7 +25,10 @@ FinishReason = Literal["stop", "length"]
 Advance = Callable[[int], None]
 # Starts a phase of the progress display, given its name and how much there is to do (0 if that is unknown).
 StartPhase = Callable[[str, int], Advance]
+# The user's function that gets each step's row of metrics. It stops the run by returning True.
+OnStep = Callable[[dict[str, Any]], object]
 T = TypeVar("T")
+ONLY_TASK = ""  # the name of the task of a run that has no mixture
 # Work that yields a future whenever it has to wait, and is resumed when that is done. Meanwhile other work runs.
 Play = Generator[Future[Any], None, T]
 
@@ -42,6 +45,14 @@ def mean(values: Iterable[float | None]) -> float | None:
     return fmean(present) if present else None
 
 
+def standard_error(values: Iterable[float | None]) -> float | None:
+    """The standard error of the mean of the values that exist. It needs two."""
+    present = [value for value in values if value is not None]
+    if len(present) < 2:
+        return None
+    return stdev(present) / len(present) ** 0.5
+
+
 @dataclass(frozen=True)
 class Prompt:
     """A row of the data, made ready for the model."""
@@ -51,6 +62,8 @@ class Prompt:
     text: str  # as the model sees it, after the chat template
     messages: Messages | None  # set where the data is conversational in TRL's sense
     row: dict[str, Any]
+    row_index: int | None = None  # in its data, from 0
+    task: str = ONLY_TASK
 
 
 def prompt_text(prompt: str | Messages) -> str:
@@ -60,6 +73,18 @@ def prompt_text(prompt: str | Messages) -> str:
     return "\n".join(f"{message['role']}: {message['content']}" for message in prompt)
 
 
+class Truncation(NamedTuple):
+    """Which of the likeliest tokens may be drawn: the first `top_k`, and of those the fewest that hold `top_p`."""
+
+    top_k: int | None = None
+    top_p: float | None = None
+
+    @property
+    def is_on(self) -> bool:
+        """Whether any token can be left out."""
+        return bool(self.top_k) or (self.top_p or 1) < 1
+
+
 @dataclass(frozen=True)
 class Sampling:
     """How an engine draws tokens, and when it stops."""
@@ -67,6 +92,14 @@ class Sampling:
     max_new_tokens: int
     temperature: float  # 0 is greedy
     stop_ids: frozenset[int]
+    truncation: Truncation = field(default_factory=Truncation)
+    # Given the ids of a turn so far, whether the newest one completes a stop string.
+    ends_turn: Callable[[Sequence[int]], bool] | None = None
+
+    @property
+    def distribution(self) -> tuple[float, Truncation]:
+        """Rows can be decoded together only if they agree in this."""
+        return self.temperature, self.truncation
 
 
 @dataclass(frozen=True)
@@ -204,6 +237,10 @@ class Score:
     extras: dict[str, float] = field(default_factory=dict)  # other figures that a reward reported
     outcomes: dict[str, str] = field(default_factory=dict)  # a reward's word on what happened, by its name
 
+    def figure(self, name: str) -> float | None:
+        """One reward, or a figure that one reported, unweighted."""
+        return self.parts.get(name, self.extras.get(name))
+
 
 @dataclass(frozen=True)
 class ScoredGroup(Group):
@@ -215,6 +252,10 @@ class ScoredGroup(Group):
     def flat(self) -> bool:
         """Whether its rewards are all equal, so that it teaches nothing."""
         return len({score.total for score in self.scores} - {None}) < 2
+
+    def joined(self, other: ScoredGroup) -> ScoredGroup:
+        """With the episodes of another group of the same prompt after its own."""
+        return ScoredGroup(self.prompt, self.episodes + other.episodes, self.scores + other.scores)
 
 
 @dataclass(frozen=True)
@@ -265,6 +306,20 @@ class Step:
     metrics: Metrics
 
 
+class Best(NamedTuple):
+    """The evaluated step that leads in the metric that `checkpoint.best` names."""
+
+    metric: str
+    step: int
+    value: float
+
+    def beats(self, other: Best | None) -> bool:
+        """Of two that are equal, the earlier one stays. A minus sign before the metric asks for the lowest."""
+        if other is None:
+            return True
+        return self.value < other.value if self.metric.startswith("-") else self.value > other.value
+
+
 @dataclass(frozen=True)
 class Progress:
     """How far a run is. Prompts and random numbers follow from the step, so this is the data position too."""
@@ -272,6 +327,14 @@ class Progress:
     step: int = 0
     # The step's metrics, until its evaluation is over and its row is written.
     unlogged: Metrics | None = field(default_factory=dict)
+    best: Best | None = None
+    data_offset: int = 0  # prompts to skip, in a branch whose earlier steps drew another number of them
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> Progress:
+        """As a checkpoint of any format has recorded it."""
+        progress = cls(**values)
+        return replace(progress, best=Best(*progress.best)) if progress.best else progress
 
 
 class Sequences(Protocol):
@@ -323,6 +386,9 @@ class Tracker:
 
     def log_held_out(self, step: int, rows: Sequence[SampleRow]) -> None:
         """A response to each of the first few held-out prompts."""
+
+    def log_held_out_rewards(self, step: int, rewards: dict[str, float]) -> None:
+        """The mean reward of every held-out prompt that was scored, by a digest of its row."""
 
     def log_metrics(self, step: int, metrics: Metrics) -> None:
         """The step's row of figures."""

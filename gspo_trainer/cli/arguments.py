@@ -43,8 +43,10 @@ def config_parser(command: str, description: str) -> argparse.ArgumentParser:
     return parser
 
 
-def parse_arguments(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
-    """Parse a command line, and sort it into `source`, `overrides`, `folders` and `hydra_flags`."""
+def parse_arguments(
+    parser: argparse.ArgumentParser, argv: Sequence[str], several_sources: bool = False
+) -> argparse.Namespace:
+    """Parse a command line, and sort it into `sources`, `overrides`, `folders` and `hydra_flags`."""
     options, unknown = parser.parse_known_intermixed_args(argv)
     if unknown:
         name = unknown[0].lstrip("-").partition("=")[0].replace("-", "_")
@@ -59,8 +61,9 @@ def parse_arguments(parser: argparse.ArgumentParser, argv: Sequence[str]) -> arg
             sources.append(word)
     if options.config_name:
         sources.append(options.config_name)
-    if len(sources) > 1:
+    if len(sources) > 1 and not several_sources:
         raise UserError(f"Give one recipe or file, not {' and '.join(sources)}. A setting is written key=value.")
+    options.sources = sources
     options.source = sources[0] if sources else None
     options.folders = [folder.expanduser() for folder in reversed(options.config_dir)]  # the later one wins
     options.hydra_flags = _hydra_flags(options)

@@ -21,17 +21,17 @@ def starting_over_notice(source: RunFolder, config: Config, overrides: Sequence[
     if (own.model.name, own.model.adapter) != (config.model.name, config.model.adapter):
         return None
 
-    commands = []
-    trained = source.final
-    if (source.final_step or 0) < newest:
-        trained = source.path.with_name(f"{source.path.name}-step-{newest}")
-        commands.append(["gspo-export", str(source.path), str(trained)])
-    weights = f"model.name={trained}"
-    if own.lora.rank or own.model.adapter:
-        weights = f"model.adapter={trained / 'adapter'}"
     kept = [word for word in overrides if not word.startswith("output_dir=")]
-    commands.append(["gspo-train", str(source.path), *kept, weights, f"output_dir={target.path}-branch"])
+    if newest:
+        start = [str(source.saved_steps()[newest])]
+        if not config.epochs and config.steps <= newest:
+            kept = [*(word for word in kept if not word.startswith("steps=")), f"steps={newest + config.steps}"]
+    elif own.lora.rank or own.model.adapter:
+        start = [str(source.path), f"model.adapter={source.final / 'adapter'}"]
+    else:
+        start = [str(source.path), f"model.name={source.final}"]
+    command = ["gspo-train", *start, *kept, f"output_dir={target.path}-branch"]
     return (
         f"This starts again from the base model, with the settings of {source.path} but not its trained weights. "
-        f"To branch from those:\n  {' && '.join(map(shlex.join, commands))}"
+        f"To branch from those:\n  {shlex.join(command)}"
     )

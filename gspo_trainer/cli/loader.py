@@ -4,6 +4,7 @@ All three depend on where a file's keys land in the config, which Hydra tells no
 Hydra's own classes, and pyproject.toml holds Hydra to one minor version.
 """
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -23,11 +24,13 @@ from omegaconf import DictConfig, OmegaConf
 
 from gspo_trainer.cli.files import CONFIGS, Layer
 from gspo_trainer.cli.paths import anchor_paths
-from gspo_trainer.cli.reward_overrides import open_entry
+from gspo_trainer.cli.reward_overrides import open_rewards
 from gspo_trainer.cli.source import FolderSource
+from gspo_trainer.config.schema import REPLACED_BY
 from gspo_trainer.config.validation import SECTIONS, TOP_LEVEL_KEYS, check_keys
 from gspo_trainer.errors import UserError
 
+LATE_OVERRIDE = re.compile(r"\+\+(rewards\.|tasks\.[^.=]+\.rewards\b)")
 MAX_LOADS = 200  # of one file in one composition, which loads a file about six times for each time it is listed
 
 
@@ -97,7 +100,7 @@ class Loader(ConfigLoaderImpl):
         validate_sweep_overrides: bool = True,
     ) -> DictConfig:
         # An override that reaches into a reward comes last, when it is known which rewards there are.
-        late = [word for word in overrides if word.startswith("++rewards.")]
+        late = [word for word in overrides if LATE_OVERRIDE.match(word)]
         early = [word for word in overrides if word not in late]
         parser = OverridesParser.create(self)
         parsed = parser.parse_overrides(late)
@@ -109,7 +112,7 @@ class Loader(ConfigLoaderImpl):
         config.hydra.overrides.task = [word for word in overrides if word not in config.hydra.overrides.hydra]
         if run_mode == RunMode.RUN:  # each job of a sweep is composed again, with one value
             for override in parsed:
-                key = open_entry(config, override.key_or_group)
+                key = open_rewards(config, override.key_or_group)
                 self._apply_overrides_to_config([replace(override, key_or_group=key)], config)
         return config
 
@@ -134,6 +137,7 @@ class Loader(ConfigLoaderImpl):
             anchor_paths(settings, [Path(), path.parent], resolved=False)
         if id(default) in self._replaced_rewards:
             settings.pop("rewards", None)
+        _reset_what_would_replace(settings)
         return replace(loaded, config=OmegaConf.create(settings))
 
 
@@ -143,6 +147,15 @@ def file_of(name: str, repository: IConfigRepository) -> Path | None:
         if isinstance(source, FolderSource) and source.is_config(name):
             return source.file(name)
     return None
+
+
+def _reset_what_would_replace(settings: Layer) -> None:
+    """A file that sets `steps` means it, even if one that it builds on sets `epochs`."""
+    for key, other in REPLACED_BY.items():
+        section, _, name = key.rpartition(".")
+        values = settings.get(section) if section else settings
+        if isinstance(values, dict) and name in values:
+            values.setdefault(other.rpartition(".")[2], None)
 
 
 def _names_rewards(default: ResultDefault, repository: IConfigRepository) -> bool:

@@ -12,7 +12,8 @@ from hydra.types import RunMode
 
 from gspo_trainer.cli.loader import Loader
 from gspo_trainer.config.rewards import BUILTIN_REWARDS
-from gspo_trainer.config.schema import CODE_KEYS
+from gspo_trainer.config.schema import CODE_KEYS, REPLACED_BY
+from gspo_trainer.config.tasks import check_task_key
 from gspo_trainer.config.validation import (
     KEYS,
     OPEN_KEYS,
@@ -41,7 +42,8 @@ def hydra_overrides(words: Sequence[str], loader: Loader, config_name: str, swee
             loader.repository.plain_keys.add(key)
         if key == "rewards" and not word.startswith("~"):
             loader.rewards_overridden = True
-    return overrides
+    keys = [_split(word)[0] for word in words]
+    return [f"{other}=null" for key, other in REPLACED_BY.items() if key in keys and other not in keys] + overrides
 
 
 def _with_algorithm_added(word: str, loader: Loader, config_name: str) -> str:
@@ -99,15 +101,16 @@ def _key_override(word: str, sweep: bool) -> str:
     if word.startswith("+") and "." not in key and key not in TOP_LEVEL_KEYS:
         _check_key_or_group(key)
     check_key(key)
-    if key in SECTIONS and not value.startswith("{"):
-        check_keys({key: value})
+    stands_for = (key.startswith("tasks.") and check_task_key(key)) or key
+    if stands_for in SECTIONS and not value.startswith("{"):
+        check_keys({stands_for: value})
     if key in KEYS and KEYS[key].type == list[str] and not value.startswith("["):
         raise UserError(f"{key} takes a list, as in '{key}=[{value}]'.")
-    if _is_path_with_braces(key, value):
+    if _is_path_with_braces(stands_for, value):
         value = QuotedString(escaped(value), Quote.single).with_quotes()
-    elif _needs_quotes(word, sweep):
+    elif _needs_quotes(f"{stands_for}={value}", sweep):
         value = QuotedString(value, Quote.single).with_quotes()
-    if key.startswith(OPEN_KEYS):
+    if key.startswith((*OPEN_KEYS, "tasks")):
         return f"++{key}={value}"
     return f"{key}={value}"
 

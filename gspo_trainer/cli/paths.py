@@ -38,6 +38,10 @@ def anchor_paths(settings: dict[str, Any], folders: Sequence[Path], resolved: bo
     for name in CODE_KEYS:
         if name in settings:
             settings[name] = _anchored_code(settings[name], anchored)
+    tasks = settings.get("tasks")
+    for task in tasks.values() if isinstance(tasks, dict) else []:
+        if isinstance(task, dict):
+            anchor_paths(task, folders, resolved)
 
 
 def _find(value: str, folders: Sequence[Path]) -> str | None:

@@ -3,7 +3,7 @@
 from dataclasses import fields
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict
 
 from gspo_trainer.config.rewards import RewardEntry, reward_entries
 from gspo_trainer.errors import UserError, suggestion
@@ -11,7 +11,24 @@ from gspo_trainer.errors import UserError, suggestion
 ENTRY_KEYS = [declared.name for declared in fields(RewardEntry)]
 
 
-def open_entry(config: DictConfig, key: str) -> str:
+def open_rewards(config: DictConfig, key: str) -> str:
+    """Prepare the rewards of the run or of a task for an override, and return the key that Hydra can set."""
+    if not key.startswith("tasks."):
+        return _open_entry(config, key)
+    _, name, inner = key.split(".", 2)
+    if config.tasks.get(name) is None:
+        config.tasks[name] = {}
+    task = config.tasks[name]
+    with open_dict(task):
+        if inner == "rewards":
+            task.rewards = None  # one reward's arguments must not reach another
+            return key
+        if "rewards" not in task:
+            task.rewards = config.rewards
+        return f"tasks.{name}.{_open_entry(task, inner)}"
+
+
+def _open_entry(config: DictConfig, key: str) -> str:
     """Put the entry that an override names into its long form, and return the key that Hydra can set in it."""
     if config.rewards is None:  # the overrides build an entry from nothing
         config.rewards = {}

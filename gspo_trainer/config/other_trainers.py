@@ -5,8 +5,15 @@ import re
 # Ours, TRL's and verl's, as the page shows them. A name in backticks is a setting, and a slash is a division.
 SETTINGS = [
     ("`model.name`", "`model`, `model_name_or_path`", "`model.path`"),
+    ("`model.revision`", "`revision` in `model_init_kwargs`", ""),
+    ("`model.trust_remote_code`", "`trust_remote_code`", "`model.trust_remote_code`"),
+    ("`model.compile`", "`torch_compile`", "`actor.use_torch_compile`"),
     ("`model.precision`", "`bf16`, `fp16`", ""),
-    ("`model.activation_checkpointing`", "`gradient_checkpointing`", "`model.enable_gradient_checkpointing`"),
+    (
+        "`model.activation_checkpointing`",
+        "`gradient_checkpointing`, `activation_checkpointing`",
+        "`model.enable_gradient_checkpointing`",
+    ),
     ("`lora.rank`", "`peft_config.r`, `lora_r`", "`model.lora_rank`"),
     ("`lora.alpha`", "`peft_config.lora_alpha`", "`model.lora_alpha`"),
     ("`lora.targets`", "`peft_config.target_modules`, `lora_target_modules`", "`model.target_modules`"),
@@ -30,8 +37,13 @@ SETTINGS = [
     ("`rollout.group_size`", "`num_generations`", "`rollout.n`"),
     ("`rollout.max_new_tokens`", "`max_completion_length`", "`data.max_response_length`"),
     ("`rollout.temperature`", "`temperature`", "`rollout.temperature`"),
+    ("`rollout.top_p`", "`top_p`", "`rollout.top_p`"),
+    ("`rollout.top_k`", "`top_k`", "`rollout.top_k`"),
+    ("`rollout.stop`", "`stop_strings` in `generation_kwargs`", ""),
     ("`rollout.engine=vllm`", '`use_vllm` with `vllm_mode="colocate"`', "`rollout.name=vllm`"),
     ("`vllm.tensor_parallel`", "`vllm_tensor_parallel_size`", "`rollout.tensor_model_parallel_size`"),
+    ("`rollout.cache_gb`", "`vllm_gpu_memory_utilization`, which is a share", "`rollout.gpu_memory_utilization`"),
+    ("`vllm.args`", "`vllm_model_impl`, `vllm_max_model_length`", "`rollout.engine_kwargs`"),
     ("`scoring.skip_truncated`", "`mask_truncated_completions`", ""),
     (
         "`gspo.objective=gspo`",
@@ -59,6 +71,13 @@ SETTINGS = [
     ("`gspo.epochs`", "`num_iterations`", "`actor.ppo_epochs`"),
     ("`gspo.kl_coef`", "`beta`", "`actor.kl_loss_coef` with `actor.use_kl_loss`"),
     ("`gspo.router_coef`", "`router_aux_loss_coef`", ""),
+    (
+        "`gspo.importance_cap`",
+        '`vllm_importance_sampling_correction` with `vllm_importance_sampling_mode="token_truncate"` and '
+        "`vllm_importance_sampling_clip_max` or `vllm_importance_sampling_cap`",
+        "`algorithm.rollout_correction.rollout_is_threshold`",
+    ),
+    ("`optim.name`", "`optim`, for AdamW and SGD", ""),
     ("`optim.lr`", "`learning_rate`", "`actor.optim.lr`"),
     ("`optim.weight_decay`", "`weight_decay`", "`actor.optim.weight_decay`"),
     ("`optim.beta1`", "`adam_beta1`", ""),
@@ -66,6 +85,7 @@ SETTINGS = [
     ("`optim.eps`", "`adam_epsilon`", ""),
     ("`optim.schedule`", "`lr_scheduler_type`", "`actor.optim.warmup_style`"),
     ("`optim.warmup_steps`", "`warmup_steps`", "`actor.optim.lr_warmup_steps`"),
+    ("`optim.warmup_ratio`", "`warmup_ratio`, or a fraction as `warmup_steps`", "`actor.optim.lr_warmup_steps_ratio`"),
     ("`optim.max_grad_norm`", "`max_grad_norm`", "`actor.grad_clip`"),
     (
         "`optim.micro_batch_tokens`",
@@ -73,27 +93,57 @@ SETTINGS = [
         "`actor.ppo_max_token_len_per_gpu`",
     ),
     ("`steps`", "`max_steps`", "`trainer.total_training_steps`"),
+    ("`epochs`", "`num_train_epochs`", "`trainer.total_epochs`"),
+    ("`seed`", "`seed`, `data_seed`", "`data.seed`"),
     ("`eval.every`", "`eval_steps`", "`trainer.test_freq`"),
     ("`eval.samples`", "`num_generations_eval`", "`rollout.val_kwargs.n`"),
+    ("`eval.temperature`", "", "`rollout.val_kwargs.temperature`"),
+    ("`checkpoint.best`", "`load_best_model_at_end`, `metric_for_best_model`, `greater_is_better`", ""),
     ("`checkpoint.every`", "`save_steps`", "`trainer.save_freq`"),
     ("`checkpoint.keep`", "`save_total_limit`", "`trainer.max_actor_ckpt_to_keep`"),
     ("`output_dir`", "`output_dir`", "`trainer.default_local_dir`"),
     ("`distributed.processes`", "The launcher's process count", "`trainer.n_gpus_per_node`"),
+    ("`distributed.strategy`", "`fsdp`, `fsdp_config`", "`actor.strategy`"),
+    ("`hub.repo`", "`push_to_hub` with `hub_model_id`", ""),
     ("`wandb.project`", '`report_to="wandb"`', "`trainer.project_name`"),
     ("`wandb.name`", "`run_name`", "`trainer.experiment_name`"),
 ]
 # Settings of theirs that have no counterpart, with what to know instead.
 NO_COUNTERPART = {
-    **dict.fromkeys(
-        ("top_p", "top_k", "min_p", "repetition_penalty"),
-        "Sampling is from the plain softmax, so that the responses are the policy's own.",
+    "min_p repetition_penalty vllm_structured_outputs_regex": (
+        "These reshape what is sampled, so that responses are no longer the policy's own. There are only "
+        "rollout.top_p and rollout.top_k."
     ),
-    **dict.fromkeys(
-        ("num_train_epochs", "total_epochs"), "Set steps: an epoch takes the number of prompts / rollout.prompts."
+    "delta top_entropy_quantile off_policy_mask_threshold": "Write this as your own gspo.objective.",
+    "vespo_k_pos vespo_lambda_pos vespo_k_neg vespo_lambda_neg": (
+        "VESPO is not built in, and neither are the bnpo and luspo losses. Write your own gspo.objective."
     ),
-    "warmup_ratio": "Set optim.warmup_steps, as a number of steps.",
+    "sapo_temperature_pos sapo_temperature_neg": "They are 1 and 1.05. For others, write your own gspo.objective.",
+    "vllm_importance_sampling_clip_min": "The importance weight is per token, and capped only from above.",
+    "use_bias_correction_kl": "The KL estimate is never multiplied by the ratio.",
+    "sync_ref_model ref_model_mixup_alpha ref_model_sync_steps": (
+        "The KL term's reference is always the starting policy. To move it, start a new run from final/."
+    ),
+    "use_adaptive_entropy entropy_target entropy_coef_min entropy_coef_max entropy_coef_delta": (
+        "gspo.entropy_coef is constant. To change it midway, branch from a checkpoint."
+    ),
+    "disable_dropout": "Dropout is always off, because it would move the ratio while the weights stay the same.",
+    "neftune_noise_alpha label_smoothing_factor": "These are for supervised training.",
+    "cast_lm_head_to_fp32": "The logits are always in fp32.",
+    "tf32": "TF32 is always off, because its rounding is larger than the clip range.",
+    "use_liger_kernel liger_kernel_config": "The head is always computed in chunks.",
+    "lr_scheduler_kwargs optim_args optim_target_modules": "The optimizers and the schedules have no further options.",
+    "average_tokens_across_devices": "Means are always over all ranks.",
+    "auto_find_batch_size": "A pass that runs out of memory is always halved.",
+    "shuffle_dataset train_sampling_strategy": "Prompts are always shuffled, anew in each epoch.",
+    "dataloader_drop_last": "No prompt is dropped: a step runs on into the next epoch.",
+    "remove_unused_columns": "Rewards can always ask for any column.",
+    "deepspeed parallelism_config": "There is no DeepSpeed or context parallelism. Set distributed.strategy=fsdp.",
+    "full_determinism": "Every random number follows from the seed. GPU kernels may still add in any order.",
     "logging_steps": "Every step is logged.",
-    **dict.fromkeys(("resume_from_checkpoint", "resume_mode"), "A run resumes by itself from its output_dir."),
+    "resume_from_checkpoint ignore_data_skip resume_mode": (
+        "A run resumes by itself from its output_dir, at its place in the data. Give a checkpoint to branch from it."
+    ),
 }
 VERL_PREFIXES = re.compile(r"^(actor_rollout_ref|reward)\.")
 
@@ -102,8 +152,9 @@ def translation(name: str) -> str | None:
     """A sentence that gives our setting for one of TRL's or verl's, which may stand in any of our sections."""
     name = VERL_PREFIXES.sub("", name)
     leaf = name.rpartition(".")[2]
-    if leaf in NO_COUNTERPART:
-        return NO_COUNTERPART[leaf]
+    for names, instead in NO_COUNTERPART.items():
+        if leaf in names.split():
+            return instead
     for wanted in (name, leaf):
         matches = _matches(wanted)
         # A row that names it alone is its translation. In another, it is only a term of a formula.

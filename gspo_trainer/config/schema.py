@@ -11,6 +11,8 @@ CODE_KEYS = ("rewards", "tools", "environment", "agent")  # each names code, as 
 GIVEN = "<python>"  # starts the name of code that was handed to `gspo_trainer.run`
 PYTHON_TOOL = "gspo_trainer.tasks.environments.builtin:python"
 OTHER_CLIP_RANGES = {"grpo": (0.2, 0.27), "cispo": (math.inf, 4.0), "sapo": (math.inf, math.inf)}
+# The second of each pair takes the place of the first, unless a later file or override sets the first again.
+REPLACED_BY = {"steps": "epochs", "optim.warmup_steps": "optim.warmup_ratio"}
 NO_MODEL = "<none>"  # what `gspo-score` puts for a `model.name` that is not set
 
 
@@ -139,6 +141,11 @@ class RolloutConfig:
     temperature: float = key(
         1.0, "The sampling temperature. The log-probs of the policy and of the reference use it too", above=0
     )
+    top_p: float | None = key(
+        None, "Sample only from the likeliest tokens that hold this much probability", above=0, at_most=1
+    )
+    top_k: int | None = key(None, "Sample only from this many of the likeliest tokens. 0 turns it off", at_least=0)
+    stop: list[str] = key([], "Strings that end a response, or a turn of an episode. The string stays in its text")
     engine: str = key("native", "The engine that samples responses", choices=("native", "vllm"), free=True)
     refill_rounds: int = key(
         0, "How many times a step may draw new prompts to replace flat groups, whose rewards are all equal", at_least=0
@@ -286,6 +293,9 @@ class OptimConfig:
     warmup_steps: int = key(
         0, "The number of steps over which the learning rate rises linearly to its peak", at_least=0
     )
+    warmup_ratio: float | None = key(
+        None, "The warm-up as a share of the steps, rounded up. It replaces `optim.warmup_steps`", at_least=0, at_most=1
+    )
     micro_batch_tokens: int | None = key(
         None,
         "The number of tokens per forward pass. It affects only memory use and rounding. "
@@ -313,9 +323,14 @@ class EvalConfig:
         at_least=0,
         free=True,
     )
+    top_p: float | None = key(None, "As `rollout.top_p`, for evaluation. Default: off", above=0, at_most=1, free=True)
+    top_k: int | None = key(None, "As `rollout.top_k`, for evaluation. Default: off", at_least=0, free=True)
+    max_new_tokens: int | None = key(
+        None, "The maximum length of a held-out response. Default: `rollout.max_new_tokens`", at_least=1, free=True
+    )
     max_prompts: int | None = key(
         None,
-        "Evaluate on at most this many held-out prompts, taken from the start. 0 turns evaluation off",
+        "Evaluate on at most this many held-out prompts of each task, taken from the start. 0 turns evaluation off",
         at_least=0,
         free=True,
     )
@@ -325,6 +340,9 @@ class EvalConfig:
         "The name of the reward that decides a pass, or `NAME/KEY` for a figure that it reports. "
         "Default: the weighted sum of all rewards",
         free=True,
+    )
+    output: str | None = key(
+        None, "For `gspo-eval`: the folder to write the responses to. Default: a new folder under `runs/`", free=True
     )
 
 
@@ -346,7 +364,13 @@ class CheckpointConfig:
         at_least=0,
         free=True,
     )
-    keep: int = key(2, "How many of the newest checkpoints to keep", at_least=1, free=True)
+    keep: int | None = key(2, "How many of the newest checkpoints to keep. `null` keeps all", at_least=1, free=True)
+    best: str | None = key(
+        None,
+        "A held-out metric, such as `eval/reward`, whose highest checkpoint is kept and exported to `best/`. "
+        "With a minus sign before it, the lowest is",
+        free=True,
+    )
     allow_changes: list[str] = key(
         [], "The keys or sections that may differ from those of the run being resumed", free=True
     )
@@ -418,6 +442,9 @@ class Config:
     steps: int = key(
         100, "The number of training steps. A step is one rollout and its minibatch updates", at_least=1, free=True
     )
+    epochs: float | None = key(
+        None, "How many times to go through the training prompts. It replaces `steps`", above=0, free=True
+    )
     rewards: Any = key(
         None,
         "One reward or a list of them. "
@@ -432,6 +459,10 @@ class Config:
     )
     agent: str | None = key(
         None, "A function, as `file.py:name` or `module:name`, that plays an episode by calling the model over HTTP"
+    )
+    tasks: dict[str, Any] = key(
+        {},
+        "A mixture of tasks, by name. Each has its own `data`, `rewards`, `tools`, `environment`, `agent` and `weight`",
     )
     model: ModelConfig = field(default_factory=ModelConfig)
     lora: LoraConfig = field(default_factory=LoraConfig)
@@ -455,6 +486,12 @@ class Config:
         names = [self.tools] if isinstance(self.tools, str) else self.tools or []
         return [PYTHON_TOOL if name == "python" else name for name in names]
 
+    def eval_temperature(self) -> float:
+        """Unless it is set, one sample is greedy and several are drawn as in training."""
+        if self.eval.temperature is not None:
+            return self.eval.temperature
+        return 0 if self.eval.samples == 1 else self.rollout.temperature
+
     def payer(self) -> str | None:
         """The name under which the pay of the agent or the environment counts as a reward."""
         if self.agent:
@@ -462,6 +499,11 @@ class Config:
         if self.environment:
             return "environment"
         return None
+
+
+def share_of(count: float, share: float) -> int:
+    """The product, rounded up. In floating point 100 * 0.07 is above 7, and must still give 7."""
+    return math.ceil(round(count * share, 9))
 
 
 def settings(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, Field[Any]]]:

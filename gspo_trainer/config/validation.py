@@ -13,7 +13,9 @@ from omegaconf.errors import GrammarParseError, InterpolationResolutionError, Om
 from gspo_trainer.config.other_trainers import translation
 from gspo_trainer.config.rewards import reward_entries
 from gspo_trainer.config.schema import ALL_LINEAR, BLANK_PROMPTS, OTHER_CLIP_RANGES, Config, settings
+from gspo_trainer.config.tasks import check_task_key, naming_the_task, task_settings, task_weights
 from gspo_trainer.errors import UserError, suggestion
+from gspo_trainer.types import ONLY_TASK
 
 KEYS = {name: declared for name, _, declared in settings(Config())}
 SECTIONS = {name.partition(".")[0] for name in KEYS if "." in name}
@@ -23,11 +25,56 @@ BOUNDS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le,
 OPEN_KEYS = ("rewards", "data.chat_template_kwargs", "data.response_template", "vllm.args")
 PATH_LISTS = ("data.path", "data.eval_path")  # each takes a path or a list of them
 NEAR = 0.75  # how alike two spellings must be for one to be offered for the other
-REQUIRED = {"model.name": "Qwen/Qwen3-0.6B", "data.path": "prompts.jsonl"}
+NO_DATA = "data.path is required, as in data.path=prompts.jsonl"
 
 
 def parse_config(values: Mapping[str, Any]) -> Config:
     """Build a `Config` from plain settings, and refuse any that are unknown, missing or impossible."""
+    config = _typed(values)
+    if not config.model.name:
+        raise UserError("model.name is required, as in model.name=Qwen/Qwen3-0.6B")
+    if not config.tasks:
+        _complete_task(config)
+    rewards = [name for task in task_configs(config).values() for name in _reward_names(task)]
+    _check_pass_reward(config.eval.pass_reward, list(dict.fromkeys(rewards)))
+    check_combinations(config)
+    return config
+
+
+def task_configs(config: Config) -> dict[str, Config]:
+    """For each task by its name, the config of a run that has only that task."""
+    if not config.tasks:
+        return {ONLY_TASK: config}
+    configs = {}
+    for name in task_weights(config):
+        with naming_the_task(name):
+            configs[name] = _typed(task_settings(config, name))
+            _complete_task(configs[name])
+    return configs
+
+
+def require_training_data(config: Config) -> None:
+    """Refuse a config that can only be evaluated."""
+    weights = task_weights(config)
+    if not any(weights.values()):
+        raise UserError("Every task has weight 0, so there is nothing to train on. To score them, use gspo-eval.")
+    for name, task in task_configs(config).items():
+        if weights[name] and not task.data.path:
+            with naming_the_task(name):
+                raise UserError(NO_DATA)
+
+
+def _complete_task(config: Config) -> None:
+    if config.environment and not config.data.path:
+        config.data.path = BLANK_PROMPTS
+    if not (config.data.path or config.data.eval_path):
+        raise UserError(NO_DATA)
+    _check_episodes(config)
+    _reward_names(config)
+
+
+def _typed(values: Mapping[str, Any]) -> Config:
+    """The settings as a `Config`, each checked by itself."""
     check_keys(values)
     try:
         merged = OmegaConf.merge(OmegaConf.structured(Config), escaped(dict(values)))
@@ -37,20 +84,17 @@ def parse_config(values: Mapping[str, Any]) -> Config:
     _check_text_or_list(config)
     for name, value, declared in settings(config):
         _check_value(name, value, declared.metadata)
-    if config.environment and not config.data.path:
-        config.data.path = BLANK_PROMPTS
-    for name, example in REQUIRED.items():
-        if not operator.attrgetter(name)(config):
-            raise UserError(f"{name} is required, as in {name}={example}")
-    _check_episodes(config)
-    _check_pass_reward(config.eval.pass_reward, _reward_names(config))
-    check_combinations(config)
     return config
 
 
 def check_key(name: str) -> None:
     """Refuse a dotted key that the schema does not have, and suggest the nearest one."""
     if name in KEYS or name in SECTIONS:
+        return
+    if name.startswith("tasks."):
+        if stands_for := check_task_key(name):
+            with naming_the_task(name.split(".")[1]):
+                check_key(stands_for)
         return
     for key in OPEN_KEYS:
         if name.startswith(f"{key}."):
@@ -92,6 +136,21 @@ def check_keys(values: Mapping[str, Any]) -> None:
                 raise UserError(f"'{name}' is a section and cannot be {value!r}. Its keys are {inside}.")
             for inner in value:
                 check_key(f"{name}.{inner}")
+        if name == "tasks":
+            _check_keys_of_tasks(value)
+
+
+def _check_keys_of_tasks(tasks: Any) -> None:
+    if not isinstance(tasks, Mapping):
+        raise UserError(f"tasks holds each task under its name, as in tasks.maths.data.path=..., not {tasks!r:.80}.")
+    for name, entry in tasks.items():
+        if "." in str(name):
+            raise UserError(f"'{name}' cannot name a task, because of its dot.")
+        check_key(f"tasks.{name}")
+        for inner in entry if isinstance(entry, Mapping) else []:
+            check_key(f"tasks.{name}.{inner}")
+            if "." in str(inner):
+                check_keys({inner: entry[inner]})
 
 
 def _first_setting_in(name: str, value: Any) -> str:
@@ -200,6 +259,12 @@ def check_combinations(config: Config) -> None:
     for name, default in zip(("clip_low", "clip_high"), OTHER_CLIP_RANGES.get(config.gspo.objective, ()), strict=False):
         if default == math.inf and getattr(config.gspo, name) is not None:
             raise UserError(f"gspo.objective={config.gspo.objective} has no use for gspo.{name}. Set it to null.")
+    if config.checkpoint.best and not config.checkpoint.best.removeprefix("-").startswith("eval/"):
+        raise UserError(f"checkpoint.best takes a held-out metric, such as eval/reward, not {config.checkpoint.best}.")
+    if "" in config.rollout.stop:
+        raise UserError("rollout.stop holds an empty string, which would end every response at once.")
+    if (config.eval.top_p or config.eval.top_k) and config.eval_temperature() == 0:
+        raise UserError("eval.top_p and eval.top_k cannot act on greedy responses. Set eval.temperature too.")
     if config.eval.samples > 1 and config.eval.temperature == 0:
         raise UserError("eval.samples above 1 needs eval.temperature above 0: greedy responses are all the same.")
     if lora.quantize and not (lora.rank or config.model.adapter):
@@ -222,6 +287,8 @@ def check_combinations(config: Config) -> None:
 def _check_for_vllm(config: Config) -> None:
     if config.lora.quantize:
         raise UserError("lora.quantize needs rollout.engine=native: vLLM would hold the whole model unquantized.")
+    if config.gspo.old_logprobs == "engine" and (config.rollout.top_p or config.rollout.top_k):
+        raise UserError("With top_p or top_k, vLLM's log-probs are not the policy's. Set gspo.old_logprobs=trainer.")
     for name, value in (("rollout", config.rollout.temperature), ("eval", config.eval.temperature)):
         if value and not 0.01 <= value <= 2:
             raise UserError(f"vLLM samples at temperatures from 0.01 to 2, and {name}.temperature is {value:g}.")

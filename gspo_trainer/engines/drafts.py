@@ -36,8 +36,14 @@ class Draft:
     ids: list[int] = field(default_factory=list)
     sampled: list[bool] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
-    turn_over: bool = False
+    ending: FinishReason | None = None  # of the turn, once it is over
+    _turn: list[int] = field(default_factory=list)
     _unused_uniforms: list[float] = field(default_factory=list)
+
+    @property
+    def turn_over(self) -> bool:
+        """Whether the model has ended its turn, or has run out of room."""
+        return self.ending is not None
 
     @property
     def tokens(self) -> list[int]:
@@ -48,6 +54,11 @@ class Draft:
     def length(self) -> int:
         """The number of those tokens."""
         return len(self.prompt_ids) + len(self.ids)
+
+    @property
+    def turn_start(self) -> int:
+        """How many of `ids` came before the newest turn."""
+        return len(self.ids) - len(self._turn)
 
     @property
     def room(self) -> int:
@@ -69,8 +80,9 @@ class Draft:
             self.sampled.append(True)
             self.logprobs.append(logprob)
             del self._unused_uniforms[:1]
-            if token in self.sampling.stop_ids or self.room == 0:
-                self.turn_over = True
+            self._turn.append(token)
+            self.ending = self._ending_after(token)
+            if self.ending:
                 return
 
     def supply(self, tokens: Sequence[int]) -> None:
@@ -81,12 +93,21 @@ class Draft:
             raise ValueError(f"Sequence {self.number} has room for {self.room} tokens, and one must be left to sample.")
         self.ids += tokens
         self.sampled += [False] * len(tokens)
-        self.turn_over = False
+        self.ending = None
+        self._turn = []
 
     def response(self, weights_step: int) -> Response:
         """The draft at the end of a turn. Later turns leave this record alone."""
-        reason: FinishReason = "stop" if self.ids[-1] in self.sampling.stop_ids else "length"
-        return Response(list(self.ids), list(self.sampled), list(self.logprobs), reason, weights_step)
+        assert self.ending
+        return Response(list(self.ids), list(self.sampled), list(self.logprobs), self.ending, weights_step)
+
+    def _ending_after(self, token: int) -> FinishReason | None:
+        ends_turn = self.sampling.ends_turn
+        if token in self.sampling.stop_ids or (ends_turn and ends_turn(self._turn)):
+            return "stop"
+        if self.room == 0:
+            return "length"
+        return None
 
     @cached_property
     def _random(self) -> np.random.Generator:

@@ -5,33 +5,38 @@ from dataclasses import dataclass
 
 import torch
 
+from gspo_trainer.engines.generation import generate
 from gspo_trainer.errors import StepFailed
 from gspo_trainer.model.packing import response_mask, sampler_logprobs
 from gspo_trainer.model.policy import Policy
 from gspo_trainer.runtime.ranks import Ranks
-from gspo_trainer.types import Group, Subgroup, responses_in
+from gspo_trainer.types import Request, Sampling, Sequences, Subgroup, responses_in
 
 # The largest mean gap a token that two implementations' rounding explains, at temperature 1.
 STALE_GAPS = {"fp32": 0.005, "fp16": 0.03, "bf16": 0.15}
-CHECKED_TOKENS = 256  # of responses, on each rank
+TRIAL_RESPONSES, TRIAL_TOKENS = 8, 32  # on each rank
 
 
 @dataclass
 class FreshnessCheck:
-    """Compares an outside engine's log-probs with the trainer's, on a few tokens of every draw.
+    """Compares an outside engine's log-probs with the trainer's, whenever the engine has been given new weights.
 
-    It has a pass of its own, because garbled responses make flat groups, which training skips.
+    It has responses of its own: a step's may be truncated by `top_p`, or be scored after the policy has moved on.
     """
 
     policy: Policy
     ranks: Ranks
     limit: float
 
+    def try_engine(self, engine: Sequences, prompt_ids: list[int], temperature: float) -> None:
+        """Sample a few short responses, and check them. All ranks call this together."""
+        request = Request(prompt_ids, seeds=list(range(TRIAL_RESPONSES)))
+        (responses,) = generate(engine, [request], Sampling(TRIAL_TOKENS, temperature, stop_ids=frozenset()))
+        self([Subgroup(prompt_ids, responses)], temperature)
+
     @torch.no_grad()
-    def __call__(self, groups: Sequence[Group], temperature: float) -> None:
-        """All ranks call this together, with all groups, and each looks at some that its own engine sampled."""
-        temperature = temperature or 1.0  # greedy sampling reports the plain softmax
-        subgroups = _openings(self.ranks.own_share(groups) or groups[:1])
+    def __call__(self, subgroups: Sequence[Subgroup], temperature: float) -> None:
+        """Raise if the responses are not the policy's. All ranks call this together, each with its own engine's."""
         responses = responses_in(subgroups)
         gaps = self.policy(subgroups, temperature) - sampler_logprobs(responses, self.policy.device)
         own_gap = gaps[response_mask(responses, gaps.device)].abs().mean().nan_to_num(torch.inf).item()
@@ -41,19 +46,6 @@ class FreshnessCheck:
             raise StepFailed(
                 f"vLLM's log-probs differ from the trainer's by {gap:.2g} per token, and rounding explains "
                 f"{limit:.2g}: its weights are stale, or it computes this model differently. "
-                "Nothing was trained on these responses. "
+                "Nothing was trained on its responses. "
                 "Set rollout.engine=native, or raise vllm.max_gap to accept the gap."
             )
-
-
-def _openings(groups: Sequence[Group]) -> list[Subgroup]:
-    """The start of one response a group, for up to four groups."""
-    subgroups = []
-    room = CHECKED_TOKENS
-    for group in groups[:4]:
-        firsts = [episode.segments[0] for episode in group.episodes]
-        longest = max(firsts, key=lambda segment: len(segment.response.ids))
-        if room > 0:
-            subgroups.append(Subgroup(longest.prompt_ids, [longest.response.first(room)]))
-        room -= len(longest.response.ids)
-    return subgroups

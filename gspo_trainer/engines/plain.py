@@ -49,7 +49,7 @@ class PlainSampler(DraftKeeper):
         batch: list[Draft] = []
         for draft in self._waiting[: self._budget.rows]:
             may_be_padded = self._policy.shortcuts.padded_prompts and len(batch) < fitting
-            same_draw = draft.sampling.temperature == longest.sampling.temperature
+            same_draw = draft.sampling.distribution == longest.sampling.distribution
             if not (same_draw and (draft.length == longest.length or may_be_padded)):
                 break
             batch.append(draft)

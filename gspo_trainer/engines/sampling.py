@@ -7,21 +7,37 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gspo_trainer.engines.drafts import Draft
+from gspo_trainer.types import Truncation
 
 BLOCK = 128  # divides most vocabularies, which then need no padding
 
 
-def draw(logits: Tensor, uniforms: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-    """A token for each row, from the plain softmax of its logits, and that token's log-probability."""
+def draw(logits: Tensor, uniforms: Tensor, temperature: float, truncation: Truncation) -> tuple[Tensor, Tensor]:
+    """A token for each row, and its log-probability under the policy: that of the whole softmax, not truncated."""
     logits = logits.float()
     if temperature not in (0, 1):
         logits = logits / temperature
     probabilities = logits.softmax(-1)
     if temperature == 0:
         tokens = logits.argmax(-1)
+    elif truncation.is_on:
+        masses, candidates = likeliest(probabilities, truncation)
+        places = inverse_cdf(masses, uniforms).clamp_(max=masses.shape[1] - 1)
+        tokens = candidates.gather(1, places[:, None]).squeeze(1)
     else:
         tokens = inverse_cdf(probabilities, uniforms).clamp_(max=logits.shape[1] - 1)
     return tokens, probabilities.gather(1, tokens[:, None]).squeeze(1).log()
+
+
+def likeliest(probabilities: Tensor, truncation: Truncation) -> tuple[Tensor, Tensor]:
+    """Each row's probabilities in falling order, with 0 for those that may not be drawn, and their tokens."""
+    vocabulary = probabilities.shape[1]
+    masses, tokens = probabilities.topk(min(truncation.top_k or vocabulary, vocabulary))
+    if truncation.top_p is None:
+        return masses, tokens
+    ends = masses.cumsum(-1)
+    is_needed = ends - masses < truncation.top_p * ends[:, -1:]
+    return masses * is_needed, tokens
 
 
 def inverse_cdf(probabilities: Tensor, uniforms: Tensor) -> Tensor:
@@ -48,8 +64,8 @@ def _locate(masses: Tensor, fraction: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def extend_drafts(drafts: Sequence[Draft], logits: Tensor) -> None:
-    """Add a token to each draft, from its row of logits. All have the same temperature."""
+    """Add a token to each draft, from its row of logits. All draw from the same kind of distribution."""
     uniforms = torch.tensor([draft.uniforms(1)[0] for draft in drafts], dtype=torch.float64, device=logits.device)
-    tokens, logprobs = draw(logits, uniforms, drafts[0].sampling.temperature)
+    tokens, logprobs = draw(logits, uniforms, *drafts[0].sampling.distribution)
     for draft, token, logprob in zip(drafts, tokens.tolist(), logprobs.tolist(), strict=True):
         draft.accept([token], [logprob])

@@ -1,35 +1,42 @@
 """`gspo-eval`: score a model, a run or a checkpoint on the held-out prompts."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from gspo_trainer import build
 from gspo_trainer.config.schema import Config, LoraConfig
+from gspo_trainer.config.tasks import about_task, task_weights
+from gspo_trainer.config.validation import task_configs
 from gspo_trainer.config.yaml_files import from_yaml
 from gspo_trainer.errors import UserError
 from gspo_trainer.jobs.rank import as_rank
+from gspo_trainer.rollout.evaluation import Evaluation
 from gspo_trainer.storage.checkpoints import WEIGHTS, keyed, load_tensors
 from gspo_trainer.storage.checksums import find_checkpoint
+from gspo_trainer.storage.evaluations import EvaluationFolder
 from gspo_trainer.storage.formats import CHECKPOINT_STATE, EXPORT_MARKER, read_record
-from gspo_trainer.storage.run_folder import RunFolder
+from gspo_trainer.storage.run_folder import RunFolder, run_around
+from gspo_trainer.tracking.console import Display
+from gspo_trainer.tracking.samples import every_row, rewards_by_prompt
 from gspo_trainer.tracking.summary import evaluation_table
 from gspo_trainer.tracking.text import counted
+
+DECIDE_THE_HOLDOUT = ("holdout", "prompt_template", "eval_path", "eval_split")
 
 
 def run_evaluation(config: Config, as_json: bool) -> None:
     """This rank's part of scoring the model that `model.name` names."""
-    leak = _leak_warning(config)
-    run = _run_around(Path(str(config.model.name)))
-    notes: list[str] = []
+    run = run_around(Path(str(config.model.name)))
+    notes = list(_leak_warnings(config, run)) if run else []
     config, checkpoint = _model_to_score(config, notes.append)
     with as_rank(config, stderr=as_json) as context:
         display = context.display
-        inputs = build.load_inputs(config, context, format_1_tokens=run is not None and run.format_1_tokens)
-        if not len(inputs.held_out):
+        inputs = build.load_inputs(config, context, run is not None and run.format_1_tokens, "evaluation")
+        if not inputs.held_out:
             raise UserError("There are no held-out prompts. Set data.eval_path, data.eval_split or data.holdout.")
-        for note in filter(None, [*notes, leak]):
+        for note in notes:
             display.warn(note)
         assembly = build.load_policy(config, inputs, context, trainable=checkpoint is not None)
         if checkpoint:
@@ -38,45 +45,49 @@ def run_evaluation(config: Config, as_json: bool) -> None:
         stages = build.build_rollout_stages(config, inputs, assembly, context)
         evaluator = build.build_evaluator(config, inputs, stages)
         evaluation = evaluator.evaluate(0)
-        metrics = evaluation.metrics
         stages.sampler.unload()
-        temperature = evaluator.sampling.temperature
-        manner = f"at temperature {temperature:g}" if temperature else "greedy"
-        if len(evaluation.groups) < len(inputs.held_out):
-            different = counted(len(evaluation.groups), "different prompt")
-            display.say(f"The held-out rows hold {different}. Copies count as samples of one prompt.")
-        display.say(f"Sampling {counted(config.eval.samples, 'response')} per prompt, {manner}\n")
-        display.console.print(evaluation_table(metrics))
-    if as_json and context.ranks.is_main:
+        if not context.ranks.is_main:
+            return
+        _show(evaluation, config, display)
         about = {
             "model": str(checkpoint or config.model.name),
-            "prompts": len(evaluation.groups),
+            "prompts": len(evaluation.prompts),
             "samples": config.eval.samples,
-            "temperature": temperature,
+            "temperature": config.eval_temperature(),
             "pass_reward": config.eval.pass_reward or "weighted sum",
         }
-        print(json.dumps(about | metrics), flush=True)
+        figures = about | evaluation.metrics
+        if config.eval.output:
+            folder = EvaluationFolder(config.eval.output)
+            folder.write(every_row(evaluation.groups), figures, rewards_by_prompt(evaluation.prompts))
+            display.say(f"\nResponses: {folder.responses}")
+    if as_json:
+        print(json.dumps(figures), flush=True)
 
 
-def _leak_warning(config: Config) -> str | None:
+def _show(evaluation: Evaluation, config: Config, display: Display) -> None:
+    temperature = config.eval_temperature()
+    manner = f"at temperature {temperature:g}" if temperature else "greedy"
+    if len(evaluation.prompts) < len(evaluation.groups):
+        different = counted(len(evaluation.prompts), "different prompt")
+        display.say(f"The held-out rows hold {different}. Copies count as samples of one prompt.")
+    display.say(f"Sampling {counted(config.eval.samples, 'response')} per prompt, {manner}\n")
+    display.console.print(evaluation_table(evaluation.metrics))
+
+
+def _leak_warnings(config: Config, run: RunFolder) -> Iterator[str]:
     """A share of the training file is held out from a run only if it is the share that the run itself kept back."""
-    data = config.data
-    run = _run_around(Path(str(config.model.name)))
-    if data.eval_path or data.eval_split or not run:
-        return None
-    own = from_yaml(run.config_file).data
-    for key in ("holdout", "prompt_template", "eval_path", "eval_split"):
-        if own.path == data.path and getattr(own, key) != getattr(data, key):
-            return f"data.{key} is not the run's own, so it may have trained on these prompts. Set data.eval_path."
-    return None
-
-
-def _run_around(path: Path) -> RunFolder | None:
-    """The run that the path is, or whose final model or checkpoint it is."""
-    for run in map(RunFolder, [path, *path.parents[:2]]):
-        if run.is_run and run.config_file.exists():
-            return run
-    return None
+    trained = from_yaml(run.config_file)
+    own_data = [task.data for name, task in task_configs(trained).items() if task_weights(trained)[name]]
+    for name, task in task_configs(config).items():
+        data = task.data
+        if data.eval_path or data.eval_split:
+            continue
+        for own in own_data:
+            keys = [key for key in DECIDE_THE_HOLDOUT if getattr(own, key) != getattr(data, key)]
+            if own.path == data.path and keys:
+                warning = f"data.{keys[0]} is not the run's own, so it may have trained on these prompts."
+                yield about_task(name, f"{warning} Set data.eval_path.")
 
 
 def _model_to_score(config: Config, warn: Callable[[str], None]) -> tuple[Config, Path | None]:

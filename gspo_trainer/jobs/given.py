@@ -3,17 +3,25 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers import ByT5Tokenizer
 
 from gspo_trainer.config.schema import NO_MODEL, Config, DataConfig
+from gspo_trainer.config.validation import task_configs
 from gspo_trainer.config.yaml_files import from_yaml
 from gspo_trainer.errors import UserError
 from gspo_trainer.model.source import ModelSource
 from gspo_trainer.storage.run_folder import run_of_samples
-from gspo_trainer.tasks.data.columns import BadRow, MissingColumn
-from gspo_trainer.tasks.data.responses import GivenResponse, logged_responses, responses_in_column, rows_of_samples
+from gspo_trainer.tasks.data.columns import MissingColumn
+from gspo_trainer.tasks.data.responses import (
+    GivenResponse,
+    count_ambiguous,
+    logged_responses,
+    naming_the_row,
+    responses_in_column,
+    rows_of_samples,
+)
 from gspo_trainer.tasks.data.rows import RowReader, RowUse
 from gspo_trainer.tasks.data.sources.tables import Table, open_table
 from gspo_trainer.tasks.rewards.builtin.answers import is_still_thinking, prompt_opens_thinking
@@ -24,34 +32,39 @@ Warn = Callable[[str], None]
 PLAIN_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 
 
-def given_groups(config: Config, scorer: Scorer, warn: Warn) -> list[tuple[int, Group]]:
-    """A group of one for each row, in order, each after its training step. All are checked before any is scored."""
+class Given(NamedTuple):
+    """A response to score, as a group of one."""
+
+    line: int  # its index in the file
+    step: int  # in which it was sampled, or 0
+    group: Group
+
+
+def given_groups(config: Config, task: str, scorer: Scorer, warn: Warn) -> list[Given]:
+    """The responses of one task, in order. All are checked before any is scored."""
     data = config.data
     run = run_of_samples(Path(data.path)) if isinstance(data.path, str) else None
     tokenizer = _tokenizer(config, scorer, needs_ids=run is None, warn=warn)
     if run:
         table = open_table(data.path, data.split)
-        trained = from_yaml(run.config_file)
+        trained = task_configs(from_yaml(run.config_file))[task]
         reader = RowReader(trained.data, tokenizer, RowUse(prompt_is_optional=trained.payer() is not None))
-        responses = _joined_with_the_data(table, config.score.column, reader, warn)
+        responses = _joined_with_the_data(table, config.score.column, reader, task, warn)
     else:
-        table = open_table(data.path, data.split, data.subset, data.revision)
+        table = open_table(data.path or data.eval_path, data.split, data.subset, data.revision)
         reader = RowReader(data, tokenizer)
         responses = responses_in_column(table, config.score.column, reader)
     for note in table.notes:
         warn(note)
 
-    groups: list[tuple[int, Group]] = []
-    try:
-        for given in responses:
+    groups = []
+    for given in responses:
+        with naming_the_row(table, given.index):
             prompt = _prompt(given, reader, scorer)
             scorer.check_row(prompt.row)
-            group = Group(prompt, [_episode(given, tokenizer)])
-            groups.append((given.logged.get("step", 0), group))
-    except BadRow as error:
-        raise UserError(f"{table.place(len(groups))}: {error}") from None
+        groups.append(Given(given.index, given.logged.get("step", 0), Group(prompt, [_episode(given, tokenizer)])))
     if not run:
-        _warn_of_open_thinking([group for _, group in groups], warn)
+        _warn_of_open_thinking([each.group for each in groups], warn)
     return groups
 
 
@@ -69,14 +82,18 @@ def _tokenizer(config: Config, scorer: Scorer, needs_ids: bool, warn: Warn) -> A
     return ByT5Tokenizer(chat_template=PLAIN_TEMPLATE)
 
 
-def _joined_with_the_data(samples: Table, column: str, reader: RowReader, warn: Warn) -> Iterator[GivenResponse]:
+def _joined_with_the_data(
+    samples: Table, column: str, reader: RowReader, task: str, warn: Warn
+) -> Iterator[GivenResponse]:
     rows = rows_of_samples(samples, _every_split(reader.config), reader)
-    if ambiguous := sum(len(matches) > 1 for matches in rows.values()):
+    if ambiguous := count_ambiguous(samples, rows):
         warn(f"{ambiguous} of the samples' prompts are in several rows of the data that differ. The first is used.")
-    return logged_responses(samples, column, rows, reader)
+    return logged_responses(samples, column, rows, reader, task)
 
 
 def _every_split(data: DataConfig) -> list[Table]:
+    if not data.path:
+        return [open_table(data.eval_path, data.eval_split)]
     tables = [open_table(data.path, data.split, data.subset, data.revision)]
     if data.eval_path and data.eval_path != data.path:
         tables.append(open_table(data.eval_path, data.eval_split))

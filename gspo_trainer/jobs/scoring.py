@@ -10,12 +10,15 @@ from pathlib import Path
 
 from gspo_trainer.config.rewards import reward_entries
 from gspo_trainer.config.schema import Config
+from gspo_trainer.config.tasks import naming_the_task, unused_key_notes
+from gspo_trainer.config.validation import task_configs
+from gspo_trainer.config.yaml_files import from_yaml
 from gspo_trainer.errors import UserError
-from gspo_trainer.jobs.given import given_groups
+from gspo_trainer.jobs.given import Given, given_groups
 from gspo_trainer.jobs.rank import quiet_libraries
 from gspo_trainer.sandbox.running import configured
 from gspo_trainer.storage.atomic import partial_path, publish
-from gspo_trainer.storage.run_folder import run_of_samples
+from gspo_trainer.storage.run_folder import RunFolder, run_of_samples
 from gspo_trainer.tasks.data.columns import Unscorable
 from gspo_trainer.tasks.rewards.forms import RewardContext
 from gspo_trainer.tasks.rewards.scorer import Scorer
@@ -31,21 +34,50 @@ def run_scoring(config: Config) -> None:
     """Score every response in order, print the spread, and write `score.output` if it is set."""
     display = Display(config.steps)
     output = _output_path(config)
-    scored = []
-    with quiet_libraries(), configured(config.sandbox), closing(_scorer(config)) as scorer, display.live():
-        groups = given_groups(config, scorer, display.warn)
-        scorer.start_workers()
-        advance = display.start_phase("scoring", len(groups))
-        for context, batch in _batches(groups, config):
-            scored += scorer.score(batch, context, training=False)
-            advance(len(batch))
-        scored = [_with_unreadable_answer_named(group, scorer) for group in scored]
-    for line in spread_lines(scored):
-        display.say(line)
+    run = run_of_samples(Path(config.data.path)) if isinstance(config.data.path, str) else None
+    lines: list[tuple[int, str]] = []
+    for name, task in (_tasks_of_samples(config, run, display) if run else task_configs(config)).items():
+        with quiet_libraries(), configured(config.sandbox), naming_the_task(name), display.live():
+            scored = _score_task(task, name, display)
+        if name and scored:
+            display.say(f"\nTask {name}", "bold")
+        for line in spread_lines(scored) if scored else []:
+            display.say(line)
+        lines += [(index, _output_line(group, name)) for index, group in scored.items()]
+    if run:  # its tasks take turns in one file
+        lines.sort()
     if output:
-        partial_path(output).write_text("".join(map(_output_line, scored)), encoding="utf-8")
+        partial_path(output).write_text("".join(line for _, line in lines), encoding="utf-8")
         publish(output)
         display.say(f"\nScores: {output}")
+
+
+def _tasks_of_samples(config: Config, run: RunFolder, display: Display) -> dict[str, Config]:
+    """For each task of the run, the config to score its samples with."""
+    without_samples = replace(config, data=replace(config.data, path=None))
+    for note in unused_key_notes(without_samples):
+        display.warn(note)
+    own = task_configs(config)
+    tasks = {}
+    for name in task_configs(from_yaml(run.config_file)):
+        task = own.get(name, config)
+        tasks[name] = replace(task, data=replace(task.data, path=config.data.path))
+    return tasks
+
+
+def _score_task(config: Config, name: str, display: Display) -> dict[int, ScoredGroup]:
+    """By the index of each response's line."""
+    scored = []
+    with closing(_scorer(config)) as scorer:
+        given = given_groups(config, name, scorer, display.warn)
+        scorer.start_workers()
+        advance = display.start_phase("scoring", len(given))
+        for context, batch in _batches(given, config):
+            scored += scorer.score(batch, context, training=False)
+            advance(len(batch))
+        return {
+            each.line: _with_unreadable_answer_named(group, scorer) for each, group in zip(given, scored, strict=True)
+        }
 
 
 def _scorer(config: Config) -> Scorer:
@@ -95,17 +127,19 @@ def _holds_scores(path: Path) -> bool:
     return not start or SCORES_START.match(start) is not None
 
 
-def _batches(groups: Sequence[tuple[int, Group]], config: Config) -> Iterator[tuple[RewardContext, list[Group]]]:
+def _batches(given: Sequence[Given], config: Config) -> Iterator[tuple[RewardContext, list[Group]]]:
     """Consecutive responses of one step, since a reward may ask which step it is."""
-    for step, of_step in groupby(groups, key=lambda pair: pair[0]):
-        remaining = (group for _, group in of_step)
+    for step, of_step in groupby(given, key=lambda each: each.step):
+        remaining = (each.group for each in of_step)
         while batch := list(islice(remaining, BATCH_RESPONSES)):
             yield RewardContext(step, config.steps, config.rollout.max_new_tokens), batch
 
 
-def _output_line(scored: ScoredGroup) -> str:
+def _output_line(scored: ScoredGroup, task: str) -> str:
     (score,) = scored.scores
     row: dict[str, object] = {"reward": score.total, "rewards": score.parts}
+    if task:
+        row["task"] = task
     if score.unscored_because:
         row["unscored_because"] = score.unscored_because
     if score.outcomes:

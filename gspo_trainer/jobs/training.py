@@ -4,49 +4,74 @@ import gc
 import os
 import shlex
 import time
-from contextlib import ExitStack, suppress
+from contextlib import suppress
+from dataclasses import replace
 
 from gspo_trainer import build
+from gspo_trainer.build import RankContext
 from gspo_trainer.config.schema import Config
 from gspo_trainer.errors import StepFailed, UserError
-from gspo_trainer.jobs.exporting import export_final
+from gspo_trainer.inputs import Inputs
+from gspo_trainer.jobs.exporting import export_best, export_final
 from gspo_trainer.jobs.rank import as_rank
 from gspo_trainer.model.lora_targets import check_targets
 from gspo_trainer.runtime.ranks import Ranks
 from gspo_trainer.runtime.signals import Interrupted, handling_signals
+from gspo_trainer.storage.branches import Branch
+from gspo_trainer.storage.origins import PROMPTS
 from gspo_trainer.storage.run_folder import RunFolder
 from gspo_trainer.tasks.user_code import given_code
 from gspo_trainer.tracking.journal import Journal
+from gspo_trainer.tracking.results import finished_line
 from gspo_trainer.tracking.summary import run_result
 from gspo_trainer.train import train
+from gspo_trainer.types import Best, OnStep
 
 SHARED_FOLDER_SECONDS = 30  # a network file system can take a while to show a new folder
 
 
-def run_training(config: Config) -> None:
+def run_training(config: Config, branch: Branch | None = None, on_step: OnStep | None = None) -> None:
     """This rank's part of a run, from wherever the run had got to."""
     with as_rank(config) as context:
         ranks = context.ranks
         config.output_dir = ranks.gather(config.output_dir)[0]  # a new folder's name differs between ranks
         folder = RunFolder(str(config.output_dir))
-        inputs = build.load_inputs(config, context, folder.format_1_tokens)
-        if not folder.saved_steps():  # a run that has begun goes on with the layers that it has
+        format_1_tokens = branch.state["format_1_tokens"] if branch else folder.format_1_tokens
+        inputs = build.load_inputs(config, context, format_1_tokens)
+        if config.checkpoint.best and not inputs.held_out:
+            raise UserError("checkpoint.best needs held-out prompts. Set data.eval_path or data.holdout.")
+        if not (branch or folder.saved_steps()):  # a run that has begun goes on with the layers that it has
             check_targets(config.lora, inputs.source)
-        if not _claim(config, folder, ranks, context.cleanup):
+        if ranks.is_main:
+            _claim(folder, config, inputs, branch, context)
+        if not ranks.gather(ranks.is_main and folder.needs_training(config))[0]:
+            context.display.say(finished_line(folder))
             return
-        _train(config, inputs, folder, context)
+        _wait_until_visible(folder, ranks)
+        step, best = _train(config, inputs, folder, context, on_step)
         if ranks.is_main:
             context.display.start_phase("exporting", 0)
             gc.collect()  # the export loads the model again
-            export_final(folder, config.steps)
-            context.display.say("\n".join(["", *run_result(folder)]))
+            if best:
+                export_best(folder, best.step, context.display.warn)
+            export_final(folder, step)
+            context.display.say("\n".join(["", *run_result(folder, best)]))
 
 
-def _claim(config: Config, folder: RunFolder, ranks: Ranks, cleanup: ExitStack) -> bool:
-    """Lock the folder, and say whether it still needs training now that no one else can change it."""
-    if ranks.is_main:
-        cleanup.enter_context(folder.claimed())
-    needed = ranks.gather(ranks.is_main and folder.needs_training(config))[0]
+def _claim(folder: RunFolder, config: Config, inputs: Inputs, branch: Branch | None, context: RankContext) -> None:
+    """Lock the folder, and fill it if it is a new branch."""
+    if branch:
+        branch.check(config)  # again, now that `epochs` has become `steps`
+    context.cleanup.enter_context(folder.claimed())
+    if branch and branch.is_pending(folder):
+        data = inputs.origins(weights={}).fingerprints
+        context.display.say(f"Branch   from {branch.checkpoint}, with its optimizer and its place in the data")
+        if data[PROMPTS] != branch.state["fingerprints"].get(PROMPTS):
+            context.display.say("The training prompts differ from those of the first run.")
+        branch.fill(folder, config, data)
+
+
+def _wait_until_visible(folder: RunFolder, ranks: Ranks) -> None:
     deadline = time.monotonic() + SHARED_FOLDER_SECONDS
     while not folder.is_run:
         if time.monotonic() > deadline:
@@ -54,14 +79,17 @@ def _claim(config: Config, folder: RunFolder, ranks: Ranks, cleanup: ExitStack) 
         time.sleep(1)
         with suppress(OSError):
             os.listdir(folder.path.parent)  # makes NFS forget that the folder was missing
-    return needed
 
 
-def _train(config: Config, inputs: build.Inputs, folder: RunFolder, context: build.RankContext) -> None:
+def _train(
+    config: Config, inputs: Inputs, folder: RunFolder, context: RankContext, on_step: OnStep | None
+) -> tuple[int, Best | None]:
+    """Returns the step that the run has reached, and its best one."""
     assembly = build.load_policy(config, inputs, context)
     stages = build.build_stages(config, inputs, assembly, context)
     checkpoints = build.build_checkpoints(config, inputs, stages.learner, context.display.warn)
     progress, log_sizes = checkpoints.restore()
+    stages = replace(stages, schedule=replace(stages.schedule, offset=progress.data_offset))
     resuming = f", resuming after step {progress.step}" if progress.step else ""
     context.display.say(f"Folder   {folder.path}{resuming}\n")
     trackers = []
@@ -69,7 +97,7 @@ def _train(config: Config, inputs: build.Inputs, folder: RunFolder, context: bui
         folder.start(config, log_sizes, context.display.warn)
         trackers = build.build_trackers(config, folder, assembly.precision, context)
     evaluator = build.build_evaluator(config, inputs, stages)
-    journal = Journal(trackers, evaluator, checkpoints, config.steps, config.gspo.minibatches, progress)
+    journal = Journal(trackers, evaluator, checkpoints, config.steps, config.gspo.minibatches, progress, on_step)
     try:
         with handling_signals(context.stop):
             train(stages, journal, config.steps)
@@ -77,6 +105,7 @@ def _train(config: Config, inputs: build.Inputs, folder: RunFolder, context: bui
         raise Interrupted(signalled.number, f"Interrupted. {_way_on(journal.step, folder)}") from None
     except StepFailed as error:
         raise type(error)(f"{error}\n{_way_on(journal.step, folder)}") from None
+    return journal.step, journal.best
 
 
 def _way_on(step: int, folder: RunFolder) -> str:

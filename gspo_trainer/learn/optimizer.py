@@ -9,7 +9,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from gspo_trainer.config.schema import OptimConfig
+from gspo_trainer.config.schema import OptimConfig, share_of
 from gspo_trainer.errors import RunError
 from gspo_trainer.runtime.ranks import Ranks
 from gspo_trainer.runtime.sharding import local_part
@@ -22,9 +22,12 @@ MAX_SKIPS_IN_A_ROW = 8
 
 def learning_rate(config: OptimConfig, step: int, steps: int) -> float:
     """The rate for all updates of `step`, counted from 1. A decay would reach 0 one step after the last."""
-    if step <= config.warmup_steps:
-        return config.lr * step / config.warmup_steps
-    progress = (step - config.warmup_steps - 1) / (steps - config.warmup_steps)
+    warmup_steps = config.warmup_steps
+    if config.warmup_ratio is not None:
+        warmup_steps = share_of(steps, config.warmup_ratio)
+    if step <= warmup_steps:
+        return config.lr * step / warmup_steps
+    progress = (step - warmup_steps - 1) / (steps - warmup_steps)
     factors = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
     return config.lr * factors[config.schedule]
 

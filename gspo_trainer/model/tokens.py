@@ -1,13 +1,14 @@
 """Which tokens end a response, and which are left out when it is shown as text."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
 
 from jinja2 import TemplateError
 
 REPLY = "qzq"  # no chat template contains this by itself
+PART_OF_A_CHARACTER = "\N{REPLACEMENT CHARACTER}"
 
 
 @dataclass(frozen=True)
@@ -17,9 +18,29 @@ class ResponseTokens:
     tokenizer: Any
     stop_ids: frozenset[int]
     hides_special: bool = False  # every special token, as runs of format 1 do
+    stop_strings: Sequence[str] = ()
+    _may_end: dict[int, bool] = field(default_factory=dict)  # by token, whether it can complete a stop string
 
     def text(self, ids: Sequence[int]) -> str:
-        """The text that rewards and people see. Other special tokens stay, because `</think>` may be one."""
+        """The text that rewards and people see. It ends with its first stop string, even in the middle of a token."""
+        text = self._decoded(ids)
+        ends = [text.index(stop) + len(stop) for stop in self.stop_strings if stop in text]
+        return text[: min(ends, default=None)]
+
+    def ends_turn(self, ids: Sequence[int]) -> bool:
+        """Whether the last of a turn's ids completes a stop string, given that no earlier one has."""
+        token = ids[-1]
+        if token not in self._may_end:
+            piece = self._decoded([token, token])  # twice, since a tokenizer may drop the first one's space
+            self._may_end[token] = PART_OF_A_CHARACTER in piece or any(stop[-1] in piece for stop in self.stop_strings)
+        if not self._may_end[token]:
+            return False
+        longest = max(len(stop.encode()) for stop in self.stop_strings)
+        tail = self._decoded(ids[-longest - 1 :])  # a token holds at least one byte
+        return any(stop in tail for stop in self.stop_strings)
+
+    def _decoded(self, ids: Sequence[int]) -> str:
+        """Special tokens that do not end a response stay, because `</think>` may be one."""
         hidden = self.stop_ids | {self.tokenizer.pad_token_id}
         if self.hides_special:
             hidden = self.stop_ids

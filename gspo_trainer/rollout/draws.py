@@ -9,7 +9,7 @@ import numpy as np
 from gspo_trainer.config.schema import RolloutConfig
 from gspo_trainer.rollout.metrics import rollout_metrics
 from gspo_trainer.rollout.unscored import UnscoredCount, wholly_failed
-from gspo_trainer.tasks.data.prompts import Prompts
+from gspo_trainer.tasks.mixture import Mixture
 from gspo_trainer.types import Metrics, Prompt, Sampling, ScoredGroup, mean, responses_in
 
 TRAINING, EVALUATION = 0, 1  # separate random streams, so that evaluating never changes what training samples
@@ -28,6 +28,11 @@ class GroupOrder:
     position: int  # in the step's batch, or among the held-out prompts
     read_prompt: Callable[[], Prompt]  # only the rank that samples the group reads and tokenizes it
     seeds: list[int]
+
+    @property
+    def group_seed(self) -> int:
+        """What all the environments of the group are reset with."""
+        return self.seeds[0]
 
 
 @dataclass(frozen=True)
@@ -80,10 +85,11 @@ class PromptSchedule:
     """Decides what each step draws: its batch of prompts, and then new ones in place of flat or unscored groups."""
 
     config: RolloutConfig
-    prompts: Prompts
-    stop_ids: frozenset[int]
+    prompts: Mixture
+    sampling: Sampling
     seed: int
     max_unscored: float
+    offset: int = 0  # in the data, where the earlier steps had another number of prompts
 
     def next_draw(self, step: int, rollout: Rollout) -> Draw | None:
         """The draw that should follow those in `rollout`, or None if the batch is complete."""
@@ -92,8 +98,7 @@ class PromptSchedule:
         if not positions:
             return None
         orders = [self._order(step, attempt, position) for position in positions]
-        sampling = Sampling(self.config.max_new_tokens, self.config.temperature, self.stop_ids)
-        return Draw(orders, sampling, step, training=True)
+        return Draw(orders, self.sampling, step, training=True)
 
     def metrics(self, rollout: Rollout) -> Metrics:
         """The figures of the first draw, because a refill keeps only prompts of middling difficulty."""
@@ -115,7 +120,7 @@ class PromptSchedule:
         return []
 
     def _order(self, step: int, attempt: int, position: int) -> GroupOrder:
-        place_in_the_data = (step - 1) * self.config.prompts + position
+        place_in_the_data = self.offset + (step - 1) * self.config.prompts + position
         read_prompt = partial(self.prompts.draw, self.seed, attempt, place_in_the_data)
         seeds = response_seeds(self.config.group_size, TRAINING, step, attempt, position, self.seed)
         return GroupOrder(position, read_prompt, seeds)

@@ -1,6 +1,6 @@
 """Where the ranks meet after a draw: to agree on whether to go on, and to give each other their groups."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -8,7 +8,7 @@ from gspo_trainer.errors import StepFailed
 from gspo_trainer.rollout.draws import Draw
 from gspo_trainer.runtime.ranks import Ranks
 from gspo_trainer.runtime.signals import Interrupted, StopRequest
-from gspo_trainer.types import Group, ScoredGroup
+from gspo_trainer.types import ScoredGroup
 
 
 @dataclass(frozen=True)
@@ -17,8 +17,6 @@ class Exchange:
 
     ranks: Ranks
     stop: StopRequest
-    # Given all of a draw's groups and their temperature. It raises if the engine did not sample from the policy.
-    check_engine: Callable[[Sequence[Group], float], None] | None = None
 
     @contextmanager
     def stopping_together(self) -> Iterator[None]:
@@ -40,7 +38,4 @@ class Exchange:
 
     def gather(self, draw: Draw, own_groups: list[ScoredGroup]) -> list[ScoredGroup]:
         """Every rank's groups, in the draw's order."""
-        groups = self.ranks.join_shares(own_groups)
-        if self.check_engine:
-            self.check_engine(groups, draw.sampling.temperature)
-        return groups
+        return self.ranks.join_shares(own_groups)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from statistics import pstdev
 
+from gspo_trainer.rollout.splits import splits
 from gspo_trainer.types import Dialogue, Group, Metrics, ScoredGroup, episodes_in, mean, responses_in
 
 
@@ -12,7 +13,16 @@ def rollout_metrics(groups: Sequence[ScoredGroup]) -> Metrics:
     metrics = _reward_metrics(groups) | _length_metrics(groups)
     if dialogues_in(groups):
         metrics |= _turn_metrics(groups) | _tool_metrics(dialogues_in(groups))
+    for name, own in splits(groups).items():
+        metrics |= {f"task/{name}/{figure}": value for figure, value in _split_figures(own).items()}
     return metrics
+
+
+def figure_names(groups: Sequence[ScoredGroup]) -> list[str]:
+    """The rewards of the groups' tasks, and then the other figures that those reported."""
+    scores = [score for group in groups for score in group.scores]
+    rewards = dict.fromkeys(name for score in scores for name in score.parts)
+    return [*rewards, *sorted({name for score in scores for name in score.extras})]
 
 
 def dialogues_in(groups: Sequence[Group]) -> list[Dialogue]:
@@ -29,11 +39,24 @@ def _reward_metrics(groups: Sequence[ScoredGroup]) -> Metrics:
         "reward/flat_share": mean(group.flat for group in groups),
         "reward/unscored_share": 1 - len(totals) / len(scores),
     }
-    for name in scores[0].parts:
-        metrics[f"rewards/{name}"] = mean(score.parts[name] for score in scores)
-    for name in sorted({name for score in scores for name in score.extras}):
-        metrics[f"rewards/{name}"] = mean(score.extras.get(name) for score in scores)
-    return metrics
+    return metrics | _each_reward(groups)
+
+
+def _each_reward(groups: Sequence[ScoredGroup]) -> Metrics:
+    scores = [score for group in groups for score in group.scores]
+    return {f"rewards/{name}": mean(score.figure(name) for score in scores) for name in figure_names(groups)}
+
+
+def _split_figures(groups: Sequence[ScoredGroup]) -> Metrics:
+    episodes = episodes_in(groups)
+    return {
+        "prompts": len(groups),
+        "reward": mean(score.total for group in groups for score in group.scores),
+        **_each_reward(groups),
+        "flat_share": mean(group.flat for group in groups),
+        "length": mean(episode.sampled_count for episode in episodes),
+        "truncated_share": mean(episode.truncated for episode in episodes),
+    }
 
 
 def _length_metrics(groups: Sequence[Group]) -> Metrics:

@@ -1,11 +1,12 @@
 """From prompts to groups, through the engine. Each rank samples its own share of a draw."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 
 from gspo_trainer.errors import StepFailed
 from gspo_trainer.rollout.draws import Draw
-from gspo_trainer.rollout.episodes.player import Player
+from gspo_trainer.rollout.episodes.cast import Cast
 from gspo_trainer.runtime.out_of_memory import OutOfMemory, on_this_rank_alone, out_of_memory_message
 from gspo_trainer.runtime.ranks import Ranks
 from gspo_trainer.runtime.signals import StopRequest
@@ -17,10 +18,11 @@ class Sampler:
     """Has a draw's episodes played, and sees that the engine has the right version of the weights."""
 
     engine: Engine
-    player: Player
+    cast: Cast
     ranks: Ranks
     stop: StopRequest
     start_phase: StartPhase
+    check_engine: Callable[[], None] | None = None  # it raises if a loaded engine does not sample from the policy
     _loaded_step: int | None = None
 
     def sample(self, draw: Draw) -> list[Group]:
@@ -38,7 +40,7 @@ class Sampler:
         try:
             with alone:
                 self._load(draw.weights_step)
-                return self.player.play(self.engine, orders, draw.sampling, on_finished)
+                return self.cast.play(self.engine, orders, draw.sampling, on_finished)
         except OutOfMemory:
             raise StepFailed(out_of_memory_message(phase)) from None
 
@@ -54,3 +56,5 @@ class Sampler:
             self.unload()
             self.engine.load(weights_step)
             self._loaded_step = weights_step
+            if self.check_engine:
+                self.check_engine()

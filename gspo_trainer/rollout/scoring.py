@@ -1,8 +1,9 @@
 """From groups to scored groups, through the rewards. Each rank scores what it has sampled."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from gspo_trainer.config.tasks import about_task
 from gspo_trainer.errors import ScoringFailed, UserError
 from gspo_trainer.rollout.draws import Draw
 from gspo_trainer.rollout.unscored import UnscoredCount
@@ -19,7 +20,8 @@ MAX_CAUSES_REPORTED = 20  # a cause that quotes a server may be new every time
 class Scoring:
     """Runs the rewards as a stage of a step, so that one that fails or hangs costs no finished step."""
 
-    scorer: Scorer
+    scorers: Mapping[str, Scorer]  # by the name of the task
+    max_unscored: float
     steps: int
     stop: StopRequest
     start_phase: StartPhase
@@ -30,16 +32,20 @@ class Scoring:
         """The groups with their scores."""
         self.start_phase("scoring", 0)
         context = RewardContext(draw.step, self.steps, draw.sampling.max_new_tokens)
-        try:
-            with breaking_off(self.stop.interruption):
-                return self.scorer.score(groups, context, draw.training)
-        except UserError as error:
-            raise ScoringFailed(str(error)) from None
+        scored = {}
+        for task, scorer in self.scorers.items():
+            own = [group for group in groups if group.prompt.task == task]
+            try:
+                with breaking_off(self.stop.interruption):
+                    scored[task] = iter(scorer.score(own, context, draw.training))
+            except UserError as error:
+                raise ScoringFailed(about_task(task, str(error))) from None
+        return [next(scored[group.prompt.task]) for group in groups]
 
     def require_mostly_scored(self, groups: Sequence[ScoredGroup]) -> None:
         """Stop the run if the rewards have failed on more of these than `scoring.max_unscored` allows."""
         count = UnscoredCount.of(groups)
-        limit = self.scorer.config.max_unscored
+        limit = self.max_unscored
         if count.exceeds(limit):
             raise ScoringFailed(
                 f"{count.failed} of {count.attempted} responses could not be scored, "

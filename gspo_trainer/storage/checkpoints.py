@@ -58,7 +58,7 @@ class Checkpoints:
             self.optimizer.resume(OptimizerCounters(**state["counters"]))
         else:
             load_tensors(path, keyed(WEIGHTS, self.optimizer.weights))
-        self._saved = Progress(**state["progress"])
+        self._saved = Progress.from_json(state["progress"])
         self._checksums = state["checksums"]
         self._set_aside_later_than(self._saved.step)
         return self._saved, state["log_sizes"]
@@ -74,7 +74,9 @@ class Checkpoints:
             else:
                 self._checksums = self._write_files(partial_path(path))
                 self._write_state(partial_path(path) / CHECKPOINT_STATE, progress)
-                self._publish_and_prune(path)
+                if self.ranks.is_main:
+                    publish(path)
+            self._prune(progress)
         except (OSError, SafetensorError) as error:
             shutil.rmtree(partial_path(path), ignore_errors=True)
             raise RunError(f"Cannot save {path}: {error}. Earlier checkpoints are untouched.") from None
@@ -143,10 +145,11 @@ class Checkpoints:
             }
             write_atomically(file, record(**state, **self.origins.recorded()))
 
-    def _publish_and_prune(self, path: Path) -> None:
-        if self.ranks.is_main:
-            publish(path)
-            for old in list(self.folder.saved_steps().values())[: -self.config.keep]:
+    def _prune(self, progress: Progress) -> None:
+        if not (self.ranks.is_main and self.config.keep):
+            return
+        for step, old in list(self.folder.saved_steps().items())[: -self.config.keep]:
+            if not (progress.best and progress.best.step == step):
                 shutil.rmtree(old.rename(partial_path(old)))  # a half-deleted folder must not look whole
 
 

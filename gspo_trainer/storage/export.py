@@ -1,9 +1,9 @@
-"""From a checkpoint to a plain Hugging Face model folder, in fp32: half precision would round most updates away."""
+"""From a checkpoint to a plain Hugging Face model folder. Half precision rounds most small updates away."""
 
 import shutil
 from copy import deepcopy
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError
@@ -14,6 +14,7 @@ from gspo_trainer.errors import RunError, UserError
 from gspo_trainer.model.fingerprint import fingerprints
 from gspo_trainer.model.loading import load_model
 from gspo_trainer.model.lora import add_adapter, fit_embeddings
+from gspo_trainer.model.precision import DTYPES
 from gspo_trainer.model.source import ModelSource
 from gspo_trainer.model.tokens import declared_stop_ids
 from gspo_trainer.storage.atomic import partial_path, publish
@@ -21,10 +22,19 @@ from gspo_trainer.storage.checkpoints import WEIGHTS, keyed, load_tensors
 from gspo_trainer.storage.formats import CHECKPOINT_STATE, EXPORT_MARKER, read_record, record
 
 
-def export(checkpoint: Path, target: Path, card: str) -> None:
+class RoundingCost(NamedTuple):
+    """What rounding does to the difference between the trained model and its base."""
+
+    undone_share: float  # of the weights that differ: those that round to what the base's round to
+    relative_error: float  # |rounded - trained| / |trained - base|
+
+
+def export(checkpoint: Path, target: Path, card: str, precision: str, adapter_only: bool) -> RoundingCost | None:
     """Write the model, its tokenizer and the given model card. The target appears whole or not at all."""
     state = read_record(checkpoint / CHECKPOINT_STATE)
     config = from_yaml(checkpoint / "config.yaml")
+    if adapter_only and not (config.lora.rank or config.model.adapter):
+        raise UserError(f"{checkpoint} has no adapter: all of the model's weights were trained.")
     source = ModelSource(config.model, config.data.chat is not False, state["format_1_tokens"])
     model = load_model(source, torch.float32)
     adapted = None
@@ -39,19 +49,44 @@ def export(checkpoint: Path, target: Path, card: str) -> None:
     load_tensors(checkpoint, keyed(WEIGHTS, trained))
     folder = partial_path(target)
     shutil.rmtree(folder, ignore_errors=True)
+    cost = None
     try:
         if adapted:
-            adapted.save_pretrained(folder / "adapter", save_embedding_layers=has_own_embeddings)
-            _save_tokens(source, folder / "adapter")
-            model = _merged(adapted)
-        _save(model, source, folder)
+            adapter = folder if adapter_only else folder / "adapter"
+            adapted.save_pretrained(adapter, save_embedding_layers=has_own_embeddings)
+            _save_tokens(source, adapter)
+        if not adapter_only:
+            model = _merged(adapted) if adapted else model
+            if precision != "fp32":
+                cost = _rounding_cost(model, load_model(source), DTYPES[precision])
+            _save(model.to(DTYPES[precision]), source, folder)
+            marker = record(step=state["progress"]["step"], merged_adapter=config.model.adapter)
+            (folder / EXPORT_MARKER).write_text(marker, encoding="utf-8")
         (folder / "README.md").write_text(card, encoding="utf-8")
-        marker = record(step=state["progress"]["step"], merged_adapter=config.model.adapter)
-        (folder / EXPORT_MARKER).write_text(marker, encoding="utf-8")
         publish(target)
     except (OSError, SafetensorError) as error:
         shutil.rmtree(folder, ignore_errors=True)
         raise RunError(f"Cannot write {target}: {error}. The checkpoint is untouched.") from None
+    return cost
+
+
+@torch.no_grad()
+def _rounding_cost(model: Any, base: Any, dtype: torch.dtype) -> RoundingCost | None:
+    starts = dict(base.named_parameters())
+    changed = undone = 0
+    squared_error = squared_change = 0.0
+    for name, weight in model.named_parameters():
+        start = starts.get(name)
+        if start is None or start.shape != weight.shape:  # an adapter brought its own embeddings
+            continue
+        differs = weight != start
+        changed += differs.sum().item()
+        undone += (differs & (weight.to(dtype) == start.to(dtype))).sum().item()
+        squared_error += (weight.to(dtype) - weight).square().sum().item()
+        squared_change += (weight - start).square().sum().item()
+    if not squared_change:
+        return None
+    return RoundingCost(undone / changed, (squared_error / squared_change) ** 0.5)
 
 
 def _merged(adapted: Any) -> Any:

@@ -34,6 +34,8 @@ class Origins:
 
     def compare(self, checkpoint: Path, state: Record, allowed: Sequence[str], warn: Callable[[str], None]) -> None:
         """Refuse changed weights or data, unless the user allows them, and report changed code."""
+        if "tasks" in allowed:  # other tasks bring other data
+            allowed = [*allowed, "data"]
         for name, change in self._changes(checkpoint, state["fingerprints"], allowed).items():
             if not may_change(name, allowed):
                 raise UserError(f"{change} choose another output_dir, or continue: 'checkpoint.allow_changes=[{name}]'")

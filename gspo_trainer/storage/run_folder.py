@@ -16,6 +16,7 @@ from filelock import FileLock, Timeout
 
 from gspo_trainer.config.rewards import reward_entries
 from gspo_trainer.config.schema import Config, settings
+from gspo_trainer.config.tasks import task_weights
 from gspo_trainer.config.yaml_files import from_yaml, to_yaml
 from gspo_trainer.errors import UserError
 from gspo_trainer.storage.atomic import PARTIAL, flush_to_disk, write_atomically
@@ -23,7 +24,9 @@ from gspo_trainer.storage.formats import CHECKPOINT_STATE, EXPORT_MARKER, RUN_MA
 
 LOCK = ".lock"
 SEARCH_BYTES = 1 << 16
-METRICS, SAMPLES, HELD_OUT = LOGS = ("metrics.jsonl", "samples.jsonl", "eval_samples.jsonl")
+METRICS, SAMPLES, HELD_OUT = "metrics.jsonl", "samples.jsonl", "eval_samples.jsonl"
+HELD_OUT_REWARDS = "eval_rewards.jsonl"
+LOGS = (METRICS, SAMPLES, HELD_OUT, HELD_OUT_REWARDS)
 
 
 def new_output_dir(name: str) -> str:
@@ -39,6 +42,7 @@ class RunFolder:
         self.config_file = self.path / "config.yaml"
         self.checkpoints = self.path / "checkpoints"
         self.final = self.path / "final"
+        self.best = self.path / "best"
         self.report = self.path / "report.html"
 
     @property
@@ -54,8 +58,7 @@ class RunFolder:
     @property
     def final_step(self) -> int | None:
         """The step of `final/`, or None if the run has not finished."""
-        marker = self.final / EXPORT_MARKER
-        return read_record(marker)["step"] if marker.exists() else None
+        return exported_step(self.final)
 
     def saved_steps(self) -> dict[int, Path]:
         """The whole checkpoints, oldest first."""
@@ -89,13 +92,15 @@ class RunFolder:
     def needs_training(self, config: Config) -> bool:
         """False for a finished run. Refuses a folder that this config must not write. Changes nothing."""
         if not self.is_run:
-            self._require_empty()
+            self.require_empty()
             return True
         read_record(self.path / RUN_MARKER)
         saved = max(self.saved_steps(), default=0)
         final_step = self.final_step
         if saved or final_step or any(row["step"] for row in self.rows(METRICS)):
             self._refuse_changes(config)
+        if config.epochs:  # the number of steps is not known until the data has been read
+            return True
         if final_step is not None and config.steps <= final_step:
             return False
         if final_step is not None and saved < final_step:
@@ -148,7 +153,8 @@ class RunFolder:
                 flush_to_disk(self.path / log)
         return sizes
 
-    def _require_empty(self) -> None:
+    def require_empty(self) -> None:
+        """Refuse a path that holds anything but what a claim leaves before it is a run."""
         if not self.path.exists():
             return
         ours = {LOCK, RUN_MARKER + PARTIAL}
@@ -156,9 +162,9 @@ class RunFolder:
             raise UserError(f"output_dir={self.path} is not empty and is not a run. Choose a new or empty folder.")
 
     def _refuse_changes(self, config: Config) -> None:
-        before = {name: value for name, value, _ in settings(from_yaml(self.config_file))}
+        before = {name: value for name, value, _ in settings(_what_is_trained(from_yaml(self.config_file)))}
         changed = {}
-        for name, value, declared in settings(config):
+        for name, value, declared in settings(_what_is_trained(config)):
             is_free = declared.metadata.get("free") or may_change(name, config.checkpoint.allow_changes)
             if not is_free and not _means_the_same(name, before[name], value):
                 changed[name] = f"\n  {name}: {before[name]!r} -> {value!r}"
@@ -169,12 +175,32 @@ class RunFolder:
             )
 
 
+def exported_step(model: Path) -> int | None:
+    """The step of an exported model, or None if the folder holds none."""
+    marker = model / EXPORT_MARKER
+    return read_record(marker)["step"] if marker.exists() else None
+
+
+def _what_is_trained(config: Config) -> Config:
+    """A task that is only evaluated may come and go, as the other settings of evaluation may."""
+    weights = task_weights(config)
+    return replace(config, tasks={name: entry for name, entry in config.tasks.items() if weights[name]})
+
+
 def _means_the_same(name: str, before: Any, now: Any) -> bool:
     if name == "rewards":  # an entry has a short form and a long one
         return reward_entries(before) == reward_entries(now)
     if name == "tools":  # one tool needs no list
         return Config(tools=before).tool_names() == Config(tools=now).tool_names()
     return before == now
+
+
+def run_around(path: Path) -> RunFolder | None:
+    """The run that the path is, or whose exported model or checkpoint it is."""
+    for run in map(RunFolder, [path, *path.parents[:2]]):
+        if run.is_run and run.config_file.exists():
+            return run
+    return None
 
 
 def run_of_samples(path: Path) -> RunFolder | None:

@@ -10,34 +10,42 @@ from huggingface_hub import ModelCardData
 
 from gspo_trainer.config.rewards import reward_entries
 from gspo_trainer.config.schema import Config
+from gspo_trainer.config.tasks import task_weights
+from gspo_trainer.config.validation import task_configs
 from gspo_trainer.tracking.text import counted, inert, with_error
 
 SECTIONS = ("seed", "steps", "model", "lora", "data", "rollout", "scoring", "gspo", "optim", "eval")
 
 
-def model_card(config: Config, step: int, evaluations: list[dict[str, Any]]) -> str:
+def model_card(
+    config: Config, step: int, evaluations: list[dict[str, Any]], precision: str = "fp32", adapter_only: bool = False
+) -> str:
     """Write the README of a model that is exported at `step`, with its held-out scores and its config."""
     settings = _public_settings(config)
     base = settings["model"]["name"]
     is_local = os.path.isabs(str(config.model.name))
     metadata = ModelCardData(
         base_model=None if is_local else base,  # the Hub accepts only its own ids
-        library_name="transformers",
+        library_name="peft" if adapter_only else "transformers",
         pipeline_tag="text-generation",
         tags=["gspo", "reinforcement-learning"],
     )
     adapter = ""
-    if config.lora.rank or config.model.adapter:
+    if adapter_only:
+        adapter = " This is the LoRA adapter alone."
+    elif config.lora.rank or config.model.adapter:
         adapter = " The LoRA adapter is merged in; `adapter/` holds it alone."
     evaluations_so_far = [row for row in evaluations if row["step"] <= step]
     paragraphs = [
         f"---\n{metadata.to_yaml()}\n---",
         f"# {_inline_code(base)}, trained with GSPO",
         f"Trained by gspo-train for {counted(step, 'step')} of "
-        f"[Group Sequence Policy Optimization](https://arxiv.org/abs/2507.18071). The weights are fp32.{adapter} "
-        "It has the chat template and the stop tokens that it was trained with. The base model's licence applies.",
+        f"[Group Sequence Policy Optimization](https://arxiv.org/abs/2507.18071). The weights are {precision}."
+        f"{adapter} It has the chat template and the stop tokens that it was trained with. "
+        "The base model's licence applies.",
         "## Held-out scores",
         _score_table(evaluations_so_far),
+        *(["They were measured before the weights were rounded."] if precision != "fp32" else []),
         "## Config",
         "Local folders and the rewards' arguments are left out.",
         _yaml_block(settings),
@@ -47,11 +55,25 @@ def model_card(config: Config, step: int, evaluations: list[dict[str, Any]]) -> 
 
 def _public_settings(config: Config) -> dict[str, Any]:
     settings = {name: value for name, value in asdict(config).items() if name in SECTIONS}
-    settings["rewards"] = [{"fn": entry.fn, "weight": entry.weight} for entry in reward_entries(config.rewards)]
+    if not config.tasks:
+        return _without_folders(settings | _public_code(config))
+    del settings["data"]
+    settings["tasks"] = {}
+    for name, task in task_configs(config).items():
+        settings["tasks"][name] = {
+            "weight": task_weights(config)[name],
+            "data": asdict(task.data),
+            **_public_code(task),
+        }
+    return _without_folders(settings)
+
+
+def _public_code(config: Config) -> dict[str, Any]:
+    code = {"rewards": [{"fn": entry.fn, "weight": entry.weight} for entry in reward_entries(config.rewards)]}
     for name in ("tools", "environment", "agent"):
         if getattr(config, name):
-            settings[name] = getattr(config, name)
-    return _without_folders(settings)
+            code[name] = getattr(config, name)
+    return code
 
 
 def _without_folders(value: Any) -> Any:

@@ -1,7 +1,7 @@
 """The report's charts, each an SVG image."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +9,9 @@ from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from gspo_trainer.tracking.parts import reward_names, split_names
+from gspo_trainer.tracking.text import inert
 
 Rows = Sequence[dict[str, Any]]
 STYLE: Any = {
@@ -22,6 +25,7 @@ STYLE: Any = {
     "axes.grid": True,
     "grid.alpha": 0.25,
 }
+MOST_TASK_CHARTS = 24
 SMOOTHED_POINTS = 30  # a longer curve is drawn faintly, behind its means over this many stretches
 
 
@@ -36,8 +40,9 @@ def charts(rows: Rows) -> list[Chart]:
     """Draw the report's charts from the rows of metrics.jsonl. A chart with no data is left out."""
     # For each chart's title, the metric behind each label of its legend.
     curves = {
-        "Training reward": {"total": "reward/mean", **_reward_parts(rows[-1])},
+        "Training reward": {"total": "reward/mean"},
         "Held-out reward, with standard errors": {"held-out": "eval/reward"},
+        **_curves_of_the_parts(dict.fromkeys(name for row in rows for name in row)),
         "Responses clipped": {"from below": "clip/low", "from above": "clip/high"},
         "Response length, in tokens": {"mean": "length/mean", "longest": "length/max"},
         "Entropy, in nats per token": {"entropy": "policy/entropy"},
@@ -48,35 +53,55 @@ def charts(rows: Rows) -> list[Chart]:
     drawn = []
     with rc_context(STYLE):
         for title, series in curves.items():
-            if any(_rows_with(rows, name) for name in series.values()):
-                drawn.append(_line_chart(title, rows, series))
+            lines = {label: (rows, name) for label, name in series.items() if _rows_with(rows, name)}
+            if lines:
+                drawn.append(_line_chart(title, lines))
         drawn.append(_time_chart(rows))
     return drawn
 
 
-def _reward_parts(row: dict[str, Any]) -> dict[str, str]:
-    """Map each reward's name to its metric, if there are several rewards."""
-    parts = {}
-    for name in row:
-        if name.startswith("rewards/") and name.count("/") == 1:
-            parts[name.removeprefix("rewards/")] = name
-    if len(parts) > 1:
-        return parts
-    return {}
+def comparison_charts(runs: Mapping[str, Rows]) -> list[Chart]:
+    """Draw the main curves of several runs together, with a line for each run's rows."""
+    names = dict.fromkeys(name for rows in runs.values() for row in rows for name in row)
+    metrics = {"Training reward": "reward/mean", "Held-out reward, with standard errors": "eval/reward"}
+    metrics |= {f"Reward: {name}": f"rewards/{name}" for name in reward_names(names)}
+    metrics |= {f"Held-out: {name}": f"eval/{name}/reward" for name in split_names(names, "eval")[:MOST_TASK_CHARTS]}
+    metrics |= {"Response length, in tokens": "length/mean", "Entropy, in nats per token": "policy/entropy"}
+    metrics["Tokens clipped"] = "clip/tokens"
+    drawn = []
+    with rc_context(STYLE):
+        for title, name in metrics.items():
+            if any(_rows_with(rows, name) for rows in runs.values()):
+                drawn.append(_line_chart(title, {label: (rows, name) for label, rows in runs.items()}))
+    return drawn
+
+
+def _curves_of_the_parts(names: Mapping[str, None]) -> dict[str, dict[str, str]]:
+    """Each reward and each task has its own axes, so that one that stays flat cannot hide behind one that rises."""
+    curves = {}
+    for name in reward_names(names) or reward_names(names, "eval/"):
+        curves[f"Reward: {name}"] = {"training": f"rewards/{name}", "held-out": f"eval/rewards/{name}"}
+    tasks = sorted({*split_names(names, "task"), *split_names(names, "eval")})
+    for task in tasks[:MOST_TASK_CHARTS] if len(tasks) > 1 else []:
+        series = {"training": f"task/{task}/reward", "held-out": f"eval/{task}/reward"}
+        series |= {name: f"task/{task}/rewards/{name}" for name in reward_names(names, f"task/{task}/")}
+        curves[f"Task: {task}"] = series
+    return curves
 
 
 def _rows_with(rows: Rows, name: str) -> Rows:
     return [row for row in rows if row.get(name) is not None]
 
 
-def _line_chart(title: str, rows: Rows, series: dict[str, str]) -> Chart:
+def _line_chart(title: str, lines: Mapping[str, tuple[Rows, str]]) -> Chart:
+    """`lines` has, for each label of the legend, the rows to draw and the metric in them."""
     figure, axes = _blank_figure(left=0.14)
-    lines = []
-    for index, name in enumerate(series.values()):
-        lines.append(_draw_curve(axes, rows, name, color=f"C{index}"))
-    if len(series) > 1:
-        axes.legend(lines, list(series), loc="lower left", bbox_to_anchor=(0, 1), ncols=3, frameon=False)
-    if all(name.startswith("clip/") or name.endswith("_share") for name in series.values()):
+    handles = []
+    for index, (rows, name) in enumerate(lines.values()):
+        handles.append(_draw_curve(axes, rows, name, color=f"C{index}"))
+    if len(lines) > 1:
+        axes.legend(handles, list(map(inert, lines)), loc="lower left", bbox_to_anchor=(0, 1), ncols=3, frameon=False)
+    if all(name.startswith("clip/") or name.endswith("_share") for _, name in lines.values()):
         axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
     axes.set_xlabel("step")

@@ -1,6 +1,7 @@
 """What a run prints: one plain line per step and, in a terminal, a live view below those lines."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -12,12 +13,14 @@ from rich.live import Live
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TextColumn
 from rich.text import Text
 
+from gspo_trainer.tracking.parts import reward_names, split_names
 from gspo_trainer.tracking.text import discard_output, figure, inert, one_line, with_error
 from gspo_trainer.tracking.transcripts import shown_response
 from gspo_trainer.types import Metrics, SampleRow, Tracker
 
 BARS = "▁▂▃▄▅▆▇█"
 TREND_WIDTH = 40
+MOST_PARTS = 8  # rewards or tasks that the terminal shows one by one; the logs have them all
 PACE_STEPS = 20  # the time left is estimated from this many recent steps
 
 
@@ -37,11 +40,11 @@ class Display(Tracker):
     def __init__(self, steps: int, quiet: bool = False, stderr: bool = False) -> None:
         self.console = _LastingConsole(quiet=quiet, stderr=stderr, markup=False, highlight=False, emoji=False)
         self.phase = "starting"
-        self._steps = steps
+        self.steps = steps
         self._bars = Progress(SpinnerColumn(), TextColumn("{task.description}"), BarColumn(), TaskProgressColumn())
-        self._overall = self._bars.add_task("", total=steps, visible=False)
+        self._overall = self._bars.add_task("", visible=False)
         self._phase_bar = self._bars.add_task(self.phase, total=None)
-        self._rewards: list[float] = []
+        self._curves: dict[str, list[float]] = defaultdict(list)
         self._seconds: list[float] = []
         self._extremes: list[tuple[str, SampleRow]] = []
 
@@ -78,22 +81,25 @@ class Display(Tracker):
             self._extremes = []
 
     def log_metrics(self, step: int, metrics: Metrics) -> None:
-        self.say(step_line(step, self._steps, metrics))
-        reward = metrics.get("reward/mean")
-        if reward is not None:
-            self._rewards.append(reward)
+        self.say(step_line(step, self.steps, metrics))
+        for label, value in ({"reward": metrics.get("reward/mean")} | _training_parts(metrics)).items():
+            if value is not None:
+                self._curves[label].append(value)
         seconds = metrics.get("time/step")
         if seconds:
             self._seconds.append(seconds)
             seconds_per_step = fmean(self._seconds[-PACE_STEPS:])
-            left = timedelta(seconds=round(seconds_per_step * (self._steps - step)))
-            description = f"step {step}/{self._steps}, {left} left"
-            self._bars.update(self._overall, description=description, completed=step, visible=True)
+            left = timedelta(seconds=round(seconds_per_step * (self.steps - step)))
+            description = f"step {step}/{self.steps}, {left} left"
+            self._bars.update(self._overall, description=description, completed=step, total=self.steps, visible=True)
 
     def _view(self) -> RenderableType:
         lines = [Text("")]
-        if self._rewards:
-            lines.append(Text(f"reward {self._rewards[0]:.3f} {trend(self._rewards)} {self._rewards[-1]:.3f}", "cyan"))
+        curves = dict(self._curves)  # this runs on the live view's thread
+        width = max(map(len, curves), default=0)
+        for label, values in curves.items():
+            if values:
+                lines.append(Text(f"{inert(label):{width}} {values[0]:6.3f} {trend(values)} {values[-1]:.3f}", "cyan"))
         for label, row in self._extremes:
             start = f"{label:5} {row['reward']:6.3f}  "
             room = max(20, self.console.width - len(start))
@@ -121,7 +127,7 @@ def step_line(step: int, steps: int, metrics: Metrics) -> str:
     if "time/step" in metrics:
         clipped = (metrics["clip/low"] or 0) + (metrics["clip/high"] or 0)
         parts += [
-            f"reward {figure(metrics['reward/mean'])}",
+            f"reward {figure(metrics['reward/mean'])}{_in_brackets(_training_parts(metrics))}",
             f"flat {figure(metrics['reward/flat_share'], '4.0%')}",
             f"length {figure(metrics['length/mean'], '.0f')}",
             f"entropy {figure(metrics['policy/entropy'], '.2f')}",
@@ -137,7 +143,32 @@ def step_line(step: int, steps: int, metrics: Metrics) -> str:
             parts.append(f"KL {figure(metrics['policy/kl'])}")
         parts.append(f"{figure(metrics['time/step'], '.1f')} s")
     if "eval/reward" in metrics:
-        parts.append(f"held-out {with_error(metrics, 'eval/reward')}")
+        parts.append(f"held-out {with_error(metrics, 'eval/reward')}{_in_brackets(_held_out_parts(metrics))}")
         if metrics["eval/unscored_share"]:
             parts.append(f"({figure(metrics['eval/unscored_share'], '.0%')} unscored)")
     return "  ".join(parts)
+
+
+def _training_parts(metrics: Metrics) -> Metrics:
+    return _parts(metrics, reward_prefix="", section="task")
+
+
+def _held_out_parts(metrics: Metrics) -> Metrics:
+    return _parts(metrics, reward_prefix="eval/", section="eval")
+
+
+def _parts(metrics: Metrics, reward_prefix: str, section: str) -> Metrics:
+    """Each reward and each task by its label, where there are several."""
+    parts = {}
+    for name in reward_names(metrics, reward_prefix)[:MOST_PARTS]:
+        parts[name] = metrics[f"{reward_prefix}rewards/{name}"]
+    tasks = split_names(metrics, section)
+    for name in tasks[:MOST_PARTS] if len(tasks) > 1 else []:
+        parts[f"task {name}"] = metrics[f"{section}/{name}/reward"]
+    return parts
+
+
+def _in_brackets(parts: Metrics) -> str:
+    if not parts:
+        return ""
+    return f" ({', '.join(f'{label} {figure(value)}' for label, value in parts.items())})"

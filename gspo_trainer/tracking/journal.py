@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from gspo_trainer.errors import StepFailed
+from gspo_trainer.errors import CallbackFailed, ScoringFailed, StepFailed, suggestion
 from gspo_trainer.rollout.evaluation import Evaluator
 from gspo_trainer.runtime.signals import Interrupted
 from gspo_trainer.storage.checkpoints import Checkpoints
-from gspo_trainer.tracking.samples import held_out_rows, training_rows
-from gspo_trainer.types import Metrics, Progress, Step, Tracker
+from gspo_trainer.tasks.user_code import users_traceback
+from gspo_trainer.tracking.samples import held_out_rows, rewards_by_prompt, training_rows
+from gspo_trainer.types import Best, Metrics, OnStep, Progress, Step, Tracker
 
 
 @dataclass
@@ -22,17 +23,25 @@ class Journal:
     steps: int
     minibatches: int
     _progress: Progress
+    on_step: OnStep | None = None
+    is_asked_to_stop: bool = False  # by `on_step`
 
     @property
     def step(self) -> int:
         """The last whole step."""
         return self._progress.step
 
+    @property
+    def best(self) -> Best | None:
+        """The best step so far in the metric that `checkpoint.best` names now."""
+        best = self._progress.best
+        return best if best and best.metric == self.checkpoints.config.best else None
+
     def log(self, step: Step) -> None:
         """Write the step's samples, evaluate if it is time to, and write the step's row."""
         for tracker in self.trackers:
             tracker.log_samples(step.number, training_rows(step, self.minibatches))
-        self._progress = Progress(step.number, unlogged=step.metrics)
+        self._progress = replace(self._progress, step=step.number, unlogged=step.metrics)
         self._write_row(step.metrics)
 
     def catch_up(self) -> None:
@@ -42,8 +51,8 @@ class Journal:
             self.save_if_due()
 
     def save_if_due(self) -> None:
-        """Save a checkpoint every `checkpoint.every` steps."""
-        if self.checkpoints.is_due(self.step):
+        """Save a checkpoint every `checkpoint.every` steps, and of each step that is the best so far."""
+        if self.checkpoints.is_due(self.step) or (self.best and self.best.step == self.step):
             self.checkpoints.save(self._progress)
 
     @contextmanager
@@ -61,17 +70,49 @@ class Journal:
         self.checkpoints.save(self._progress)
 
     def _write_row(self, metrics: Metrics) -> None:
+        best = self.best
         if self.evaluator.is_due(self.step, self.steps):
             metrics = metrics | self._evaluate()
+            best = self._best_after(metrics)
         if metrics:
             for tracker in self.trackers:
                 tracker.log_metrics(self.step, metrics)
-        self._progress = Progress(self.step, unlogged=None)
+        self._progress = replace(self._progress, unlogged=None, best=best)
+        if self.on_step and self.step:
+            self._call_back(self.on_step, metrics)
 
     def _evaluate(self) -> Metrics:
         if self.checkpoints.is_due(self.step) or self.step == self.steps:
             self.checkpoints.save(self._progress)  # first, so that a crash in the evaluation costs no training
         evaluation = self.evaluator.evaluate(self.step)
         for tracker in self.trackers:
-            tracker.log_held_out(self.step, held_out_rows(evaluation.groups))
+            tracker.log_held_out(self.step, held_out_rows(evaluation.prompts))
+            tracker.log_held_out_rewards(self.step, rewards_by_prompt(evaluation.prompts))
         return evaluation.metrics
+
+    def _best_after(self, metrics: Metrics) -> Best | None:
+        """The starting model does not compete, because it has no checkpoint."""
+        wanted = self.checkpoints.config.best
+        if not wanted:
+            return None
+        name = wanted.removeprefix("-")
+        if name not in metrics and not self.best:
+            known = [each for each in metrics if f"{each}/stderr" in metrics]
+            raise ScoringFailed(
+                f"checkpoint.best: there is no '{name}'.{suggestion(name, known)} There are {', '.join(known)}."
+            )
+        value = metrics.get(name)
+        if self.step and value is not None and Best(wanted, self.step, value).beats(self.best):
+            return Best(wanted, self.step, value)
+        return self.best
+
+    def _call_back(self, on_step: OnStep, metrics: Metrics) -> None:
+        exchange = self.evaluator.exchange
+        answer = None
+        with exchange.stopping_together():
+            try:
+                if exchange.ranks.is_main:
+                    answer = on_step({"step": self.step, **metrics})
+            except Exception as error:
+                raise CallbackFailed(f"on_step raised:\n{users_traceback(error)}") from None
+        self.is_asked_to_stop = any(exchange.ranks.gather(bool(answer)))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from gspo_trainer.storage.run_folder import HELD_OUT, METRICS, SAMPLES, RunFolder
+from gspo_trainer.storage.run_folder import HELD_OUT, HELD_OUT_REWARDS, METRICS, SAMPLES, RunFolder
 from gspo_trainer.types import Metrics, SampleRow, Tracker
 
 
@@ -31,6 +31,9 @@ class JsonlLogs(Tracker):
 
     def log_held_out(self, step: int, rows: Sequence[SampleRow]) -> None:
         self._append(HELD_OUT, step, rows)
+
+    def log_held_out_rewards(self, step: int, rewards: dict[str, float]) -> None:
+        self._append(HELD_OUT_REWARDS, step, [{"rewards": rewards}])
 
     def log_metrics(self, step: int, metrics: Metrics) -> None:
         finite = dict(metrics)

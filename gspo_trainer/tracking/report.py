@@ -1,17 +1,19 @@
-"""report.html: one file that needs no network and runs no script."""
+"""report.html and comparison.html: each is one file that needs no network and runs no script."""
 
 import base64
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
+from jinja2.runtime import Markup
 
 from gspo_trainer.config.yaml_files import from_yaml, to_yaml
 from gspo_trainer.storage.atomic import write_atomically
 from gspo_trainer.storage.run_folder import METRICS, RunFolder
-from gspo_trainer.tracking.charts import charts
+from gspo_trainer.tracking.charts import charts, comparison_charts
+from gspo_trainer.tracking.comparison import Contender, differing_settings, score_table
 from gspo_trainer.tracking.results import before_and_after, evaluations
 from gspo_trainer.tracking.text import figure, inert, with_error
 from gspo_trainer.tracking.transcripts import parts, shown_prompt
@@ -50,7 +52,7 @@ def page(folder: RunFolder) -> str:
     for row in rows:
         seconds += row.get("time/step") or 0
         seconds += row.get("time/eval") or 0
-    return _template().render(
+    return _template("report.html").render(
         name=folder.path.name,
         config=config,
         settings=to_yaml(config),
@@ -62,14 +64,26 @@ def page(folder: RunFolder) -> str:
     )
 
 
+def comparison_page(contenders: Sequence[Contender], notes: Sequence[str]) -> str:
+    """Render the scores of several models, the curves of their runs, and the settings that differ."""
+    settings = differing_settings([each.config for each in contenders])
+    return _template("comparison.html").render(
+        name="Comparison",
+        scores=score_table(contenders),
+        notes=notes,
+        charts=comparison_charts({each.name: list(each.run.rows(METRICS)) for each in contenders if each.run}),
+        settings=[["", *(each.name for each in contenders)], *([key, *values] for key, values in settings.items())],
+    )
+
+
 @cache
-def _template() -> Template:
+def _template(name: str) -> Template:
     environment = Environment(
-        loader=PackageLoader("gspo_trainer.tracking", "."),
+        loader=PackageLoader("gspo_trainer.tracking", "pages"),
         autoescape=True,
         undefined=StrictUndefined,
-        finalize=lambda value: inert(str(value)),
+        finalize=lambda value: value if isinstance(value, Markup) else inert(str(value)),
     )
     environment.filters |= {"figure": figure, "with_error": with_error, "prompt": shown_prompt, "parts": parts}
     environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
-    return environment.get_template("report.html")
+    return environment.get_template(name)

@@ -2,13 +2,26 @@
 
 from typing import Any
 
-from gspo_trainer.storage.run_folder import HELD_OUT, METRICS, RunFolder
+from gspo_trainer.storage.run_folder import HELD_OUT, HELD_OUT_REWARDS, METRICS, RunFolder
 from gspo_trainer.types import SampleRow
 
 
 def evaluations(folder: RunFolder) -> list[dict[str, Any]]:
     """Read the rows of metrics that hold an evaluation, in order."""
     return [row for row in folder.rows(METRICS) if "eval/reward" in row]
+
+
+def held_out_rewards(folder: RunFolder, step: int) -> dict[str, float]:
+    """Each held-out prompt's reward at one evaluation. A run of an earlier release has none."""
+    for row in folder.rows(HELD_OUT_REWARDS):
+        if row["step"] == step:
+            return row["rewards"]
+    return {}
+
+
+def finished_line(folder: RunFolder) -> str:
+    """What is said when there is nothing left to train."""
+    return f"This run finished at step {folder.final_step}; a larger steps extends it. Model: {folder.final}"
 
 
 def before_and_after(folder: RunFolder) -> list[tuple[SampleRow, SampleRow | None]]:
@@ -33,4 +46,4 @@ def _task_of(row: SampleRow) -> str:
     """With an environment or an agent, rows that have one prompt may still be different tasks."""
     if "messages" in row:
         return f"{row['group']} {row['prompt']}"
-    return str(row["prompt"])
+    return f"{row.get('task')} {row['prompt']}"

@@ -1,9 +1,12 @@
 """Scored groups as rows of samples.jsonl and eval_samples.jsonl."""
 
-from collections.abc import Sequence
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
 
 from gspo_trainer.learn.batching import minibatch_ranges
-from gspo_trainer.types import SampleRow, ScoredGroup, Segment, Step
+from gspo_trainer.types import SampleRow, ScoredGroup, Segment, Step, mean
 
 HELD_OUT_PROMPTS_SHOWN = 16
 
@@ -20,8 +23,37 @@ def training_rows(step: Step, minibatches: int) -> list[SampleRow]:
 
 
 def held_out_rows(groups: Sequence[ScoredGroup]) -> list[SampleRow]:
-    """A row for the first response to each of the first few held-out prompts."""
-    return [{"group": index, **sample_row(group, 0)} for index, group in enumerate(groups[:HELD_OUT_PROMPTS_SHOWN])]
+    """A row for the first response to each of the first few held-out prompts. Several tasks share those evenly."""
+    tasks = {group.prompt.task for group in groups}
+    each = max(HELD_OUT_PROMPTS_SHOWN // len(tasks), 1)
+    seen: Counter[str] = Counter()
+    rows = []
+    for index, group in enumerate(groups):
+        seen[group.prompt.task] += 1
+        if seen[group.prompt.task] <= each:
+            rows.append({"group": index, **sample_row(group, 0)})
+    return rows
+
+
+def every_row(groups: Sequence[ScoredGroup]) -> Iterator[SampleRow]:
+    """A row for each response of an evaluation."""
+    for index, group in enumerate(groups):
+        for sample in range(len(group.episodes)):
+            yield {"group": index, "sample": sample, **sample_row(group, sample)}
+
+
+def rewards_by_prompt(groups: Sequence[ScoredGroup]) -> dict[str, float]:
+    """Each scored prompt's mean reward, under `TASK:DIGEST`. The digest is its row's, so two runs can be paired."""
+    rewards = {}
+    seen: Counter[str] = Counter()
+    for group in groups:
+        row = json.dumps([group.prompt.task, group.prompt.row], default=str)
+        seen[row] += 1  # for an environment, equal rows are different tasks
+        digest = hashlib.sha256(f"{seen[row]} {row}".encode()).hexdigest()[:12]
+        reward = mean(score.total for score in group.scores)
+        if reward is not None:
+            rewards[f"{group.prompt.task}:{digest}"] = reward
+    return rewards
 
 
 def sample_row(group: ScoredGroup, sample: int) -> SampleRow:
@@ -30,7 +62,9 @@ def sample_row(group: ScoredGroup, sample: int) -> SampleRow:
     score = group.scores[sample]
     first, *later = episode.segments
     row: SampleRow = {
+        "row": group.prompt.row_index,
         "prompt": group.prompt.content,
+        "answer": group.prompt.row.get("answer"),
         "completion": episode.completion,
         "prompt_ids": first.prompt_ids,
         "completion_ids": first.response.ids,
@@ -38,6 +72,10 @@ def sample_row(group: ScoredGroup, sample: int) -> SampleRow:
         "reward": score.total,
         "rewards": score.parts,
     }
+    if group.prompt.task:
+        row["task"] = group.prompt.task
+    if score.extras:
+        row["extras"] = score.extras
     if score.unscored_because:
         row["unscored_because"] = score.unscored_because
     if score.outcomes:

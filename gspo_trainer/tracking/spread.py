@@ -15,9 +15,10 @@ BARS = 10
 BAR_WIDTH = 30
 
 
-def spread_lines(groups: list[ScoredGroup]) -> Iterator[str]:
-    """The summary of groups that hold one response each, in the order of their rows."""
-    totals = {row: group.scores[0].total for row, group in enumerate(groups, 1)}
+def spread_lines(by_index: dict[int, ScoredGroup]) -> Iterator[str]:
+    """The summary of groups that hold one response each, given by the index of their row."""
+    groups = list(by_index.values())
+    totals = {index + 1: group.scores[0].total for index, group in by_index.items()}
     scored = {row: total for row, total in totals.items() if total is not None}
     yield f"Scored {len(scored):,} of {counted(len(groups), 'response')}"
     if len(scored) < len(groups):
@@ -41,7 +42,7 @@ def spread_lines(groups: list[ScoredGroup]) -> Iterator[str]:
         if rows_shown:
             yield f"\n{title}:"
         for row in rows_shown:
-            yield from _example(row, groups[row - 1])
+            yield from _example(row, by_index[row - 1])
 
 
 def _part_lines(groups: list[ScoredGroup]) -> Iterator[str]:

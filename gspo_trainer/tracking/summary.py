@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from rich.table import Table
 from rich.text import Text
@@ -14,14 +15,15 @@ from gspo_trainer.model.source import ModelSource
 from gspo_trainer.runtime.ranks import Ranks
 from gspo_trainer.startup.assembly import Assembly
 from gspo_trainer.storage.run_folder import RunFolder
-from gspo_trainer.tracking.results import before_and_after, evaluations
+from gspo_trainer.tracking.comparison import paired_difference
+from gspo_trainer.tracking.results import before_and_after, evaluations, held_out_rewards
 from gspo_trainer.tracking.text import counted, figure, inert, one_line, with_error
 from gspo_trainer.tracking.transcripts import shown_prompt, shown_response
-from gspo_trainer.types import Metrics, SampleRow
+from gspo_trainer.types import Best, Metrics, SampleRow, Truncation
 
 
-def setup_lines(config: Config, assembly: Assembly, ranks: Ranks, training: int, held_out: int) -> Iterator[str]:
-    """The model, whatever was chosen for it or left out, and the size of the data."""
+def setup_lines(config: Config, assembly: Assembly, ranks: Ranks) -> Iterator[str]:
+    """The model, and whatever was chosen for it or left out."""
     yield f"Model    {config.model.name}: {_size(config, assembly.policy)}; {_placement(assembly.precision, ranks)}"
     chosen_for_the_user = config.model.precision == "auto" and assembly.precision != "fp32"
     if chosen_for_the_user and os.environ.get("ACCELERATE_MIXED_PRECISION") == "no":
@@ -35,7 +37,19 @@ def setup_lines(config: Config, assembly: Assembly, ranks: Ranks, training: int,
         yield f"Taking the plain path, which is exact but slower: {assembly.plain_because}."
     if assembly.kernel_faults:
         yield f"Leaving out a GPU kernel, which costs only speed: {'; '.join(assembly.kernel_faults)}."
-    yield f"Data     {counted(training, 'training prompt')}, {held_out:,} held out"
+
+
+def data_line(training: int, held_out: int) -> str:
+    """The size of the data. An evaluation may have read no training prompts."""
+    if not training:
+        return f"Data     {counted(held_out, 'held-out prompt')}"
+    return f"Data     {counted(training, 'training prompt')}, {held_out:,} held out"
+
+
+def task_line(name: str, share: float, training: int, held_out: int, rewards: Sequence[str]) -> str:
+    """One task of a mixture."""
+    use = f"{share:.0%} of each step, from {counted(training, 'prompt')}" if training else "only evaluated"
+    return f"Task     {name}: {use}; {held_out:,} held out; scored by {', '.join(rewards)}"
 
 
 def token_lines(source: ModelSource) -> Iterator[str]:
@@ -69,7 +83,7 @@ def episode_lines(config: Config, tool_names: Sequence[str]) -> Iterator[str]:
 def pass_lines(config: EvalConfig, names: Sequence[str]) -> Iterator[str]:
     """What decides a pass for pass@k, where there is more than one thing that could."""
     threshold = f"at least {config.pass_threshold:g} (eval.pass_threshold)"
-    if config.pass_reward:
+    if config.pass_reward and config.pass_reward.partition("/")[0] in names:
         yield f"pass@k   A response passes if '{config.pass_reward}' is {threshold}"
     elif len(names) > 1:
         yield (
@@ -106,6 +120,11 @@ def batch_plan(config: Config, training_prompts: int, pass_tokens: int) -> Itera
         f"of up to {counted(rollout.max_new_tokens, 'token')}, for {counted(config.steps, 'step')} "
         f"({epochs_shown} times through the prompts)"
     )
+    if Truncation(rollout.top_k, rollout.top_p).is_on:
+        yield (
+            "With rollout.top_p or rollout.top_k the sampler differs from the policy. The ratio and the gradient use "
+            "the whole softmax, so the gradient is biased towards likely tokens."
+        )
     updates = gspo.minibatches * gspo.epochs
     sizes = {len(members) * rollout.group_size for members in minibatch_ranges(rollout.prompts, gspo.minibatches)}
     yield (
@@ -128,13 +147,11 @@ def _algorithm(gspo: GspoConfig) -> str:
     return ", ".join(parts)
 
 
-def run_result(folder: RunFolder) -> Iterator[str]:
-    """The held-out reward and one response, before and after, and where the report and the model are."""
+def run_result(folder: RunFolder, best: Best | None) -> Iterator[str]:
+    """The held-out reward and one response, before and after, and where the report and the models are."""
     scores = evaluations(folder)
     if len(scores) > 1:
-        first = with_error(scores[0], "eval/reward")
-        last = with_error(scores[-1], "eval/reward")
-        yield f"Held-out reward: {first} before, {last} after"
+        yield from _change_lines(folder, scores[0], scores[-1])
     if pairs := before_and_after(folder):
         before, after = pairs[0]  # the first prompt, not a flattering one
         if after:
@@ -143,7 +160,20 @@ def run_result(folder: RunFolder) -> Iterator[str]:
             yield _response_line("After", after)
     if folder.report.exists():
         yield f"Report: {folder.report}"
+    if best and folder.best.exists():
+        yield f"Best: {folder.best} (step {best.step}, {best.metric.removeprefix('-')} {best.value:.3f})"
     yield f"Model: {folder.final}"
+
+
+def _change_lines(folder: RunFolder, first: dict[str, Any], last: dict[str, Any]) -> Iterator[str]:
+    before = held_out_rewards(folder, first["step"])
+    after = held_out_rewards(folder, last["step"])
+    tasks = sorted({key.partition(":")[0] for key in after})
+    for task in ["", *tasks] if len(tasks) > 1 else [""]:
+        label, metric = (f"  {task}", f"eval/{task}/reward") if task else ("Held-out reward", "eval/reward")
+        line = f"{label}: {with_error(first, metric)} before, {with_error(last, metric)} after"
+        change = paired_difference(before, after, task)
+        yield f"{line}; paired change {change}" if change.prompts else line
 
 
 def _response_line(label: str, row: SampleRow) -> str:

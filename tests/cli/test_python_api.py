@@ -1,11 +1,13 @@
 """`gspo_trainer.run`, as a notebook calls it."""
 
 import asyncio
+import json
 import re
 import zlib
 from functools import partial
 from pathlib import Path
 
+import datasets
 import pytest
 from projects import Run, assert_identical
 
@@ -78,8 +80,37 @@ def test_the_command_says_why_it_cannot_continue_a_run_with_a_function(project, 
 
 def test_the_documented_example_runs(project):
     page = (Path(__file__).parents[2] / "docs" / "python.md").read_text()
-    example = re.search(r"(?s)```python\n(.*?)```", page)[1]
+    example = "".join(re.findall(r"(?s)```python\n(.*?)```", page))
     (project.folder / "tiny.yaml").write_text(f"defaults: [quickstart]\nmodel: {{name: {project.model}}}")
     scope = {}
     exec(example.replace('"quickstart"', '"tiny.yaml"'), scope)
-    assert scope["result"].metrics[-1]["step"] == 3
+    assert scope["result"].metrics[-1]["step"] == 3 and len(scope["scores"].responses) == 2
+
+
+def test_rows_and_a_dataset_give_the_run_that_their_file_gives(project):
+    rows = [json.loads(line) for line in Path("data.jsonl").read_text().splitlines()]
+    expected = project.train("file", "eval.every=1")
+    for name, data in (("rows", rows), ("dataset", datasets.Dataset.from_list(rows))):
+        for steps in (2, 3):
+            gspo_trainer.run("config.yaml", {"output_dir": name, "steps": steps, "eval.every": 1}, data=data)
+        assert_identical(Run(name), expected)
+    with pytest.raises(gspo_trainer.UserError, match="one split"):
+        gspo_trainer.run("config.yaml", data=datasets.DatasetDict(train=data))
+    scores = gspo_trainer.evaluate("rows", data=rows[:2], rewards=lambda answer: answer)
+    assert [row["reward"] for row in scores.responses] == [0, 1] and scores.metrics["eval/reward"] == 0.5
+
+
+def test_a_callback_sees_each_row_and_can_stop_the_run(project):
+    seen = []
+
+    def until_two(row):
+        seen.append(row)
+        return row["step"] == 2
+
+    settings = {"output_dir": "run", "eval.max_prompts": 0}
+    result = gspo_trainer.run("config.yaml", settings, on_step=until_two)
+    assert seen == result.metrics and len(seen) == 2 and (result.model / "model.safetensors").exists()
+    with pytest.raises(gspo_trainer.UserError, match=r"(?s)ZeroDivisionError.*Saved step 3"):
+        gspo_trainer.run("run", {"steps": 4}, on_step=lambda row: 1 / 0)
+    gspo_trainer.run("run")
+    assert_identical(Run("run"), project.train("whole", "steps=4", "eval.max_prompts=0"))

@@ -1,5 +1,6 @@
 """The reference pages say what the code does."""
 
+import dataclasses
 import re
 import runpy
 from pathlib import Path
@@ -25,10 +26,13 @@ def test_the_metrics_page_lists_exactly_what_a_run_can_log(project):
     run = project.train("run", f"model.name={zoo.save('experts', 'mixtral')}", *settings.split())
     tools = f"model.name={talker.save('talker')}", f"tools={talker.TASKS}:add", "steps=1"
     names = [*run.rows("metrics")[-1], *project.train("episodes", *tools).rows("metrics")[-1]]
+    names += project.train("mixture", "steps=1", "tasks.TASK.weight=1").rows("metrics")[-1]
+    # A task has all the held-out figures of a run, and the page lists only the first.
+    names = [name for name in names if not re.fullmatch(r"eval/TASK/(?!prompts|reward\b).*", name)]
     logged = {re.sub(r"\b(mixed|add)\b", "NAME", re.sub(r"@\d+", "@K", name)) for name in names}
     first_cells = re.findall(r"(?m)^\| (`.*?) \|", (ROOT / "docs" / "metrics.md").read_text())
     listed = set(re.findall(r"`(.*?)`", " ".join(first_cells)))
-    assert listed | {f"{name}/stderr" for name in listed if name.startswith("eval/")} == logged
+    assert listed | {f"{name}/stderr" for name in listed if re.fullmatch("eval/.*(?<!prompts)", name)} == logged
 
 
 def test_every_link_leads_to_a_file_and_a_heading():
@@ -55,3 +59,23 @@ def test_every_source_file_that_a_page_names_exists():
     assert ours and not {
         name for name in ours if not (ROOT / name).exists() and not (ROOT / "gspo_trainer" / name).exists()
     }
+
+
+# These decide what is logged, when files are written, or how fast the same thing is computed.
+NOT_ABOUT_TRAINING = re.compile(
+    r"(logging|log|eval|save|hub|trackio|dataloader|ddp|do|include)_.*"
+    r"|(vllm_server|torch_compile|torch_empty|use_transformers)_.*"
+    r"|.*_(checkpointing_kwargs|full_eval|eval_batch_size)"
+    r"|use_cache|use_cpu|disable_tqdm|project|prediction_loss_only|batch_eval_metrics|enable_jit_checkpoint|debug"
+    r"|restore_callback_states_from_checkpoint|accelerator_config|label_names|length_column_name|skip_memory_metrics"
+    r"|local_rank|ds3_gather_for_generation|pad_to_multiple_of|cache_implementation|vllm_enable_sleep_mode"
+    r"|vllm_group_port|num_completions_to_print|transformers_continuous_batching_config"
+)
+
+
+def test_the_migration_page_has_every_setting_of_trl_that_changes_training():
+    from trl import GRPOConfig
+
+    listed = set(re.findall(r"`(\w+)", (ROOT / "docs" / "migrating.md").read_text()))
+    theirs = {field.name for field in dataclasses.fields(GRPOConfig)}
+    assert {name for name in theirs - listed if not NOT_ABOUT_TRAINING.fullmatch(name)} == set()

@@ -16,6 +16,7 @@ from gspo_trainer.engines.freshness import STALE_GAPS, FreshnessCheck
 from gspo_trainer.errors import StepFailed
 from gspo_trainer.model.merged import head_is_tied, merged_weights
 from gspo_trainer.startup.assembly import assemble
+from gspo_trainer.types import Subgroup
 
 ADVANTAGES = [[1.0, -0.5, 0.3]] * 4
 
@@ -74,12 +75,14 @@ def test_a_snapshot_by_layer_holds_one_layer_and_passes_the_probe(tiny_model):
 
 def test_the_freshness_check_tells_old_responses_from_new_ones(tiny_model):
     rig = Rig(tiny_model)
-    check, groups = FreshnessCheck(rig.policy, RANKS, STALE_GAPS["fp32"]), rig.sample()
-    check(groups, TEMPERATURE)
-    check(rig.sample(temperature=0), 0)
+    check = FreshnessCheck(rig.policy, RANKS, STALE_GAPS["fp32"])
+    rig.engine.load(0)
+    check.try_engine(rig.engine, [4, 5, 6], TEMPERATURE)
+    earlier = [Subgroup(each.prompt.ids, each.responses) for each in rig.sample()]
+    check(earlier, TEMPERATURE)
     rig.model.lm_head.weight.data *= 1.1
     with pytest.raises(StepFailed, match="stale"):
-        check(groups, TEMPERATURE)
+        check(earlier, TEMPERATURE)
 
 
 def misreported(groups, size):

@@ -7,7 +7,7 @@ from talker import Reciter, Stage, call, results
 from gspo_trainer.errors import EpisodeFailed, UserError
 from gspo_trainer.rollout.metrics import rollout_metrics
 from gspo_trainer.tasks.data.columns import BadRow
-from gspo_trainer.types import Score, ScoredGroup
+from gspo_trainer.types import Prompt, Score, ScoredGroup
 
 
 @pytest.fixture
@@ -21,7 +21,7 @@ def test_a_failed_call_gives_the_model_an_error_to_read_and_is_counted(model):
     episode = Stage(model, ["add", "fail", "fetch"], max_new_tokens=2000).recite("".join(calls), "done")
     errors = ["no luck", "gone", "gone", "Tool nothing not found.", "add() missing 1 required positional argument: 'b'"]
     assert results(episode) == [*(str({"error": text}) for text in errors), "found", "2", "\udcff.txt"]
-    metrics = rollout_metrics([ScoredGroup(None, [episode], [Score(0, {})])])
+    metrics = rollout_metrics([ScoredGroup(Prompt([], "", "", None, {}), [episode], [Score(0, {})])])
     assert {name: value for name, value in metrics.items() if name.startswith(("tools/", "turns/"))} == {
         **{"turns/mean": 2, "turns/max": 2, "turns/limit_share": 0, "turns/sequences": 1},
         **{"tools/calls": 8, "tools/error_share": 5 / 8, "tools/unknown_share": 1 / 8},

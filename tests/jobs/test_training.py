@@ -80,8 +80,10 @@ def test_the_run_folder_keeps_the_contract(project, capsys):
     ]
     assert len(run.samples) == 3 * 2 * 4
     fields = "step group minibatch prompt completion prompt_ids completion_ids finish_reason reward rewards advantage"
+    fields += " row answer"
     for row in run.samples:
         assert set(row) == set(fields.split())
+        assert row["prompt"].endswith(f"{row['row']}?") and row["answer"] == row["row"]
         assert row["finish_reason"] == ("stop" if row["completion_ids"][-1] in tiny.STOP_IDS else "length")
     model, tokenizer = (kind.from_pretrained(run.path / "final") for kind in (AutoModelForCausalLM, AutoTokenizer))
     assert (model.generation_config.eos_token_id, tokenizer.chat_template) == (tiny.STOP_IDS, tiny.CHAT_TEMPLATE)

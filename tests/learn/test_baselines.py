@@ -1,18 +1,15 @@
 """The other objectives, advantages and weightings: against TRL's own loss, and against their definitions."""
 
-import copy
 import math
-import re
 from dataclasses import replace
 from pathlib import Path
-from statistics import fmean, stdev
 
 import oracle
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from projects import grouped
+from replay import OPTIONS, assert_replays, by_definition, write_the_documented_functions
 from rig import TEMPERATURE, Rig, group, subgroups
 from torch.nn.utils.rnn import pad_sequence
 
@@ -101,31 +98,6 @@ def test_the_chunked_entropy_equals_the_models_own_with_a_capped_or_scaled_head(
     assert oracle.relative_error(oracle.gradients(rig.model), oracle.gradients(twin)) < 1e-4
 
 
-def by_definition(name, groups, weights):
-    """`groups` has a dict of rewards for each response, or None if it is unscored."""
-
-    def total(parts):
-        return sum(weights[reward] * value for reward, value in parts.items())
-
-    def standardised(value, values):
-        return (value - fmean(values)) / (stdev(values) + 1e-6) if len(set(values)) > 1 else 0
-
-    def in_group(parts, scored):
-        reward, rewards = total(parts), list(map(total, scored))
-        if name == "per_reward":
-            return sum(weights[key] * standardised(parts[key], [each[key] for each in scored]) for key in parts)
-        if name == "leave_one_out":
-            return reward - (sum(rewards) - reward) / (len(rewards) - 1) if len(rewards) > 1 else 0
-        return standardised(reward, rewards) if name == "group" else reward - fmean(rewards)
-
-    raw = [[parts and in_group(parts, list(filter(None, each))) for parts in each] for each in groups]
-    totals = [total(parts) for each in groups for parts in each if parts]
-    over_the_step = {"batch": totals, "per_reward": [value for each in raw for value in each if value is not None]}
-    values = over_the_step.get(name, [])
-    divisor = stdev(values) + 1e-6 if len(values) > 1 else 1
-    return [[(value or 0) / divisor for value in each] for each in raw]
-
-
 REWARDS = st.none() | st.fixed_dictionaries({"a": st.sampled_from([0, 0.25, 1]), "b": st.sampled_from([-1, 3])})
 
 
@@ -144,72 +116,10 @@ def test_each_advantage_is_its_definition_and_exactly_zero_in_a_flat_group(name,
     assert advantages == [pytest.approx(row, abs=1e-8) for row in by_definition(name, groups, weights)]
 
 
-def token_terms(objective, logprobs, old, advantage):
-    ratios = (logprobs - old).exp()
-    if objective == "grpo":
-        return torch.minimum(ratios * advantage, ratios.clamp(0.8, 1.27) * advantage)
-    if objective == "cispo":
-        return ratios.detach().clamp(max=5) * advantage * logprobs
-    if objective == "sapo":
-        tau = 1 if advantage > 0 else 1.05
-        return 4 / tau * torch.sigmoid(tau * (ratios - 1)) * advantage
-    return advantage * logprobs
-
-
-def write_the_documented_functions():
-    page = (Path(__file__).parents[2] / "docs" / "baselines.md").read_text()
-    Path("mine.py").write_text(re.search(r"(?s)```python\n(.*?)```", page)[1])
-
-
-@pytest.mark.parametrize(
-    ("objective", "advantage", "weighting", "entropy_coef"),
-    [
-        ("grpo", "centered", "constant", 0),
-        ("cispo", "leave_one_out", "token", 0),
-        ("sapo", "batch", "response", 0.2),
-        ("grpo", "per_reward", "token", 0.2),
-        ("mine.py:reinforce", "mine.py:above_the_median", "token", 0),
-    ],
-)
-def test_the_oracle_replays_a_run_under_each_option(project, objective, advantage, weighting, entropy_coef):
+@pytest.mark.parametrize("name", OPTIONS)
+def test_the_oracle_replays_a_run_under_each_option(project, name):
     write_the_documented_functions()
-    keys = {"objective": objective, "advantage": advantage, "weighting": weighting, "entropy_coef": entropy_coef}
-    rewards = "rewards=[rewards.py:mixed,{fn:length,weight:0.5}]"
-    overrides = [f"gspo.{key}={value}" for key, value in keys.items()]
-    run = project.train("run", *overrides, rewards, "steps=2", "optim.max_grad_norm=0", "eval.max_prompts=0")
-    model = oracle.load(project.model).double()
-    for rows in grouped(run.samples, "step"):
-        groups = grouped(rows, "group")
-        if ":" in advantage:
-            medians = [sorted(row["reward"] for row in each)[1] for each in groups]
-            expected = [
-                [torch.tensor(row["reward"] - m).sign() for row in g] for g, m in zip(groups, medians, strict=True)
-            ]
-        else:
-            parts = [[row["rewards"] for row in each] for each in groups]
-            expected = by_definition(advantage, parts, {"mixed": 1, "length": 0.5})
-        assert [row["advantage"] for row in rows] == pytest.approx(
-            [float(a) for each in expected for a in each], abs=1e-8
-        )
-        old_model = copy.deepcopy(model).requires_grad_(False)
-        for minibatch in grouped(rows, "minibatch"):
-            for row in minibatch:
-                ids = row["prompt_ids"], row["completion_ids"]
-                logprobs, old = oracle.logprobs(model, *ids), oracle.logprobs(old_model, *ids)
-                distributions = oracle.distributions(model, *ids)
-                terms = token_terms(objective, logprobs, old, row["advantage"])
-                terms = terms - entropy_coef * (distributions.exp() * distributions).sum(-1)
-                divisors = {
-                    "response": len(terms) * len(minibatch),
-                    "token": sum(len(each["completion_ids"]) for each in minibatch),
-                    "constant": len(minibatch) * LIMIT,
-                }
-                (-terms.sum() / divisors[weighting]).backward()
-            oracle.sgd_step(model, 0.02)
-    start = oracle.load(project.model).state_dict()
-    assert max((weight - start[name]).abs().max() for name, weight in run.weights.items()) > 1e-3
-    for name, weight in run.weights.items():
-        torch.testing.assert_close(weight, model.state_dict()[name].float(), rtol=0, atol=1e-6)
+    assert_replays(project.train("run", *OPTIONS[name].split(), "steps=2"))
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import datasets
 import pytest
 import torch
 from make_runs import EXTENDED_TO, PLACEHOLDER, RUNS, STEPS, replace_in_text_files
-from projects import Run, assert_same_up_to_rounding
+from projects import Run, assert_same_figures_and_weights
 from safetensors.torch import load_file
 
 from gspo_trainer.cli.commands import eval_command, export_command, train_command
@@ -30,6 +30,14 @@ def released(request, tmp_path, monkeypatch):
     return folder
 
 
+def assert_as_released(run, expected):
+    """Rows of samples may have gained fields since."""
+    for log in ("samples", "eval_samples"):
+        for row, expected_row in zip(run.rows(log), expected.rows(log), strict=True):
+            assert {name: row[name] for name in expected_row} == expected_row
+    assert_same_figures_and_weights(run, expected)
+
+
 def test_there_are_runs_for_every_format_and_they_hold_no_absolute_path():
     assert [folder.name for folder in FORMATS] == [f"format_{n}" for n in range(1, formats.FORMAT_VERSION + 1)]
     for path in (path for folder in FORMATS for path in folder.rglob("*") if path.is_file()):
@@ -41,8 +49,7 @@ def test_there_are_runs_for_every_format_and_they_hold_no_absolute_path():
 def test_a_stopped_run_resumes_and_a_finished_one_is_extended(released, run):
     train_command([run, f"steps={EXTENDED_TO if 'finished' in run else STEPS}"])
     went_on, expected = Run(run), Run(f"expected/{run}")
-    assert_same_up_to_rounding(went_on, expected)
-    assert went_on.rows("eval_samples") == expected.rows("eval_samples")
+    assert_as_released(went_on, expected)
     assert (went_on.path / "report.html").exists()
 
 
@@ -54,6 +61,12 @@ def test_a_run_is_evaluated(released, run, capsys):
     expected = json.loads((released / "expected" / run / "evaluation.json").read_text())
     del expected["time/eval"]
     assert {name: scores[name] for name in expected} == pytest.approx(expected)
+
+
+@pytest.mark.slow
+def test_a_branch_from_a_released_checkpoint_goes_on_as_the_run_did(released):
+    train_command(["full-stopped/checkpoints/step-2", "output_dir=branch"])
+    assert_as_released(Run("branch"), Run("expected/full-stopped"))
 
 
 @every_run
@@ -77,7 +90,7 @@ def test_a_later_format_reads_these_through_its_migration(released, monkeypatch)
     monkeypatch.setitem(formats.MIGRATIONS, formats.FORMAT_VERSION, migration)
     monkeypatch.setattr(formats, "FORMAT_VERSION", formats.FORMAT_VERSION + 1)
     train_command(["full-stopped"])
-    assert_same_up_to_rounding(Run("full-stopped"), Run("expected/full-stopped"))
+    assert_as_released(Run("full-stopped"), Run("expected/full-stopped"))
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ import json
 import socket
 import sys
 import time
+from itertools import cycle
 from pathlib import Path
 
 import psutil
@@ -11,6 +12,7 @@ import pytest
 import talker
 import tiny
 from projects import assert_same_up_to_rounding, output_of, wait_for
+from replay import OPTIONS, assert_replays, write_the_documented_functions
 
 from gspo_trainer.cli.files import CONFIGS
 
@@ -24,20 +26,24 @@ def free_port():
         return str(probe.getsockname()[1])
 
 
-def train_with_both_strategies(project, ranks, cases):
-    """All in one launch of torchrun. Returns each run with its case's name."""
-    runs = [
-        (f"{name}-{strategy}", name, [*settings.split(), f"distributed.strategy={strategy}", AUTO])
-        for name, settings in cases.items()
-        for strategy in (["ddp"] if "quantize" in settings else ["ddp", "fsdp"])
-    ]
+def train_in_one_launch(project, ranks, runs):
+    """Each run by its name, given its settings. Starting torchrun once saves most of the time."""
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
     script = [str(Path(tiny.__file__).with_name("several_runs.py"))]
-    script.append(json.dumps([project.arguments(folder, *settings) for folder, _, settings in runs]))
+    script.append(json.dumps([project.arguments(name, *settings.split(), AUTO) for name, settings in runs.items()]))
     launched = project.start_command([*torchrun, f"--master-port={free_port()}", *script], **LOOPBACK)
     output = output_of(launched)
-    assert output.count(f"{ranks} ranks with ") == output.count("step 3/3") == len(runs)
-    return [(name, project.run(folder)) for folder, name, _ in runs]
+    assert output.count(f"{ranks} ranks") == output.count("step 3/3") == len(runs)
+    return {name: project.run(name) for name in runs}
+
+
+def train_with_both_strategies(project, ranks, cases):
+    """Returns each run with its case's name."""
+    runs = {}
+    for name, settings in cases.items():
+        for strategy in ["ddp"] if "quantize" in settings else ["ddp", "fsdp"]:
+            runs[f"{name}-{strategy}"] = f"{settings} distributed.strategy={strategy}"
+    return [(name.partition("-")[0], run) for name, run in train_in_one_launch(project, ranks, runs).items()]
 
 
 def compare_with_one_rank(project, ranks, cases):
@@ -65,11 +71,20 @@ def test_two_ranks_give_the_one_rank_run(project):
             "unused_experts": f"model.name={experts} rollout.group_size=2 rollout.max_new_tokens=3",
             "router_loss": f"model.name={experts} gspo.router_coef=0.1",
             "tied_head_on_the_plain_path": f"model.name={tiny.save('gpt2', 'gpt2')} model.fast_paths=false",
-            "baselines": "gspo.objective=sapo gspo.advantage=batch gspo.weighting=token gspo.entropy_coef=0.1",
+            "mixture": "tasks.a.weight=2 tasks.b.rewards=rewards.py:vowels checkpoint.best=eval/b/reward",
             "qlora": "lora.rank=4 lora.quantize=true",
             "episodes": f"{episodes} tools={talker.TASKS}:add environment={talker.TASKS}:Guess",
         },
     )
+
+
+def test_the_oracle_replays_each_option_on_two_ranks(project):
+    write_the_documented_functions()
+    runs = {}
+    for (name, settings), strategy in zip(OPTIONS.items(), cycle(["ddp", "fsdp"])):
+        runs[name] = f"{settings} distributed.strategy={strategy}"
+    for run in train_in_one_launch(project, 2, runs).values():
+        assert_replays(run)
 
 
 def test_three_ranks_give_the_one_rank_run(project):

@@ -176,6 +176,10 @@ def assert_identical(run, expected):
 
 def assert_same_up_to_rounding(run, expected):
     assert run.samples == expected.samples
+    assert_same_figures_and_weights(run, expected)
+
+
+def assert_same_figures_and_weights(run, expected):
     for row, expected_row in zip(run.metrics, expected.metrics, strict=True):
         assert present(row) == pytest.approx(present(expected_row), rel=1e-4, abs=1e-5)
     torch.testing.assert_close(run.weights, expected.weights, rtol=0, atol=2e-6)

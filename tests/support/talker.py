@@ -2,6 +2,7 @@
 
 import json
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import tiny
@@ -13,6 +14,7 @@ from gspo_trainer.config.schema import PYTHON_TOOL, DataConfig, ModelConfig, Rol
 from gspo_trainer.engines.drafts import DraftKeeper
 from gspo_trainer.model.source import ModelSource
 from gspo_trainer.rollout.draws import GroupOrder
+from gspo_trainer.rollout.episodes.cast import Cast
 from gspo_trainer.rollout.episodes.player import Player
 from gspo_trainer.tasks.data.rows import RowReader
 from gspo_trainer.tasks.environments.task import Task
@@ -116,16 +118,20 @@ class Stage:
         self.source = ModelSource(ModelConfig(name=folder))
         self.tokens = self.source.tokenizer
         self.reader = RowReader(DataConfig(**data or {}), self.tokens, self.task.row_use())
-        self.player = Player(self.task, self.source, self.reader)
+        self.response_tokens = replace(self.source.response_tokens, stop_strings=self.limits.stop)
+        self.player = Player(self.task, self.response_tokens, self.reader, self.source.context_length)
 
     def groups(self, engine, rows, group_size=1, seed=0):
         sampling = Sampling(self.limits.max_new_tokens, 1.0, self.source.stop_ids)
+        if self.limits.stop:
+            sampling = replace(sampling, ends_turn=self.response_tokens.ends_turn)
         orders = []
         for position, row in enumerate(rows):
             seeds = [1000 * seed + 100 * position + sample for sample in range(group_size)]
             orders.append(GroupOrder(position, lambda row=row: self.reader.prompt(row), seeds))
-        with self.player.tidying_up():
-            return self.player.play(engine, orders, sampling, lambda count: None)
+        cast = Cast({"": self.player})
+        with cast.tidying_up():
+            return cast.play(engine, orders, sampling, lambda count: None)
 
     def recite(self, *replies, **row):
         """One episode in which the model says these things. The stage is closed afterwards."""

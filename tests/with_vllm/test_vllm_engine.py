@@ -119,12 +119,14 @@ def test_the_check_passes_fresh_weights_and_fires_when_the_transfer_is_off(tmp_p
     with VllmRig(save(tmp_path, "qwen2"), precision).started() as rig:
         check = FreshnessCheck(rig.policy, RANKS, STALE_GAPS[precision])
 
-        def change_and_sample():
+        def change_and_check():
             for weight in rig.policy.trained_weights().values():
                 weight.data += torch.randn_like(weight) * 0.03
-            return rig.sample()
+            rig.engine.load(0)
+            check.try_engine(rig.engine, [4, 5, 6], TEMPERATURE)
+            rig.engine.unload()
 
-        check(change_and_sample(), TEMPERATURE)
+        change_and_check()
         rig.engine.send_weights = lambda: None
         with pytest.raises(StepFailed, match="stale"):
-            check(change_and_sample(), TEMPERATURE)
+            change_and_check()

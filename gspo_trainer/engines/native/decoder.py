@@ -15,6 +15,7 @@ from gspo_trainer.engines.native.scheduler import Row
 from gspo_trainer.engines.sampling import draw
 from gspo_trainer.model.kernels import Kernel
 from gspo_trainer.model.policy import Policy
+from gspo_trainer.types import Truncation
 
 FEWEST_ROWS = FEWEST_BLOCKS = 16
 
@@ -33,6 +34,7 @@ class Shape(NamedTuple):
     blocks: int  # per row
     steps: int  # the most in a burst
     temperature: float
+    truncation: Truncation
 
 
 class Burst:
@@ -115,7 +117,7 @@ class Decoder:
         token, position = burst.feeds
         logits = self.cache.decode(token, position, burst.table)
         uniforms = burst.uniforms.index_select(0, burst.tick)[0]
-        tokens, logprobs = self._draw(logits, uniforms, burst.shape.temperature)
+        tokens, logprobs = self._draw(logits, uniforms, burst.shape.temperature, burst.shape.truncation)
         burst.tokens.index_copy_(0, burst.tick, tokens[None])
         burst.logprobs.index_copy_(0, burst.tick, logprobs[None])
         token.copy_(tokens)

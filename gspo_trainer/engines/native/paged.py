@@ -63,4 +63,4 @@ def shape_for(rows: Sequence[Row], budget: Budget) -> Shape:
     if budget.burst > 1:
         count = min(rounded(count, FEWEST_ROWS), budget.rows)
         blocks = rounded(blocks, 1)
-    return Shape(count, blocks, budget.burst, rows[0].draft.sampling.temperature)
+    return Shape(count, blocks, budget.burst, *rows[0].draft.sampling.distribution)

@@ -107,7 +107,7 @@ class Scheduler:
         count = min(len(cohort), self._budget.rows)
         if self.running:
             has_place = len(self.running) + count <= self._budget.rows
-            same_draw = first.draft.sampling.temperature == self.running[0].draft.sampling.temperature
+            same_draw = first.draft.sampling.distribution == self.running[0].draft.sampling.distribution
             if not (has_place and same_draw):
                 return 0
         while self._blocks_to_start(first, count) > self.blocks.spare:

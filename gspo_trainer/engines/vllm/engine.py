@@ -1,6 +1,7 @@
 """`rollout.engine=vllm`: wake vLLM, give it the policy's weights, sample, and put it back to sleep."""
 
 import gc
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +24,8 @@ class _Turn(NamedTuple):
     tokens: list[int]
     room: int
     seed: int
-    sampling: Sampling
+    sampling: Sampling  # without `ends_turn`, which only the rank that owns the draft needs
+    is_streamed: bool  # so that its owner can end it at a stop string
 
 
 class VllmEngine(DraftKeeper):
@@ -55,8 +57,11 @@ class VllmEngine(DraftKeeper):
         if needed > limit:
             raise UserError(f"vLLM can hold {limit:,} tokens per sequence, not {needed:,}. Raise rollout.cache_gb.")
         for draft in group:
-            self._under_way[self._name(draft)] = draft
-            self._unsent.append(_Turn(self._name(draft), draft.tokens, draft.room, _turn_seed(draft), draft.sampling))
+            name = self._name(draft)
+            self._under_way[name] = draft
+            sampling = replace(draft.sampling, ends_turn=None)
+            is_streamed = draft.sampling.ends_turn is not None
+            self._unsent.append(_Turn(name, draft.tokens, draft.room, _turn_seed(draft), sampling, is_streamed))
 
     def withdraw(self, draft: Draft) -> None:
         if self._under_way.pop(self._name(draft), None):
@@ -71,11 +76,15 @@ class VllmEngine(DraftKeeper):
                 break
         drafts = []
         for request in ended:
-            if draft := self._under_way.pop(request.request_id, None):  # the others are other members'
+            if draft := self._under_way.get(request.request_id):  # the others are other members'
                 (output,) = request.outputs
                 pairs = zip(output.token_ids, output.logprobs, strict=True)
                 draft.accept(output.token_ids, [choices[token].logprob for token, choices in pairs])
                 drafts.append(draft)
+                if request.finished:
+                    del self._under_way[request.request_id]
+                elif draft.turn_over:
+                    self.withdraw(draft)
         return drafts
 
     def anyone_expects_work(self, expects_work: bool) -> bool:
@@ -106,7 +115,7 @@ class VllmEngine(DraftKeeper):
         gc.unfreeze()  # vLLM froze all that was alive at its start, our model too
 
     def _name(self, draft: Draft) -> str:
-        return f"{self.parallel_group.place} {draft.number} {len(draft.ids)}"
+        return f"{self.parallel_group.place} {draft.number} {draft.turn_start}"
 
     def _send_changes(self) -> None:
         """Every member of a parallel group must give its vLLM the same requests in the same order."""
@@ -132,12 +141,14 @@ def _settings(turn: _Turn) -> Any:
     return SamplingParams(
         max_tokens=turn.room,
         temperature=turn.sampling.temperature,
+        top_k=turn.sampling.truncation.top_k or 0,
+        top_p=turn.sampling.truncation.top_p or 1.0,
         seed=turn.seed,
         stop_token_ids=sorted(turn.sampling.stop_ids),
         ignore_eos=True,  # or vLLM would add stop ids of its own
         logprobs=0,
         detokenize=False,
-        output_kind=RequestOutputKind.FINAL_ONLY,
+        output_kind=RequestOutputKind.DELTA if turn.is_streamed else RequestOutputKind.FINAL_ONLY,
     )
 
 

@@ -17,6 +17,7 @@ class _Ending(NamedTuple):
     seen: str  # the rendering that the reply followed
     reply_index: int  # among that conversation's messages
     reply: Message
+    has_stop_token: bool
 
 
 @dataclass
@@ -58,7 +59,8 @@ class Conversation:
         else:
             message = self.parser.parse(text, rendering, messages, tools)
         earlier = before_reply(messages)
-        self._endings[index] = _Ending(rendering, len(earlier), message)
+        has_stop_token = self.recording.last_turn[-1] in self.recording.sampling.stop_ids
+        self._endings[index] = _Ending(rendering, len(earlier), message, has_stop_token)
         self._note(earlier, message)
         segment = self.recording.segments[index]
         sampled = len(self.recording.last_turn)
@@ -76,7 +78,9 @@ class Conversation:
         for index, ending in reversed(self._endings.items()):
             goes_on = len(messages) > ending.reply_index + 1
             if goes_on and _gist(messages[ending.reply_index]) == _gist(ending.reply):
-                supplied = self.history.following(ending.seen, messages, ending.reply_index, tools)
+                supplied = self.history.following(
+                    ending.seen, messages, ending.reply_index, tools, ending.has_stop_token
+                )
                 if supplied is not None:
                     return index, supplied
         return None

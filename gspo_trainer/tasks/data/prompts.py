@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import Literal
 
 import numpy as np
 
@@ -15,11 +16,13 @@ from gspo_trainer.tasks.data.rows import MAX_PROMPT_BYTES, RowReader
 from gspo_trainer.tasks.data.scan import Scan, scan_table
 from gspo_trainer.tasks.data.sources.tables import Table, open_table
 from gspo_trainer.tasks.data.template_checks import template_warnings
-from gspo_trainer.types import Prompt
+from gspo_trainer.types import ONLY_TASK, Prompt
 
 MAX_HOLDOUT_SHARE_PROMPTS = 1000  # the most that `data.holdout` takes when it is a share
 UNSCORABLE_ROWS_SHOWN = 3
 UNSCORABLE_ADVICE = "Check data.answer_column, or choose another reward."
+# An evaluation reads the training data only if it needs a share of it. A task that is only evaluated has none.
+Purpose = Literal["training", "evaluation", "evaluation only"]
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class Prompts:
     hashes: np.ndarray  # the hash of each such row's prompt
     checksums: np.ndarray  # the checksum of what else each such row gives the rewards and the chat template
     corrections: tuple[str, ...] = ()  # each way in which version 0.1.0 made other prompts of the same rows
+    task: str = ONLY_TASK
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -39,7 +43,7 @@ class Prompts:
     def __getitem__(self, index: int) -> Prompt:
         row = int(self.rows[index])
         try:
-            return self.reader.prompt(self.table[row])
+            return replace(self.reader.prompt(self.table[row]), row_index=row, task=self.task)
         except BadRow as error:
             raise UserError(f"{self.table.place(row)}: {error}") from None
 
@@ -62,7 +66,7 @@ class Prompts:
         return self[int(order[offset])]
 
 
-@lru_cache(maxsize=4)
+@lru_cache(maxsize=64)  # for every task of a mixture
 def _epoch_order(seed: int, stream: int, epoch: int, size: int) -> np.ndarray:
     return np.random.default_rng([seed, stream, epoch]).permutation(size)
 
@@ -74,6 +78,7 @@ def load_prompts(
     note: Callable[[str], None],
     max_unscorable: float = 0.5,
     reward_columns: Collection[str] | None = None,
+    purpose: Purpose = "training",
 ) -> tuple[Prompts, Prompts]:
     """Load the training and the held-out prompts. Every row is checked, and long or unscorable ones are dropped.
 
@@ -84,6 +89,10 @@ def load_prompts(
     loader = _Loader(reader, token_limit, check_row, note, max_unscorable, reward_columns)
     for warning in template_warnings(reader.template):
         note(warning)
+    if purpose != "training" and (config.eval_path or purpose == "evaluation only"):
+        return loader.held_out_alone(config.eval_path or config.path, _held_out_split(config))
+    if purpose == "evaluation" and config.eval_split and _open_split(config, config.path, config.eval_split).has_splits:
+        return loader.held_out_alone(config.path, config.eval_split)
     train = loader.scan(config.path, config.split)
     train_rows = np.arange(len(train.hashes))
 
@@ -130,6 +139,12 @@ class _Loader:
             headline = f"No reward can score {len(scan.unscorable):,} of the {count_rows(total)} of {table.name}:"
             raise UserError(f"{headline}{self._reasons(table, scan.unscorable)}\n{UNSCORABLE_ADVICE}")
         return scan
+
+    def held_out_alone(self, path: str | list[str] | None, split: str | None) -> tuple[Prompts, Prompts]:
+        """No training prompts, and all those of this source as held-out ones."""
+        scan = self.scan(path, split)
+        held_out = self.usable(scan, np.arange(len(scan.hashes)), "held-out")
+        return held_out.where(slice(0)), held_out
 
     def require_some_usable(self, scan: Scan, rows: np.ndarray) -> None:
         """Raise `UserError` if every one of the training rows would be dropped."""
@@ -181,9 +196,16 @@ class _Loader:
         return lines
 
 
+def _held_out_split(config: DataConfig) -> str | None:
+    """A task that is only evaluated may name its split with either key."""
+    if config.eval_split or config.eval_path or config.split == DataConfig.split:
+        return config.eval_split
+    return config.split
+
+
 def _open_split(config: DataConfig, path: str | list[str] | None, split: str | None) -> Table:
     if path is None:
-        raise UserError("Set data.path.")
+        raise UserError("data.path is required, as in data.path=prompts.jsonl")
     if path == config.path:  # the subset and the revision belong to this source only
         return open_table(path, split, config.subset, config.revision)
     return open_table(path, split)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,12 +12,16 @@ from gspo_trainer.tasks.data.messages import holds_messages, read_messages
 from gspo_trainer.tasks.data.remarks import ignore
 from gspo_trainer.tasks.data.rows import RowReader
 from gspo_trainer.tasks.data.sources.tables import Table
+from gspo_trainer.types import ONLY_TASK
+
+RowsByPrompt = dict[str, dict[int, Row]]  # and then by the row's index
 
 
 @dataclass(frozen=True)
 class GivenResponse:
     """A response with the row of data that it answers."""
 
+    index: int  # of its line, from 0
     text: str
     row: Row
     logged: Row  # its line of a run's samples, or empty
@@ -24,33 +29,53 @@ class GivenResponse:
 
 def responses_in_column(table: Table, column: str, reader: RowReader) -> Iterator[GivenResponse]:
     """Each row's cell in the column."""
-    for row in table:
-        yield GivenResponse(_response_text(reader.with_answer(row), column, reader), row, logged={})
+    for index, row in enumerate(table):
+        with naming_the_row(table, index):
+            yield GivenResponse(index, _response_text(reader.with_answer(row), column, reader), row, logged={})
 
 
 def logged_responses(
-    samples: Table, column: str, rows: dict[str, list[Row]], reader: RowReader
+    samples: Table, column: str, rows: RowsByPrompt, reader: RowReader, task: str
 ) -> Iterator[GivenResponse]:
-    """Each logged sample. A log holds no answers, so each is joined with the row of data that has its prompt."""
-    for logged in samples:
-        matches = rows.get(_key(logged.get("prompt")))
-        if not matches:
-            raise BadRow("its prompt is not in the config's data, so its answer is unknown.")
-        yield GivenResponse(_response_text(logged, column, reader), matches[0], logged)
+    """Each logged sample of a task, joined with its row of the data, whose other columns a reward may need."""
+    for index, logged in enumerate(samples):
+        if (logged.get("task") or ONLY_TASK) != task:
+            continue
+        with naming_the_row(samples, index):
+            matches = rows.get(_key(logged.get("prompt")))
+            if not matches:
+                raise BadRow("its prompt is not in the config's data, so its answer is unknown.")
+            row = matches.get(logged.get("row", -1)) or next(iter(matches.values()))
+            yield GivenResponse(index, _response_text(logged, column, reader), row, logged)
 
 
-def rows_of_samples(samples: Table, data: list[Table], reader: RowReader) -> dict[str, list[Row]]:
-    """For each prompt in the samples, the different rows of the data that have it."""
-    rows: dict[str, list[Row]] = {_key(logged.get("prompt")): [] for logged in samples}
+def rows_of_samples(samples: Table, data: list[Table], reader: RowReader) -> RowsByPrompt:
+    """For each prompt in the samples, the rows of the data that have it."""
+    rows: RowsByPrompt = {_key(logged.get("prompt")): {} for logged in samples}
     for table in data:
         for index, row in enumerate(table):
-            try:
+            with naming_the_row(table, index):
                 matches = rows.get(_key(reader.content(row)))
-            except BadRow as error:
-                raise UserError(f"{table.place(index)}: {error}") from None
-            if matches is not None and row not in matches:
-                matches.append(row)
+            if matches is not None:
+                matches.setdefault(index, row)
     return rows
+
+
+def count_ambiguous(samples: Table, rows: RowsByPrompt) -> int:
+    """The prompts that several different rows have, among the samples that do not say which row is theirs."""
+    unsure = {
+        _key(logged.get("prompt")) for logged in samples if logged.get("row") not in rows[_key(logged.get("prompt"))]
+    }
+    return sum(len(set(map(_key, rows[prompt].values()))) > 1 for prompt in unsure)
+
+
+@contextmanager
+def naming_the_row(table: Table, index: int) -> Iterator[None]:
+    """Say where a bad row is."""
+    try:
+        yield
+    except BadRow as error:
+        raise UserError(f"{table.place(index)}: {error}") from None
 
 
 def _key(prompt: Any) -> str:

@@ -40,8 +40,10 @@ class History:
             ids += self._ids_after(self._reader.tokenizer.eos_token, rest)
         return ids
 
-    def following(self, seen: str, messages: Messages, reply_index: int, tools: Tools | None) -> list[int] | None:
-        """The ids that lead from a reply's stop token to the next reply. `seen` is the rendering that it followed.
+    def following(
+        self, seen: str, messages: Messages, reply_index: int, tools: Tools | None, has_stop_token: bool = True
+    ) -> list[int] | None:
+        """The ids that lead from a reply's end to the next reply. `seen` is the rendering that it followed.
 
         None means that the template now shows the history differently, as Qwen3's does when it drops reasoning.
         """
@@ -58,7 +60,10 @@ class History:
         if not rest.startswith(closing):
             return None
         anchor = stop[0] if stop else self._reader.tokenizer.eos_token
-        return self._ids_after(anchor, _encodable(rest.removeprefix(closing)))
+        rest = rest.removeprefix(closing)
+        if stop and not has_stop_token:  # a stop string ended the reply
+            rest = stop[0] + rest
+        return self._ids_after(anchor, _encodable(rest))
 
     def _ids_after(self, anchor: str | None, text: str) -> list[int]:
         """Tokenize text as it is after a control token. At the very start, some tokenizers would add a space."""

@@ -98,7 +98,9 @@ def test_a_reward_that_raises_stops_with_its_traceback_and_the_response(name, wo
 
 
 def require_mostly_scored(scorer, groups):
-    Scoring(scorer, 1, StopRequest(), start_phase=None, warn=None).require_mostly_scored(groups)
+    Scoring(
+        {"": scorer}, scorer.config.max_unscored, 1, StopRequest(), start_phase=None, warn=None
+    ).require_mostly_scored(groups)
 
 
 def test_mostly_unscored_stops_with_the_cause():

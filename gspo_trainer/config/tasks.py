@@ -1,0 +1,93 @@
+"""The `tasks` setting: each task of a mixture as the settings of a run that has only that task."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any
+
+from gspo_trainer.config.schema import CODE_KEYS, Config, DataConfig
+from gspo_trainer.errors import UserError, suggestion
+from gspo_trainer.types import ONLY_TASK
+
+TASK_KEYS = ("data", *CODE_KEYS, "weight")
+# These belong to one source of data, so a task that names its own source does not inherit them.
+SOURCE_KEYS = ("path", "eval_path", "subset", "revision", "split", "eval_split")
+MAIN_TASK = "main"  # the top-level data, where every entry of `tasks` is only evaluated
+NAME = re.compile(r"[\w-]+")
+
+
+def task_weights(config: Config) -> dict[str, float]:
+    """Every task of the run by its name. One of weight 0 is only evaluated."""
+    if not config.tasks:
+        return {ONLY_TASK: 1.0}
+    weights = {name: float(_entry(config, name).get("weight", 1)) for name in config.tasks}
+    if not any(weights.values()) and (config.data.path or config.environment):
+        return {MAIN_TASK: 1.0} | weights
+    return weights
+
+
+def task_settings(config: Config, name: str) -> dict[str, Any]:
+    """All the settings, with the task's own in place of the top-level ones."""
+    entry = _entry(config, name)
+    values: dict[str, Any] = asdict(config) | {"tasks": {}}
+    own_data = entry.get("data") or {}
+    if own_data.get("path") or (own_data.get("eval_path") and entry.get("weight") == 0):
+        values["data"] |= {key: getattr(DataConfig, key) for key in SOURCE_KEYS}
+    values["data"] |= own_data
+    return values | {key: entry[key] for key in CODE_KEYS if key in entry}
+
+
+def unused_key_notes(config: Config) -> Iterator[str]:
+    """A top-level key is only a default for the tasks, so say which of those that are set no task takes."""
+    if not config.tasks:
+        return
+    tasks = [task_settings(config, name) for name in task_weights(config)]
+    for key in ("path", "eval_path"):
+        value = getattr(config.data, key)
+        if value and all(task["data"][key] != value for task in tasks):
+            yield f"Every task has its own data, so data.{key} is not used. To add it, set tasks.NAME.data.{key}."
+    for key in CODE_KEYS:
+        value = getattr(config, key)
+        if value and all(task[key] != value for task in tasks):
+            yield f"Every task has its own {key}, so the top-level key is not used. Set tasks.NAME.{key}."
+
+
+@contextmanager
+def naming_the_task(name: str) -> Iterator[None]:
+    """Say which task a mistake inside this context is about."""
+    try:
+        yield
+    except UserError as error:
+        raise type(error)(about_task(name, str(error))) from None
+
+
+def about_task(name: str, message: str) -> str:
+    """The message, with the task's name if the run has several."""
+    return f"tasks.{name}: {message}" if name else message
+
+
+def check_task_key(key: str) -> str | None:
+    """Refuse a wrong `tasks.NAME.KEY`. Returns the top-level key that it stands for, if there is one."""
+    _, name, *inside = key.split(".")
+    if name in TASK_KEYS or not NAME.fullmatch(name):
+        raise UserError(
+            f"'{name}' cannot name a task. Use letters, digits, _ and -, as in tasks.maths.data.path=maths.jsonl"
+        )
+    if inside and inside[0] not in TASK_KEYS:
+        hint = suggestion(inside[0], TASK_KEYS)
+        raise UserError(f"Unknown key '{key}'.{hint} A task has {', '.join(TASK_KEYS)}; all tasks share the others.")
+    if inside in ([], ["weight"]):
+        return None
+    return ".".join(inside)
+
+
+def _entry(config: Config, name: str) -> Mapping[str, Any]:
+    entry = config.tasks.get(name) or {}
+    if not isinstance(entry, Mapping) or not isinstance(entry.get("data") or {}, Mapping):
+        raise UserError(f"tasks.{name} must hold keys, as in tasks.{name}.data.path=prompts.jsonl, not {entry!r:.80}.")
+    weight = entry.get("weight", 1)
+    if type(weight) not in (int, float) or not 0 <= weight < math.inf:
+        raise UserError(f"tasks.{name}.weight must be a number of at least 0, not {weight!r}.")
+    return entry

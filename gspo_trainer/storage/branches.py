@@ -1,0 +1,101 @@
+"""A branch: a new run folder that starts with another run's checkpoint, and its logs up to there. Imports no torch."""
+
+import os
+import shutil
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from gspo_trainer.config.schema import Config, settings
+from gspo_trainer.config.yaml_files import from_yaml, to_yaml
+from gspo_trainer.errors import UserError
+from gspo_trainer.storage.atomic import flush_to_disk, partial_path, publish, write_atomically
+from gspo_trainer.storage.checksums import find_checkpoint
+from gspo_trainer.storage.formats import CHECKPOINT_STATE, RUN_MARKER, Record, read_record, record
+from gspo_trainer.storage.run_folder import LOGS, RunFolder
+from gspo_trainer.types import Progress
+
+SHAPE_THE_WEIGHTS = ("model.name", "model.revision", "model.adapter", "lora.")
+
+
+@dataclass(frozen=True)
+class Branch:
+    """Where a new run starts from. The first run is only ever read."""
+
+    checkpoint: Path
+
+    @property
+    def state(self) -> Record:
+        """The checkpoint's."""
+        return read_record(self.checkpoint / CHECKPOINT_STATE)
+
+    @property
+    def step(self) -> int:
+        """The last step that the two runs have in common."""
+        return self.state["progress"]["step"]
+
+    @property
+    def _first_run(self) -> RunFolder:
+        return RunFolder(self.checkpoint.parent.parent)
+
+    @property
+    def _origin(self) -> Record:
+        return {"run_id": self.state["run_id"], "step": self.step}
+
+    def check(self, config: Config) -> None:
+        """Refuse settings or a folder that cannot take this branch. Changes nothing."""
+        folder = RunFolder(str(config.output_dir))
+        if self._first_run.is_run and folder.path.resolve().is_relative_to(self._first_run.path.resolve()):
+            raise UserError(f"A branch leaves {self._first_run.path} as it is, so choose an output_dir outside it.")
+        before = {name: value for name, value, _ in settings(from_yaml(self.checkpoint / "config.yaml"))}
+        for name, value, _ in settings(config):
+            if name.startswith(SHAPE_THE_WEIGHTS) and value != before[name]:
+                raise UserError(
+                    f"A branch goes on with the checkpoint's weights, so {name} cannot change. "
+                    "Write them as a model with gspo-export, and start a new run from that."
+                )
+        if not config.epochs and config.steps <= self.step:
+            raise UserError(f"{self.checkpoint} is at step {self.step}, so steps must be larger than that.")
+        if not self.is_pending(folder):
+            if read_record(folder.path / RUN_MARKER).get("branched_from") != self._origin:
+                raise UserError(f"{folder.path} holds a run that is not this branch. Choose another output_dir.")
+        elif not folder.is_run:
+            folder.require_empty()
+
+    def is_pending(self, folder: RunFolder) -> bool:
+        """Whether the folder has yet to be filled. Its config is written last."""
+        return not (folder.is_run and folder.config_file.exists())
+
+    def fill(self, folder: RunFolder, config: Config, data_fingerprints: dict[str, str]) -> None:
+        """Make a claimed folder look like a run that was stopped at the checkpoint, with the new settings."""
+        find_checkpoint(self.checkpoint, warn=print)
+        state = self.state
+        for log in LOGS:
+            if self._first_run.is_run and (self._first_run.path / log).exists():
+                shutil.copyfile(self._first_run.path / log, folder.path / log)  # resuming cuts it to the checkpoint
+                flush_to_disk(folder.path / log)
+
+        state["progress"] = asdict(self._progress_under(config))
+        state["fingerprints"] |= data_fingerprints
+        state["run_id"] = folder.run_id
+        del state["format_version"]
+        target = folder.checkpoints / f"step-{self.step}"
+        shutil.rmtree(folder.checkpoints, ignore_errors=True)
+        shutil.copytree(self.checkpoint, partial_path(target), copy_function=_link_or_copy)
+        write_atomically(partial_path(target) / CHECKPOINT_STATE, record(**state))
+        publish(target)
+        write_atomically(folder.path / RUN_MARKER, record(run_id=folder.run_id, branched_from=self._origin))
+        write_atomically(folder.config_file, to_yaml(config))
+
+    def _progress_under(self, config: Config) -> Progress:
+        progress = Progress.from_json(self.state["progress"])
+        more_per_step = config.rollout.prompts - from_yaml(self.checkpoint / "config.yaml").rollout.prompts
+        return replace(progress, best=None, data_offset=progress.data_offset - self.step * more_per_step)
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    """Files of tensors are never written twice, so two runs on one disk can share them."""
+    if source.endswith(".safetensors"):
+        with suppress(OSError):  # another disk, or one without links
+            return os.link(source, target)
+    shutil.copyfile(source, target)
