@@ -15,6 +15,7 @@ from gspo_trainer.cli.running import evaluate_jobs, train_jobs
 from gspo_trainer.cli.stacks import Stack, branch_at, stack_for_evaluation, stack_for_training
 from gspo_trainer.config.escapes import swallowed_backslash
 from gspo_trainer.config.schema import CODE_KEYS, GIVEN, Config
+from gspo_trainer.config.tasks import require_used
 from gspo_trainer.config.validation import check_keys, escaped
 from gspo_trainer.errors import UserError, explaining_system_errors
 from gspo_trainer.runtime.accelerate_launch import adopt_launcher_settings
@@ -73,6 +74,8 @@ def run(
 
 def evaluate(*configs: Source, rewards: Any = None, data: Any = None) -> Scores:
     """Score a model, a run or a checkpoint, as `gspo-eval` does. `data` replaces the held-out prompts."""
+    if sum(map(os.path.isdir, _names(configs))) > 1:
+        raise UserError("evaluate scores one model. Call it for each, or compare them with gspo-eval.")
     with _composed(configs, {"rewards": rewards, "data.eval_path": data}, stack_for_evaluation) as config:
         evaluate_jobs([config], _run_name(configs), must_save=True)
     folder = EvaluationFolder(str(config.eval.output))
@@ -88,9 +91,11 @@ def _composed(configs: Sequence[Source], given: Layer, stack_for: Callable[[str]
     try:
         with explaining_system_errors():
             stack: Stack = []
-            for source in [*configs, {key: value for key, value in given.items() if value is not None}]:
-                stack += [_layer(source)] if isinstance(source, Mapping) else stack_for(os.fspath(source))
+            given = {key: value for key, value in given.items() if value is not None}
+            for source in [*configs, given]:
+                stack += [_layer(source)] if isinstance(source, Mapping) else stack_for(_name(source))
             (config,) = compose(stack, [], [])
+            require_used(config, given)
             adopt_launcher_settings(config)
             if "WORLD_SIZE" not in os.environ:
                 _choose_processes(config)
@@ -119,8 +124,17 @@ def _choose_processes(config: Config) -> None:
         raise UserError("A function cannot be sent to other ranks. Name it as file.py:function.")
 
 
+def _name(source: Any) -> str:
+    if not isinstance(source, str | os.PathLike):
+        raise UserError(f"A config is a name, a path or a mapping, not a {type(source).__name__}. Rows go in data=.")
+    key, is_override, value = os.fspath(source).partition("=")
+    if is_override and not os.path.exists(source):
+        raise UserError(f"From Python, settings go in a mapping, as in {{'{key}': {value}}}.")
+    return os.fspath(source)
+
+
 def _names(sources: Sequence[Source]) -> list[str]:
-    return [os.fspath(source) for source in sources if not isinstance(source, Mapping)]
+    return [_name(source) for source in sources if not isinstance(source, Mapping)]
 
 
 def _run_name(sources: Sequence[Source]) -> str:

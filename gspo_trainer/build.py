@@ -6,22 +6,25 @@ from dataclasses import asdict, dataclass
 from functools import partial
 
 from gspo_trainer.config.schema import Config, VllmConfig
-from gspo_trainer.engines.budget import Budget, default_block_size, default_burst, default_cache_bytes
+from gspo_trainer.engines.budget import Budget
 from gspo_trainer.engines.freshness import STALE_GAPS, FreshnessCheck
 from gspo_trainer.engines.native.engine import NativeEngine
+from gspo_trainer.engines.relay import WeightReceiver, WeightSender
 from gspo_trainer.engines.vllm.engine import VllmEngine
 from gspo_trainer.engines.vllm.setup import require_vllm, samples_in_bf16, start_vllm
+from gspo_trainer.engines.wrapper import TakingTurns
 from gspo_trainer.inputs import Inputs, read_inputs
 from gspo_trainer.learn.advantages import Advantages
 from gspo_trainer.learn.algorithm import find_advantage, try_out
+from gspo_trainer.learn.balance import attention_span
 from gspo_trainer.learn.batching import Batcher
-from gspo_trainer.learn.learner import Learner
-from gspo_trainer.learn.memory import default_micro_batch_tokens, update_bytes
+from gspo_trainer.learn.learner import Learner, NoLearner
+from gspo_trainer.learn.memory import update_bytes
 from gspo_trainer.learn.optimizer import Optimizer
 from gspo_trainer.learn.passes import PassRunner
+from gspo_trainer.learn.previous import PreviousWeights
 from gspo_trainer.learn.reference import Reference
 from gspo_trainer.model.fingerprint import fingerprints
-from gspo_trainer.model.policy import Policy
 from gspo_trainer.model.precision import precisions_to_try
 from gspo_trainer.model.source import ModelSource
 from gspo_trainer.model.tokens import ResponseTokens
@@ -29,15 +32,18 @@ from gspo_trainer.rollout.draws import PromptSchedule
 from gspo_trainer.rollout.episodes.cast import Cast
 from gspo_trainer.rollout.evaluation import Evaluator
 from gspo_trainer.rollout.exchange import Exchange
+from gspo_trainer.rollout.lookahead import Lookahead
 from gspo_trainer.rollout.sampler import Sampler
 from gspo_trainer.rollout.scoring import Scoring
 from gspo_trainer.runtime.cpu import keep_freed_memory
+from gspo_trainer.runtime.device_turns import DeviceTurns
 from gspo_trainer.runtime.gpus import pinned_arithmetic
-from gspo_trainer.runtime.ranks import ParallelGroup, Ranks
+from gspo_trainer.runtime.ranks import HOST, Ranks
 from gspo_trainer.runtime.signals import StopRequest
+from gspo_trainer.sizes import overlaps_on_one_device, sizes_for
 from gspo_trainer.startup.assembly import Assembly, assemble, first_that_fits
 from gspo_trainer.startup.compile_probe import compile_and_compare
-from gspo_trainer.storage.checkpoints import Checkpoints
+from gspo_trainer.storage.checkpoints import Checkpoints, TrainerCheckpoints
 from gspo_trainer.storage.run_folder import METRICS, RunFolder
 from gspo_trainer.tasks.data.prompts import Purpose
 from gspo_trainer.tracking.advice import Adviser
@@ -101,10 +107,12 @@ def load_policy(config: Config, inputs: Inputs, context: RankContext, trainable:
     display.start_phase("loading the model", 0)
     keep_freed_memory(ranks.device)
     context.cleanup.enter_context(pinned_arithmetic())  # now that the user's reward files have been imported
-    by_layer = ranks.sharded and config.rollout.engine == "vllm"
+    holders = ranks.holders
+    by_layer = holders.sharded and (config.rollout.engine == "vllm" or ranks.has_own_samplers)
+    trainable = trainable and ranks.trainers.is_member
 
     def assemble_in(precision: str) -> Assembly:
-        return assemble(inputs.source, config.model, config.lora, config.seed, ranks, precision, trainable, by_layer)
+        return assemble(inputs.source, config.model, config.lora, config.seed, holders, precision, trainable, by_layer)
 
     precisions = precisions_to_try(config.model.precision, ranks.device)
     assembly = first_that_fits(precisions, assemble_in, inputs.trial_prompt, ranks)
@@ -131,98 +139,128 @@ def _task_lines(config: Config, inputs: Inputs) -> Iterator[str]:
 
 def build_stages(config: Config, inputs: Inputs, assembly: Assembly, context: RankContext) -> Stages:
     """All that a step goes through. Call it before a checkpoint is restored: the KL term's reference is taken now."""
-    rollout = build_rollout_stages(config, inputs, assembly, context)
+    ranks = context.ranks
     settings = config.rollout
+    sizes = sizes_for(config, assembly.policy, ranks)
+    turns = DeviceTurns(ranks.device)
+    rollout = build_rollout_stages(config, inputs, assembly, context, turns)
     truncation = Truncation(settings.top_k, settings.top_p)
     sampling = _sampling(inputs.tokens, settings.max_new_tokens, settings.temperature, truncation)
-    schedule = PromptSchedule(settings, inputs.training, sampling, config.seed, config.scoring.max_unscored)
-    learner = build_learner(config, assembly, context.ranks, rollout.sampler.engine, context.display.start_phase)
-    for line in batch_plan(config, len(inputs.training), learner.passes.batcher.micro_batch_tokens):
+    max_unscored = config.scoring.max_unscored
+    schedule = PromptSchedule(settings, inputs.training, sampling, config.seed, max_unscored, config.steps)
+    learner: Learner | NoLearner = NoLearner()
+    if ranks.trainers.is_member:
+        learner = build_learner(config, assembly, ranks, rollout.sampler.engine, context.display.start_phase)
+        learner.passes.give_way = turns.give_way
+        if learner.previous:
+            rollout.sampler.as_after = learner.previous.as_after
+    for line in batch_plan(config, len(inputs.training), sizes.pass_tokens):
         context.display.say(line)
+    if settings.prompts < ranks.samplers.count and not rollout.exchange.may_split_groups:
+        context.display.warn(
+            f"Only {settings.prompts} of {ranks.samplers.count} ranks will sample. A group stays on one rank if it has "
+            "an environment, or with rollout.lag=1 and no distributed.samplers. Raise rollout.prompts."
+        )
     weights = {name: task.scorer.weights for name, task in inputs.tasks.items() if task.weight}
     advantages = Advantages(find_advantage(config.gspo.advantage), weights)
-    return Stages(schedule, rollout.sampler, rollout.scoring, rollout.exchange, advantages, learner, context.ranks)
+    lookahead = Lookahead(rollout.sampler, turns)
+    return Stages(schedule, rollout.sampler, rollout.scoring, rollout.exchange, advantages, learner, lookahead, ranks)
 
 
-def build_rollout_stages(config: Config, inputs: Inputs, assembly: Assembly, context: RankContext) -> RolloutStages:
-    """The engine that `rollout.engine` names, and the stages around it."""
-    budget = _budget(config, assembly.policy)
+def build_rollout_stages(
+    config: Config, inputs: Inputs, assembly: Assembly, context: RankContext, turns: DeviceTurns | None = None
+) -> RolloutStages:
+    """The engine, and the stages around it."""
+    engine, check = _build_engine(config, inputs, assembly, context)
+    if turns and overlaps_on_one_device(config):
+        assembly.snapshot.outlives_updates = True
+        engine = TakingTurns(engine, turns)
+    start_phase = context.display.start_phase
+    cast = Cast({name: task.player for name, task in inputs.tasks.items()})
+    scorers = {name: task.scorer for name, task in inputs.tasks.items()}
+    # An environment cannot be sent to the rank that scores its group, and nothing can while an update is under way.
+    has_environments = any(task.config.environment for task in inputs.tasks.values())
+    exchange = Exchange(context.ranks, context.stop, not (has_environments or overlaps_on_one_device(config)))
+    return RolloutStages(
+        Sampler(engine, cast, exchange, start_phase, check),
+        Scoring(scorers, config.scoring.max_unscored, config.steps, context.stop, start_phase, context.display.warn),
+        exchange,
+    )
+
+
+def _build_engine(
+    config: Config, inputs: Inputs, assembly: Assembly, context: RankContext
+) -> tuple[Engine, Callable[[], None] | None]:
+    """The one that `rollout.engine` names, and how to check it once it is loaded."""
+    ranks = context.ranks
+    policy = assembly.policy
+    sizes = sizes_for(config, policy, ranks)
+    budget = sizes.budget
     engine: Engine
-    if config.rollout.engine == "vllm":
+    if config.rollout.engine == "vllm":  # on ranks that only train too: vLLM forms its groups among all ranks
         engine, freshness = _build_vllm(config.vllm, inputs.source, assembly, budget, context)
         check = partial(freshness.try_engine, engine, inputs.trial_prompt, config.rollout.temperature)
     else:
         largest_pass = max(budget.prefill_tokens, config.rollout.max_new_tokens)
-        engine = NativeEngine(assembly.snapshot, budget, update_bytes(assembly.policy, largest_pass))
+        needed_elsewhere = update_bytes(policy, largest_pass, sizes.holds_whole_gradients)
+        engine = NativeEngine(assembly.snapshot, budget, needed_elsewhere)
         check = None
-    start_phase = context.display.start_phase
-    cast = Cast({name: task.player for name, task in inputs.tasks.items()})
-    scorers = {name: task.scorer for name, task in inputs.tasks.items()}
-    return RolloutStages(
-        Sampler(engine, cast, context.ranks, context.stop, start_phase, check),
-        Scoring(scorers, config.scoring.max_unscored, config.steps, context.stop, start_phase, context.display.warn),
-        Exchange(context.ranks, context.stop),
-    )
-
-
-def _budget(config: Config, policy: Policy) -> Budget:
-    cache_gb = config.rollout.cache_gb
-    cache_bytes = int(cache_gb * 2**30) if cache_gb else default_cache_bytes(policy.device)
-    return Budget(
-        config.rollout.max_rows,
-        cache_bytes,
-        _pass_tokens(config, policy),
-        default_burst(policy.device),
-        default_block_size(policy.device),
-    )
-
-
-def _pass_tokens(config: Config, policy: Policy) -> int:
-    return config.optim.micro_batch_tokens or default_micro_batch_tokens(policy)
+    if not ranks.has_own_samplers:
+        return engine, check
+    link = ranks.team([0, *ranks.samplers.members])
+    if ranks.trainers.is_member:
+        return WeightSender(policy, assembly.snapshot, link), None
+    return WeightReceiver(engine, policy, link), check
 
 
 def _build_vllm(
     settings: VllmConfig, source: ModelSource, assembly: Assembly, budget: Budget, context: RankContext
 ) -> tuple[Engine, FreshnessCheck]:
+    ranks = context.ranks
     context.display.start_phase("starting vLLM", 0)
-    vllm = start_vllm(settings, source, assembly.policy, budget, context.ranks)
-    engine = VllmEngine(vllm, assembly.policy, ParallelGroup(context.ranks, settings.tensor_parallel))
+    vllm = start_vllm(settings, source, assembly.policy, budget, ranks)
+    engine = VllmEngine(vllm, assembly.policy, ranks.in_blocks_of(settings.tensor_parallel))
     context.cleanup.callback(engine.close)
     precision = assembly.precision
     if precision == "fp16" and samples_in_bf16(vllm):
         precision = "bf16"
         context.display.say("vLLM samples this model in bf16. The trainer stays in fp16, and so does the ratio.")
-    return engine, FreshnessCheck(assembly.policy, context.ranks, settings.max_gap or STALE_GAPS[precision])
+    return engine, FreshnessCheck(assembly.policy, ranks.holders, settings.max_gap or STALE_GAPS[precision])
 
 
 def build_learner(config: Config, assembly: Assembly, ranks: Ranks, engine: Engine, start_phase: StartPhase) -> Learner:
     """The learner, with the weights as they are now for its reference."""
     policy = assembly.policy
-    gspo = config.gspo
+    trainers = ranks.trainers
+    gspo = config.gspo_in_use()
+    lag = config.rollout.lag
     weights = policy.trained_weights()
+    sizes = sizes_for(config, policy, ranks)
     sampler_is_exact = config.rollout.engine == "native" and assembly.precision == "fp32" and not config.lora.quantize
     batcher = Batcher(
         gspo.minibatches,
-        _pass_tokens(config, policy),
+        sizes.pass_tokens,
         shared_prompt=policy.shortcuts.shared_prompt,
         skip_zero_advantage=not gspo.needs_every_response(),
-        rank=ranks.rank,
-        ranks=ranks.count,
-        in_lockstep=ranks.sharded,
+        ranks=trainers.count,
+        in_lockstep=trainers.sharded,
         weighting=gspo.weighting,
         max_new_tokens=config.rollout.max_new_tokens,
+        attention_span=attention_span(policy),
     )
     return Learner(
         gspo,
         policy,
         Reference(weights.values()) if gspo.kl_coef else None,
-        Optimizer(config.optim, weights, ranks, scale_loss=assembly.precision == "fp16"),
-        PassRunner(batcher, ranks, engine.release_kept_memory, policy.rounded.stop_holding),
-        ranks,
+        Optimizer(config.optim, weights, trainers, scale_loss=assembly.precision == "fp16"),
+        PassRunner(batcher, trainers, engine.release_kept_memory, policy.rounded.stop_holding),
+        trainers,
         config.rollout.temperature,
         config.steps,
-        recompute_old_logprobs=gspo.old_logprobs == "trainer" and not sampler_is_exact,
+        recompute_old_logprobs=gspo.old_logprobs == "trainer" and (lag > 0 or not sampler_is_exact),
         start_phase=start_phase,
+        previous=PreviousWeights(weights) if lag else None,
+        holds_whole_gradients=all(trainers.gather(sizes.holds_whole_gradients)),
     )
 
 
@@ -239,18 +277,27 @@ def _sampling(tokens: ResponseTokens, limit: int, temperature: float, truncation
     return Sampling(limit, temperature, tokens.stop_ids, truncation, ends_turn)
 
 
-def build_checkpoints(config: Config, inputs: Inputs, learner: Learner, warn: Callable[[str], None]) -> Checkpoints:
+def build_checkpoints(config: Config, inputs: Inputs, stages: Stages, warn: Callable[[str], None]) -> Checkpoints:
     """The run's checkpoints, which know the weights, the data and the rewards' code that it started from."""
+    trainers = stages.ranks.trainers
+    writers = stages.ranks.team(trainers.members, HOST, "checkpoints")
+    learner = stages.learner
+    if isinstance(learner, NoLearner):
+        return Checkpoints(config.checkpoint)
     origins = inputs.origins(fingerprints(config.model))
     folder = RunFolder(str(config.output_dir))
-    return Checkpoints(config.checkpoint, folder, learner.optimizer, learner.ranks, origins, warn)
+    return TrainerCheckpoints(
+        config.checkpoint, folder, learner.optimizer, learner.previous, trainers, writers, origins, warn
+    )
 
 
-def build_trackers(config: Config, folder: RunFolder, precision: str, context: RankContext) -> list[Tracker]:
+def build_trackers(
+    config: Config, inputs: Inputs, folder: RunFolder, precision: str, context: RankContext
+) -> list[Tracker]:
     """All that hears about the run, on rank 0."""
     warn = context.display.warn
     adviser = Adviser(config.rollout, config.gspo, precision, folder.rows(METRICS), warn)
-    trackers = [JsonlLogs(folder, config.log.sample_groups, warn), context.display, adviser]
+    trackers = [JsonlLogs(folder, config.log.sample_groups, inputs.evaluation_digest(), warn), context.display, adviser]
     if config.log.report:
         from gspo_trainer.tracking.report import Report  # matplotlib is slow to import, and other ranks do without
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from gspo_trainer.config.rewards import reward_entries
 from gspo_trainer.config.schema import Config, share_of
-from gspo_trainer.config.tasks import about_task, naming_the_task, task_weights, unused_key_notes
+from gspo_trainer.config.tasks import about_task, naming_the_task, task_weights, unused_keys
 from gspo_trainer.config.validation import task_configs
 from gspo_trainer.errors import UserError
 from gspo_trainer.model.lora import check_adapter
@@ -67,6 +67,10 @@ class Inputs:
         """How many steps draw that many times as many prompts as the trained tasks have."""
         return max(share_of(len(self.training) / prompts_per_step, epochs), 1)
 
+    def evaluation_digest(self) -> str:
+        """Of all that the held-out figures depend on, apart from the weights."""
+        return _joined(_evaluation_digest(task) for _, task in sorted(self.tasks.items()))
+
     def origins(self, weights: dict[str, str]) -> Origins:
         """What a checkpoint records of these inputs, beside the fingerprints of the starting `weights`."""
         training = [prompts for _, prompts in sorted(self.training.prompts.items())]
@@ -80,7 +84,7 @@ class Inputs:
             reward_code |= task.scorer.code_digests()
             episode_code |= task.player.task.code_digests()
         corrections = [phrase for prompts in training for phrase in prompts.corrections]
-        evaluation = _joined(_evaluation_digest(task) for _, task in sorted(self.tasks.items()))
+        evaluation = self.evaluation_digest()
         format_1_tokens = self.source.format_1_tokens
         return Origins(weights | fingerprints, reward_code, episode_code, corrections, format_1_tokens, evaluation)
 
@@ -99,7 +103,7 @@ def read_inputs(config: Config, cleanup: ExitStack, warn: Warn, format_1_tokens:
     source = ModelSource(config.model, is_chat, format_1_tokens)
     tokens = replace(source.response_tokens, stop_strings=config.rollout.stop)
 
-    for note in unused_key_notes(config):
+    for note in unused_keys(config).values():
         warn(note)
     loader = _TaskLoader(source, tokens, warn, purpose)
     tasks = {}

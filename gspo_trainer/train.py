@@ -3,15 +3,16 @@
 from dataclasses import dataclass
 
 from gspo_trainer.learn.advantages import Advantages
-from gspo_trainer.learn.learner import Learner
-from gspo_trainer.rollout.draws import PromptSchedule, Rollout
+from gspo_trainer.learn.learner import Learner, NoLearner
+from gspo_trainer.rollout.draws import Draw, PromptSchedule, Rollout
 from gspo_trainer.rollout.exchange import Exchange
+from gspo_trainer.rollout.lookahead import Lookahead
 from gspo_trainer.rollout.sampler import Sampler
 from gspo_trainer.rollout.scoring import Scoring
 from gspo_trainer.runtime.ranks import Ranks
 from gspo_trainer.runtime.stopwatch import Stopwatch
 from gspo_trainer.tracking.journal import Journal
-from gspo_trainer.types import Step
+from gspo_trainer.types import Metrics, ScoredGroup, Step
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,8 @@ class Stages:
     scoring: Scoring
     exchange: Exchange
     advantages: Advantages
-    learner: Learner
+    learner: Learner | NoLearner
+    lookahead: Lookahead
     ranks: Ranks
 
 
@@ -42,22 +44,33 @@ def take_step(number: int, stages: Stages) -> Step:
     clock = Stopwatch(stages.ranks)
     rollout = Rollout()
 
-    # There is one draw of prompts, and more only if flat or unscored groups are to be replaced.
-    while draw := stages.schedule.next_draw(number, rollout):
-        with stages.exchange.stopping_together(), stages.sampler.cast.tidying_up():
+    def sample_and_score(draw: Draw, clock: Stopwatch) -> list[ScoredGroup]:
+        with stages.sampler.cast.tidying_up():
             with clock.phase("sample"):
                 groups = stages.sampler.sample(draw)
             with clock.phase("score"):
-                scored = stages.scoring.score(draw, groups)
+                return stages.scoring.score(draw, groups)
+
+    # There is one draw of prompts, and more only if flat or unscored groups are to be replaced.
+    while draw := stages.schedule.next_draw(number, rollout):
+        with stages.exchange.stopping_together():
+            scored = stages.lookahead.groups_of(draw, clock, sample_and_score)
         rollout = rollout.extended(draw, stages.exchange.gather(draw, scored))
     stages.scoring.require_mostly_scored(rollout.groups)
     stages.scoring.report_unscored(rollout.every_group, f"in step {number}")
 
     advantages = stages.advantages.of(rollout.groups)
 
-    with clock.phase("update"):
-        stages.sampler.unload()
-        update_metrics = stages.learner.update(number, rollout.groups, advantages)
+    def update() -> Metrics:
+        with clock.phase("update", leaves_work_queued=True):
+            return stages.learner.update(number, rollout.groups, advantages)
 
-    metrics = stages.schedule.metrics(rollout) | update_metrics | clock.metrics(rollout.sampled_tokens)
+    if following := stages.schedule.draw_during(number):
+        update_metrics = stages.lookahead.overlap(update, following, sample_and_score)
+    else:
+        stages.sampler.unload()
+        update_metrics = update()
+
+    costs = clock.metrics(rollout.sampled_tokens)
+    metrics = stages.ranks.from_main(lambda: stages.schedule.metrics(rollout) | update_metrics | costs)
     return Step(number, rollout.groups, advantages, metrics)

@@ -97,10 +97,9 @@ def build(name: str, chosen: argparse.Namespace, ranks: Ranks) -> tuple[Policy, 
     with ranks.device:
         policy = Policy(AutoModelForCausalLM.from_config(config), DTYPES[chosen.precision], ranks.device)
     snapshot = Snapshot(policy)
-    place(policy, ranks)
+    place(policy, ranks.holders)
     if chosen.checkpointing:
-        checkpoint_activations(policy.layers)
-        policy.kept_logits = 0
+        checkpoint_activations(policy)
     experts = bool(fused_experts(policy))
     snapshot.use(Shortcuts(True, True, True, experts, fused_layers=True, joined_projections=True))
     policy.kernels.enabled = set(kernels_to_try(policy))
@@ -195,7 +194,7 @@ def pass_cost(learner: Learner, chosen: argparse.Namespace) -> Cost:
     prompt, length = chosen.prompt_tokens, chosen.new_tokens
     episodes = [Episode.of_one_turn([0] * prompt, Response.all_sampled([0] * length, [0.0] * length))] * GROUP_SIZE
     groups = [Group(Prompt([0] * prompt, "", "", None, {}), episodes)] * 64
-    (minibatch,) = learner.passes.batcher.plan(groups, [[1.0] * GROUP_SIZE] * len(groups))
+    (minibatch,) = learner.passes.planned(groups, [[1.0] * GROUP_SIZE] * len(groups))
     batch = minibatch.micro_batches[0]
     with learner.policy.rounded.unchanged():  # as in every pass of a minibatch but its first
         tally, peak = counted(lambda: learner.train_on(batch, 1.0))

@@ -11,6 +11,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from safetensors.numpy import load_file
+
 from gspo_trainer.storage.atomic import PARTIAL
 from gspo_trainer.storage.run_folder import LOGS, RunFolder
 
@@ -46,7 +48,12 @@ def outcome(folder: Path) -> dict[str, object]:
     }
     last_checkpoint = list(run.saved_steps().values())[-1]
     tensors = [*run.final.rglob("*.safetensors"), *last_checkpoint.glob("*.safetensors")]
-    return logs | {str(path.relative_to(folder)): path.read_bytes() for path in tensors}
+    return logs | {str(path.relative_to(folder)): _tensor_bytes(path) for path in tensors}
+
+
+def _tensor_bytes(file: Path) -> dict[str, bytes]:
+    """Not the file's, whose header lists its entries in any order."""
+    return {name: tensor.tobytes() for name, tensor in load_file(file).items()}
 
 
 def main() -> None:

@@ -116,7 +116,7 @@ def main() -> None:
     ranks, settings = Ranks(DistributedConfig()), ModelConfig(name=options.model)
     keep_freed_memory(ranks.device)
     source = ModelSource(settings)
-    assembly = assemble(source, settings, LoraConfig(), 0, ranks, "fp32")
+    assembly = assemble(source, settings, LoraConfig(), 0, ranks.trainers, "fp32")
     if options.off_grid:
         move_off_grid(assembly.policy)
     sampling = Sampling(options.tokens, 1.0, frozenset() if options.never_stop else source.stop_ids)

@@ -10,18 +10,20 @@ from pathlib import Path
 from gspo_trainer.cli import stacks
 from gspo_trainer.cli.arguments import config_parser, parse_arguments, recipe_list
 from gspo_trainer.cli.branching import starting_over_notice
-from gspo_trainer.cli.compose import compose
+from gspo_trainer.cli.compose import Job, compose, compose_jobs
 from gspo_trainer.cli.endings import reporting_failures, warn
 from gspo_trainer.cli.files import recipes
 from gspo_trainer.cli.running import call, evaluate_jobs, train_jobs
 from gspo_trainer.config.schema import Config, LoraConfig, ModelConfig
+from gspo_trainer.config.tasks import require_used
 from gspo_trainer.config.validation import require_training_data
+from gspo_trainer.config.yaml_files import from_yaml
 from gspo_trainer.errors import UserError
 from gspo_trainer.runtime.accelerate_launch import adopt_launcher_settings
 from gspo_trainer.runtime.launcher import launch
 from gspo_trainer.storage.checksums import find_checkpoint
 from gspo_trainer.storage.formats import EXPORT_MARKER
-from gspo_trainer.storage.run_folder import RunFolder
+from gspo_trainer.storage.run_folder import RunFolder, run_around
 
 
 def train_command(argv: Sequence[str] | None = None) -> None:
@@ -33,8 +35,10 @@ def train_command(argv: Sequence[str] | None = None) -> None:
         options = _read_command_line(parser, argv)
         jobs = _jobs(options, stacks.stack_for_training(options.source, options.folders))
         if options.source and options.source not in recipes() and jobs:
-            _tell_if_starting_over(Path(options.source), jobs[0], options.overrides)
-        train_jobs(jobs, Path(options.source or "run").stem, stacks.branch_at(options.source))
+            _tell_if_starting_over(Path(options.source), jobs[0].config, options.overrides)
+        name = Path(options.source or "run").stem
+        labels = [job.choices for job in jobs]
+        train_jobs([job.config for job in jobs], name, stacks.branch_at(options.source), labels=labels)
 
 
 def _tell_if_starting_over(source: Path, config: Config, overrides: Sequence[str]) -> None:
@@ -55,7 +59,7 @@ def eval_command(argv: Sequence[str] | None = None) -> None:
     with reporting_failures(owns_process=argv is None):
         options = _read_command_line(parser, argv, several_sources=True)
         first, *others = stacks.with_sweeps_opened(options.sources) or [""]
-        jobs = _jobs(options, stacks.stack_for_evaluation(first, options.folders))
+        jobs = [job.config for job in _jobs(options, stacks.stack_for_evaluation(first, options.folders))]
         if others and len(jobs) > 1:
             raise UserError("Give several models or a sweep with -m, and not both.")
         if jobs:
@@ -65,8 +69,12 @@ def eval_command(argv: Sequence[str] | None = None) -> None:
 
 def _with_the_model_of(source: str, config: Config, options: argparse.Namespace) -> Config:
     """Another model, to be scored exactly as the config's own is."""
-    if folder := stacks.plain_model(source):
-        model, lora = ModelConfig(name=str(folder), trust_remote_code=config.model.trust_remote_code), LoraConfig()
+    lora = LoraConfig()
+    if folder := stacks.bare_folder(source, holding="config.json"):
+        model = ModelConfig(name=str(folder), trust_remote_code=config.model.trust_remote_code)
+    elif folder := stacks.bare_folder(source, holding="adapter_config.json"):
+        run = run_around(Path(str(config.model.name)))
+        model = replace(from_yaml(run.config_file).model if run else config.model, adapter=str(folder))
     else:
         (own,) = compose(stacks.stack_for_evaluation(source, options.folders), [], [], options.folders)
         model, lora = own.model, own.lora
@@ -78,7 +86,7 @@ def check_command(argv: Sequence[str] | None = None) -> None:
     parser = config_parser("gspo-check", "Try a config on this hardware without training, and say what to change.")
     with reporting_failures(owns_process=argv is None):
         options = _read_command_line(parser, argv)
-        for config in _jobs(options, stacks.named_config(options.source, options.folders)):
+        for config, _ in _jobs(options, stacks.named_config(options.source, options.folders)):
             require_training_data(config)
             launch(partial(call, "gspo_trainer.jobs.checking:run_check"), config)
 
@@ -88,10 +96,11 @@ def score_command(argv: Sequence[str] | None = None) -> None:
     parser = config_parser("gspo-score", "Run a config's rewards on a column of text, or on a run's samples.")
     with reporting_failures(owns_process=argv is None):
         options = _read_command_line(parser, argv)
-        jobs = _jobs(options, stacks.stack_for_scoring(options.source, options.folders, options.overrides))
-        if len({config.score.output for config in jobs}) < len(jobs) and jobs[0].score.output:
+        stack = stacks.stack_for_scoring(options.source, options.folders, options.overrides)
+        jobs = _jobs(options, stack, must_use_all=False)  # here data.path may name a mixture's samples
+        if len({job.config.score.output for job in jobs}) < len(jobs) and jobs[0].config.score.output:
             raise UserError("Every job of the sweep would write the same score.output. Run them one at a time.")
-        for config in jobs:
+        for config, _ in jobs:
             call("gspo_trainer.jobs.scoring:run_scoring", config)
 
 
@@ -128,11 +137,13 @@ def _read_command_line(
     return options
 
 
-def _jobs(options: argparse.Namespace, stack: stacks.Stack) -> list[Config]:
-    """The config of every job. A bare command has none."""
+def _jobs(options: argparse.Namespace, stack: stacks.Stack, must_use_all: bool = True) -> list[Job]:
+    """Every job. A bare command has none."""
     if options.is_bare:
         return []
-    jobs = compose(stack, options.overrides, options.hydra_flags, options.folders)
-    for config in jobs:
+    jobs = compose_jobs(stack, options.overrides, options.hydra_flags, options.folders)
+    for config, _ in jobs:
         adopt_launcher_settings(config)
+        if must_use_all:
+            require_used(config, [word.lstrip("+").partition("=")[0] for word in options.overrides])
     return jobs

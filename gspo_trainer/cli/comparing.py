@@ -31,16 +31,17 @@ DECIDE_THE_SCORE = (*CODE_KEYS, "tasks", "data", "eval", "sandbox", *LIMITS)
 LEAVE_THE_SCORE_ALONE = re.compile(r"eval\.every|tasks\.[^.]+\.weight")
 
 
-def announce_sweep(jobs: Sequence[Config]) -> None:
+def announce_sweep(jobs: Sequence[Config], labels: Sequence[str]) -> None:
     """Say which folder gets which values."""
-    folders = [str(config.output_dir) for config in jobs]
+    folders = _labelled([str(config.output_dir) for config in jobs], labels)
     _print([f"Sweep of {len(jobs)} runs:", *(setting_lines(folders, jobs) or folders), ""], sys.stdout)
 
 
-def compare_sweep(jobs: Sequence[Config]) -> None:
+def compare_sweep(jobs: Sequence[Config], labels: Sequence[str]) -> None:
     """Compare the finished runs of a sweep by their own last evaluations."""
     folders = [str(config.output_dir) for config in jobs]
-    contenders = list(map(Contender.at_the_end_of, map(RunFolder, folders), short_names(folders)))
+    names = _labelled(short_names(folders), labels)
+    contenders = list(map(Contender.at_the_end_of, map(RunFolder, folders), names))
     notes = []
     if keys := _scored_differently(jobs):
         again = shlex.join(["gspo-eval", *folders])
@@ -58,7 +59,13 @@ def compare_evaluations(jobs: Sequence[Config], stream: TextIO) -> None:
     notes = []
     if keys := _scored_differently(jobs):
         notes.append(f"The models were scored with different values of {keys}.")
+    else:
+        notes.append(f"All were scored on the held-out prompts and with the rewards of the first, {names[0]}.")
     _report(contenders, notes, folders, stream)
+
+
+def _labelled(names: Sequence[str], labels: Sequence[str]) -> list[str]:
+    return [f"{name} {label}".strip() for name, label in zip(names, labels, strict=True)]
 
 
 def _as_evaluated(config: Config, name: str) -> Contender:

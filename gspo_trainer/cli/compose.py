@@ -4,12 +4,13 @@ import argparse
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import cast
+from typing import NamedTuple, cast
 
 from hydra import version
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import get_args_parser
 from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
@@ -29,11 +30,27 @@ from gspo_trainer.errors import UserError
 PRIMARY = "_gspo_job"
 SCHEMA = "_gspo_schema"
 
+Choices = dict[str, str]  # the option of each config group
+
+
+class Job(NamedTuple):
+    """A checked config, and the options of config groups that its job of a sweep was given."""
+
+    config: Config
+    choices: str
+
 
 def compose(
     stack: Sequence[Path | Layer], overrides: Sequence[str], flags: Sequence[str], folders: Sequence[Path] = ()
 ) -> list[Config]:
-    """Return the checked config of every job. Flags that print, such as `--cfg=job`, give no job.
+    """The configs alone, of `compose_jobs`."""
+    return [job.config for job in compose_jobs(stack, overrides, flags, folders)]
+
+
+def compose_jobs(
+    stack: Sequence[Path | Layer], overrides: Sequence[str], flags: Sequence[str], folders: Sequence[Path] = ()
+) -> list[Job]:
+    """Return every job. Flags that print, such as `--cfg=job`, give no job.
 
     `stack` holds files and mappings of settings, and the later one wins. Config groups are looked up beside
     those files, then in `folders`, and then among the bundled ones.
@@ -54,7 +71,12 @@ def compose(
             jobs = _collect_jobs(hydra, arguments, options.multirun)
     except (HydraException, OmegaConfBaseException, ValueError) as error:
         raise explain_hydra_error(error, loader) from None
-    return [parse_config(settings) for settings in jobs]
+    return [Job(parse_config(settings), _swept(choices, [each for _, each in jobs])) for settings, choices in jobs]
+
+
+def _swept(own: Choices, of_all_jobs: Sequence[Choices]) -> str:
+    swept = [group for group, option in own.items() if any(other.get(group) != option for other in of_all_jobs)]
+    return " ".join(f"{group}={own[group]}" for group in swept)
 
 
 def _parse_flags(flags: Sequence[str]) -> argparse.Namespace:
@@ -89,14 +111,14 @@ def _store_primary(stack: Sequence[Path | Layer]) -> None:
     store.store(PRIMARY, {"defaults": [*defaults, "_self_"]})
 
 
-def _collect_jobs(hydra: Hydra, arguments: list[str], sweep: bool) -> list[Layer]:
+def _collect_jobs(hydra: Hydra, arguments: list[str], sweep: bool) -> list[tuple[Layer, Choices]]:
     """Hydra runs a function that only notes each job's settings, so all are checked before the first one starts."""
     jobs = []
 
     def collect(composed: DictConfig) -> None:
         settings = cast(Layer, OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
         anchor_paths(settings, [Path()], resolved=True)
-        jobs.append(settings)
+        jobs.append((settings, dict(HydraConfig.get().runtime.choices)))
 
     if sweep or hydra.get_mode(PRIMARY, arguments) == RunMode.MULTIRUN:
         with tempfile.TemporaryDirectory() as scratch:

@@ -34,6 +34,11 @@ def find_config(name: str, folders: Sequence[Path] = ()) -> Path:
     for folder in [*folders, Path()]:
         if path := _look_up(name, folder):
             return path
+    if Path(name).is_dir():
+        raise UserError(
+            f"The folder {name} holds no run's config. Give a recipe, a file or a run first. "
+            "A model goes in model.name, and an adapter in model.adapter."
+        )
     raise UserError(f"{no_such_config(name)} A setting is written key=value.")
 
 

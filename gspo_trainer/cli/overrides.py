@@ -106,6 +106,8 @@ def _key_override(word: str, sweep: bool) -> str:
         check_keys({stands_for: value})
     if key in KEYS and KEYS[key].type == list[str] and not value.startswith("["):
         raise UserError(f"{key} takes a list, as in '{key}=[{value}]'.")
+    if key == "rollout.stop":
+        value = value.replace("\\n", "\n")  # a shell has no handy way to type a newline
     if _is_path_with_braces(stands_for, value):
         value = QuotedString(escaped(value), Quote.single).with_quotes()
     elif _needs_quotes(f"{stands_for}={value}", sweep):

@@ -22,14 +22,23 @@ from gspo_trainer.tracking.results import finished_line
 from gspo_trainer.types import OnStep
 
 
-def train_jobs(jobs: Sequence[Config], name: str, branch: Branch | None = None, on_step: OnStep | None = None) -> None:
-    """Train each job in turn, after checking the folders of all. A new run folder is named after `name`."""
+def train_jobs(
+    jobs: Sequence[Config],
+    name: str,
+    branch: Branch | None = None,
+    on_step: OnStep | None = None,
+    labels: Sequence[str] = (),
+) -> None:
+    """Train each job in turn, after checking the folders of all. A new run folder is named after `name`.
+
+    `labels` has, for each job of a sweep, the options of config groups that it was given.
+    """
     for config, path in zip(jobs, _folders([config.output_dir for config in jobs], name), strict=True):
         config.output_dir = path
     needed = [_needs_training(config, branch) for config in jobs]
     is_sweep = len(jobs) > 1 and is_main()
     if is_sweep:
-        announce_sweep(jobs)
+        announce_sweep(jobs, labels)
     for config, is_needed in zip(jobs, needed, strict=True):
         folder = RunFolder(str(config.output_dir))
         if is_needed:
@@ -39,7 +48,7 @@ def train_jobs(jobs: Sequence[Config], name: str, branch: Branch | None = None, 
         if config.hub.repo and is_main():
             print(f"Uploaded to {push(config.hub, folder.final)}")
     if is_sweep:
-        compare_sweep(jobs)
+        compare_sweep(jobs, labels)
 
 
 def _needs_training(config: Config, branch: Branch | None) -> bool:

@@ -56,10 +56,10 @@ def model_layer(folder: Path) -> Layer:
     return {"model": {"name": escaped(str(folder))}}
 
 
-def plain_model(source: str) -> Path | None:
-    """A model's folder that is outside any run, and so brings no config."""
+def bare_folder(source: str, holding: str) -> Path | None:
+    """A folder with that file, if it is no part of a run that would bring its config."""
     folder = _as_folder(source)
-    if folder and (folder / "config.json").exists() and not RunFolder(folder.parent).is_run:
+    if folder and (folder / holding).exists() and not RunFolder(folder.parent).is_run:
         return folder
     return None
 

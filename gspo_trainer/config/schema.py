@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import Field, dataclass, field, fields, is_dataclass
+from dataclasses import Field, dataclass, field, fields, is_dataclass, replace
 from typing import Any
 
 ALL_LINEAR = "all-linear"
@@ -13,6 +13,7 @@ PYTHON_TOOL = "gspo_trainer.tasks.environments.builtin:python"
 OTHER_CLIP_RANGES = {"grpo": (0.2, 0.27), "cispo": (math.inf, 4.0), "sapo": (math.inf, math.inf)}
 # The second of each pair takes the place of the first, unless a later file or override sets the first again.
 REPLACED_BY = {"steps": "epochs", "optim.warmup_steps": "optim.warmup_ratio"}
+IMPORTANCE_CAP_WITH_LAG = 2.0
 NO_MODEL = "<none>"  # what `gspo-score` puts for a `model.name` that is not set
 
 
@@ -146,6 +147,11 @@ class RolloutConfig:
     )
     top_k: int | None = key(None, "Sample only from this many of the likeliest tokens. 0 turns it off", at_least=0)
     stop: list[str] = key([], "Strings that end a response, or a turn of an episode. The string stays in its text")
+    lag: int = key(
+        0,
+        "With 1, the next step is sampled and scored while this one trains, from weights that are one step older",
+        choices=(0, 1),
+    )
     engine: str = key("native", "The engine that samples responses", choices=("native", "vllm"), free=True)
     refill_rounds: int = key(
         0, "How many times a step may draw new prompts to replace flat groups, whose rewards are all equal", at_least=0
@@ -153,7 +159,8 @@ class RolloutConfig:
     max_rows: int = key(256, "The maximum number of responses that each rank decodes at once", at_least=1, free=True)
     cache_gb: float | None = key(
         None,
-        "Memory for the key/value cache on each rank, in GB. Default: a quarter of the GPU, or 1 GB on a CPU",
+        "Memory for the key/value cache on each rank, in GB. "
+        "Default: a quarter of the GPU or what the model leaves of it, or 1 GB on a CPU",
         above=0,
         free=True,
     )
@@ -258,8 +265,9 @@ class GspoConfig:
     old_logprobs: str = key("trainer", "Where the old policy's log-probs come from", choices=("trainer", "engine"))
     importance_cap: float | None = key(
         None,
-        "Weight each token's gradient by pi_old / pi_engine, capped at this value. Default: no weighting",
-        at_least=1,
+        "Weight each token's gradient by pi_old / pi_engine, capped at this value. 0 turns that off. "
+        "Default: 2 with `rollout.lag=1`, and otherwise off",
+        at_least=0,
     )
 
     def clip_range(self) -> tuple[float, float]:
@@ -299,7 +307,8 @@ class OptimConfig:
     micro_batch_tokens: int | None = key(
         None,
         "The number of tokens per forward pass. It affects only memory use and rounding. "
-        "Default: as many as fill a fifth of the GPU, between 2,048 and 16,384, or 1,536 on a CPU",
+        "Default: as many as fill a fifth of the GPU, or under FSDP half of what the model leaves, "
+        "between 2,048 and 16,384. On a CPU, 1,536",
         at_least=1,
         free=True,
     )
@@ -371,6 +380,9 @@ class CheckpointConfig:
         "With a minus sign before it, the lowest is",
         free=True,
     )
+    background: bool = key(
+        True, "Write a checkpoint while training goes on. That needs a copy of it in the hosts' memory", free=True
+    )
     allow_changes: list[str] = key(
         [], "The keys or sections that may differ from those of the run being resumed", free=True
     )
@@ -385,13 +397,26 @@ class DistributedConfig:
     )
     strategy: str = key(
         "auto",
-        "How the ranks share the model. `auto` is `ddp`, unless `accelerate launch` asks for FSDP",
+        "How the ranks share the model. `auto` is `ddp`, unless `distributed.shard_size` or `accelerate launch` "
+        "asks for FSDP",
         choices=("auto", "ddp", "fsdp"),
         free=True,
     )
+    shard_size: Any = key(
+        None,
+        "Under FSDP, over how many ranks one copy of the model is sharded: a number, or `machine`. "
+        "Further ranks hold further copies. Default: all that train",
+        free=True,
+    )
+    samplers: int = key(0, "How many of the ranks only sample. The others then only train", at_least=0, free=True)
     timeout_minutes: float = key(
         60.0, "How long a rank waits for another that is alive but does not respond, in minutes", above=0, free=True
     )
+
+    @property
+    def shards(self) -> bool:
+        """Whether FSDP is asked for."""
+        return self.strategy == "fsdp" or (self.strategy == "auto" and self.shard_size is not None)
 
 
 @dataclass
@@ -491,6 +516,16 @@ class Config:
         if self.eval.temperature is not None:
             return self.eval.temperature
         return 0 if self.eval.samples == 1 else self.rollout.temperature
+
+    def gspo_in_use(self) -> GspoConfig:
+        """The `gspo` section, with the importance weight that a lag turns on."""
+        if self.rollout.lag and self.gspo.importance_cap is None:
+            return replace(self.gspo, importance_cap=IMPORTANCE_CAP_WITH_LAG)
+        return self.gspo
+
+    def without_overlap(self) -> "Config":
+        """For a command that takes no second step: every rank samples, from the weights as they are."""
+        return replace(self, rollout=replace(self.rollout, lag=0), distributed=replace(self.distributed, samplers=0))
 
     def payer(self) -> str | None:
         """The name under which the pay of the agent or the environment counts as a reward."""

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
@@ -39,19 +39,28 @@ def task_settings(config: Config, name: str) -> dict[str, Any]:
     return values | {key: entry[key] for key in CODE_KEYS if key in entry}
 
 
-def unused_key_notes(config: Config) -> Iterator[str]:
-    """A top-level key is only a default for the tasks, so say which of those that are set no task takes."""
+def unused_keys(config: Config) -> dict[str, str]:
+    """A top-level key is only a default for the tasks. For each one that is set and that no task takes, a message."""
     if not config.tasks:
-        return
+        return {}
     tasks = [task_settings(config, name) for name in task_weights(config)]
+    unused = []
     for key in ("path", "eval_path"):
         value = getattr(config.data, key)
         if value and all(task["data"][key] != value for task in tasks):
-            yield f"Every task has its own data, so data.{key} is not used. To add it, set tasks.NAME.data.{key}."
+            unused.append(f"data.{key}")
     for key in CODE_KEYS:
         value = getattr(config, key)
         if value and all(task[key] != value for task in tasks):
-            yield f"Every task has its own {key}, so the top-level key is not used. Set tasks.NAME.{key}."
+            unused.append(key)
+    return {key: f"Every task has its own, so {key} is not used. Set tasks.NAME.{key} instead." for key in unused}
+
+
+def require_used(config: Config, keys: Collection[str]) -> None:
+    """A file may build on one whose data it has no use for. A key that was typed for this command must count."""
+    for key, message in unused_keys(config).items():
+        if key in keys:
+            raise UserError(f"{message} The tasks are {', '.join(config.tasks)}, and NAME may be a new one.")
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from omegaconf.errors import GrammarParseError, InterpolationResolutionError, Om
 
 from gspo_trainer.config.other_trainers import translation
 from gspo_trainer.config.rewards import reward_entries
-from gspo_trainer.config.schema import ALL_LINEAR, BLANK_PROMPTS, OTHER_CLIP_RANGES, Config, settings
+from gspo_trainer.config.schema import ALL_LINEAR, BLANK_PROMPTS, OTHER_CLIP_RANGES, Config, DistributedConfig, settings
 from gspo_trainer.config.tasks import check_task_key, naming_the_task, task_settings, task_weights
 from gspo_trainer.errors import UserError, suggestion
 from gspo_trainer.types import ONLY_TASK
@@ -49,6 +49,8 @@ def task_configs(config: Config) -> dict[str, Config]:
     for name in task_weights(config):
         with naming_the_task(name):
             configs[name] = _typed(task_settings(config, name))
+            if not (configs[name].data.path or configs[name].data.eval_path or configs[name].environment):
+                raise UserError(f"{NO_DATA}.{suggestion(name, config.tasks.keys() - {name})}")
             _complete_task(configs[name])
     return configs
 
@@ -172,6 +174,8 @@ def explain(error: OmegaConfBaseException) -> UserError:
             ". In a config, ${...} stands for another setting. For a dollar sign before a brace, write \\${, "
             "and in a YAML file use single quotes: 'Cost: \\${answer}'"
         )
+    if error.full_key == "optim.warmup_steps":
+        reason += ". For a share of the steps, set optim.warmup_ratio."
     if error.full_key:
         return UserError(f"{error.full_key}: {reason}")
     return UserError(reason)
@@ -269,13 +273,21 @@ def check_combinations(config: Config) -> None:
         raise UserError("eval.samples above 1 needs eval.temperature above 0: greedy responses are all the same.")
     if lora.quantize and not (lora.rank or config.model.adapter):
         raise UserError("lora.quantize freezes the base model, so it needs lora.rank above 0 or model.adapter.")
-    if lora.quantize and config.distributed.strategy == "fsdp":
+    if lora.quantize and config.distributed.shards:
         raise UserError("lora.quantize works on one device and with DDP: 4-bit weights cannot be sharded.")
     if config.gspo.importance_cap and config.gspo.old_logprobs == "engine":
         raise UserError(
             "With gspo.old_logprobs=engine, the ratio already includes the difference between the engine and the "
             "trainer. Leave gspo.importance_cap out."
         )
+    if 0 < (config.gspo.importance_cap or 0) < 1:
+        raise UserError(f"gspo.importance_cap must be at least 1, or 0 for none, not {config.gspo.importance_cap}.")
+    if config.rollout.lag and config.gspo.old_logprobs == "engine":
+        raise UserError(
+            "With rollout.lag=1, the engine's log-probs are a step old, and the clip would drop most responses. "
+            "Set gspo.old_logprobs=trainer."
+        )
+    _check_shard_size(config.distributed)
     if config.sandbox.url and not config.sandbox.url.startswith(("http://", "https://")):
         raise UserError(f"sandbox.url must start with http:// or https://, and is '{config.sandbox.url}'.")
     if config.rollout.engine == "vllm":
@@ -284,7 +296,17 @@ def check_combinations(config: Config) -> None:
         check_key(name)
 
 
+def _check_shard_size(config: DistributedConfig) -> None:
+    size = config.shard_size
+    if size not in (None, "machine") and (type(size) is not int or size < 2):
+        raise UserError(f"distributed.shard_size must be machine or a whole number of at least 2, not '{size}'.")
+    if size and not config.shards:
+        raise UserError("distributed.shard_size is for FSDP. Set it to null, or set distributed.strategy=fsdp.")
+
+
 def _check_for_vllm(config: Config) -> None:
+    if config.rollout.lag and config.vllm.tensor_parallel > 1 and not config.distributed.samplers:
+        raise UserError("With rollout.lag=1, vllm.tensor_parallel needs ranks of its own. Set distributed.samplers.")
     if config.lora.quantize:
         raise UserError("lora.quantize needs rollout.engine=native: vLLM would hold the whole model unquantized.")
     if config.gspo.old_logprobs == "engine" and (config.rollout.top_p or config.rollout.top_k):

@@ -9,7 +9,7 @@ from gspo_trainer.engines.generation import generate
 from gspo_trainer.errors import StepFailed
 from gspo_trainer.model.packing import response_mask, sampler_logprobs
 from gspo_trainer.model.policy import Policy
-from gspo_trainer.runtime.ranks import Ranks
+from gspo_trainer.runtime.holders import Holders
 from gspo_trainer.types import Request, Sampling, Sequences, Subgroup, responses_in
 
 # The largest mean gap a token that two implementations' rounding explains, at temperature 1.
@@ -25,7 +25,7 @@ class FreshnessCheck:
     """
 
     policy: Policy
-    ranks: Ranks
+    ranks: Holders
     limit: float
 
     def try_engine(self, engine: Sequences, prompt_ids: list[int], temperature: float) -> None:

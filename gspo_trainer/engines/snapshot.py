@@ -21,6 +21,7 @@ class Snapshot:
 
     def __init__(self, policy: Policy) -> None:
         self._source = policy
+        self.outlives_updates = False
         self._slots: dict[str, _Slot] = {}
         stand_ins: dict[int, Any] = {id(buffer): buffer for buffer in policy.buffers()}
         compute_weights = policy.compute_weights()
@@ -47,14 +48,21 @@ class Snapshot:
     def fill(self, only: Collection[nn.Parameter] | None = None) -> None:
         """Copy the policy's weights in, to where any earlier ones lie. All ranks call this together.
 
-        A weight that is already whole and of the right type is shared, not copied, so no update may run until the
-        snapshot is freed or filled again. Adapters are left unmerged: half precision would round most of one away.
+        Unless it `outlives_updates`, a weight that is already whole and of the right type is shared, not copied.
+        Adapters are left unmerged: half precision would round most of one away.
         """
         for name, weight in self._source.named_parameters():
             slot = self._slots.get(name)
             if slot and (only is None or slot.weight in only):
-                gather = whole_and_dithered if slot.dithered else whole
-                refresh(slot.weight, gather(weight, slot.dtype))
+                fresh = self.gathered(name)
+                is_shared = weight.requires_grad and fresh.data_ptr() == local_part(weight).data_ptr()
+                refresh(slot.weight, fresh.clone() if is_shared and self.outlives_updates else fresh)
+
+    def gathered(self, name: str) -> Tensor:
+        """One of the policy's weights, whole and in the type that samples. All ranks call this together."""
+        slot = self._slots[name]
+        gather = whole_and_dithered if slot.dithered else whole
+        return gather(self._source.get_parameter(name), slot.dtype)
 
     @torch.no_grad()
     def freeze(self) -> None:

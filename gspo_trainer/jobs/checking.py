@@ -13,6 +13,7 @@ from gspo_trainer.config.schema import Config
 from gspo_trainer.errors import RunError
 from gspo_trainer.jobs.rank import as_rank
 from gspo_trainer.learn.exactness import gradient_error, sampler_gaps
+from gspo_trainer.learn.learner import Learner
 from gspo_trainer.model.lora_targets import check_targets
 from gspo_trainer.model.source import ModelSource
 from gspo_trainer.startup.assembly import Assembly
@@ -43,24 +44,26 @@ class Finding(NamedTuple):
 
 def run_check(config: Config) -> None:
     """This rank's part of the trial step. Raises if it finds a fault."""
-    config = replace(config, optim=replace(config.optim, lr=0.0))
+    config = replace(config.without_overlap(), optim=replace(config.optim, lr=0.0))
     with as_rank(config) as context:
         display = context.display
         inputs = build.load_inputs(config, context)
         check_targets(config.lora, inputs.source)
         assembly = build.load_policy(config, inputs, context)
         stages = build.build_stages(config, inputs, assembly, context)
+        assert isinstance(stages.learner, Learner)
         step = take_step(1, stages)
-        _show_group(step.groups[0], inputs.source, display)
+        first_groups = context.ranks.from_main(lambda: step.groups[:2])
+        _show_group(first_groups[0], inputs.source, display)
         display.start_phase("comparing with the closed form", 0)
         metrics = step.metrics | sampler_gaps(stages.learner, step.groups)
         rounding = "bf16" if config.lora.quantize else assembly.precision  # 4-bit kernels round as coarsely
         findings = [
             _rewards(metrics),
             _length(config, metrics),
-            *_turns(step),
+            *context.ranks.from_main(lambda: list(_turns(step))),
             _fast_paths(assembly),
-            _gradient(gradient_error(stages.learner, step.groups), rounding),
+            _gradient(gradient_error(stages.learner, first_groups), rounding),
             _sampler(config, metrics, rounding),
             _rounding(config, metrics, assembly.precision),
             _cost(config, metrics),

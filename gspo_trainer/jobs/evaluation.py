@@ -13,7 +13,7 @@ from gspo_trainer.config.yaml_files import from_yaml
 from gspo_trainer.errors import UserError
 from gspo_trainer.jobs.rank import as_rank
 from gspo_trainer.rollout.evaluation import Evaluation
-from gspo_trainer.storage.checkpoints import WEIGHTS, keyed, load_tensors
+from gspo_trainer.storage.checkpoints import WEIGHTS, keyed, load_rows
 from gspo_trainer.storage.checksums import find_checkpoint
 from gspo_trainer.storage.evaluations import EvaluationFolder
 from gspo_trainer.storage.formats import CHECKPOINT_STATE, EXPORT_MARKER, read_record
@@ -30,7 +30,7 @@ def run_evaluation(config: Config, as_json: bool) -> None:
     """This rank's part of scoring the model that `model.name` names."""
     run = run_around(Path(str(config.model.name)))
     notes = list(_leak_warnings(config, run)) if run else []
-    config, checkpoint = _model_to_score(config, notes.append)
+    config, checkpoint = _model_to_score(config.without_overlap(), notes.append)
     with as_rank(config, stderr=as_json) as context:
         display = context.display
         inputs = build.load_inputs(config, context, run is not None and run.format_1_tokens, "evaluation")
@@ -41,7 +41,7 @@ def run_evaluation(config: Config, as_json: bool) -> None:
         assembly = build.load_policy(config, inputs, context, trainable=checkpoint is not None)
         if checkpoint:
             display.say(f"Weights  {checkpoint}")
-            load_tensors(checkpoint, keyed(WEIGHTS, assembly.policy.trained_weights()))
+            load_rows(checkpoint, keyed(WEIGHTS, assembly.policy.trained_weights()))
         stages = build.build_rollout_stages(config, inputs, assembly, context)
         evaluator = build.build_evaluator(config, inputs, stages)
         evaluation = evaluator.evaluate(0)
@@ -106,6 +106,8 @@ def _model_to_score(config: Config, warn: Callable[[str], None]) -> tuple[Config
         return replace(config, lora=LoraConfig(quantize=config.lora.quantize)), None
     # A merged adapter must not act twice, and quantizing would round most of it away.
     is_merged = read_record(path / EXPORT_MARKER)["merged_adapter"] == model.adapter
+    if model.adapter and not is_merged:
+        warn(f"model.adapter acts on top of the trained weights in {path}, and not on the base model.")
     exported = replace(model, name=str(path), adapter=None if is_merged else model.adapter)
     return replace(config, model=exported, lora=LoraConfig()), None
 

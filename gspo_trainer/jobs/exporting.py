@@ -53,6 +53,6 @@ def _export_with_card(
 ) -> RoundingCost | None:
     step = read_record(checkpoint / CHECKPOINT_STATE)["progress"]["step"]
     run = RunFolder(checkpoint.absolute().parent.parent)
-    scores = evaluations(run) if run.is_run else []
+    scores = evaluations(run, until=step) if run.is_run else []
     card = model_card(from_yaml(checkpoint / "config.yaml"), step, scores, precision, adapter_only)
     return export(checkpoint, target, card, precision, adapter_only)

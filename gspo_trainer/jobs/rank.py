@@ -24,7 +24,9 @@ TALKATIVE = "transformers", "datasets", "huggingface_hub", "accelerate", "bitsan
 def as_rank(config: Config, stderr: bool = False) -> Iterator[RankContext]:
     """Join the other ranks and start the display. Running out of memory inside becomes advice."""
     escape_what_stdout_cannot_encode()
-    with quiet_libraries(), joined(config.distributed) as ranks, ExitStack() as cleanup:
+    # The native engine samples from a whole copy, so shards would only add to that.
+    samplers_may_shard = config.rollout.engine == "vllm"
+    with quiet_libraries(), joined(config.distributed, samplers_may_shard) as ranks, ExitStack() as cleanup:
         display = Display(config.steps, quiet=not ranks.is_main, stderr=stderr)
         ranks.on_notice = display.warn
         try:

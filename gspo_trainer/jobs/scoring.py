@@ -10,7 +10,7 @@ from pathlib import Path
 
 from gspo_trainer.config.rewards import reward_entries
 from gspo_trainer.config.schema import Config
-from gspo_trainer.config.tasks import naming_the_task, unused_key_notes
+from gspo_trainer.config.tasks import naming_the_task, unused_keys
 from gspo_trainer.config.validation import task_configs
 from gspo_trainer.config.yaml_files import from_yaml
 from gspo_trainer.errors import UserError
@@ -55,7 +55,7 @@ def run_scoring(config: Config) -> None:
 def _tasks_of_samples(config: Config, run: RunFolder, display: Display) -> dict[str, Config]:
     """For each task of the run, the config to score its samples with."""
     without_samples = replace(config, data=replace(config.data, path=None))
-    for note in unused_key_notes(without_samples):
+    for note in unused_keys(without_samples).values():
         display.warn(note)
     own = task_configs(config)
     tasks = {}

@@ -34,7 +34,7 @@ def run_training(config: Config, branch: Branch | None = None, on_step: OnStep |
     """This rank's part of a run, from wherever the run had got to."""
     with as_rank(config) as context:
         ranks = context.ranks
-        config.output_dir = ranks.gather(config.output_dir)[0]  # a new folder's name differs between ranks
+        config.output_dir = ranks.from_main(lambda: config.output_dir)  # a new folder's name differs between ranks
         folder = RunFolder(str(config.output_dir))
         format_1_tokens = branch.state["format_1_tokens"] if branch else folder.format_1_tokens
         inputs = build.load_inputs(config, context, format_1_tokens)
@@ -44,7 +44,7 @@ def run_training(config: Config, branch: Branch | None = None, on_step: OnStep |
             check_targets(config.lora, inputs.source)
         if ranks.is_main:
             _claim(folder, config, inputs, branch, context)
-        if not ranks.gather(ranks.is_main and folder.needs_training(config))[0]:
+        if not ranks.from_main(lambda: folder.needs_training(config)):
             context.display.say(finished_line(folder))
             return
         _wait_until_visible(folder, ranks)
@@ -55,6 +55,8 @@ def run_training(config: Config, branch: Branch | None = None, on_step: OnStep |
             if best:
                 export_best(folder, best.step, context.display.warn)
             export_final(folder, step)
+            if step < config.steps:
+                context.display.say(f"on_step stopped the run after step {step} of {config.steps}.")
             context.display.say("\n".join(["", *run_result(folder, best)]))
 
 
@@ -87,15 +89,16 @@ def _train(
     """Returns the step that the run has reached, and its best one."""
     assembly = build.load_policy(config, inputs, context)
     stages = build.build_stages(config, inputs, assembly, context)
-    checkpoints = build.build_checkpoints(config, inputs, stages.learner, context.display.warn)
+    checkpoints = build.build_checkpoints(config, inputs, stages, context.display.warn)
     progress, log_sizes = checkpoints.restore()
+    progress = context.ranks.from_main(lambda: progress)
     stages = replace(stages, schedule=replace(stages.schedule, offset=progress.data_offset))
     resuming = f", resuming after step {progress.step}" if progress.step else ""
     context.display.say(f"Folder   {folder.path}{resuming}\n")
     trackers = []
     if context.ranks.is_main:
         folder.start(config, log_sizes, context.display.warn)
-        trackers = build.build_trackers(config, folder, assembly.precision, context)
+        trackers = build.build_trackers(config, inputs, folder, assembly.precision, context)
     evaluator = build.build_evaluator(config, inputs, stages)
     journal = Journal(trackers, evaluator, checkpoints, config.steps, config.gspo.minibatches, progress, on_step)
     try:

@@ -1,5 +1,6 @@
 """Splits a step's groups into minibatches, each minibatch over the ranks, and each share into micro-batches."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, groupby, pairwise
@@ -8,6 +9,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from gspo_trainer.baselines import response_weights
+from gspo_trainer.learn.balance import Balancer, Job, Plan
 from gspo_trainer.types import Group, MicroBatch, Response, Subgroup, episodes_in
 
 FILLER = MicroBatch([Subgroup([0], [Response.all_sampled([0, 0], [0.0, 0.0])])], [0.0], [1.0], [1.0], filler=True)
@@ -19,6 +21,7 @@ class Minibatch:
 
     micro_batches: list[MicroBatch]
     size: int  # episodes on all ranks, with or without a pass: the denominator of the objective
+    tokens: int  # that those episodes sampled
 
 
 class _Item(NamedTuple):
@@ -39,20 +42,20 @@ def minibatch_ranges(groups: int, minibatches: int) -> list[range]:
 
 @dataclass(frozen=True)
 class Batcher:
-    """Plans which responses this rank trains on, and in which passes."""
+    """Plans which responses each rank trains on, and in which passes."""
 
     minibatches: int
     micro_batch_tokens: int
     shared_prompt: bool
     skip_zero_advantage: bool
-    rank: int = 0
     ranks: int = 1
     in_lockstep: bool = False  # under FSDP every rank must run equally many passes
     weighting: str = "response"
     max_new_tokens: int = 1
+    attention_span: float = math.inf
 
-    def plan(self, groups: Sequence[Group], advantages: Sequence[Sequence[float]]) -> list[Minibatch]:
-        """The step's minibatches. Every rank works out the same plan, and keeps its own part."""
+    def plan(self, groups: Sequence[Group], advantages: Sequence[Sequence[float]]) -> list[list[Minibatch]]:
+        """For each of the step's minibatches, each rank's part."""
         plan = []
         for members in minibatch_ranges(len(groups), self.minibatches):
             lengths = [episode.sampled_count for episode in episodes_in(groups[index] for index in members)]
@@ -60,43 +63,63 @@ class Batcher:
             items = []
             for index in members:
                 items += _group_items(index, groups[index], advantages[index], weights)
-            plan.append(Minibatch(self._own_passes(items), size=len(lengths)))
+            plan.append([Minibatch(passes, len(lengths), sum(lengths)) for passes in self._passes_by_rank(items)])
         return plan
 
     def tokens_in(self, batch: MicroBatch) -> int:
         """The size of a pass, as the budget counts it."""
-        items = _items(batch)
-        if self.shared_prompt:
-            return sum(self._costs(items))
-        return len(items) * max(self._costs(items))
+        return self._tokens(_items(batch))
 
     def split(self, batch: MicroBatch) -> list[MicroBatch]:
         """The batch in passes that keep to the budget, each with its share of what has been computed for the batch."""
-        parts = self._micro_batches(_items(batch))
+        items = _items(batch)
+        parts = [_micro_batch(items, run) for run in self._runs(items, range(len(items)))]
         if len(parts) == 1:
             return [batch]
         first_rows = accumulate((len(part.responses) for part in parts), initial=0)
         return [_with_share_of(batch, part, first_row) for part, first_row in zip(parts, first_rows, strict=False)]
 
-    def _own_passes(self, items: list[_Item]) -> list[MicroBatch]:
+    def _passes_by_rank(self, items: list[_Item]) -> list[list[MicroBatch]]:
         if self.skip_zero_advantage:
             items = [item for item in items if item.advantage != 0]
-        by_rank = [self._micro_batches(share) for share in self._shares(items)]
-        own = by_rank[self.rank]
-        if not self.in_lockstep:
-            return own
-        most_passes = max(map(len, by_rank))
-        return own + [FILLER] * (most_passes - len(own))
+        plan = self._in_passes(items, self._consecutive_shares(items))
+        if self.ranks > 1 and items:
+            balancer = Balancer(list(map(self._job, items, range(len(items)))), self.ranks, self.attention_span)
+            # Balancing splits groups, and so repeats their prompts. With long prompts the consecutive plan may win.
+            plans = [plan, *self._balanced_plans(items, balancer)]
+            plan = min(plans, key=lambda each: balancer.time(each, self.in_lockstep))
+        return [[_micro_batch(items, run) if run else FILLER for run in runs] for runs in plan]
 
-    def _shares(self, items: list[_Item]) -> list[list[_Item]]:
-        """Consecutive runs of about equal tokens, so that at most one group is split between two ranks."""
+    def _job(self, item: _Item, index: int) -> Job:
+        return Job(item.group if self.shared_prompt else index, len(item.prompt_ids), len(item.response.ids))
+
+    def _balanced_plans(self, items: list[_Item], balancer: Balancer) -> list[Plan]:
+        plans = [self._in_passes(items, balancer.shares())]
+        if self.in_lockstep and self.shared_prompt:  # otherwise padding decides what fits a pass
+            plans += balancer.plans_in_rounds(self.micro_batch_tokens)
+        return plans
+
+    def _in_passes(self, items: list[_Item], shares: list[list[int]]) -> Plan:
+        plan = [self._runs(items, share) for share in shares]
+        if not self.in_lockstep:
+            return plan
+        most_passes = max(map(len, plan))
+        return [runs + [[]] * (most_passes - len(runs)) for runs in plan]
+
+    def _consecutive_shares(self, items: list[_Item]) -> list[list[int]]:
+        """Runs of about equal tokens, so that at most one group is split between two ranks."""
         costs = self._costs(items)
         all_tokens = sum(costs)
-        shares: list[list[_Item]] = [[] for _ in range(self.ranks)]
-        for item, cost, end in zip(items, costs, accumulate(costs), strict=True):
+        shares: list[list[int]] = [[] for _ in range(self.ranks)]
+        for index, (cost, end) in enumerate(zip(costs, accumulate(costs), strict=True)):
             middle = end - cost / 2
-            shares[int(middle / all_tokens * self.ranks)].append(item)
+            shares[int(middle / all_tokens * self.ranks)].append(index)
         return shares
+
+    def _tokens(self, items: list[_Item]) -> int:
+        if self.shared_prompt:
+            return sum(self._costs(items))
+        return len(items) * max(self._costs(items))
 
     def _costs(self, items: list[_Item]) -> list[int]:
         return list(map(self._cost, items, [None, *items]))
@@ -107,25 +130,25 @@ class Batcher:
             return len(item.response.ids)
         return len(item.prompt_ids) + len(item.response.ids)
 
-    def _micro_batches(self, items: list[_Item]) -> list[MicroBatch]:
-        """Fill each up to the budget. A sequence that exceeds the budget by itself gets a pass of its own."""
-        runs: list[list[_Item]] = []
+    def _runs(self, items: list[_Item], indices: Sequence[int]) -> list[list[int]]:
+        """Fill each pass up to the budget. A sequence that exceeds the budget by itself gets a pass of its own."""
+        runs: list[list[int]] = []
         tokens = 0
-        for item in items:
+        for index in indices:
             if runs:
-                tokens = self._tokens_with(item, runs[-1], tokens)
+                tokens = self._tokens_with(items[index], items[runs[-1][-1]], len(runs[-1]), tokens)
             if not runs or tokens > self.micro_batch_tokens:
                 runs.append([])
-                tokens = self._cost(item, None)
-            runs[-1].append(item)
-        return [_micro_batch(run) for run in runs]
+                tokens = self._cost(items[index], None)
+            runs[-1].append(index)
+        return runs
 
-    def _tokens_with(self, item: _Item, run: list[_Item], tokens: int) -> int:
-        """The size of a run of `tokens` once the item has joined it."""
+    def _tokens_with(self, item: _Item, last: _Item, count: int, tokens: int) -> int:
+        """The size of a pass of `count` items and `tokens`, once the item has joined it."""
         if self.shared_prompt:
-            return tokens + self._cost(item, run[-1])
-        longest = max(tokens // len(run), self._cost(item, None))  # every row is padded to it
-        return longest * (len(run) + 1)
+            return tokens + self._cost(item, last)
+        longest = max(tokens // count, self._cost(item, None))  # every row is padded to it
+        return longest * (count + 1)
 
 
 def _group_items(index: int, group: Group, advantages: Sequence[float], weights: Iterator[float]) -> list[_Item]:
@@ -141,7 +164,8 @@ def _group_items(index: int, group: Group, advantages: Sequence[float], weights:
     return sorted(items, key=lambda item: item.group)
 
 
-def _micro_batch(items: list[_Item]) -> MicroBatch:
+def _micro_batch(all_items: list[_Item], indices: Sequence[int]) -> MicroBatch:
+    items = [all_items[index] for index in indices]
     subgroups = []
     for _, grouped in groupby(items, key=lambda item: item.group):
         members = list(grouped)

@@ -97,6 +97,7 @@ def sampler_gaps(learner: Learner, groups: Sequence[Group]) -> Metrics:
         return gap_tally(replace(batch, old_logprobs=learner.policy(batch.subgroups, learner.temperature)))
 
     batcher = replace(learner.passes.batcher, minibatches=1, skip_zero_advantage=False)
-    (everything,) = batcher.plan(groups, [[0.0] * len(group.episodes) for group in groups])
+    advantages = [[0.0] * len(group.episodes) for group in groups]
+    (everything,) = replace(learner.passes, batcher=batcher).planned(groups, advantages)
     own = total(learner.passes.run(everything, gap_of))
     return gap_metrics(total(learner.ranks.gather(own)))

@@ -1,6 +1,7 @@
 """The updates of one step: old and reference log-probs first, then one optimizer step per minibatch."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -15,13 +16,15 @@ from gspo_trainer.learn.batching import Minibatch
 from gspo_trainer.learn.loss import pass_loss
 from gspo_trainer.learn.optimizer import Optimizer, learning_rate
 from gspo_trainer.learn.passes import PassRunner
+from gspo_trainer.learn.previous import PreviousWeights
 from gspo_trainer.learn.reference import Reference
 from gspo_trainer.learn.tally import Tally, churn_tally, gap_tally, total, update_metrics
 from gspo_trainer.model.packing import sampler_logprobs
 from gspo_trainer.model.policy import Policy
 from gspo_trainer.model.routers import find_routers, routed_forward
+from gspo_trainer.runtime.cpu import return_freed_memory_if_tight
+from gspo_trainer.runtime.holders import Holders
 from gspo_trainer.runtime.out_of_memory import OutOfMemory
-from gspo_trainer.runtime.ranks import Ranks
 from gspo_trainer.types import Group, Metrics, MicroBatch, StartPhase
 
 
@@ -42,12 +45,14 @@ class Learner:
     reference: Reference | None
     optimizer: Optimizer
     passes: PassRunner
-    ranks: Ranks
+    ranks: Holders
     temperature: float
     steps: int
     # Only the native sampler in fp32 agrees with the trainer to well within the clip range.
     recompute_old_logprobs: bool
     start_phase: StartPhase
+    previous: PreviousWeights | None = None
+    holds_whole_gradients: bool = False  # under FSDP, from a minibatch's first pass to its last
     routers: list[nn.Module] = field(init=False)
     objective: Objective = field(init=False)
 
@@ -61,10 +66,11 @@ class Learner:
             )
 
     def update(self, step: int, groups: Sequence[Group], advantages: Sequence[Sequence[float]]) -> Metrics:
-        """Make all of a step's updates, and return their figures."""
+        """Make all of a step's updates, and return their figures. Only the first rank needs whole groups."""
         updates_before = self.optimizer.counters.updates
         try:
-            return self._update(step, groups, advantages)
+            with self.previous.moving_on_from(step - 1) if self.previous else nullcontext():
+                return self._update(step, groups, advantages)
         except OutOfMemory as error:
             if self.optimizer.counters.updates == updates_before:
                 raise StepFailed(str(error)) from None
@@ -73,7 +79,7 @@ class Learner:
     def _update(self, step: int, groups: Sequence[Group], advantages: Sequence[Sequence[float]]) -> Metrics:
         updates = self.config.minibatches * self.config.epochs
         advance = self.start_phase("updating", updates)
-        minibatches = self._with_constants(self.passes.batcher.plan(groups, advantages))
+        minibatches = self._with_constants(self.passes.planned(groups, advantages))
         lr = learning_rate(self.optimizer.config, step, self.steps)
         tally = Tally()
         norms = []
@@ -86,7 +92,7 @@ class Learner:
             norms.append(norm)
             advance(1)
         tally += self._gap_to_the_sampler(minibatches)
-        metrics = update_metrics(total(self.ranks.gather(tally)), groups, self.config, norms, bool(self.routers))
+        metrics = update_metrics(total(self.ranks.gather(tally)), minibatches, self.config, norms, bool(self.routers))
         return metrics | {"optim/lr": lr, "optim/loss_scale": self.optimizer.counters.loss_scale}
 
     @torch.no_grad()
@@ -120,7 +126,16 @@ class Learner:
 
     def _accumulate(self, minibatch: Minibatch, loss_scale: float, with_churn: bool) -> list[TrainedPass]:
         """Add this rank's part of the minibatch's gradient to the weights' `grad`."""
-        train_on = partial(self.train_on, weight=loss_scale / minibatch.size, with_churn=with_churn)
+        return_freed_memory_if_tight(self.ranks.device)
+        passes_left = len(minibatch.micro_batches)
+
+        def train_on(batch: MicroBatch) -> TrainedPass:
+            nonlocal passes_left
+            passes_left -= 1
+            is_last = passes_left <= 0
+            self.ranks.sum_in_next_pass(self.policy, is_last or not self.holds_whole_gradients, is_last)
+            return self.train_on(batch, loss_scale / minibatch.size, with_churn)
+
         with self.policy.rounded.unchanged():
             return self.passes.run(minibatch, train_on, start_over=self.policy.zero_grad)
 
@@ -146,3 +161,11 @@ class Learner:
         """Over the minibatches whose old log-probs are the trainer's own."""
         compared = minibatches if self.recompute_old_logprobs else minibatches[:1]
         return total(gap_tally(batch) for minibatch in compared for batch in minibatch.micro_batches)
+
+
+class NoLearner:
+    """Stands in on a rank that only samples."""
+
+    def update(self, step: int, groups: Sequence[Group], advantages: Sequence[Sequence[float]]) -> Metrics:
+        """The trainers make the updates, and have their figures."""
+        return {}

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from gspo_trainer.config.schema import OptimConfig, share_of
 from gspo_trainer.errors import RunError
-from gspo_trainer.runtime.ranks import Ranks
+from gspo_trainer.runtime.holders import Holders
 from gspo_trainer.runtime.sharding import local_part
 
 T = TypeVar("T")
@@ -46,7 +46,7 @@ class OptimizerCounters:
 class Optimizer:
     """Steps this rank's part of each trained weight. All ranks call `step` together."""
 
-    def __init__(self, config: OptimConfig, weights: dict[str, nn.Parameter], ranks: Ranks, scale_loss: bool) -> None:
+    def __init__(self, config: OptimConfig, weights: dict[str, nn.Parameter], ranks: Holders, scale_loss: bool) -> None:
         self.config = config
         self.weights = weights
         self.counters = OptimizerCounters(scales_loss=scale_loss, loss_scale=INITIAL_LOSS_SCALE if scale_loss else 1.0)

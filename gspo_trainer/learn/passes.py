@@ -1,14 +1,15 @@
 """Runs a minibatch's passes on this rank, in smaller ones if memory runs out."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from gspo_trainer.learn.batching import Batcher, Minibatch
+from gspo_trainer.learn.dealing import deal
+from gspo_trainer.runtime.holders import Holders
 from gspo_trainer.runtime.out_of_memory import OutOfMemory, on_this_rank_alone
-from gspo_trainer.runtime.ranks import Ranks
-from gspo_trainer.types import MicroBatch
+from gspo_trainer.types import Group, MicroBatch
 
 T = TypeVar("T")
 
@@ -18,9 +19,17 @@ class PassRunner:
     """Owns the pass size, which it halves for the rest of the run whenever a pass does not fit."""
 
     batcher: Batcher
-    ranks: Ranks
+    ranks: Holders
     release_kept_memory: Callable[[], bool]  # the engine's
     stop_holding_weights: Callable[[], bool]  # the policy's rounded copies
+    give_way: Callable[[], None] = lambda: None  # to a sampler that shares the device
+
+    def planned(self, groups: Sequence[Group], advantages: Sequence[Sequence[float]]) -> list[Minibatch]:
+        """This rank's part of each minibatch. All ranks call this together, and only the first one's groups count."""
+        plan: list[list[Minibatch]] = [[]] * self.batcher.minibatches
+        if self.ranks.is_main:
+            plan = self.batcher.plan(groups, advantages)
+        return [deal(parts, self.ranks) for parts in plan]
 
     def run(
         self, minibatch: Minibatch, run_pass: Callable[[MicroBatch], T], start_over: Callable[[], None] = lambda: None
@@ -30,7 +39,7 @@ class PassRunner:
         `start_over` undoes what the passes before a failed one did.
         """
         if self.ranks.sharded:  # the ranks share each pass, so one that fails cannot go back
-            return [run_pass(batch) for batch in minibatch.micro_batches]
+            return [self._in_turn(run_pass, batch) for batch in minibatch.micro_batches]
         while True:
             results, failed = self._attempt(minibatch, run_pass)
             if failed is None:
@@ -42,6 +51,10 @@ class PassRunner:
         self._stop_if_any_rank_failed(failed)
         return results
 
+    def _in_turn(self, run_pass: Callable[[MicroBatch], T], batch: MicroBatch) -> T:
+        self.give_way()
+        return run_pass(batch)
+
     def _attempt(self, minibatch: Minibatch, run_pass: Callable[[MicroBatch], T]) -> tuple[list[T], MicroBatch | None]:
         """Every result, or else the pass that ran out of memory."""
         results = []
@@ -49,7 +62,7 @@ class PassRunner:
             for batch in self.batcher.split(planned):
                 try:
                     with on_this_rank_alone():
-                        results.append(run_pass(batch))
+                        results.append(self._in_turn(run_pass, batch))
                 except OutOfMemory:
                     return [], batch
         return results, None

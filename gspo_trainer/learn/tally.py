@@ -9,9 +9,10 @@ from torch import Tensor
 
 from gspo_trainer.config.schema import GspoConfig
 from gspo_trainer.gspo import Terms, bounded_exp, token_mean
+from gspo_trainer.learn.batching import Minibatch
 from gspo_trainer.model.packing import sampler_logprobs
 from gspo_trainer.model.routers import Routing, changed_choices
-from gspo_trainer.types import Group, Metrics, MicroBatch, episodes_in, mean
+from gspo_trainer.types import Metrics, MicroBatch, mean
 
 
 @dataclass(frozen=True)
@@ -107,17 +108,17 @@ def gap_metrics(tally: Tally) -> Metrics:
 
 
 def update_metrics(
-    tally: Tally, groups: Sequence[Group], config: GspoConfig, norms: Sequence[float | None], has_experts: bool
+    tally: Tally, minibatches: Sequence[Minibatch], config: GspoConfig, norms: Sequence[float | None], has_experts: bool
 ) -> Metrics:
     """The figures of a step's updates. Shares are of all responses, whether or not they needed a pass."""
-    lengths = [episode.sampled_count for episode in episodes_in(groups)] * config.epochs
-    responses = len(lengths)
+    responses = sum(minibatch.size for minibatch in minibatches) * config.epochs
+    tokens = sum(minibatch.tokens for minibatch in minibatches) * config.epochs
     negated_ratio = tally.maxima.get("negated_ratio")
     metrics: Metrics = {
         "loss": tally["loss"] / responses,
         "clip/low": tally["clipped_low"] / responses,
         "clip/high": tally["clipped_high"] / responses,
-        "clip/tokens": tally["clipped_tokens"] / sum(lengths),
+        "clip/tokens": tally["clipped_tokens"] / tokens,
         "ratio/mean": tally.per("ratio", "responses"),
         "ratio/min": None if negated_ratio is None else -negated_ratio,
         "ratio/max": tally.maxima.get("ratio"),

@@ -45,6 +45,7 @@ class Policy(nn.Module):
         self.shortcuts = Shortcuts()
         self.kernels = Kernels()
         self.compiled = False
+        self.recomputes_layers = False
         self.transform = LogitTransform.of(model.config.get_text_config())
         self._own_attention = model.config._attn_implementation
         self.rounded = RoundedWeights()

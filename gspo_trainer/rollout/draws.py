@@ -43,11 +43,12 @@ class Draw:
     sampling: Sampling
     step: int
     training: bool
+    lag: int = 0
 
     @property
     def weights_step(self) -> int:
-        """A step samples from the weights before it, and its evaluation from those after it."""
-        return self.step - 1 if self.training else self.step
+        """A step samples from the weights before it, less the lag, and its evaluation from those after it."""
+        return max(self.step - 1 - self.lag, 0) if self.training else self.step
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,7 @@ class PromptSchedule:
     sampling: Sampling
     seed: int
     max_unscored: float
+    steps: int = 0
     offset: int = 0  # in the data, where the earlier steps had another number of prompts
 
     def next_draw(self, step: int, rollout: Rollout) -> Draw | None:
@@ -98,7 +100,13 @@ class PromptSchedule:
         if not positions:
             return None
         orders = [self._order(step, attempt, position) for position in positions]
-        return Draw(orders, self.sampling, step, training=True)
+        return Draw(orders, self.sampling, step, training=True, lag=self.config.lag)
+
+    def draw_during(self, step: int) -> Draw | None:
+        """With a lag, the next step's first draw, which is made while this one trains."""
+        if self.config.lag and step < self.steps:
+            return self.next_draw(step + 1, Rollout())
+        return None
 
     def metrics(self, rollout: Rollout) -> Metrics:
         """The figures of the first draw, because a refill keeps only prompts of middling difficulty."""

@@ -20,7 +20,7 @@ from gspo_trainer.types import Metrics, Sampling, Score, ScoredGroup, mean, stan
 
 @dataclass(frozen=True)
 class Evaluation:
-    """The responses to the held-out prompts, and their figures."""
+    """The responses to the held-out prompts, and their figures. Only rank 0 has the responses' tokens."""
 
     groups: list[ScoredGroup]  # one for each row
     prompts: list[ScoredGroup]  # the same, with the copies of a prompt joined
@@ -48,7 +48,7 @@ class Evaluator:
         """Score the weights as they are after `step`. All ranks call this together."""
         draw = Draw(self._orders(), self.sampling, step, training=False)
         clock = Stopwatch(self.exchange.ranks)
-        with self.exchange.stopping_together(), self.sampler.cast.tidying_up(), clock.phase("eval"):
+        with clock.phase("eval"), self.exchange.stopping_together(), self.sampler.cast.tidying_up():
             scored = self.scoring.score(draw, self.sampler.sample(draw))
         groups = self.exchange.gather(draw, scored)
         if step == 0:  # later, a bad evaluation is no reason to stop training, which has the same check
@@ -56,7 +56,8 @@ class Evaluator:
             _require_reported(self.config.pass_reward, groups)
         self.scoring.report_unscored(groups, "in the evaluation")
         prompts = self._pooled(groups)
-        return Evaluation(groups, prompts, self._metrics(prompts) | {"time/eval": clock.seconds["eval"]})
+        metrics = self.exchange.ranks.from_main(lambda: self._metrics(prompts))
+        return Evaluation(groups, prompts, metrics | {"time/eval": clock.seconds["eval"]})
 
     def _orders(self) -> list[GroupOrder]:
         """Every evaluation draws the same random numbers, so that two differ by their weights alone."""

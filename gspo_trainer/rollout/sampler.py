@@ -1,15 +1,14 @@
 """From prompts to groups, through the engine. Each rank samples its own share of a draw."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
 from gspo_trainer.errors import StepFailed
 from gspo_trainer.rollout.draws import Draw
 from gspo_trainer.rollout.episodes.cast import Cast
+from gspo_trainer.rollout.exchange import Exchange
 from gspo_trainer.runtime.out_of_memory import OutOfMemory, on_this_rank_alone, out_of_memory_message
-from gspo_trainer.runtime.ranks import Ranks
-from gspo_trainer.runtime.signals import StopRequest
 from gspo_trainer.types import Engine, Group, StartPhase
 
 
@@ -19,42 +18,55 @@ class Sampler:
 
     engine: Engine
     cast: Cast
-    ranks: Ranks
-    stop: StopRequest
+    exchange: Exchange
     start_phase: StartPhase
     check_engine: Callable[[], None] | None = None  # it raises if a loaded engine does not sample from the policy
+    # Inside this context, the policy has the weights after the given step.
+    as_after: Callable[[int], AbstractContextManager[None]] = lambda step: nullcontext()
     _loaded_step: int | None = None
 
     def sample(self, draw: Draw) -> list[Group]:
-        """This rank's groups of the draw. All ranks call this together."""
-        orders = self.ranks.own_share(draw.orders)
-        phase = "sampling" if draw.training else "evaluating"
-        advance = self.start_phase(phase, sum(len(order.seeds) for order in orders))
+        """The groups of the draw that this rank is to score. All ranks call this together."""
+        orders = self.exchange.own_orders(draw)
+        advance = self.start_phase(_phase(draw), sum(len(order.seeds) for order in orders))
 
         def on_finished(count: int) -> None:
             advance(count)
-            self.stop.honour()
+            self.exchange.stop.honour()
 
-        # With several ranks, only an engine knows which of its work involves no other.
-        alone = on_this_rank_alone() if self.ranks.count == 1 else nullcontext()
-        try:
-            with alone:
-                self._load(draw.weights_step)
-                return self.cast.play(self.engine, orders, draw.sampling, on_finished)
-        except OutOfMemory:
-            raise StepFailed(out_of_memory_message(phase)) from None
+        with self.exchange.sampling(draw):
+            self.load(draw)
+            with self._explaining_out_of_memory(draw):
+                sampled = self.cast.play(self.engine, orders, draw.sampling, on_finished)
+        return self.exchange.whole_groups(draw, sampled)
+
+    def load(self, draw: Draw) -> None:
+        """Give the engine the draw's weights, unless it has them already. All ranks call this together."""
+        if draw.weights_step == self._loaded_step:
+            return
+        self.unload()
+        with self._explaining_out_of_memory(draw), self.as_after(draw.weights_step):
+            self.engine.load(draw.weights_step)
+            self._loaded_step = draw.weights_step
+            if self.check_engine:
+                self.check_engine()
 
     def unload(self) -> None:
-        """Free the engine's memory before the weights change. All ranks call this together."""
+        """Free the engine's memory. All ranks call this together."""
         if self._loaded_step is not None:
             self._loaded_step = None
             self.engine.unload()
 
-    def _load(self, weights_step: int) -> None:
-        """A refill, and a step after an evaluation, find the engine loaded already."""
-        if weights_step != self._loaded_step:
-            self.unload()
-            self.engine.load(weights_step)
-            self._loaded_step = weights_step
-            if self.check_engine:
-                self.check_engine()
+    @contextmanager
+    def _explaining_out_of_memory(self, draw: Draw) -> Iterator[None]:
+        # With several ranks, only an engine knows which of its work involves no other.
+        alone = on_this_rank_alone() if self.exchange.ranks.count == 1 else nullcontext()
+        try:
+            with alone:
+                yield
+        except OutOfMemory:
+            raise StepFailed(out_of_memory_message(_phase(draw))) from None
+
+
+def _phase(draw: Draw) -> str:
+    return "sampling" if draw.training else "evaluating"

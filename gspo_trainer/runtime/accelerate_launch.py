@@ -49,7 +49,9 @@ def _adopt_precision(config: Config, precision: str) -> None:
 def _adopt_sharding(config: Config, asked: dict[str, str]) -> None:
     if config.distributed.strategy == "ddp":
         raise UserError("Accelerate is set to use FSDP, but distributed.strategy is ddp. Change one of them.")
-    if not _shards_fully(asked):
+    if "hybrid_shard" in (asked.get("FSDP_SHARDING_STRATEGY"), asked.get("FSDP_RESHARD_AFTER_FORWARD")):
+        config.distributed.shard_size = config.distributed.shard_size or "machine"
+    elif not _shards_fully(asked):
         raise UserError(
             "gspo-train shards fully, with FSDP2. Set fsdp_version: 2 and fsdp_reshard_after_forward: true."
         )

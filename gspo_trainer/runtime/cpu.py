@@ -1,16 +1,18 @@
 """Tuning that only a CPU needs. Each function does the plain thing on other devices."""
 
 import ctypes
+import os
 import platform
 from collections.abc import Callable
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
+M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
 SMALL = 1 << 14  # below so many values, setting a oneDNN product up for a new shape costs more than it saves
 TILE = 2048  # columns; MKL writes a result as wide as a vocabulary at about half its usual rate
 MOST_ROWS_THAT_COUNT = 0.9  # as a share; with more, picking them out costs more than it saves
@@ -22,6 +24,15 @@ def keep_freed_memory(device: torch.device) -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_MAX, 0)
         libc.mallopt(M_TRIM_THRESHOLD, -1)
+        libc.mallopt(M_ARENA_MAX, 1)  # or an update on another thread would get fresh pages after all
+
+
+def return_freed_memory_if_tight(device: torch.device) -> None:
+    """The freed blocks fit new tensors ever worse, so they pile up. Past half of the machine's memory, they go back."""
+    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+        resident_pages = int(Path("/proc/self/statm").read_text().split()[1])
+        if resident_pages > os.sysconf("SC_PHYS_PAGES") / 2:
+            ctypes.CDLL(None).malloc_trim(0)
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:

@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
@@ -13,8 +12,10 @@ def local_rows(tensor: Tensor) -> slice:
     """The rows of a tensor that this rank holds."""
     if not isinstance(tensor, DTensor):
         return slice(None)
-    rows_per_rank = math.ceil(len(tensor) / dist.get_world_size())
-    start = min(dist.get_rank() * rows_per_rank, len(tensor))
+    mesh = tensor.device_mesh
+    across_shards = mesh.ndim - 1
+    rows_per_rank = math.ceil(len(tensor) / mesh.size(across_shards))
+    start = min(mesh.get_local_rank(across_shards) * rows_per_rank, len(tensor))
     return slice(start, start + len(tensor.to_local()))
 
 

@@ -22,24 +22,26 @@ class Stopwatch:
         self.seconds: dict[str, float] = defaultdict(float)
 
     @contextmanager
-    def phase(self, name: str) -> Iterator[None]:
+    def phase(self, name: str, leaves_work_queued: bool = False) -> Iterator[None]:
         """Add the time inside this context to the phase, with any work that a GPU has yet to finish."""
         start = time.perf_counter()
         yield
-        if self._ranks.device.type == "cuda":
+        if leaves_work_queued and self._ranks.device.type == "cuda":
             torch.cuda.synchronize(self._ranks.device)
         self.seconds[name] += time.perf_counter() - start
 
     def metrics(self, sampled_tokens: int) -> Metrics:
         """The step's times and speeds so far, and the largest rank's peak memory. All ranks call this together."""
         elapsed = time.perf_counter() - self._start
-        metrics: Metrics = {f"time/{name}": seconds for name, seconds in self.seconds.items()}
+        of_ranks = self._ranks.gather((self.seconds, _peak_memory_gb(self._ranks.device)))
+        seconds = dict(of_ranks[self._ranks.samplers.members[0]][0], update=self.seconds["update"])
+        metrics: Metrics = {f"time/{name}": value for name, value in seconds.items()}
         return metrics | {
             "time/step": elapsed,
             "tokens/sampled": sampled_tokens,
             "speed/tokens_per_second": sampled_tokens / elapsed,
-            "speed/sampling_tokens_per_second": sampled_tokens / self.seconds["sample"],
-            "memory/peak_gb": max(self._ranks.gather(_peak_memory_gb(self._ranks.device))),
+            "speed/sampling_tokens_per_second": sampled_tokens / seconds["sample"],
+            "memory/peak_gb": max(peak for _, peak in of_ranks),
         }
 
 

@@ -12,6 +12,7 @@ from gspo_trainer.model.lora import add_adapter, fit_embeddings, prepare_quantiz
 from gspo_trainer.model.policy import Policy
 from gspo_trainer.model.precision import DTYPES, fits_fp16
 from gspo_trainer.model.source import ModelSource
+from gspo_trainer.runtime.holders import Holders
 from gspo_trainer.runtime.ranks import Ranks
 from gspo_trainer.startup.kernel_probe import probe_kernels
 from gspo_trainer.startup.layerwise import LayerwiseSnapshot
@@ -33,7 +34,7 @@ def assemble(
     settings: ModelConfig,
     lora: LoraConfig,
     seed: int,
-    ranks: Ranks,
+    ranks: Holders,
     precision: str,
     trainable: bool = True,
     by_layer: bool = False,
@@ -53,8 +54,7 @@ def assemble(
     snapshot = LayerwiseSnapshot(policy) if by_layer else Snapshot(policy)
     place(policy, ranks)
     if settings.activation_checkpointing:
-        checkpoint_activations(policy.layers)
-        policy.kept_logits = 0
+        checkpoint_activations(policy)
     if ranks.sharded:  # a rank has no room for a whole copy
         policy.rounded.stop_holding()
     failure = None

@@ -1,6 +1,8 @@
 """Writing files so that a crash leaves all of a file or none of it."""
 
 import os
+import shutil
+from contextlib import suppress
 from pathlib import Path
 
 PARTIAL = ".partial"
@@ -33,3 +35,16 @@ def write_atomically(path: Path, text: str) -> None:
     """Replace a text file in one go."""
     partial_path(path).write_text(text, encoding="utf-8")
     publish(path)
+
+
+def copy_checkpoint(source: Path, target: Path) -> None:
+    """The copy shares the files of tensors where it can, and then takes no room."""
+    shutil.copytree(source, target, copy_function=_link_or_copy)
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    """Files of tensors are never written twice, so two folders on one disk can share them."""
+    if source.endswith(".safetensors"):
+        with suppress(OSError):  # another disk, or one without links
+            return os.link(source, target)
+    shutil.copyfile(source, target)

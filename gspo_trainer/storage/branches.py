@@ -1,15 +1,13 @@
 """A branch: a new run folder that starts with another run's checkpoint, and its logs up to there. Imports no torch."""
 
-import os
 import shutil
-from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from gspo_trainer.config.schema import Config, settings
 from gspo_trainer.config.yaml_files import from_yaml, to_yaml
 from gspo_trainer.errors import UserError
-from gspo_trainer.storage.atomic import flush_to_disk, partial_path, publish, write_atomically
+from gspo_trainer.storage.atomic import copy_checkpoint, flush_to_disk, partial_path, publish, write_atomically
 from gspo_trainer.storage.checksums import find_checkpoint
 from gspo_trainer.storage.formats import CHECKPOINT_STATE, RUN_MARKER, Record, read_record, record
 from gspo_trainer.storage.run_folder import LOGS, RunFolder
@@ -81,7 +79,7 @@ class Branch:
         del state["format_version"]
         target = folder.checkpoints / f"step-{self.step}"
         shutil.rmtree(folder.checkpoints, ignore_errors=True)
-        shutil.copytree(self.checkpoint, partial_path(target), copy_function=_link_or_copy)
+        copy_checkpoint(self.checkpoint, partial_path(target))
         write_atomically(partial_path(target) / CHECKPOINT_STATE, record(**state))
         publish(target)
         write_atomically(folder.path / RUN_MARKER, record(run_id=folder.run_id, branched_from=self._origin))
@@ -91,11 +89,3 @@ class Branch:
         progress = Progress.from_json(self.state["progress"])
         more_per_step = config.rollout.prompts - from_yaml(self.checkpoint / "config.yaml").rollout.prompts
         return replace(progress, best=None, data_offset=progress.data_offset - self.step * more_per_step)
-
-
-def _link_or_copy(source: str, target: str) -> None:
-    """Files of tensors are never written twice, so two runs on one disk can share them."""
-    if source.endswith(".safetensors"):
-        with suppress(OSError):  # another disk, or one without links
-            return os.link(source, target)
-    shutil.copyfile(source, target)

@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 from gspo_trainer.config.yaml_files import read_yaml
 from gspo_trainer.errors import UserError
 from gspo_trainer.storage.formats import CHECKPOINT_STATE, DamagedRecord, read_record
-from gspo_trainer.storage.run_folder import RunFolder
+from gspo_trainer.storage.run_folder import RunFolder, exported_step
 
 CHUNK_BYTES = 16 << 20
 
@@ -61,9 +61,11 @@ def newest_sound(
 
 
 def find_checkpoint(path: Path, warn: Callable[[str], None]) -> Path:
-    """A checkpoint itself, or a run's newest sound one."""
+    """A checkpoint itself, or a run's newest sound one, or the one that a run's exported model was made from."""
     if (path / CHECKPOINT_STATE).exists():
         return newest_sound([path], warn)
     if saved := RunFolder(path).saved_steps():
         return newest_sound(list(saved.values()), warn)
+    if made_from := RunFolder(path.absolute().parent).saved_steps().get(exported_step(path) or 0):
+        return newest_sound([made_from], warn)
     raise UserError(f"{path} is neither a checkpoint nor a run that has one.")

@@ -18,7 +18,7 @@ from gspo_trainer.model.precision import DTYPES
 from gspo_trainer.model.source import ModelSource
 from gspo_trainer.model.tokens import declared_stop_ids
 from gspo_trainer.storage.atomic import partial_path, publish
-from gspo_trainer.storage.checkpoints import WEIGHTS, keyed, load_tensors
+from gspo_trainer.storage.checkpoints import WEIGHTS, keyed, load_rows
 from gspo_trainer.storage.formats import CHECKPOINT_STATE, EXPORT_MARKER, read_record, record
 
 
@@ -46,7 +46,7 @@ def export(checkpoint: Path, target: Path, card: str, precision: str, adapter_on
             has_own_embeddings = fit_embeddings(model, config.model.adapter, source, config.seed)
         adapted = add_adapter(model, config.lora, config.model.adapter, config.seed)
     trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-    load_tensors(checkpoint, keyed(WEIGHTS, trained))
+    load_rows(checkpoint, keyed(WEIGHTS, trained))
     folder = partial_path(target)
     shutil.rmtree(folder, ignore_errors=True)
     cost = None
@@ -63,6 +63,8 @@ def export(checkpoint: Path, target: Path, card: str, precision: str, adapter_on
             marker = record(step=state["progress"]["step"], merged_adapter=config.model.adapter)
             (folder / EXPORT_MARKER).write_text(marker, encoding="utf-8")
         (folder / "README.md").write_text(card, encoding="utf-8")
+        for file in folder.rglob("*.safetensors"):  # the library makes them private, whatever the umask
+            shutil.copymode(folder / "README.md", file)
         publish(target)
     except (OSError, SafetensorError) as error:
         shutil.rmtree(folder, ignore_errors=True)

@@ -22,7 +22,10 @@ class DamagedRecord(UserError):
 
 
 def _from_format_1(file_name: str, values: Record) -> Record:
-    """Format 2 adds checksums and digests of the rewards' code to a checkpoint, and reads tokens differently."""
+    """Format 2 adds checksums and digests of the rewards' code to a checkpoint, and reads tokens differently.
+
+    Its files of tensors hold each rank's rows. Format 1's hold whole tensors, which the same reader takes.
+    """
     if file_name != CHECKPOINT_STATE:
         return values
     return values | {"checksums": {}, "reward_code": {}, "evaluation": None, "format_1_tokens": True}

@@ -48,12 +48,16 @@ class Origins:
             if state.get("episode_code", {}).get(name, digest) != digest:
                 warn(f"The file of '{name}' has changed since {checkpoint.name}. Going on with its new code.")
 
-        if state["evaluation"] not in (None, self.evaluation):
+        if self.evaluates_differently(state):
             warn(
                 f"The held-out prompts, the rewards or the evaluation's settings have changed since {checkpoint.name}. "
-                "Held-out figures from now on cannot be compared with the earlier ones, here or in the report and the "
-                "model card. gspo-eval scores any two models alike."
+                "Held-out figures from now on cannot be compared with the earlier ones, so the summary, the model card "
+                "and any best checkpoint start afresh. gspo-eval scores any two models alike."
             )
+
+    def evaluates_differently(self, state: Record) -> bool:
+        """Whether held-out figures will measure something else than before the checkpoint."""
+        return state["evaluation"] not in (None, self.evaluation)
 
     def _changes(self, checkpoint: Path, saved: Mapping[str, str], allowed: Sequence[str]) -> dict[str, str]:
         """By the setting that must be allowed to change, the start of the message that says so."""

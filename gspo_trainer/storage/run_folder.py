@@ -145,13 +145,18 @@ class RunFolder:
             shutil.rmtree(leftover)
 
     def log_sizes(self) -> dict[str, int]:
-        """Flush the logs, and return their lengths for a checkpoint to record."""
+        """The lengths of the logs, for a checkpoint to record."""
         sizes = {}
         for log in LOGS:
             with suppress(OSError):  # a lost log must not cost the checkpoint
                 sizes[log] = (self.path / log).stat().st_size
-                flush_to_disk(self.path / log)
         return sizes
+
+    def flush_logs(self) -> None:
+        """Before a checkpoint that records their lengths is published."""
+        for log in LOGS:
+            with suppress(OSError):
+                flush_to_disk(self.path / log)
 
     def require_empty(self) -> None:
         """Refuse a path that holds anything but what a claim leaves before it is a run."""

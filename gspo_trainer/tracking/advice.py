@@ -128,7 +128,9 @@ class Adviser(Tracker):
 
     def _advice_by_topic(self) -> dict[str, str | None]:
         recent = self._recent
-        advice = {"noise": noise_advice(_average(recent, "sampler/sequence_gap"), self._gspo, self._precision)}
+        advice = {}
+        if not self._rollout.lag:  # with one, the gap is that of a whole step's updates, and not of rounding
+            advice["noise"] = noise_advice(_average(recent, "sampler/sequence_gap"), self._gspo, self._precision)
         if _average(recent, "tools/calls") * len(self._samples) * len(recent) >= FEWEST_CALLS:
             advice["tools"] = tool_advice(_average(recent, "tools/error_share"), self._samples)
         if len(recent) < WINDOW:

@@ -35,7 +35,6 @@ def model_card(
         adapter = " This is the LoRA adapter alone."
     elif config.lora.rank or config.model.adapter:
         adapter = " The LoRA adapter is merged in; `adapter/` holds it alone."
-    evaluations_so_far = [row for row in evaluations if row["step"] <= step]
     paragraphs = [
         f"---\n{metadata.to_yaml()}\n---",
         f"# {_inline_code(base)}, trained with GSPO",
@@ -44,7 +43,7 @@ def model_card(
         f"{adapter} It has the chat template and the stop tokens that it was trained with. "
         "The base model's licence applies.",
         "## Held-out scores",
-        _score_table(evaluations_so_far),
+        _score_table(evaluations),
         *(["They were measured before the weights were rounded."] if precision != "fp32" else []),
         "## Config",
         "Local folders and the rewards' arguments are left out.",

@@ -13,7 +13,7 @@ from gspo_trainer.tracking.results import evaluations, held_out_rewards
 from gspo_trainer.tracking.text import with_error
 from gspo_trainer.types import Metrics, mean, standard_error
 
-NOT_WORTH_SHOWING = ("output_dir", "eval.output", "wandb.name")
+NOT_WORTH_SHOWING = ("output_dir", "eval.output", "wandb.name", "distributed.processes")
 HEADINGS = ("model", "task", "held-out reward", "against the first, paired", "prompts")
 
 

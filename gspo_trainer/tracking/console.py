@@ -1,6 +1,7 @@
 """What a run prints: one plain line per step and, in a terminal, a live view below those lines."""
 
 import math
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ from statistics import fmean
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
-from rich.progress import BarColumn, Progress, SpinnerColumn, TaskProgressColumn, TextColumn
+from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TaskProgressColumn, TextColumn
 from rich.text import Text
 
 from gspo_trainer.tracking.parts import reward_names, split_names
@@ -40,6 +41,7 @@ class Display(Tracker):
     def __init__(self, steps: int, quiet: bool = False, stderr: bool = False) -> None:
         self.console = _LastingConsole(quiet=quiet, stderr=stderr, markup=False, highlight=False, emoji=False)
         self.phase = "starting"
+        self._changing_phase = threading.Lock()
         self.steps = steps
         self._bars = Progress(SpinnerColumn(), TextColumn("{task.description}"), BarColumn(), TaskProgressColumn())
         self._overall = self._bars.add_task("", visible=False)
@@ -67,10 +69,16 @@ class Display(Tracker):
 
     def start_phase(self, name: str, total: int) -> Callable[[int], None]:
         """Start the progress bar of a phase, and return the function that advances it. A `total` of 0 means unknown."""
-        self.phase = name
-        self._bars.remove_task(self._phase_bar)
-        self._phase_bar = self._bars.add_task(name, total=total or None)
-        return partial(self._bars.advance, self._phase_bar)
+        with self._changing_phase:  # with a lag, two threads have phases, and the newer one shows
+            self.phase = name
+            self._bars.remove_task(self._phase_bar)
+            self._phase_bar = self._bars.add_task(name, total=total or None)
+            return partial(self._advance, self._phase_bar)
+
+    def _advance(self, bar: TaskID, count: int) -> None:
+        with self._changing_phase:
+            if bar == self._phase_bar:
+                self._bars.advance(bar, count)
 
     def log_samples(self, step: int, rows: Sequence[SampleRow]) -> None:
         scored = [row for row in rows if row["reward"] is not None]

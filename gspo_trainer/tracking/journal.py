@@ -1,10 +1,10 @@
 """All that happens between two steps: logging, evaluating and saving, in the order that survives a crash."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
-from gspo_trainer.errors import CallbackFailed, ScoringFailed, StepFailed, suggestion
+from gspo_trainer.errors import CallbackFailed, ScoringFailed, StepFailed, UserError, suggestion
 from gspo_trainer.rollout.evaluation import Evaluator
 from gspo_trainer.runtime.signals import Interrupted
 from gspo_trainer.storage.checkpoints import Checkpoints
@@ -52,6 +52,7 @@ class Journal:
 
     def save_if_due(self) -> None:
         """Save a checkpoint every `checkpoint.every` steps, and of each step that is the best so far."""
+        self.checkpoints.check()
         if self.checkpoints.is_due(self.step) or (self.best and self.best.step == self.step):
             self.checkpoints.save(self._progress)
 
@@ -63,11 +64,16 @@ class Journal:
         except (Interrupted, StepFailed):
             self._save_last()
             raise
+        except Exception:
+            with suppress(Exception):  # a checkpoint that is on its way may still arrive
+                self.checkpoints.check(wait=True)
+            raise
         self._save_last()
 
     def _save_last(self) -> None:
         self.evaluator.sampler.unload()
         self.checkpoints.save(self._progress)
+        self.checkpoints.check(wait=True)
 
     def _write_row(self, metrics: Metrics) -> None:
         best = self.best
@@ -98,7 +104,8 @@ class Journal:
         name = wanted.removeprefix("-")
         if name not in metrics and not self.best:
             known = [each for each in metrics if f"{each}/stderr" in metrics]
-            raise ScoringFailed(
+            failure = ScoringFailed if self.step else UserError  # the first saves the steps so far
+            raise failure(
                 f"checkpoint.best: there is no '{name}'.{suggestion(name, known)} There are {', '.join(known)}."
             )
         value = metrics.get(name)

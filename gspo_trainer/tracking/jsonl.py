@@ -23,6 +23,7 @@ class JsonlLogs(Tracker):
 
     folder: RunFolder
     sample_groups: int
+    setup: str  # a digest of all that held-out figures depend on, apart from the weights
     warn: Callable[[str], None]
     _failed: set[str] = field(default_factory=set)
 
@@ -33,7 +34,7 @@ class JsonlLogs(Tracker):
         self._append(HELD_OUT, step, rows)
 
     def log_held_out_rewards(self, step: int, rewards: dict[str, float]) -> None:
-        self._append(HELD_OUT_REWARDS, step, [{"rewards": rewards}])
+        self._append(HELD_OUT_REWARDS, step, [{"setup": self.setup, "rewards": rewards}])
 
     def log_metrics(self, step: int, metrics: Metrics) -> None:
         finite = dict(metrics)

@@ -1,14 +1,18 @@
 """What a run has reached, read from its logs, so that it covers the whole of a resumed run."""
 
+import math
 from typing import Any
 
 from gspo_trainer.storage.run_folder import HELD_OUT, HELD_OUT_REWARDS, METRICS, RunFolder
 from gspo_trainer.types import SampleRow
 
 
-def evaluations(folder: RunFolder) -> list[dict[str, Any]]:
-    """Read the rows of metrics that hold an evaluation, in order."""
-    return [row for row in folder.rows(METRICS) if "eval/reward" in row]
+def evaluations(folder: RunFolder, until: float = math.inf) -> list[dict[str, Any]]:
+    """The rows of metrics that hold an evaluation, back to where the held-out prompts or their scoring last changed."""
+    rows = [row for row in folder.rows(METRICS) if "eval/reward" in row and row["step"] <= until]
+    setups = {row["step"]: row["setup"] for row in folder.rows(HELD_OUT_REWARDS) if row["step"] <= until}
+    changed = [step for step, setup in setups.items() if setup != setups[max(setups)]]
+    return [row for row in rows if row["step"] > max(changed, default=-1)]
 
 
 def held_out_rewards(folder: RunFolder, step: int) -> dict[str, float]:
@@ -26,7 +30,8 @@ def finished_line(folder: RunFolder) -> str:
 
 def before_and_after(folder: RunFolder) -> list[tuple[SampleRow, SampleRow | None]]:
     """Pair each logged held-out prompt's first response with its latest one, or with None if it has no later one."""
-    rows = list(folder.rows(HELD_OUT))
+    comparable = {row["step"] for row in evaluations(folder)}
+    rows = [row for row in folder.rows(HELD_OUT) if row["step"] in comparable]
     if not rows:
         return []
     first_step = rows[0]["step"]

@@ -16,9 +16,11 @@ def training_rows(step: Step, minibatches: int) -> list[SampleRow]:
     rows = []
     for minibatch, members in enumerate(minibatch_ranges(len(step.groups), minibatches)):
         for index in members:
+            place = {"group": index, "minibatch": minibatch}
+            weights_step = step.groups[index].responses[0].weights_step
             for sample, advantage in enumerate(step.advantages[index]):
                 row = sample_row(step.groups[index], sample)
-                rows.append({"group": index, "minibatch": minibatch, **row, "advantage": advantage})
+                rows.append({**place, **row, "advantage": advantage, "weights_step": weights_step})
     return rows
 
 

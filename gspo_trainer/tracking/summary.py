@@ -105,7 +105,13 @@ def _placement(precision: str, ranks: Ranks) -> str:
     placement = f"{precision} on {ranks.device.type}"
     if ranks.count == 1:
         return placement
-    strategy = "FSDP" if ranks.sharded else "DDP"
+    trainers = ranks.trainers
+    strategy = "FSDP" if trainers.sharded else "DDP"
+    if trainers.sharded and trainers.copies > 1:
+        strategy += f" in {trainers.copies} copies"
+    if ranks.has_own_samplers:
+        roles = f"{trainers.count} to train with {strategy}, {ranks.samplers.count} to sample"
+        return f"{placement}, {ranks.count} ranks: {roles}"
     return f"{placement}, {ranks.count} ranks with {strategy}"
 
 
@@ -125,6 +131,14 @@ def batch_plan(config: Config, training_prompts: int, pass_tokens: int) -> Itera
             "With rollout.top_p or rollout.top_k the sampler differs from the policy. The ratio and the gradient use "
             "the whole softmax, so the gradient is biased towards likely tokens."
         )
+    if rollout.stop:
+        yield f"Stop     at {' or '.join(map(repr, rollout.stop))}"
+    if rollout.lag:
+        cap = config.gspo_in_use().importance_cap
+        weight = f"importance weights up to {cap:g}" if cap else "no importance weights"
+        yield f"Lag      each step is sampled while the one before it trains, with {weight}"
+    elif config.distributed.samplers:
+        yield "The samplers and the trainers take turns. To have them work at the same time, set rollout.lag=1."
     updates = gspo.minibatches * gspo.epochs
     sizes = {len(members) * rollout.group_size for members in minibatch_ranges(rollout.prompts, gspo.minibatches)}
     yield (
@@ -152,6 +166,8 @@ def run_result(folder: RunFolder, best: Best | None) -> Iterator[str]:
     scores = evaluations(folder)
     if len(scores) > 1:
         yield from _change_lines(folder, scores[0], scores[-1])
+    elif scores:
+        yield f"Held-out reward: {with_error(scores[0], 'eval/reward')} at step {scores[0]['step']}"
     if pairs := before_and_after(folder):
         before, after = pairs[0]  # the first prompt, not a flattering one
         if after:
@@ -173,6 +189,8 @@ def _change_lines(folder: RunFolder, first: dict[str, Any], last: dict[str, Any]
         label, metric = (f"  {task}", f"eval/{task}/reward") if task else ("Held-out reward", "eval/reward")
         line = f"{label}: {with_error(first, metric)} before, {with_error(last, metric)} after"
         change = paired_difference(before, after, task)
+        if first["step"]:
+            line += f" (from step {first['step']})"
         yield f"{line}; paired change {change}" if change.prompts else line
 
 

@@ -32,7 +32,7 @@ class StepTimer(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if state.global_step % MINIBATCHES == 0:
-            with self.clock.phase("update"):  # waits for the GPU
+            with self.clock.phase("update", leaves_work_queued=True):
                 pass
             row = self.clock.metrics(self.tokens)
             row["time/update"] = row["time/step"] - row["time/sample"] - row["time/score"]
@@ -41,7 +41,7 @@ class StepTimer(TrainerCallback):
 
     def timed(self, phase: str, function: Callable) -> Callable:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            with self.clock.phase(phase):
+            with self.clock.phase(phase, leaves_work_queued=True):
                 return function(*args, **kwargs)
 
         return wrapper

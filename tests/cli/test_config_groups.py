@@ -43,7 +43,7 @@ def jobs(monkeypatch):
 
     def composed(line):
         found = []
-        monkeypatch.setattr(commands, "train_jobs", lambda configs, name: found.extend(configs))
+        monkeypatch.setattr(commands, "train_jobs", lambda configs, *_, **__: found.extend(configs))
         commands.train_command(line.split())
         return found
 

@@ -65,7 +65,7 @@ def test_an_adapter_is_merged_into_a_copy(tmp_path, adapter):
 
 def test_a_snapshot_by_layer_holds_one_layer_and_passes_the_probe(tiny_model):
     source = Rig(tiny_model).source
-    made = assemble(source, ModelConfig(name=tiny_model), LoraConfig(), 0, RANKS, "bf16", by_layer=True)
+    made = assemble(source, ModelConfig(name=tiny_model), LoraConfig(), 0, RANKS.trainers, "bf16", by_layer=True)
     assert made.policy.shortcuts.shared_prompt and not made.plain_because
     batch = subgroups((6, [5, 2]))
     with made.snapshot.taken() as old:

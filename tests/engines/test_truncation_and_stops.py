@@ -12,6 +12,8 @@ from parity import MANY
 from rig import TEMPERATURE, Rig, generate
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
+from gspo_trainer.cli.compose import compose
+from gspo_trainer.cli.files import find_config
 from gspo_trainer.engines.sampling import draw
 from gspo_trainer.model.tokens import ResponseTokens
 from gspo_trainer.types import Sampling, Truncation
@@ -71,3 +73,8 @@ def test_after_a_stop_string_an_episode_is_given_the_end_of_the_turn(tmp_path):
     (segment,) = episode.segments
     assert stage.text(segment, sampled=True) == talker.call("add", a=1, b=2) + "3" + talker.END
     assert stage.text(segment, sampled=False).startswith(f"{talker.END}\n<|im_start|>tool 3")
+
+
+def test_a_newline_can_be_typed_as_a_stop_string():
+    (config,) = compose([find_config("quickstart")], [r'rollout.stop=["\nQ:","</a>"]'], [])
+    assert config.rollout.stop == ["\nQ:", "</a>"]

@@ -19,7 +19,7 @@ ADVANTAGES = [[1.0, -0.4, 0.2]] * len(MANY)
 @pytest.fixture
 def notices(monkeypatch):
     told = []
-    monkeypatch.setattr(RANKS, "tell", told.append)
+    monkeypatch.setattr(RANKS.trainers, "tell", told.append)
     return told
 
 

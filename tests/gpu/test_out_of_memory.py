@@ -20,7 +20,7 @@ NO_MEMORY = torch.OutOfMemoryError("CUDA out of memory.")
 @pytest.fixture
 def notices(monkeypatch):
     told = []
-    monkeypatch.setattr(RANKS, "tell", told.append)
+    monkeypatch.setattr(RANKS.trainers, "tell", told.append)
     return told
 
 

@@ -72,8 +72,8 @@ def replay(model, samples, kl_coef):
 def assert_follows_the_oracle(run, model, precision, kl_coef=0.0):
     start = {name: weight.detach().clone() for name, weight in model.named_parameters() if weight.requires_grad}
     replay(model, run.samples, kl_coef)
-    saved = load_file(run.path / "checkpoints" / "step-2" / "part-00000.safetensors")
-    moved = {name: saved[f"weights/{name}"] - weight for name, weight in start.items()}
+    shards = list(map(load_file, sorted(run.path.glob("checkpoints/step-2/*.safetensors"))))
+    moved = {name: torch.cat([each[f"weights/{name}"] for each in shards]) - weight for name, weight in start.items()}
     expected = {name: model.get_parameter(name) - weight for name, weight in start.items()}
     assert oracle.relative_error(moved, expected) < 20 * NOISE[precision]
     assert max(row["sampler/gap"] for row in run.metrics) < 10 * NOISE[precision]
@@ -138,4 +138,21 @@ def test_two_ranks_on_two_gpus_end_at_the_oracles_weights(project, strategy):
     settings = "model.precision=auto", "distributed.processes=2", f"distributed.strategy={strategy}"
     process = project.start("run", *SETTINGS, *settings, CUDA_VISIBLE_DEVICES="0,1", SIMULATED_GPU_COUNT="2")
     assert f"fp16 on cuda, 2 ranks with {strategy.upper()}" in output_of(process)
+    assert_follows_the_oracle(project.run("run"), oracle.load(project.model), "fp16")
+
+
+def test_an_update_on_another_thread_shares_the_gpu_with_the_sampler_and_its_graphs(project):
+    settings = "model.precision=auto", "rollout.lag=1", "rollout.max_new_tokens=6", "rollout.prompts=4", "eval.every=2"
+    project.train("resumed", *settings, "steps=2")
+    resumed, whole = (project.train(name, *settings) for name in ("resumed", "whole"))
+    assert resumed.samples == whole.samples and whole.samples[-1]["weights_step"] == 1
+    assert whole.metrics[3]["sampler/gap"] > 3 * whole.metrics[1]["sampler/gap"]
+    torch.testing.assert_close(resumed.weights, whole.weights, rtol=0, atol=0)
+
+
+def test_a_gpu_that_only_samples_gets_the_weights_of_one_that_only_trains(project):
+    if torch.cuda.device_count() < 2 and "simulated_gpu.runtime" not in sys.modules:
+        pytest.skip("needs two GPUs")
+    settings = "model.precision=auto", "distributed.processes=2", "distributed.samplers=1"
+    output_of(project.start("run", *SETTINGS, *settings, CUDA_VISIBLE_DEVICES="0,1", SIMULATED_GPU_COUNT="2"))
     assert_follows_the_oracle(project.run("run"), oracle.load(project.model), "fp16")

@@ -48,6 +48,20 @@ def test_a_sweep_says_when_its_runs_were_not_scored_alike_and_names_stay_text(pr
     assert "<script>" not in Path("sweep/comparison.html").read_text()
 
 
+def test_a_sweep_over_a_config_group_names_its_options(project, capsys):
+    train_command(["config.yaml", "steps=1", "-m", "algorithm=gspo,dapo", "output_dir=sweep"])
+    assert re.search(r"(?m)^1 algorithm=dapo +\d", capsys.readouterr().out)
+
+
+def test_figures_from_before_a_change_of_the_evaluation_are_not_set_against_later_ones(project, capsys):
+    run = project.train("run", "steps=2", "eval.every=1", "checkpoint.keep=1", "checkpoint.best=eval/length")
+    capsys.readouterr()
+    train_command(["run", "steps=4", "eval.max_new_tokens=1"])
+    assert "after (from step 3); paired change" in capsys.readouterr().out
+    assert run.checkpoints[0].startswith("earlier-best-step-") and run.checkpoints[1:] == ["step-3", "step-4"]
+    assert "| Step 3 | Step 4 |" in (run.path / "final" / "README.md").read_text()
+
+
 def test_other_data_is_scored_without_the_training_data_and_with_its_own_limit(project):
     project.train("run", "steps=1")
     Path("data.jsonl").unlink()

@@ -3,7 +3,7 @@ import pytest
 import tiny
 import torch
 import zoo
-from projects import assert_identical, assert_same_up_to_rounding
+from projects import TENSORS, assert_identical, assert_same_up_to_rounding
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
@@ -31,7 +31,7 @@ def test_the_merged_model_and_the_adapter_are_the_same_policy(project, targets):
     before, merged = logits(start), logits(AutoModelForCausalLM.from_pretrained(run.path / "final"))
     assert (merged - before).abs().max() > 0.01
     torch.testing.assert_close(merged, logits(peft.PeftModel.from_pretrained(start, run.path / "final" / "adapter")))
-    assert all("lora_" in key for key in load_file(run.path / "checkpoints/step-3/part-00000.safetensors"))
+    assert all("lora_" in key for key in load_file(run.path / "checkpoints" / "step-3" / TENSORS))
 
 
 def test_lora_gives_the_same_run_on_the_plain_path(project):

@@ -80,7 +80,7 @@ def test_the_run_folder_keeps_the_contract(project, capsys):
     ]
     assert len(run.samples) == 3 * 2 * 4
     fields = "step group minibatch prompt completion prompt_ids completion_ids finish_reason reward rewards advantage"
-    fields += " row answer"
+    fields += " row answer weights_step"
     for row in run.samples:
         assert set(row) == set(fields.split())
         assert row["prompt"].endswith(f"{row['row']}?") and row["answer"] == row["row"]

@@ -60,7 +60,7 @@ def test_the_gradient_equals_trls(zoo_folder, tmp_path, name):
         old = [row + 0.5 * torch.randn_like(row) for row in old]
 
     learner = rig.learner(skip=False, **ours)
-    (minibatch,) = learner.passes.batcher.plan(groups, advantages)
+    (minibatch,) = learner.passes.planned(groups, advantages)
     (batch,) = minibatch.micro_batches
     tally = learner.train_on(replace(batch, old_logprobs=padded(old)), 1 / minibatch.size).tally
     assert tally["clipped_tokens"] > 0 or name == "sapo"
@@ -119,7 +119,7 @@ def test_each_advantage_is_its_definition_and_exactly_zero_in_a_flat_group(name,
 @pytest.mark.parametrize("name", OPTIONS)
 def test_the_oracle_replays_a_run_under_each_option(project, name):
     write_the_documented_functions()
-    assert_replays(project.train("run", *OPTIONS[name].split(), "steps=2"))
+    assert_replays(project.train("run", *OPTIONS[name].split()))
 
 
 @pytest.mark.parametrize(

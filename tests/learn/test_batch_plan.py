@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from rig import group, made_up
 
 from gspo_trainer.learn.batching import Batcher
+from gspo_trainer.learn.dealing import packed, unpacked
 
 RESPONSE = st.tuples(st.integers(1, 30), st.sampled_from([0.0, 0.0, 1.5, -0.5]))
 GROUP = st.tuples(st.integers(1, 30), st.lists(RESPONSE, min_size=2, max_size=5))
@@ -36,27 +37,51 @@ def test_every_response_is_planned_once_within_the_budget(shapes, minibatches, b
     ]
     advantages = [[advantage for _, advantage in own] for _, own in shapes]
 
-    plans = [
-        Batcher(minibatches, budget, shared_prompt, skip, rank, ranks, in_lockstep).plan(groups, advantages)
-        for rank in range(ranks)
-    ]
+    plan = Batcher(minibatches, budget, shared_prompt, skip, ranks, in_lockstep, attention_span=20).plan(
+        groups, advantages
+    )
 
-    for members, *shares in zip(np.array_split(range(len(groups)), minibatches), *plans, strict=True):
+    for members, shares in zip(np.array_split(range(len(groups)), minibatches), plan, strict=True):
         everything = [
             ((groups[index].prompt.ids, response), advantage)
             for index in members
             for response, advantage in zip(groups[index].responses, advantages[index], strict=True)
         ]
         real = [batch for share in shares for batch in share.micro_batches if not batch.filler]
-        assert [row for batch in real for row in rows_in(batch)] == [row for row in everything if row[1] or not skip]
+        planned = [row for batch in real for row in rows_in(batch)]
+        if ranks > 1:
+            planned.sort(key=everything.index)
+        assert planned == [row for row in everything if row[1] or not skip]
+        assert [unpacked(packed(share)) for share in shares] == shares
         assert all(share.size == len(everything) for share in shares)
         assert all(tokens_in(batch, shared_prompt) <= budget or len(batch.responses) == 1 for batch in real)
         passes = [len(share.micro_batches) for share in shares]
         assert len(set(passes)) == 1 if in_lockstep else sum(passes) == len(real)
 
 
+def lengths_by_rank(batcher, *shapes):
+    groups = [group([1] * prompt, [made_up([2] * length) for length in lengths]) for prompt, lengths in shapes]
+    (shares,) = batcher.plan(groups, [[1.0] * len(lengths) for _, lengths in shapes])
+    return sorted([sorted(len(each.ids) for each in batch.responses) for batch in own.micro_batches] for own in shares)
+
+
 def test_ranks_get_about_equal_tokens():
-    groups = [group([1] * 4, [made_up([2] * length)] * 4) for length in (5, 5, 5, 5, 32)]
-    shares = [Batcher(1, 10**6, True, True, rank, 2).plan(groups, [[1.0] * 4] * 5)[0] for rank in range(2)]
-    # Ten responses each would leave 170 tokens to one rank.
-    assert max(tokens_in(share.micro_batches[0], True) for share in shares) == 4 + 4 * 32
+    shapes = [(4, [length] * 4) for length in (5, 5, 5, 5, 32)]
+    # Ten responses each could leave 170 tokens to one rank.
+    assert lengths_by_rank(Batcher(1, 10**6, True, True, 2), *shapes) == [[[5] * 8 + [32] * 2]] * 2
+
+
+def test_a_long_response_counts_for_its_attention():
+    shapes = (1, [100]), (1, [10] * 14)
+    assert lengths_by_rank(Batcher(1, 999, True, True, 2), *shapes)[1] == [[10, 10, 100]]
+    assert lengths_by_rank(Batcher(1, 999, True, True, 2, attention_span=50), *shapes)[1] == [[100]]
+
+
+def test_in_lockstep_long_passes_run_at_the_same_time():
+    by_rank = lengths_by_rank(Batcher(1, 1001, True, True, 2, in_lockstep=True), (1, [1000, 100]), (1, [100, 1000]))
+    assert by_rank == [[[1000], [100]]] * 2
+
+
+def test_a_group_with_a_long_prompt_stays_together():
+    by_rank = lengths_by_rank(Batcher(1, 10**6, True, True, 2), (500, [5] * 4), (500, [6] * 4))
+    assert by_rank == [[[5] * 4], [[6] * 4]]

@@ -23,7 +23,7 @@ def test_steps_equal_torchs_own(name, max_grad_norm, scale_loss):
     ours, theirs = layer(), layer()
     # Adam shows a wrongly scaled gradient only through a large epsilon.
     config = OptimConfig(name=name, beta1=0.8, beta2=0.9, eps=0.1, weight_decay=0.1, max_grad_norm=max_grad_norm)
-    optimizer = Optimizer(config, dict(ours.named_parameters()), RANKS, scale_loss)
+    optimizer = Optimizer(config, dict(ours.named_parameters()), RANKS.trainers, scale_loss)
     twin = {
         "adamw": torch.optim.AdamW(theirs.parameters(), 0.05, (0.8, 0.9), 0.1, 0.1),
         "sgd": torch.optim.SGD(theirs.parameters(), 0.05, weight_decay=0.1),
@@ -45,7 +45,7 @@ def test_steps_equal_torchs_own(name, max_grad_norm, scale_loss):
 
 def test_the_loss_scale_halves_until_the_gradient_fits_and_later_grows():
     model = layer()
-    optimizer = Optimizer(OptimConfig(name="sgd"), dict(model.named_parameters()), RANKS, scale_loss=True)
+    optimizer = Optimizer(OptimConfig(name="sgd"), dict(model.named_parameters()), RANKS.trainers, scale_loss=True)
 
     def gradient_of(size):
         return lambda scale: (model.bias.half()[0].float() * size * scale).backward()

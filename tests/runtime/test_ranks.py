@@ -17,7 +17,9 @@ from replay import OPTIONS, assert_replays, write_the_documented_functions
 from gspo_trainer.cli.files import CONFIGS
 
 AUTO = "distributed.processes=auto"
+LAG = "rollout.lag=1 rollout.refill_rounds=1 eval.every=2"
 ACCELERATE = [sys.executable, "-m", "accelerate.commands.launch"]
+STRATEGIES = {"qlora": ["ddp"], "one_sampler": ["ddp"], "samplers": ["fsdp"], "copies": ["fsdp"]}
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
 
 
@@ -41,13 +43,15 @@ def train_with_both_strategies(project, ranks, cases):
     """Returns each run with its case's name."""
     runs = {}
     for name, settings in cases.items():
-        for strategy in ["ddp"] if "quantize" in settings else ["ddp", "fsdp"]:
+        for strategy in STRATEGIES.get(name, ["ddp", "fsdp"]):
             runs[f"{name}-{strategy}"] = f"{settings} distributed.strategy={strategy}"
     return [(name.partition("-")[0], run) for name, run in train_in_one_launch(project, ranks, runs).items()]
 
 
 def compare_with_one_rank(project, ranks, cases):
-    expected = {name: project.train(name, *settings.split()) for name, settings in cases.items()}
+    expected = {}
+    for name, settings in cases.items():
+        expected[name] = project.train(name, *(word for word in settings.split() if "distributed." not in word))
     for name, run in train_with_both_strategies(project, ranks, cases):
         print("comparing", run.path.name)
         assert_same_up_to_rounding(run, expected[name])
@@ -72,7 +76,9 @@ def test_two_ranks_give_the_one_rank_run(project):
             "router_loss": f"model.name={experts} gspo.router_coef=0.1",
             "tied_head_on_the_plain_path": f"model.name={tiny.save('gpt2', 'gpt2')} model.fast_paths=false",
             "mixture": "tasks.a.weight=2 tasks.b.rewards=rewards.py:vowels checkpoint.best=eval/b/reward",
+            "lag": f"{LAG} gspo.kl_coef=0.1",
             "qlora": "lora.rank=4 lora.quantize=true",
+            "one_sampler": f"{LAG} lora.rank=4 distributed.samplers=1",
             "episodes": f"{episodes} tools={talker.TASKS}:add environment={talker.TASKS}:Guess",
         },
     )
@@ -87,9 +93,18 @@ def test_the_oracle_replays_each_option_on_two_ranks(project):
         assert_replays(run)
 
 
-def test_three_ranks_give_the_one_rank_run(project):
-    # An adapter of rank 2 leaves the third rank an empty shard.
-    compare_with_one_rank(project, 3, {"full": "gspo.kl_coef=0.1 rollout.group_size=5", "lora": "lora.rank=2"})
+def test_four_ranks_give_the_one_rank_run(project):
+    few = "rollout.prompts=1 gspo.minibatches=1 rollout.group_size=5"
+    cases = {
+        "full": "gspo.kl_coef=0.1 rollout.prompts=3 gspo.minibatches=2 rollout.group_size=5",
+        "lora": "lora.rank=3",  # which leaves the last rank an empty shard
+        "copies": "distributed.shard_size=2 optim.micro_batch_tokens=24 optim.max_grad_norm=0.5",
+        "samplers": f"{LAG} {few} distributed.samplers=2",
+    }
+    compare_with_one_rank(project, 4, cases)
+    for name in ("copies", "samplers"):  # their checkpoints resume on one rank
+        more = [word for word in [*cases[name].split(), "steps=4"] if "distributed." not in word]
+        assert_same_up_to_rounding(project.train(f"{name}-fsdp", *more), project.train(name, *more))
 
 
 def test_half_precision_on_two_ranks_follows_the_one_rank_run(project):
@@ -97,7 +112,12 @@ def test_half_precision_on_two_ranks_follows_the_one_rank_run(project):
     common = "gspo.clip_low=0.9 gspo.clip_high=9 rollout.max_new_tokens=4"
     cases = {"full": f"model.precision=fp16 {common}", "lora": f"model.precision=bf16 lora.rank=4 {common}"}
     expected = {name: project.train(name, *settings.split()).metrics[1] for name, settings in cases.items()}
-    for name, run in train_with_both_strategies(project, 2, cases):
+    runs = train_with_both_strategies(project, 2, cases)
+    # FSDP sends the weights rounded, and must round them as a product does. Its later steps have moved weights.
+    ddp, fsdp = (run for name, run in runs if name == "full")
+    assert ddp.samples == fsdp.samples
+    assert ddp.metrics[3]["sampler/gap"] == pytest.approx(fsdp.metrics[3]["sampler/gap"], abs=1e-4)
+    for name, run in runs:
         for metric in ("reward/mean", "optim/grad_norm", "optim/loss_scale"):
             assert run.metrics[1][metric] == pytest.approx(expected[name][metric], rel=0.02)
         assert not any(row["optim/skipped"] for row in run.metrics[1:])
@@ -147,11 +167,15 @@ def test_ctrl_c_saves_two_fsdp_ranks_and_one_rank_continues(project):
 
 
 @pytest.mark.parametrize(
-    ("fault", "status", "cause"), [("raise", 2, "ValueError: the first cause"), ("SIGKILL", 1, "killed by SIGKILL")]
+    ("fault", "status", "cause", "layout"),
+    [
+        ("raise", 2, "ValueError: the first cause", "rollout.lag=1 distributed.strategy=fsdp"),
+        ("SIGKILL", 1, "Rank 1 was killed by SIGKILL", "rollout.lag=1 distributed.samplers=1"),
+    ],
 )
-def test_when_one_rank_fails_all_end_and_the_first_cause_is_shown(project, fault, status, cause):
+def test_when_one_rank_fails_all_end_and_the_first_cause_is_shown(project, fault, status, cause, layout):
     settings = ["distributed.processes=2", "rewards=[rewards.py:signalling,length]", "scoring.workers=1"]
-    process = project.start("run", *settings, SIGNAL_AT=f"2 {fault} 0 1")
+    process = project.start("run", *settings, *layout.split(), SIGNAL_AT=f"2 {fault} 0 1")
     wait_for((project.folder / "run" / "config.yaml").exists, process)
     descendants = psutil.Process(process.pid).children(recursive=True)
     output = output_of(process, status)
@@ -163,7 +187,8 @@ def test_when_one_rank_fails_all_end_and_the_first_cause_is_shown(project, fault
 
 def test_a_silent_rank_is_given_up_with_the_setting_that_says_when(project):
     settings = ["distributed.processes=2", "rewards=rewards.py:signalling", "distributed.timeout_minutes=0.2"]
-    output = output_of(project.start("run", *settings, SIGNAL_AT="1 sleep 0 1"), status=1)
+    settings += ["distributed.samplers=1", "rollout.lag=1"]
+    output = output_of(project.start("run", *settings, SIGNAL_AT="2 sleep 0 1"), status=1)
     assert "Lost contact with another rank" in output and "distributed.timeout_minutes" in output
 
 
@@ -176,6 +201,7 @@ def test_a_run_killed_a_few_times_ends_identical(project):
         "eval.every=3",
         "optim.name=adamw",
         "optim.lr=1e-3",
+        "rollout.lag=1",
     ]
     output = output_of(project.start_command([sys.executable, str(script), "--kills=3", "config.yaml", *settings]))
     assert "identical after 3 kills" in output

@@ -38,9 +38,13 @@ def start(shim):
     _replace_nccl()
     # The device sees only this thread and autograd's.
     os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
+    _watch_this_thread(gpu)
+    return gpu
+
+
+def _watch_this_thread(gpu):
     torch._C._set_only_lift_cpu_tensors(True)  # or `torch.tensor` would make a CUDA tensor out of its sight
     torch._C._push_on_torch_dispatch_stack(gpu)
-    return gpu
 
 
 def _nothing(*args, **kwargs):
@@ -51,6 +55,8 @@ def _devices(gpu, shim, count):
     def set_device(device):
         gpu.index = device if isinstance(device, int) else torch.device(device).index
         shim.choose_device(gpu.index)
+        if not torch._C._len_torch_dispatch_stack():  # a new thread says which device it uses
+            _watch_this_thread(gpu)
 
     def properties(device=None):
         major, minor = gpu.capability

@@ -11,7 +11,7 @@ import sys
 
 import pytest
 import torch
-from projects import DEADLINE_SECONDS, ON_CPU, assert_identical, output_of, wait_for
+from projects import DEADLINE_SECONDS, ON_CPU, TENSORS, assert_identical, output_of, wait_for
 from safetensors.torch import load_file
 
 from gspo_trainer.cli.commands import eval_command, export_command, train_command
@@ -40,7 +40,7 @@ def zero_second_half(path):
     path.write_bytes(data[: len(data) // 2].ljust(len(data), b"\0"))
 
 
-@pytest.mark.parametrize("file", ["part-00000.safetensors", "state.json", "config.yaml"])
+@pytest.mark.parametrize("file", [TENSORS, "state.json", "config.yaml"])
 def test_a_damaged_checkpoint_gives_way_to_the_newest_sound_one(project, capsys, file):
     settings = ["checkpoint.every=1", "eval.every=1"]
     run = project.train("run", *settings)
@@ -55,7 +55,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_newest_sound_one(project, capsys,
 
 def test_a_damaged_checkpoint_is_never_exported_or_scored(project, capsys):
     run = project.train("run", "checkpoint.every=1")
-    zero_second_half(run.path / "checkpoints/step-3/part-00000.safetensors")
+    zero_second_half(run.path / "checkpoints" / "step-3" / TENSORS)
     for command, arguments in ((export_command, ["out"]), (eval_command, [])):
         with pytest.raises(SystemExit, match="2"):
             command(["run/checkpoints/step-3", *arguments])

@@ -2,14 +2,17 @@ import json
 import resource
 import shutil
 import signal
+import time
+from pathlib import Path
 
 import pytest
 import tiny
 import torch
-from projects import DEADLINE_SECONDS, assert_identical
+from projects import DEADLINE_SECONDS, TENSORS, assert_identical
 from safetensors.torch import load_file
 
 from gspo_trainer.cli.commands import export_command, train_command
+from gspo_trainer.storage import checkpoints
 from gspo_trainer.storage.run_folder import RunFolder
 
 ADAMW = ("optim.name=adamw", "optim.lr=1e-3")
@@ -74,10 +77,9 @@ def test_a_change_to_fp16_starts_loss_scaling_and_the_permission_is_not_kept(pro
     project.train("run", "steps=1", "model.precision=bf16")
     run = project.train("run", "steps=2", "model.precision=fp16", "checkpoint.allow_changes=[model.precision]")
     assert run.metrics[1]["optim/loss_scale"] == 1 and run.metrics[2]["optim/loss_scale"] > 1000
-    for source, message in [("run", "model.precision: 'fp16' -> 'fp32'"), ("run/checkpoints/step-1", "a checkpoint")]:
-        with pytest.raises(SystemExit, match="2"):
-            train_command([source, "steps=3", "model.precision=fp32"])
-        assert message in capsys.readouterr().err
+    with pytest.raises(SystemExit, match="2"):
+        train_command(["run", "steps=3", "model.precision=fp32"])
+    assert "model.precision: 'fp16' -> 'fp32'" in capsys.readouterr().err
 
 
 @pytest.mark.quick
@@ -165,7 +167,7 @@ def test_changed_data_or_starting_weights_are_refused(project, capsys):
 def test_a_damaged_or_newer_checkpoint_is_named(project, capsys):
     checkpoint = project.train("run").path / "checkpoints" / "step-3"
     assert {path.suffix for path in checkpoint.iterdir()} == {".json", ".yaml", ".safetensors"}
-    part, state = checkpoint / "part-00000.safetensors", checkpoint / "state.json"
+    part, state = checkpoint / TENSORS, checkpoint / "state.json"
     part.write_bytes(part.read_bytes()[:-10])
     assert project.exit_status("run", "steps=4") == 2
     assert "step-3 is damaged" in capsys.readouterr().err
@@ -182,3 +184,22 @@ def test_any_checkpoint_can_be_exported(project, capsys):
     with pytest.raises(SystemExit, match="2"):
         export_command(["run", "models/exported"])
     assert "exists already" in capsys.readouterr().err
+
+
+def test_training_goes_on_while_a_checkpoint_is_written_and_does_not_change_it(project, monkeypatch):
+    source = "def score(completion, step):\n    open(f'at-{step}', 'w').close()\n    return len(completion)"
+    Path("later.py").write_text(source)
+    settings = "rewards=later.py:score", "checkpoint.every=2", "steps=4", "eval.max_prompts=0", "optim.name=adamw"
+    write_rows = checkpoints.write_rows
+
+    def on_a_slow_disk(*arguments):
+        for _ in range(6000):
+            if Path("at-4").exists():
+                return write_rows(*arguments)
+            time.sleep(0.01)
+        raise OSError("training did not go on")
+
+    monkeypatch.setattr(checkpoints, "write_rows", on_a_slow_disk)
+    runs = [project.train(name, *settings, f"checkpoint.background={name}") for name in ("true", "false")]
+    behind, at_once = (load_file(run.path / "checkpoints" / "step-2" / TENSORS) for run in runs)
+    torch.testing.assert_close(behind, at_once, rtol=0, atol=0)

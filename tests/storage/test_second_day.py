@@ -13,7 +13,7 @@ import torch
 from projects import Run, assert_identical, grouped
 from safetensors.torch import load_file
 
-from gspo_trainer.cli.commands import export_command, train_command
+from gspo_trainer.cli.commands import eval_command, export_command, train_command
 
 ADAM = "optim.name=adamw", "optim.lr=1e-3", "checkpoint.every=1", "checkpoint.keep=null"
 PEAK = "rewards=[rewards.py:mixed,{fn:'peak.py:peak',weight:0}]", "eval.every=1", "checkpoint.keep=1"
@@ -89,7 +89,7 @@ def test_a_branch_that_was_killed_while_it_was_set_up_is_set_up_again(project):
 def test_a_bf16_export_says_how_much_of_the_update_it_loses(project, capsys):
     model = tiny.save("half", dtype=torch.bfloat16)
     run = project.train("run", f"model.name={model}", "optim.name=adamw", "optim.lr=1e-5")
-    export_command(["run", "rounded", "--dtype", "bf16"])
+    export_command(["run/final", "rounded", "--dtype", "bf16"])
     start, rounded = load_file("half/model.safetensors"), load_file("rounded/model.safetensors")
     torch.testing.assert_close(rounded, {name: each.bfloat16() for name, each in run.weights.items()}, rtol=0, atol=0)
     changed, kept = (sum((each[name] != start[name]).sum() for name in start) for each in (run.weights, rounded))
@@ -101,9 +101,11 @@ def test_a_bf16_export_says_how_much_of_the_update_it_loses(project, capsys):
     assert "has no adapter" in capsys.readouterr().err
 
 
-def test_the_adapter_alone_opens_with_peft(project):
+def test_the_adapter_alone_opens_with_peft_and_scores_as_its_run(project, capsys):
     run = project.train("run", "lora.rank=2", "optim.lr=0.5")
     export_command(["run", "adapter", "--adapter-only"])
     merged = peft.PeftModel.from_pretrained(oracle.load(project.model), "adapter").merge_and_unload()
     torch.testing.assert_close(merged.state_dict(), run.weights)
     assert not list(Path("adapter").glob("model*"))
+    eval_command(["run", "adapter", "eval.samples=4"])
+    assert "+0.000 +/- 0.000" in capsys.readouterr().out

@@ -59,6 +59,7 @@ scoring: {{workers: 0}}
 distributed: {{processes: 1}}
 log: {{sample_groups: -1, report: false}}
 """
+TENSORS = "shard-00001-model-00001-of-00001.safetensors"  # all of a tiny checkpoint from one rank
 DEADLINE_SECONDS = 900
 # On the CPU, so that any number of ranks can start on any machine.
 ON_CPU = {"CUDA_VISIBLE_DEVICES": ""}

@@ -27,6 +27,7 @@ OPTIONS = {
     "sapo": _option("sapo", "batch", "response", 0.2),
     "gspo_token": _option("gspo_token", "per_reward", "token", 0.2),
     "own": _option("mine.py:reinforce", "mine.py:above_the_median", "token"),
+    "lag": f"{PLAIN} rollout.lag=1 optim.lr=0.1 gspo.importance_cap=1.1",
     "truncated": f"{PLAIN} rollout.top_k=20 rollout.top_p=0.8 rollout.stop=[a,'9']",
 }
 
@@ -92,6 +93,7 @@ def assert_replays(run):
     """For a run with the `PLAIN` settings and SGD."""
     config = yaml.safe_load((run.path / "config.yaml").read_text())
     gspo = config["gspo"]
+    lag, cap = config["rollout"]["lag"], gspo["importance_cap"] or 2
     model = oracle.load(config["model"]["name"]).double()
     versions = []  # the weights before each step
     for rows in grouped(run.samples, "step"):
@@ -103,6 +105,9 @@ def assert_replays(run):
                 old = oracle.logprobs(versions[-1], *ids)
                 distributions = oracle.distributions(model, *ids)
                 terms = token_terms(gspo["objective"], oracle.logprobs(model, *ids), old, row["advantage"])
+                if lag:
+                    assert row["weights_step"] == max(row["step"] - 1 - lag, 0)
+                    terms = terms * (old - oracle.logprobs(versions[row["weights_step"]], *ids)).exp().clamp(max=cap)
                 terms = terms - gspo["entropy_coef"] * (distributions.exp() * distributions).sum(-1)
                 divisors = {
                     "response": len(terms) * len(minibatch),

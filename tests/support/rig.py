@@ -97,7 +97,7 @@ class Rig:
         self.source = ModelSource(settings)
         lora = LoraConfig(rank=lora_rank, targets=list(lora_targets), quantize=quantize)
         self.config = Config(steps=10, model=settings, lora=lora, rollout=RolloutConfig(temperature=TEMPERATURE))
-        self.assembly = assembly = assemble(self.source, settings, lora, 0, RANKS, precision)
+        self.assembly = assembly = assemble(self.source, settings, lora, 0, RANKS.trainers, precision)
         self.engine = NativeEngine(assembly.snapshot, ROOMY)
         self.policy, self.snapshot = assembly.policy, assembly.snapshot
         self.precision, self.plain_because = assembly.precision, assembly.plain_because

@@ -84,6 +84,13 @@ def test_a_mixture_resumes_exactly_and_only_its_held_out_tasks_may_change(mixtur
     assert "eval/more/reward" in mixture.train("parts", "steps=4", *more).metrics[-1]
 
 
+def test_a_typed_key_that_no_task_would_take_is_refused(mixture, capsys):
+    assert (
+        mixture.exit_status("run", "tasks.numbers.rewards=length", "tasks.unseen.rewards=length", "rewards=math") == 2
+    )
+    assert "rewards is not used" in capsys.readouterr().err
+
+
 def test_one_task_can_have_tools_while_another_has_none(project):
     settings = f"model.name={talker.save('talker')} rollout.max_new_tokens=40 steps=1 eval.max_prompts=0"
     run = project.train("run", *settings.split(), "tasks.plain.weight=1", f"tasks.calls.tools={talker.TASKS}:add")

@@ -11,7 +11,6 @@ from gspo_trainer.config.schema import VllmConfig
 from gspo_trainer.engines.budget import Budget
 from gspo_trainer.engines.vllm.engine import VllmEngine
 from gspo_trainer.engines.vllm.setup import require_vllm, start_vllm
-from gspo_trainer.runtime.ranks import ParallelGroup
 from gspo_trainer.types import Sampling
 
 WIDE = {"hidden_size": 128, "intermediate_size": 128, "initializer_range": 0.05}
@@ -28,7 +27,7 @@ class VllmRig(Rig):
     def started(self):
         require_vllm(VllmConfig(), RANKS)
         vllm = start_vllm(VllmConfig(), self.source, self.policy, BUDGET, RANKS)
-        with closing(VllmEngine(vllm, self.policy, ParallelGroup(RANKS, 1))) as self.engine:
+        with closing(VllmEngine(vllm, self.policy, RANKS.in_blocks_of(1))) as self.engine:
             yield self
 
     def sample(self, asked=None, max_new_tokens=10, temperature=TEMPERATURE, stop_ids=None):

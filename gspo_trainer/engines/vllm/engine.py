@@ -11,7 +11,7 @@ from gspo_trainer.engines.drafts import Draft, DraftKeeper
 from gspo_trainer.errors import UserError
 from gspo_trainer.model.merged import merged_weights
 from gspo_trainer.model.policy import Policy
-from gspo_trainer.runtime.ranks import ParallelGroup
+from gspo_trainer.runtime.team import Team
 from gspo_trainer.types import Sampling
 
 MOST_STEPS_IN_A_POLL = 16  # each poll costs the parallel group an exchange
@@ -31,7 +31,7 @@ class _Turn(NamedTuple):
 class VllmEngine(DraftKeeper):
     """The `Engine` that hands the work to vLLM."""
 
-    def __init__(self, vllm: Any, policy: Policy, parallel_group: ParallelGroup) -> None:
+    def __init__(self, vllm: Any, policy: Policy, parallel_group: Team) -> None:
         """`vllm` is its `LLMEngine`. The ranks of the parallel group hold one tensor-parallel copy of the model."""
         super().__init__()
         self.vllm = vllm
@@ -115,7 +115,7 @@ class VllmEngine(DraftKeeper):
         gc.unfreeze()  # vLLM froze all that was alive at its start, our model too
 
     def _name(self, draft: Draft) -> str:
-        return f"{self.parallel_group.place} {draft.number} {draft.turn_start}"
+        return f"{self.parallel_group.rank} {draft.number} {draft.turn_start}"
 
     def _send_changes(self) -> None:
         """Every member of a parallel group must give its vLLM the same requests in the same order."""

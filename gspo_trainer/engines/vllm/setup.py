@@ -21,8 +21,9 @@ INSTALL = f"pip install 'vllm{SUPPORTED}'"
 
 def require_vllm(settings: VllmConfig, ranks: Ranks) -> None:
     """Import vLLM with our settings, or say what to install."""
-    if ranks.count % settings.tensor_parallel:
-        raise UserError(f"vllm.tensor_parallel={settings.tensor_parallel} must divide the rank count, {ranks.count}.")
+    for count, what in ((ranks.count, "the rank count"), (ranks.samplers.count, "distributed.samplers")):
+        if count % settings.tensor_parallel:
+            raise UserError(f"vllm.tensor_parallel={settings.tensor_parallel} must divide {what}, {count}.")
     _set_environment(ranks)
     try:
         import vllm

@@ -1,0 +1,124 @@
+"""Spreads a minibatch's sequences over the ranks by what they cost, so that the ranks finish together."""
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gspo_trainer.model.experts import fused_experts
+from gspo_trainer.model.policy import Policy
+
+ROUNDS_TO_TRY = 3  # beyond the fewest that could hold the tokens
+ROUND_COST = 256  # in tokens: FSDP gathers the whole model for each round, however small
+
+
+class Job(NamedTuple):
+    """A sequence to train on. Its prompt is computed once for all those of a pass that have the same `prompt`."""
+
+    prompt: Hashable
+    prompt_tokens: int
+    tokens: int
+
+
+Plan = list[list[list[int]]]  # for each rank, for each of its passes, the indices of the jobs
+
+
+def attention_span(policy: Policy) -> float:
+    """The number of keys at which a token's attention costs as much as its weights do."""
+    config = policy.model.config.get_text_config()
+    weights = float(sum(weight.numel() for weight in policy.compute_weights()) + policy.head.weight.numel())
+    for experts in fused_experts(policy):
+        unused_share = 1 - getattr(config, "num_experts_per_tok", 1) / len(experts.down_proj)
+        weights -= unused_share * sum(weight.numel() for weight in experts.parameters())
+    query_width = getattr(config, "num_attention_heads", 0) * (getattr(config, "head_dim", None) or 0) or policy.width
+    return weights / (2 * max(len(policy.layers), 1) * query_width)
+
+
+@dataclass
+class _Load:
+    """What one rank has been given."""
+
+    jobs: list[int] = field(default_factory=list)
+    prompts: set[Hashable] = field(default_factory=set)
+    tokens: int = 0
+    cost: float = 0.0
+
+
+@dataclass(frozen=True)
+class Balancer:
+    """Costs are in tokens without attention. In lockstep, the ranks' nth passes are a round that the slowest ends."""
+
+    jobs: Sequence[Job]
+    ranks: int
+    span: float
+
+    def cost(self, indices: Sequence[int]) -> float:
+        """Of one pass."""
+        load = _Load()
+        for index in indices:
+            self._add(index, load)
+        return load.cost
+
+    def time(self, plan: Plan, in_lockstep: bool) -> float:
+        """Until the last rank has finished. In lockstep, all ranks must have equally many passes."""
+        costs = [list(map(self.cost, passes)) for passes in plan]
+        if not in_lockstep:
+            return max(map(sum, costs))
+        return sum(max(round_) + ROUND_COST for round_ in zip(*costs, strict=True))
+
+    def shares(self) -> list[list[int]]:
+        """For ranks that meet only at the end: the costliest job first, each to the rank that it leaves least busy."""
+        loads, _ = self._round(self._costliest_first(), math.inf, math.inf)
+        return [sorted(load.jobs) for load in loads]
+
+    def plans_in_rounds(self, budget: int) -> list[Plan]:
+        """For ranks in lockstep: a few plans to choose from, with different numbers of rounds."""
+        tokens = sum(min(job.tokens, budget) for job in self.jobs)
+        fewest = max(math.ceil(tokens / (budget * self.ranks)), 1)
+        return [self._in_rounds(fewest + more, budget) for more in range(ROUNDS_TO_TRY)]
+
+    def _in_rounds(self, count: int, budget: int) -> Plan:
+        """A round lasts as long as its costliest job, or its share of what is left. Smaller jobs fill it up."""
+        plan: Plan = [[] for _ in range(self.ranks)]
+        left = self._costliest_first()
+        while left:
+            rounds_left = count - len(plan[0])
+            length = math.inf
+            if rounds_left > 1:
+                even_share = sum(self.cost([index]) for index in left) / (rounds_left * self.ranks)
+                length = max(self.cost(left[:1]), even_share)
+            loads, left = self._round(left, length, budget)
+            for passes, load in zip(plan, loads, strict=True):
+                passes.append(sorted(load.jobs))
+        return plan
+
+    def _round(self, indices: Sequence[int], length: float, budget: float) -> tuple[list[_Load], list[int]]:
+        """A load for each rank, and the jobs that found no room. A job over the budget gets a rank to itself."""
+        loads = [_Load() for _ in range(self.ranks)]
+        left = []
+        for index in indices:
+            best, lowest = None, math.inf
+            for load in loads:
+                tokens, cost = self._size_with(index, load)
+                if cost < lowest and (not load.jobs or (tokens <= budget and cost <= length)):
+                    best, lowest = load, cost
+            if best:
+                self._add(index, best)
+            else:
+                left.append(index)
+        return loads, left
+
+    def _costliest_first(self) -> list[int]:
+        return sorted(range(len(self.jobs)), key=lambda index: -self.cost([index]))
+
+    def _size_with(self, index: int, load: _Load) -> tuple[int, float]:
+        job = self.jobs[index]
+        first = job.prompt_tokens if job.prompt in load.prompts else 0
+        end = job.prompt_tokens + job.tokens
+        keys_seen = (end**2 - first**2) / 2
+        return load.tokens + end - first, load.cost + end - first + keys_seen / self.span
+
+    def _add(self, index: int, load: _Load) -> None:
+        load.tokens, load.cost = self._size_with(index, load)
+        load.jobs.append(index)
+        load.prompts.add(self.jobs[index].prompt)

@@ -1,0 +1,135 @@
+"""Some ranks that work together, and all that passes between them."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import timedelta
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from gspo_trainer.errors import RankLost
+
+T = TypeVar("T")
+BUCKET_BYTES = 64 << 20
+WATCHDOG_MARGIN = timedelta(minutes=2)  # NCCL's watchdog ends the process, so our own wait must run out first
+
+
+class Team:
+    """With one member, every method is the identity. Otherwise all members call each method together."""
+
+    def __init__(
+        self, members: Sequence[int], own_rank: int, device: torch.device, timeout: timedelta, purpose: str = ""
+    ) -> None:
+        """Every rank of the job builds every team, in the same order. Threads need teams of different `purpose`."""
+        self.members = list(members)
+        self.count = len(members)
+        self.is_member = own_rank in members
+        self.rank = self.members.index(own_rank) if self.is_member else -1
+        self.device = device
+        self.timeout = timeout
+        self.group: Any = _group(tuple(members), device.type, timeout, purpose) if self.count > 1 else None
+
+    @property
+    def is_main(self) -> bool:
+        """Whether this is the first member. That of the whole job alone prints and writes the logs."""
+        return self.rank == 0
+
+    def gather(self, value: T) -> list[T]:
+        """Every member's value, on every member."""
+        values: list[Any] = [value] * self.count
+        if self.count > 1:
+            self._wait_for_all()
+            dist.all_gather_object(values, value, self.group)
+        return values
+
+    def collect(self, value: T, receiver: int = 0) -> list[T]:
+        """Every member's value on one of them, and an empty list on the others."""
+        values: list[Any] = [value] * self.count if self.rank == receiver else []
+        if self.count > 1:
+            self._wait_for_all()
+            dist.gather_object(value, values or None, self.members[receiver], self.group)
+        return values
+
+    def from_main(self, compute: Callable[[], T]) -> T:
+        """What the first member computes, on every member."""
+        box: list[Any] = [compute() if self.is_main else None]
+        if self.count > 1:
+            self._wait_for_all()
+            dist.broadcast_object_list(box, self.members[0], self.group)
+        return box[0]
+
+    def scatter(self, vectors: Sequence[Tensor]) -> Tensor:
+        """Give each member one of the first member's int32 vectors, on the host. The others pass none."""
+        lengths = self.from_main(lambda: [len(vector) for vector in vectors])
+        own = torch.empty(max(*lengths, 1), dtype=torch.int32, device=self.device)
+        rows = None
+        if self.is_main:
+            padded = pad_sequence([*vectors, torch.empty(len(own), dtype=torch.int32)], batch_first=True)
+            rows = list(padded[:-1].to(self.device))
+        dist.scatter(own, rows, self.members[0], self.group)
+        return own.cpu()[: lengths[self.rank]]
+
+    def broadcast(self, tensor: Tensor) -> None:
+        """Overwrite every member's tensor with the first member's."""
+        dist.broadcast(tensor, self.members[0], self.group)
+
+    def add_up(self, tensors: Sequence[Tensor]) -> None:
+        """Replace each tensor with its sum over the members."""
+        if self.count == 1:
+            return
+        for bucket in buckets(tensors, BUCKET_BYTES):
+            flat = torch.cat([tensor.flatten() for tensor in bucket])
+            dist.all_reduce(flat, group=self.group)
+            for tensor, summed in zip(bucket, flat.split([tensor.numel() for tensor in bucket]), strict=True):
+                tensor.copy_(summed.view_as(tensor))
+
+    def barrier(self) -> None:
+        """Wait for all members."""
+        self.gather(None)
+
+    def _wait_for_all(self) -> None:
+        """Only a wait with a time limit makes NCCL raise an error, which we can explain."""
+        arrivals = dist.all_reduce(torch.zeros(1, device=self.device), group=self.group, async_op=True)
+        try:
+            arrivals.wait(self.timeout)
+        except RuntimeError as error:
+            raise lost_contact(error) from None
+
+
+@cache  # the runs of a sweep share them
+def _group(members: tuple[int, ...], device_type: str, timeout: timedelta, purpose: str) -> Any:
+    if device_type == "cpu":
+        return dist.new_group(members, timeout, backend="gloo")
+    return dist.new_group(members, timeout + WATCHDOG_MARGIN)
+
+
+def buckets(tensors: Iterable[Tensor], limit_bytes: int) -> Iterator[list[Tensor]]:
+    """Consecutive tensors in lists of at most `limit_bytes`, or of one tensor that is larger."""
+    bucket: list[Tensor] = []
+    filled = 0
+    for tensor in tensors:
+        size = tensor.numel() * tensor.element_size()
+        if bucket and filled + size > limit_bytes:
+            yield bucket
+            bucket = []
+            filled = 0
+        bucket.append(tensor)
+        filled += size
+    if bucket:
+        yield bucket
+
+
+def lost_contact(error: BaseException) -> RankLost:
+    """In full: when no rank has failed by itself, NCCL's later lines hold the cause."""
+    return RankLost(
+        "Lost contact with another rank: it has ended, or was silent for longer than distributed.timeout_minutes. "
+        f"Its message, or this, has the cause:\n{error}"
+    )
+
+
+def is_lost_contact(error: BaseException) -> bool:
+    """Whether a backend raised the error because of another rank."""
+    return isinstance(error, dist.DistError) or "gloo/transport" in str(error)

@@ -1,0 +1,107 @@
+"""`rollout.lag=1` on one rank. tests/runtime has it on several, and the oracle's replay is with the baselines'."""
+
+import threading
+from pathlib import Path
+
+import pytest
+import talker
+import torch
+from projects import assert_identical, grouped
+
+from gspo_trainer.cli.commands import train_command
+from gspo_trainer.runtime.device_turns import DeviceTurns
+
+LAG = ["rollout.lag=1", "optim.name=adamw", "optim.lr=3e-3", "steps=5"]
+# It can only return once the update before it has taken a whole optimizer step.
+WAITING = """
+import threading
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+updates = threading.Semaphore(0)
+hook = register_optimizer_step_post_hook(lambda *_: updates.release())
+
+def score(completions, trainer_state):
+    if trainer_state.global_step == 1:
+        assert updates.acquire(timeout=60)
+        hook.remove()
+    return list(map(len, completions))
+"""
+
+
+def test_the_next_steps_reward_runs_while_this_one_trains(project):
+    Path("waiting.py").write_text(WAITING)
+    run = project.train("run", *LAG, "steps=2", "rewards=waiting.py:score", "eval.max_prompts=0")
+    assert [rows[0]["weights_step"] for rows in grouped(run.samples, "step")] == [0, 0]
+    assert run.metrics[0]["sampler/gap"] < 1e-5 < 1e-3 < run.metrics[1]["sampler/gap"]
+    assert "sampler/capped_share" in run.metrics[1]
+
+
+def test_refills_get_the_same_old_weights_whether_or_not_an_evaluation_came_between(project):
+    often = project.train("often", *LAG, "rollout.refill_rounds=2", "eval.every=1")
+    never = project.train("never", *LAG, "rollout.refill_rounds=2", "eval.max_prompts=0")
+    assert often.samples == never.samples and never.metrics[-1]["refill/groups"]
+    assert {(row["step"], row["weights_step"]) for row in never.samples} == {(1, 0), (2, 0), (3, 1), (4, 2), (5, 3)}
+
+
+@pytest.mark.parametrize(("moment", "status"), [("4 SIGTERM 20", 143), ("4 raise 20", 2)])
+def test_a_stop_in_the_early_draw_saves_the_step_that_trains_and_resumes_exactly(project, monkeypatch, moment, status):
+    settings = [*LAG, "rewards=rewards.py:signalling", "gspo.kl_coef=0.1"]
+    monkeypatch.setenv("SIGNAL_AT", moment)
+    assert project.exit_status("stopped", *settings) == status
+    assert project.run("stopped").checkpoints == ["step-3"]
+    monkeypatch.delenv("SIGNAL_AT")
+    assert_identical(project.train("stopped", *settings), project.train("whole", *settings))
+
+
+def test_episodes_with_tools_take_turns_with_the_update_and_resume(project):
+    settings = [*LAG, f"model.name={talker.save('talker')}", f"tools={talker.TASKS}:add", "rollout.max_new_tokens=60"]
+    project.train("parts", *settings, "steps=2", "eval.max_prompts=0")
+    parts, whole = (project.train(name, *settings, "steps=3", "eval.max_prompts=0") for name in ("parts", "whole"))
+    assert parts.samples == whole.samples and whole.metrics[-1]["tools/calls"]
+    torch.testing.assert_close(parts.weights, whole.weights, rtol=0, atol=1e-4)
+
+
+def test_a_branch_can_turn_the_lag_on_and_off(project):
+    project.train("plain", "steps=2", "rewards=rewards.py:vowels")
+    train_command(["plain/checkpoints/step-2", "output_dir=on", "steps=4", "rollout.lag=1"])
+    train_command(["on/checkpoints/step-4", "output_dir=off", "steps=5", "rollout.lag=0"])
+    assert [row["sampler/gap"] > 1e-4 for row in project.run("off").metrics[1:]] == [False, False, False, True, False]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ("rollout.lag=1 gspo.old_logprobs=engine", "a step old"),
+        ("rollout.lag=2", "one of 0, 1"),
+        ("distributed.samplers=1", "leaves no rank to train"),
+        ("distributed.shard_size=2 distributed.strategy=ddp", "is for FSDP"),
+    ],
+)
+def test_what_cannot_work_is_refused(project, capsys, settings, message):
+    assert project.exit_status("run", *settings.split()) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_the_update_works_only_while_the_sampler_does_not():
+    turns = DeviceTurns(torch.device("cpu"))
+    events = []
+    in_a_pass = threading.Event()
+
+    def update():
+        events.append("first pass")
+        in_a_pass.set()
+        while not turns.sampler_wants_it:
+            pass
+        events.append("its end")
+        turns.give_way()
+        events.append("second pass")
+        raise ValueError("the cause")
+
+    with turns.updating(update) as outcome:
+        events.append("sample")
+        turns.give_up()
+        in_a_pass.wait()
+        turns.claim()
+        events.append("sample again")
+    assert events == ["sample", "first pass", "its end", "sample again", "second pass"]
+    assert str(outcome.exception()) == "the cause"
