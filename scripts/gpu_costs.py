@@ -90,9 +90,9 @@ def options() -> argparse.Namespace:
     return chosen
 
 
-def build(name: str, chosen: argparse.Namespace, ranks: Ranks) -> tuple[Policy, Snapshot]:
+def build(description: tuple, chosen: argparse.Namespace, ranks: Ranks) -> tuple[Policy, Snapshot]:
     """As `assemble` does, without the probes, which need values."""
-    model_type, shape, others = MODELS[name]
+    model_type, shape, others = description
     config = AutoConfig.for_model(model_type, **dict(zip(SHAPE_KEYS.split(), shape, strict=True)), **others)
     with ranks.device:
         policy = Policy(AutoModelForCausalLM.from_config(config), DTYPES[chosen.precision], ranks.device)
@@ -208,7 +208,7 @@ def pass_cost(learner: Learner, chosen: argparse.Namespace) -> Cost:
 def costs(name: str, chosen: argparse.Namespace) -> list[Cost]:
     memory, ranks = simulated_gpu.gpu.memory, Ranks(DistributedConfig())
     memory.total = sys.maxsize
-    policy, snapshot = build(name, chosen, ranks)
+    policy, snapshot = build(MODELS[name], chosen, ranks)
     memory.total = H100_BYTES  # for the defaults alone: a model that does not fit is counted all the same
     pass_tokens = chosen.pass_tokens or default_micro_batch_tokens(policy)
     device = ranks.device

@@ -16,8 +16,9 @@ def open_rewards(config: DictConfig, key: str) -> str:
     if not key.startswith("tasks."):
         return _open_entry(config, key)
     _, name, inner = key.split(".", 2)
-    if config.tasks.get(name) is None:
-        config.tasks[name] = {}
+    with open_dict(config.tasks):
+        if config.tasks.get(name) is None:
+            config.tasks[name] = {}
     task = config.tasks[name]
     with open_dict(task):
         if inner == "rewards":

@@ -307,7 +307,7 @@ class OptimConfig:
     micro_batch_tokens: int | None = key(
         None,
         "The number of tokens per forward pass. It affects only memory use and rounding. "
-        "Default: as many as fill a fifth of the GPU, or under FSDP half of what the model leaves, "
+        "Default: as many as fill a fifth of the GPU, or under FSDP two thirds of what the model leaves, "
         "between 2,048 and 16,384. On a CPU, 1,536",
         at_least=1,
         free=True,

@@ -87,13 +87,15 @@ class Balancer:
             if rounds_left > 1:
                 even_share = sum(self.cost([index]) for index in left) / (rounds_left * self.ranks)
                 length = max(self.cost(left[:1]), even_share)
-            loads, left = self._round(left, length, budget)
+            # What one rank must hold for its longest job, the others can hold too.
+            longest = self.jobs[left[0]].prompt_tokens + self.jobs[left[0]].tokens
+            loads, left = self._round(left, length, max(budget, longest))
             for passes, load in zip(plan, loads, strict=True):
                 passes.append(sorted(load.jobs))
         return plan
 
     def _round(self, indices: Sequence[int], length: float, budget: float) -> tuple[list[_Load], list[int]]:
-        """A load for each rank, and the jobs that found no room. A job over the budget gets a rank to itself."""
+        """A load for each rank, and the jobs that found no room."""
         loads = [_Load() for _ in range(self.ranks)]
         left = []
         for index in indices:

@@ -18,13 +18,13 @@ USABLE_SHARE = 0.92  # of a GPU: the rest is for CUDA's context, NCCL's buffers 
 def default_micro_batch_tokens(policy: Policy, is_sharded: bool = False) -> int:
     """What fills a fifth of a GPU, which would otherwise wait for kernel launches. A CPU gains nothing from more.
 
-    FSDP sends the whole model for every pass, so there a pass takes half of all that is left.
+    FSDP sends the whole model for every pass, so there a pass takes two thirds of all that is left.
     """
     if policy.device.type != "cuda":
         return CPU_PASS_TOKENS
     allowed = _total_bytes(policy) // 5
     if is_sharded:
-        allowed = max(allowed, (_room(policy) - update_bytes(policy, pass_tokens=0)) // 2)
+        allowed = max(allowed, (_room(policy) - update_bytes(policy, pass_tokens=0)) * 2 // 3)
     return min(max(FEWEST_GPU_PASS_TOKENS, allowed // _token_bytes(policy)), MOST_GPU_PASS_TOKENS)
 
 
@@ -32,7 +32,7 @@ def has_room_for_whole_gradients(policy: Policy, pass_tokens: int, sampler_bytes
     """Whether an FSDP rank can add up unsharded gradients, and so sum them over the ranks once for each minibatch."""
     if policy.device.type != "cuda":
         return _whole_gradient_bytes(policy) <= CPU_WHOLE_GRADIENT_BYTES
-    return update_bytes(policy, pass_tokens, holds_whole_gradients=True) + sampler_bytes <= _room(policy)
+    return 1.15 * _estimate(policy, pass_tokens) + _whole_gradient_bytes(policy) + sampler_bytes <= _room(policy)
 
 
 def snapshot_bytes(policy: Policy) -> int:
@@ -66,17 +66,22 @@ def _room(policy: Policy) -> int:
 
 def update_bytes(policy: Policy, pass_tokens: int, holds_whole_gradients: bool = False) -> int:
     """What the updates may need beyond the weights and the optimizer's state, with half as much again to spare."""
+    whole_gradients = _whole_gradient_bytes(policy) if holds_whole_gradients else 0
+    return _estimate(policy, pass_tokens) * 3 // 2 + whole_gradients
+
+
+def _estimate(policy: Policy, pass_tokens: int) -> int:
     gradients = sum(local_part(weight).nbytes for weight in policy.trained_weights().values())
     activations = pass_tokens * _token_bytes(policy)
     head = policy.head.weight
     logits = 12 * min(chunk_logits(policy.device), pass_tokens * len(head))
     slopes = policy.compute_dtype.itemsize * min(policy.kept_logits, pass_tokens * len(head))
-    rounded = gradients // 2 if policy.compute_dtype != torch.float32 else 0
+    is_sharded = gradients < _whole_gradient_bytes(policy)
+    rounded = 0 if is_sharded or policy.compute_dtype == torch.float32 else gradients // 2
     # The head or a layer is held several times over while it runs: gathered, rounded, and as a gradient.
     layer_sizes = [sum(weight.numel() for weight in layer.parameters()) for layer in policy.layers]
     running = 16 * max([head.numel(), *layer_sizes])
-    whole_gradients = _whole_gradient_bytes(policy) if holds_whole_gradients else 0
-    return (gradients + rounded + activations + logits + slopes + running) * 3 // 2 + whole_gradients
+    return gradients + rounded + activations + logits + slopes + running
 
 
 def _whole_gradient_bytes(policy: Policy) -> int:

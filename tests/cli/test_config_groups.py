@@ -158,7 +158,7 @@ def test_bundled_groups_are_found_after_the_users(job, monkeypatch, tmp_path):
 def test_python_reads_the_same_files(monkeypatch):
     found = []
 
-    def note(configs, name):
+    def note(configs, *_):
         configs[0].output_dir = "run"
         found.extend(configs)
 

@@ -59,7 +59,7 @@ def test_an_unknown_key_gets_our_name_or_a_near_one_or_none(name, answer):
 def test_every_name_on_the_migration_page_is_answered_with_a_real_key():
     for ours, *cells in SETTINGS:
         check_key(re.match(r"`([\w.]+)", ours)[1])
-        for name in set(re.findall(r"`([\w.]+)[^`]*`", " ".join(cells))) - {*KEYS, "model"}:
+        for name in set(re.findall(r"`([\w.]+)[^`]*`", " ".join(cells))) - {*KEYS, "model", "optim"}:
             with pytest.raises(UserError, match=r" here\.|Did you mean"):
                 check_key(name)
 

@@ -54,7 +54,9 @@ def test_every_response_is_planned_once_within_the_budget(shapes, minibatches, b
         assert planned == [row for row in everything if row[1] or not skip]
         assert [unpacked(packed(share)) for share in shares] == shares
         assert all(share.size == len(everything) for share in shares)
-        assert all(tokens_in(batch, shared_prompt) <= budget or len(batch.responses) == 1 for batch in real)
+        longest = max((len(prompt) + len(response.ids) for (prompt, response), _ in planned), default=0)
+        allowed = max(budget, longest) if in_lockstep else budget
+        assert all(tokens_in(batch, shared_prompt) <= allowed or len(batch.responses) == 1 for batch in real)
         passes = [len(share.micro_batches) for share in shares]
         assert len(set(passes)) == 1 if in_lockstep else sum(passes) == len(real)
 

@@ -82,7 +82,8 @@ def test_the_kl_term_covers_the_sampled_tokens_only(zoo_folder):
 def test_routers_and_the_freshness_check_see_the_sampled_tokens(zoo_folder):
     rig = Rig(zoo_folder("mixtral"))
     groups = episodes(rig.twin())
-    FreshnessCheck(rig.policy, RANKS, STALE_GAPS["fp32"])(groups, TEMPERATURE)
+    subgroups = [Subgroup(each.prompt.ids, each.responses) for each in groups]
+    FreshnessCheck(rig.policy, RANKS, STALE_GAPS["fp32"])(subgroups, TEMPERATURE)
     settings = {"optim": {"lr": 0.1}, "minibatches": 2, "router_coef": 0.5}
     whole, one_by_one = (rig.update(groups, ADVANTAGES, micro_batch_tokens=size, **settings) for size in (2048, 1))
     assert oracle.relative_error(one_by_one[0], whole[0]) < 2e-4

@@ -121,6 +121,8 @@ def test_overrides_reach_into_a_task():
         9,
     )
     assert tasks_with("tasks.a.rewards={fn:length}")["a"].rewards == {"fn": "length"}
+    assert tasks_with("tasks.c.rewards=length")["c"].rewards == "length"
+    assert tasks_with("tasks.c.rewards.math.weight=2")["c"].rewards == {"fn": "math", "weight": 2}
     assert list(tasks_with("tasks.a.weight=0")) == ["main", "a"]
 
 
