@@ -1,4 +1,4 @@
-# The GSPO paper's objective settings on a 30B mixture of experts, for 16 GPUs of 141 GB or more.
+# The GSPO paper's objective settings on a 30B mixture of experts, for 64 GPUs of 80 GB or 16 of 141 GB.
 #
 # From the paper (arXiv 2507.18071): the clip range, four minibatches a rollout, no KL term, and the model's family.
 # Its fine-tuned starting model and its data are not public, and it gives no batch size or learning rate: those are ours.

@@ -31,10 +31,12 @@ def sizes_for(config: Config, policy: Policy, ranks: Ranks) -> Sizes:
 
     is_native = config.rollout.engine == "native"
     weights = memory.snapshot_bytes(policy)
+    if not is_native:
+        weights = sum(weight.numel() for weight in policy.parameters()) * policy.compute_dtype.itemsize
     cache = default_cache_bytes(device)
     if config.rollout.cache_gb:
         cache = int(config.rollout.cache_gb * 2**30)
-    elif is_native:
+    elif is_native or overlaps:
         updates = memory.update_bytes(policy, pass_tokens) if overlaps else 0
         cache = memory.cache_that_fits(policy, cache, beside=weights + updates)
     budget = Budget(config.rollout.max_rows, cache, pass_tokens, default_burst(device), default_block_size(device))

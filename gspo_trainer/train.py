@@ -65,11 +65,12 @@ def take_step(number: int, stages: Stages) -> Step:
         with clock.phase("update", leaves_work_queued=True):
             return stages.learner.update(number, rollout.groups, advantages)
 
-    if following := stages.schedule.draw_during(number):
-        update_metrics = stages.lookahead.overlap(update, following, sample_and_score)
-    else:
-        stages.sampler.unload()
-        update_metrics = update()
+    with stages.exchange.failing_together():
+        if following := stages.schedule.draw_during(number):
+            update_metrics = stages.lookahead.overlap(update, following, sample_and_score)
+        else:
+            stages.sampler.unload()
+            update_metrics = update()
 
     costs = clock.metrics(rollout.sampled_tokens)
     metrics = stages.ranks.from_main(lambda: stages.schedule.metrics(rollout) | update_metrics | costs)

@@ -410,7 +410,11 @@ class DistributedConfig:
     )
     samplers: int = key(0, "How many of the ranks only sample. The others then only train", at_least=0, free=True)
     timeout_minutes: float = key(
-        60.0, "How long a rank waits for another that is alive but does not respond, in minutes", above=0, free=True
+        60.0,
+        "How long a rank waits for another that is alive but does not respond, in minutes. "
+        "With `distributed.samplers`, it must outlast a whole rollout, update or evaluation",
+        above=0,
+        free=True,
     )
 
     @property

@@ -12,7 +12,7 @@ from gspo_trainer.runtime.sharding import local_part
 CPU_PASS_TOKENS = 1536
 FEWEST_GPU_PASS_TOKENS, MOST_GPU_PASS_TOKENS = 2048, 16384
 CPU_WHOLE_GRADIENT_BYTES = 2 << 30
-USABLE_SHARE = 0.92  # of a GPU: the rest is for CUDA's context, NCCL's buffers and the allocator's slack
+USABLE_SHARE = 0.9  # of a GPU: the rest is for CUDA's context, NCCL's buffers and the allocator's slack
 
 
 def default_micro_batch_tokens(policy: Policy, is_sharded: bool = False) -> int:

@@ -59,6 +59,10 @@ class Exchange:
         """If one rank gets a signal or fails inside this context, all raise at its end, and so can save together."""
         return self._together(self.ranks)
 
+    def failing_together(self) -> AbstractContextManager[None]:
+        """The same for failures alone. A signal must wait until the step that has been trained is on record."""
+        return self._together(self.ranks, heeds_signals=False)
+
     def gather(self, draw: Draw, own_groups: list[ScoredGroup]) -> list[ScoredGroup]:
         """Every rank's groups, in the draw's order. Only rank 0 gets their tokens; the others get their scores."""
         samplers = self.ranks.samplers
@@ -74,7 +78,7 @@ class Exchange:
         return self.may_split_groups and samplers.is_member and len(draw.orders) < samplers.count
 
     @contextmanager
-    def _together(self, team: Team) -> Iterator[None]:
+    def _together(self, team: Team, heeds_signals: bool = True) -> Iterator[None]:
         own_failure = None
         try:
             yield
@@ -83,7 +87,7 @@ class Exchange:
         except StepFailed as error:
             own_failure = error.with_traceback(None)  # which frees what the failed work held
             own_failure.__context__ = None
-        outcomes = team.gather((self.stop.number, own_failure))
+        outcomes = team.gather((self.stop.number if heeds_signals else 0, own_failure))
         if signal_number := max(number for number, _ in outcomes):
             raise Interrupted(signal_number)
         for _, failure in outcomes:

@@ -1,5 +1,6 @@
 """Lets an update run in the background, on a device that the sampler has first claim to."""
 
+import contextvars
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -58,7 +59,8 @@ class DeviceTurns:
         """Run the update beside the block, which starts with the device. Once the block ends, wait for the update."""
         outcome: Future[T] = Future()
         self.claim()
-        self._background = threading.Thread(target=self._run, args=(update, outcome), daemon=True)
+        context = contextvars.copy_context()  # which holds the settings of torch.compile
+        self._background = threading.Thread(target=context.run, args=(self._run, update, outcome), daemon=True)
         self._background.start()
         try:
             yield outcome

@@ -42,6 +42,8 @@ class Holders(Team):
         if self.is_member:
             self._own_copy = of_one_copy[self.rank // shard_size]
             self._mesh = _mesh(grid, of_one_shard[self.rank % shard_size], self._own_copy)
+            for team in (self._own_copy, of_one_shard[self.rank % shard_size]):
+                team.barrier()  # NCCL takes its memory at first use, which would be at the peak of a pass
 
     def shard(self, module: nn.Module, roundings: Mapping[Tensor, Rounding]) -> None:
         """Under FSDP, spread over the ranks those of the module's weights that are not spread yet.

@@ -81,6 +81,7 @@ class Branch:
         shutil.rmtree(folder.checkpoints, ignore_errors=True)
         copy_checkpoint(self.checkpoint, partial_path(target))
         write_atomically(partial_path(target) / CHECKPOINT_STATE, record(**state))
+        write_atomically(partial_path(target) / "config.yaml", to_yaml(config))  # the state's offset counts on it
         publish(target)
         write_atomically(folder.path / RUN_MARKER, record(run_id=folder.run_id, branched_from=self._origin))
         write_atomically(folder.config_file, to_yaml(config))

@@ -74,6 +74,7 @@ class Journal:
         self.evaluator.sampler.unload()
         self.checkpoints.save(self._progress)
         self.checkpoints.check(wait=True)
+        self.evaluator.exchange.ranks.barrier()  # a launcher kills the other ranks once one has ended with an error
 
     def _write_row(self, metrics: Metrics) -> None:
         best = self.best
@@ -90,6 +91,7 @@ class Journal:
     def _evaluate(self) -> Metrics:
         if self.checkpoints.is_due(self.step) or self.step == self.steps:
             self.checkpoints.save(self._progress)  # first, so that a crash in the evaluation costs no training
+            self.checkpoints.check(wait=self.step == self.steps)
         evaluation = self.evaluator.evaluate(self.step)
         for tracker in self.trackers:
             tracker.log_held_out(self.step, held_out_rows(evaluation.prompts))

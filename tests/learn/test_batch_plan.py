@@ -1,5 +1,8 @@
 """Whatever the ranks and the budget, each response is trained once, in the minibatch that its position gives."""
 
+import runpy
+from pathlib import Path
+
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -87,3 +90,11 @@ def test_in_lockstep_long_passes_run_at_the_same_time():
 def test_a_group_with_a_long_prompt_stays_together():
     by_rank = lengths_by_rank(Batcher(1, 10**6, True, True, 2), (500, [5] * 4), (500, [6] * 4))
     assert by_rank == [[[5] * 4], [[6] * 4]]
+
+
+def test_sixty_four_ranks_are_nearly_as_busy_as_any_plan_could_keep_them():
+    script = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "rank_balance.py"))
+    groups, advantages = script["long_tailed_groups"](128, 8192)
+    span = script["ATTENTION_SPANS"]["Qwen2.5-7B"]
+    plans = Batcher(4, 16_384, True, True, 64, in_lockstep=True, attention_span=span).plan(groups, advantages)
+    assert script["busy_share"](plans, span) > 0.95 * script["highest_possible"](groups, 64, span)

@@ -4,17 +4,23 @@ commands:
     --package, -p, --resolve, --info, -i]
   gspo-check: *common_flags
   gspo-eval: *common_flags
-  gspo-export: []
+  gspo-score: *common_flags
+  gspo-export: [--dtype, --adapter-only]
 eval_flags: [--json]
-recipes: [gsm8k, paper, quickstart, sentiment]
-python_names: [run, Result, RunError, UserError]
+recipes: [calculator, code, gsm8k, paper, quickstart, sentiment]
+python_names: [run, Result, RunError, UserError, evaluate, Scores, Environment, Turn, Execution, Verdict, program_in,
+  run_python, run_tests]
 result_fields: [folder, model, report, metrics]
 
 choices:
   model.precision: [auto, fp32, bf16, fp16]
   data.chat: [auto, true, false]
   rollout.engine: [native, vllm]
-  gspo.objective: [gspo, gspo_token, grpo]
+  gspo.objective: [gspo, gspo_token, grpo, cispo, sapo]
+  gspo.advantage: [group, centered, leave_one_out, batch, per_reward]
+  gspo.weighting: [response, token, constant]
+  data.last_turn: [continue, answer]
+  rollout.lag: [0, 1]
   gspo.old_logprobs: [trainer, engine]
   optim.name: [adamw, sgd]
   optim.schedule: [constant, linear, cosine]
@@ -37,12 +43,14 @@ reward_forms: # what each can ask for; `answer` is a column
   verl: [solution_str, ground_truth, data_source, extra_info]
   trl: [completions, prompts, completion_ids, trainer_state, log_metric, log_extra, answer]
 
-run_files: [config.yaml, metrics.jsonl, samples.jsonl, eval_samples.jsonl, report.html, run.json, final/config.json,
+run_files: [config.yaml, metrics.jsonl, samples.jsonl, eval_samples.jsonl, eval_rewards.jsonl, report.html, run.json,
+  final/config.json,
   final/model.safetensors, final/README.md, final/adapter/adapter_model.safetensors, checkpoints/step-1/state.json,
   checkpoints/step-1/config.yaml]
-samples: [step, group, minibatch, prompt, completion, prompt_ids, completion_ids, finish_reason, reward, rewards, advantage]
-eval_samples: [step, group, prompt, completion, prompt_ids, completion_ids, finish_reason, reward, rewards]
-eval_json: [model, prompts, samples, temperature, eval/reward, eval/reward/stderr]
+samples: [step, group, minibatch, prompt, completion, prompt_ids, completion_ids, finish_reason, reward, rewards, advantage,
+  row, answer, weights_step]
+eval_samples: [step, group, prompt, completion, prompt_ids, completion_ids, finish_reason, reward, rewards, row, answer]
+eval_json: [model, prompts, samples, temperature, pass_reward, eval/reward, eval/reward/stderr]
 metrics: [step, reward/mean, reward/std, rewards/native, reward/flat_share, reward/unscored_share, length/mean,
   length/max, length/truncated_share, policy/entropy, refill/groups, refill/flat_share, loss, clip/low, clip/high,
   clip/tokens, ratio/mean, ratio/min, ratio/max, ratio/log_rms, policy/kl, moe/router_loss, moe/expert_churn,
@@ -138,3 +146,38 @@ keys: # with their defaults
   wandb.mode: null
   hub.repo: null
   hub.private: true
+  epochs: null
+  tools: []
+  environment: null
+  agent: null
+  tasks: {}
+  data.last_turn: continue
+  data.response_template: {}
+  rollout.max_turns: null
+  rollout.max_result_chars: 20000
+  rollout.tool_timeout: 30.0
+  rollout.environment_timeout: 600.0
+  rollout.top_p: null
+  rollout.top_k: null
+  rollout.stop: []
+  rollout.lag: 0
+  scoring.batch_timeout: null
+  sandbox.seconds: 5.0
+  sandbox.memory_mb: 1024
+  sandbox.url: null
+  gspo.advantage: group
+  gspo.weighting: response
+  gspo.entropy_coef: 0.0
+  optim.warmup_ratio: null
+  eval.top_p: null
+  eval.top_k: null
+  eval.max_new_tokens: null
+  eval.pass_reward: null
+  eval.output: null
+  score.column: completion
+  score.output: null
+  checkpoint.best: null
+  checkpoint.background: true
+  distributed.shard_size: null
+  distributed.samplers: 0
+  log.report: true

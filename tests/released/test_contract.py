@@ -58,7 +58,8 @@ def test_the_python_names_are_there():
     assert not missing(RELEASED["python_names"], gspo_trainer.__all__)
     assert not missing(RELEASED["result_fields"], [field.name for field in fields(gspo_trainer.Result)])
     assert issubclass(gspo_trainer.UserError, gspo_trainer.RunError)
-    inspect.signature(gspo_trainer.run).bind("a recipe", {"steps": 1}, rewards=len)
+    inspect.signature(gspo_trainer.run).bind("a recipe", {"steps": 1}, rewards=len, data=[], eval_data=[], on_step=len)
+    inspect.signature(gspo_trainer.evaluate).bind("a run", {"eval.samples": 2}, rewards=len, data=[])
 
 
 def test_every_reward_form_gets_its_arguments_and_a_run_writes_every_file_and_field(project, capsys):

@@ -185,6 +185,22 @@ def test_when_one_rank_fails_all_end_and_the_first_cause_is_shown(project, fault
     assert len(descendants) >= 4 and all(each.status() == psutil.STATUS_ZOMBIE for each in alive)
 
 
+def test_a_rank_that_only_samples_outlasts_the_trainers_last_save(project):
+    """A launcher ends all ranks once one has failed, so none may end before the checkpoint has its name."""
+    slow_disk = """
+import time
+from gspo_trainer.storage import checkpoints
+
+write_rows = checkpoints.write_rows
+checkpoints.write_rows = lambda *arguments: time.sleep(12) or write_rows(*arguments)
+"""
+    rewards = project.folder / "rewards.py"
+    rewards.write_text(rewards.read_text() + slow_disk)
+    settings = "distributed.processes=2", "distributed.samplers=1", "rewards=rewards.py:signalling"
+    assert "Saved step 1." in output_of(project.start("run", *settings, SIGNAL_AT="2 raise 0 1"), status=2)
+    assert project.run("run").checkpoints == ["step-1"]
+
+
 def test_a_silent_rank_is_given_up_with_the_setting_that_says_when(project):
     settings = ["distributed.processes=2", "rewards=rewards.py:signalling", "distributed.timeout_minutes=0.2"]
     settings += ["distributed.samplers=1", "rollout.lag=1"]

@@ -61,6 +61,8 @@ def test_a_branch_has_the_optimizer_and_the_place_in_the_data_and_leaves_the_fir
     assert [row["optim/lr"] for row in branch.metrics[1:]] == [1e-3, 1e-5, 1e-5]
     rows, first_rows = ([group[0]["row"] for group in grouped(run.samples, "group")] for run in (branch, first))
     assert rows == first_rows[:13]
+    train_command(["slower/checkpoints/step-1", "output_dir=twig", "steps=3"])
+    assert Run("twig").samples == branch.samples
     assert digests(first.path) == before
 
     for arguments, message in [

@@ -60,6 +60,17 @@ def test_two_ranks_give_the_one_rank_run_and_listen_on_loopback_only(project, on
     assert_same_up_to_rounding(project.run(name), one_rank)
 
 
+def test_with_a_lag_a_rank_that_only_samples_gives_the_one_rank_run(project):
+    lag = ["rollout.lag=1", "rollout.refill_rounds=1", "eval.every=2", "rollout.stop=[a]", "rollout.top_k=30"]
+    output_of(project.start("lag-one", *VLLM, *lag))
+    output_of(project.start("lag-two", *VLLM, *lag, *TWO_RANKS, "distributed.samplers=1"))
+    run = project.run("lag-two")
+    assert_same_up_to_rounding(run, project.run("lag-one"))
+    assert run.samples[-1]["weights_step"] == 1
+    stopped = [row["completion"] for row in run.samples if "a" in row["completion"]]
+    assert stopped and all(text.index("a") == len(text) - 1 for text in stopped)
+
+
 def test_an_adapter_that_is_sharded_reaches_vllm(project):
     lora = ["lora.rank=4", "optim.lr=0.3"]
     sharded = train(project, "lora-two", *lora, *TWO_RANKS, "distributed.strategy=fsdp")
