@@ -9,8 +9,9 @@ import pytest
 # Tests run side by side on tiny models, where more threads only get in each other's way.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["HF_HUB_OFFLINE"] = "1"
-# A suite that is started in the background inherits an ignored Ctrl-C, which the trainer would respect.
+# A suite that is started in the background inherits ignored signals, which the trainer would respect.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 def pytest_itemcollected(item):

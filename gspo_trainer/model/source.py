@@ -30,7 +30,7 @@ class ModelSource:
             raise UserError(f"model.name: there is no folder {self.name}")
         if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
             raise UserError(f"{self.name} is a LoRA adapter: give it as model.adapter, and its base as model.name.")
-        if any(folder.glob("part-*.safetensors")) and not (folder / "config.json").exists():
+        if (folder / "state.json").exists() and not (folder / "config.json").exists():
             raise UserError(
                 f"{self.name} is a checkpoint. Write it as a model first: gspo-export {self.name} NEW_FOLDER"
             )

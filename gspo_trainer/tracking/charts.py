@@ -38,11 +38,12 @@ class Chart(NamedTuple):
 
 def charts(rows: Rows) -> list[Chart]:
     """Draw the report's charts from the rows of metrics.jsonl. A chart with no data is left out."""
+    names = dict.fromkeys(name for row in rows for name in row)
     # For each chart's title, the metric behind each label of its legend.
     curves = {
-        "Training reward": {"total": "reward/mean"},
+        "Training reward": {"total": "reward/mean", **{name: f"rewards/{name}" for name in reward_names(names)}},
         "Held-out reward, with standard errors": {"held-out": "eval/reward"},
-        **_curves_of_the_parts(dict.fromkeys(name for row in rows for name in row)),
+        **_curves_of_the_parts(names),
         "Responses clipped": {"from below": "clip/low", "from above": "clip/high"},
         "Response length, in tokens": {"mean": "length/mean", "longest": "length/max"},
         "Entropy, in nats per token": {"entropy": "policy/entropy"},

@@ -8,6 +8,7 @@ from rig import DEVICE, group
 
 from gspo_trainer.config.schema import GspoConfig
 from gspo_trainer.gspo import Clip, gspo
+from gspo_trainer.learn.batching import Minibatch
 from gspo_trainer.learn.tally import Tally, objective_tally, total, update_metrics
 from gspo_trainer.rollout.metrics import rollout_metrics
 from gspo_trainer.types import Response, Score, ScoredGroup
@@ -45,7 +46,7 @@ def test_update_figures_combine_over_ranks_and_count_skipped_responses():
         terms = gspo(logprobs, 0 * logprobs, logprobs.new_tensor([advantage]), mask, Clip(0.1, 0.1))
         tallies.append(objective_tally(-terms.objective.sum(), terms, logprobs, mask, torch.ones(len(mask))))
 
-    metrics = update_metrics(total(tallies), [group([1], responses(1, 3, 2, 2))], GspoConfig(), [3.0, None], False)
+    metrics = update_metrics(total(tallies), [Minibatch([], size=4, tokens=8)], GspoConfig(), [3.0, None], False)
 
     assert metrics == pytest.approx(
         {

@@ -28,14 +28,16 @@ choices:
   wandb.mode: [online, offline, disabled]
 
 builtin_rewards: # with their args
+  code: [partial, column]
   exact_match: [ignore_case]
-  judge: [base_url, model, template, max_score, api_key_env, concurrency, retries, timeout, request]
+  judge: [base_url, model, template, max_score, api_key_env, concurrency, retries, timeout, request,
+    rate_limit_wait, answer_only]
   last_number: []
   length: [soft_limit]
   math: []
-  regex: [pattern, fullmatch]
+  regex: [pattern, fullmatch, answer_only]
   reward_model: [model, label, output, include_prompt, chat, pair, max_length, batch_size, device, revision,
-    trust_remote_code]
+    trust_remote_code, precision, answer_only]
   think_format: []
 reward_entry: [fn, name, weight, args]
 reward_forms: # what each can ask for; `answer` is a column
