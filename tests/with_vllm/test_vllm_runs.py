@@ -61,14 +61,14 @@ def test_two_ranks_give_the_one_rank_run_and_listen_on_loopback_only(project, on
 
 
 def test_with_a_lag_a_rank_that_only_samples_gives_the_one_rank_run(project):
-    lag = ["rollout.lag=1", "rollout.refill_rounds=1", "eval.every=2", "rollout.stop=[a]", "rollout.top_k=30"]
+    lag = ["rollout.lag=1", "rollout.refill_rounds=1", "eval.every=2", "rollout.stop=[o]", "rollout.top_k=30"]
     output_of(project.start("lag-one", *VLLM, *lag))
     output_of(project.start("lag-two", *VLLM, *lag, *TWO_RANKS, "distributed.samplers=1"))
     run = project.run("lag-two")
     assert_same_up_to_rounding(run, project.run("lag-one"))
     assert run.samples[-1]["weights_step"] == 1
-    stopped = [row["completion"] for row in run.samples if "a" in row["completion"]]
-    assert stopped and all(text.index("a") == len(text) - 1 for text in stopped)
+    stopped = [row["completion"] for row in run.samples if "o" in row["completion"]]
+    assert stopped and all(text.index("o") == len(text) - 1 for text in stopped)
 
 
 def test_an_adapter_that_is_sharded_reaches_vllm(project):
