@@ -84,6 +84,7 @@ def main(commit, target):
             (expected / "final").mkdir()
             for name in ("samples.jsonl", "eval_samples.jsonl", "metrics.jsonl", "final/model.safetensors"):
                 shutil.copy(went_on / name, expected / name)
+        shutil.rmtree(project / "runs", ignore_errors=True)  # what the evaluations wrote
         replace_in_text_files(project, str(project), PLACEHOLDER)
         for report in project.glob("*/report.html"):  # large, and written anew from the logs
             report.unlink()
