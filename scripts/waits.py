@@ -13,25 +13,19 @@ import io
 import tempfile
 import time
 import zlib
+from itertools import pairwise
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
 import yaml
 
 import gspo_trainer
 
-STEPS = 6
+STEPS = 5
 
 
-class Times(NamedTuple):
-    """Mean seconds."""
-
-    period: float  # from one step's scoring to the next one's
-    between_steps: float  # the part of it that lies outside the steps
-    update: float
-
-
-def timed(settings: dict[str, Any], wait: float = 0.0) -> Times:
+def timed(settings: dict[str, Any], wait: float = 0.0) -> tuple[list[float], list[dict[str, Any]]]:
+    """The seconds from each step's scoring to the next one's, and the run's metrics."""
     starts = []
 
     def reward(completions: list[str]) -> list[int]:
@@ -42,27 +36,23 @@ def timed(settings: dict[str, Any], wait: float = 0.0) -> Times:
     with tempfile.TemporaryDirectory(dir=".") as folder, contextlib.redirect_stdout(io.StringIO()):
         fixed = {"steps": STEPS, "optim.lr": 0, "eval.max_prompts": 0, "log.report": False, "output_dir": folder}
         rows = gspo_trainer.run("quickstart", fixed | settings, rewards=reward).metrics
-    # From the second step's scoring to the last one's. The first step warms up.
-    period = (starts[-1] - starts[1]) / (STEPS - 2)
-    inside = fmean(row["time/step"] for row in rows[1:-1])
-    inside += (rows[-1]["time/sample"] - rows[1]["time/sample"]) / (STEPS - 2)
-    return Times(period, period - inside, fmean(row["time/update"] for row in rows[1:-1]))
+    return [later - earlier for earlier, later in pairwise(starts)], rows
 
 
 def save(settings: dict[str, Any]) -> None:
-    never = timed(settings | {"checkpoint.every": 0})
-    always = timed(settings | {"checkpoint.every": 1})
-    print(f"A step takes {never.period:.2f} s, and {always.period:.2f} s with a checkpoint.")
-    print(f"Training stands still for {always.between_steps - never.between_steps:.2f} s of that.")
+    periods, rows = timed(settings | {"checkpoint.every": 3})
+    saved, following = rows[2:4]
+    still = periods[2] - (saved["time/step"] - saved["time/sample"]) - following["time/sample"]
+    print(f"Training stands still for {still:.2f} s while step 3 is saved.")
+    print("The steps take", ", ".join(f"{row['time/step']:.2f}" for row in rows), "s.")
 
 
 def reward(settings: dict[str, Any]) -> None:
-    settings = settings | {"checkpoint.every": 0}
-    instant = timed(settings)
-    wait = instant.update
-    without, with_lag = (timed(settings | {"rollout.lag": lag}, wait).period for lag in (0, 1))
-    print(f"A step takes {instant.period:.2f} s. With a reward that waits {wait:.2f} s, as long as the update,")
-    print(f"it takes {without:.2f} s, and {with_lag:.2f} s with a lag: {(without - with_lag) / wait:.0%} is hidden.")
+    """The first step warms up, and is left out."""
+    wait = fmean(row["time/update"] for row in timed(settings | {"steps": 3})[1][1:])
+    without, with_lag = (fmean(timed(settings | {"rollout.lag": lag}, wait)[0][1:]) for lag in (0, 1))
+    print(f"With a reward that waits {wait:.2f} s, as long as the update, a step takes {without:.2f} s.")
+    print(f"With a lag it takes {with_lag:.2f} s, so {(without - with_lag) / wait:.0%} of the wait is hidden.")
 
 
 def main() -> None:

@@ -19,7 +19,15 @@ from gspo_trainer.cli.files import CONFIGS
 AUTO = "distributed.processes=auto"
 LAG = "rollout.lag=1 rollout.refill_rounds=1 eval.every=2"
 ACCELERATE = [sys.executable, "-m", "accelerate.commands.launch"]
-STRATEGIES = {"qlora": ["ddp"], "one_sampler": ["ddp"], "samplers": ["fsdp"], "copies": ["fsdp"]}
+STRATEGIES = {
+    "mixture": ["ddp"],
+    "lag": ["fsdp"],
+    "small_adapter": ["fsdp"],
+    "qlora": ["ddp"],
+    "one_sampler": ["ddp"],
+    "samplers": ["fsdp"],
+    "copies": ["fsdp"],
+}
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
 
 
@@ -97,7 +105,7 @@ def test_four_ranks_give_the_one_rank_run(project):
     few = "rollout.prompts=1 gspo.minibatches=1 rollout.group_size=5"
     cases = {
         "full": "gspo.kl_coef=0.1 rollout.prompts=3 gspo.minibatches=2 rollout.group_size=5",
-        "lora": "lora.rank=3",  # which leaves the last rank an empty shard
+        "small_adapter": "lora.rank=3",  # which leaves the last rank an empty shard
         "copies": "distributed.shard_size=2 optim.micro_batch_tokens=24 optim.max_grad_norm=0.5",
         "samplers": f"{LAG} {few} distributed.samplers=2",
     }
