@@ -14,7 +14,7 @@ import tempfile
 import time
 import zlib
 from itertools import pairwise
-from statistics import fmean
+from statistics import median
 from typing import Any
 
 import yaml
@@ -48,11 +48,16 @@ def save(settings: dict[str, Any]) -> None:
 
 
 def reward(settings: dict[str, Any]) -> None:
-    """The first step warms up, and is left out."""
-    wait = fmean(row["time/update"] for row in timed(settings | {"steps": 3})[1][1:])
-    without, with_lag = (fmean(timed(settings | {"rollout.lag": lag}, wait)[0][1:]) for lag in (0, 1))
+    """The runs alternate, since a machine's speed drifts. Two periods of each hold its warm-up, and are left out."""
+    wait = median(row["time/update"] for row in timed(settings)[1][1:])
+    periods: dict[int, list[float]] = {0: [], 1: []}
+    for lag in (0, 1, 1, 0):
+        periods[lag] += timed(settings | {"steps": 8, "rollout.lag": lag}, wait)[0][2:]
+    without, with_lag = (median(periods[lag]) for lag in (0, 1))
     print(f"With a reward that waits {wait:.2f} s, as long as the update, a step takes {without:.2f} s.")
     print(f"With a lag it takes {with_lag:.2f} s, so {(without - with_lag) / wait:.0%} of the wait is hidden.")
+    for lag, seconds in periods.items():
+        print(f"With lag {lag}, the steps take {min(seconds):.2f} to {max(seconds):.2f} s.")
 
 
 def main() -> None:

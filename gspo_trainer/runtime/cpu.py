@@ -4,6 +4,7 @@ import ctypes
 import os
 import platform
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
+OMP_PAUSE_SOFT = 1
 SMALL = 1 << 14  # below so many values, setting a oneDNN product up for a new shape costs more than it saves
 TILE = 2048  # columns; MKL writes a result as wide as a vocabulary at about half its usual rate
 MOST_ROWS_THAT_COUNT = 0.9  # as a share; with more, picking them out costs more than it saves
@@ -33,6 +35,13 @@ def return_freed_memory_if_tight(device: torch.device) -> None:
         resident_pages = int(Path("/proc/self/statm").read_text().split()[1])
         if resident_pages > os.sysconf("SC_PHYS_PAGES") / 2:
             ctypes.CDLL(None).malloc_trim(0)
+
+
+def dismiss_worker_threads(device: torch.device) -> None:
+    """Before another thread computes. With more workers than cores, OpenMP sends them to sleep after every operation."""
+    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+        with suppress(AttributeError):  # an OpenMP older than 5.0
+            ctypes.CDLL(None).omp_pause_resource_all(OMP_PAUSE_SOFT)
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:

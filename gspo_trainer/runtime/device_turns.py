@@ -9,6 +9,8 @@ from typing import TypeVar
 
 import torch
 
+from gspo_trainer.runtime.cpu import dismiss_worker_threads
+
 T = TypeVar("T")
 SECONDS_TO_END_A_PASS = 30
 
@@ -40,6 +42,8 @@ class DeviceTurns:
     def give_up(self) -> None:
         """For the sampler, when it has nothing to do."""
         with self._changed:
+            if self.sampler_wants_it and self._background:
+                dismiss_worker_threads(self._device)
             self.sampler_wants_it = False
             self._changed.notify_all()
 
@@ -48,6 +52,8 @@ class DeviceTurns:
         if threading.current_thread() is not self._background:
             return
         with self._changed:
+            if self.sampler_wants_it:
+                dismiss_worker_threads(self._device)
             self._put_down()
             self._changed.wait_for(lambda: not self.sampler_wants_it)
             if self._is_abandoned:
