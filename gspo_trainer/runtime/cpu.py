@@ -38,7 +38,7 @@ def return_freed_memory_if_tight(device: torch.device) -> None:
 
 
 def dismiss_worker_threads(device: torch.device) -> None:
-    """Before another thread computes. With more workers than cores, OpenMP sends them to sleep after every operation."""
+    """Before another thread computes. With more workers than cores, OpenMP has them sleep after each operation."""
     if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
         with suppress(AttributeError):  # an OpenMP older than 5.0
             ctypes.CDLL(None).omp_pause_resource_all(OMP_PAUSE_SOFT)
