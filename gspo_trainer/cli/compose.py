@@ -120,9 +120,14 @@ def _collect_jobs(hydra: Hydra, arguments: list[str], sweep: bool) -> list[tuple
         anchor_paths(settings, [Path()], resolved=True)
         jobs.append((settings, dict(HydraConfig.get().runtime.choices)))
 
-    if sweep or hydra.get_mode(PRIMARY, arguments) == RunMode.MULTIRUN:
-        with tempfile.TemporaryDirectory() as scratch:
-            hydra.multirun(PRIMARY, collect, [*arguments, "hydra.mode=MULTIRUN", f"hydra.sweep.dir='{scratch}'"])
-    else:
-        hydra.run(PRIMARY, collect, arguments)
+    if not sweep:
+        try:
+            hydra.run(PRIMARY, collect, arguments)
+            return jobs
+        except (HydraException, AssertionError):
+            # `hydra.mode` asks for a sweep too. Looking at it first would compose every config twice.
+            if hydra.get_mode(PRIMARY, arguments) != RunMode.MULTIRUN:
+                raise
+    with tempfile.TemporaryDirectory() as scratch:
+        hydra.multirun(PRIMARY, collect, [*arguments, "hydra.mode=MULTIRUN", f"hydra.sweep.dir='{scratch}'"])
     return jobs

@@ -93,6 +93,12 @@ def test_a_sweep_runs_over_options(jobs, options):
     assert sorted(job.model.name for job in jobs(f"conf/my.yaml -m model={options}")) == ["org/large", "org/small"]
 
 
+@pytest.mark.parametrize("values", ["{seed: '3,4'}", "{seed: 'range(3,5)'}"])
+def test_a_file_can_ask_for_a_sweep(jobs, values):
+    Path("conf/swept.yaml").write_text(f"defaults: [my]\nhydra: {{mode: MULTIRUN, sweeper: {{params: {values}}}}}")
+    assert [job.seed for job in jobs("conf/swept.yaml")] == [3, 4]
+
+
 @pytest.mark.parametrize(
     ("text", "model"),
     [

@@ -45,6 +45,7 @@ def padded(rows, side="right"):
 
 @pytest.mark.parametrize("name", SAME_AS_TRL)
 def test_the_gradient_equals_trls(zoo_folder, tmp_path, name):
+    pytest.importorskip("trl", "1.20", reason="an older TRL calls Triton even on a CPU")
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
 
