@@ -40,11 +40,14 @@ def timed(settings: dict[str, Any], wait: float = 0.0) -> tuple[list[float], lis
 
 
 def save(settings: dict[str, Any]) -> None:
-    periods, rows = timed(settings | {"checkpoint.every": 3})
-    saved, following = rows[2:4]
-    still = periods[2] - (saved["time/step"] - saved["time/sample"]) - following["time/sample"]
-    print(f"Training stands still for {still:.2f} s while step 3 is saved.")
-    print("The steps take", ", ".join(f"{row['time/step']:.2f}" for row in rows), "s.")
+    periods, rows = timed(settings | {"steps": 11, "checkpoint.every": 3})
+    usual = median(row["time/step"] for row in rows[1:] if row["step"] % 3 != 1)
+    print(f"A step takes {usual:.2f} s.")
+    for step in (3, 6, 9):
+        saved, following = rows[step - 1 : step + 1]
+        still = periods[step - 1] - (saved["time/step"] - saved["time/sample"]) - following["time/sample"]
+        longer = following["time/step"] - usual
+        print(f"Saving step {step}: training stands still for {still:.2f} s, and the next step takes {longer:+.2f} s.")
 
 
 def reward(settings: dict[str, Any]) -> None:

@@ -1,21 +1,27 @@
 """Tensors in safetensors files, through `torch.distributed.checkpoint`. A rank writes and reads only its own rows."""
 
+import json
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
+from safetensors.torch import save_file
 from torch import Tensor
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+from torch.futures import Future
 
 from gspo_trainer.runtime.sharding import local_part, local_rows
 from gspo_trainer.runtime.team import Team
 
-FILE_BYTES = 256 << 20  # the writer holds a file in memory
+FILE_BYTES = 256 << 20  # of one rank; a file's tensors are on the host together
+FILE_NAME = "shard-{:05}-model-{:05}-of-{:05}.safetensors"
 
 
 @dataclass(frozen=True)
@@ -51,12 +57,10 @@ class Rows:
 
 def write_rows(folder: Path, rows: Mapping[str, Rows], writers: Team) -> list[Path]:
     """Returns this rank's files. The writers call this together, with rows that cover each tensor once."""
-    files = _file_numbers(rows, FILE_BYTES * writers.count)
-    writer = dcp.HuggingFaceStorageWriter(str(folder), files, save_distributed=True)
-    writer.per_thread_copy_ahead = 0  # or it would use the GPU's streams even for tensors on the host
+    writer = _Writer(folder, _file_names(rows, writers))
     options = {"process_group": writers.group, "no_dist": writers.count == 1}
     _with_first_cause(dcp.save, storage_writer=writer, planner=_WritePlanner(rows), **options)
-    return sorted(folder.glob(f"shard-{writers.rank + 1:05}-*"))
+    return writer.written
 
 
 def stored_shapes(folder: Path) -> dict[str, torch.Size]:
@@ -79,13 +83,41 @@ def _with_first_cause(save_or_load: Any, **options: Any) -> None:
         raise cause from None
 
 
-def _file_numbers(rows: Mapping[str, Rows], bytes_per_file: int) -> dict[str, int]:
+def _file_names(rows: Mapping[str, Rows], writers: Team) -> dict[str, str]:
+    """The file that gets this rank's rows of each tensor."""
     numbers = {}
     filled = 0
     for key, own in rows.items():
-        numbers[key] = 1 + filled // bytes_per_file
+        numbers[key] = 1 + filled // (FILE_BYTES * writers.count)
         filled += own.whole_shape.numel() * own.values.element_size()
-    return numbers
+    last = max(numbers.values())
+    return {key: FILE_NAME.format(writers.rank + 1, number, last) for key, number in numbers.items()}
+
+
+class _Writer(dcp.HuggingFaceStorageWriter):
+    """Writes the same files as torch's, which holds the GIL while it builds each in memory and so stops training."""
+
+    def __init__(self, folder: Path, file_names: Mapping[str, str]) -> None:
+        super().__init__(str(folder), save_distributed=True)
+        self._folder = folder
+        self._file_names = file_names
+        self.written: list[Path] = []
+
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[Any]]:
+        for name, items in groupby(plan.items, lambda item: self._file_names[item.index.fqn]):
+            self._write_file(self._folder / name, list(items), planner)
+        done: Future[list[Any]] = Future()
+        done.set_result([])  # there is no index to write: each file says what it holds
+        return done
+
+    def _write_file(self, path: Path, items: list[dcp.WriteItem], planner: Any) -> None:
+        tensors = {item.index.fqn: planner.resolve_data(item) for item in items}
+        places = {item.index.fqn: {"saved_offsets": item.index.offset} for item in items}
+        save_file(tensors, path, {"DCP_SHARDING_INFO": json.dumps(places), "DCP_VERSION": "1.0", "format": "pt"})
+        path.chmod(self._folder.stat().st_mode & 0o666)  # the library makes it private, whatever the umask
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+        self.written.append(path)
 
 
 class _WritePlanner(dcp.DefaultSavePlanner):
