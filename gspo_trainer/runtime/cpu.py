@@ -26,7 +26,12 @@ def keep_freed_memory(device: torch.device) -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_MAX, 0)
         libc.mallopt(M_TRIM_THRESHOLD, -1)
-        libc.mallopt(M_ARENA_MAX, 1)  # or an update on another thread would get fresh pages after all
+
+
+def share_one_heap() -> None:
+    """In a heap of its own, a thread gets fresh pages for each large block. Call this before any thread has one."""
+    if not torch.cuda.is_available() and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
 
 
 def return_freed_memory_if_tight(device: torch.device) -> None:

@@ -1,4 +1,4 @@
-"""Starts the ranks of a job on this machine, and watches over them. Imports torch only to count GPUs."""
+"""Starts the ranks of a job on this machine, and watches over them. Imports torch only to look for GPUs."""
 
 import multiprocessing
 import os
@@ -30,10 +30,18 @@ def launch(job: Job, config: Config) -> None:
     """Run `job` on every rank. Raises the first cause of a failure."""
     count = 1 if "WORLD_SIZE" in os.environ else _ranks_to_start(config)
     if count == 1:
-        job(config)
+        _run_here(job, config)
     else:
         with tempfile.TemporaryDirectory() as scratch:
             _supervise(job, config, count, _local_environment(count, Path(scratch)))
+
+
+def _run_here(job: Job, config: Config) -> None:
+    if config.rollout.lag:  # the update will run on another thread
+        from gspo_trainer.runtime.cpu import share_one_heap
+
+        share_one_heap()  # before the job imports `datasets`, which starts a thread
+    job(config)
 
 
 def _ranks_to_start(config: Config) -> int:

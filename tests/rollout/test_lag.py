@@ -1,12 +1,13 @@
 """`rollout.lag=1` on one rank. tests/runtime has it on several, and the oracle's replay is with the baselines'."""
 
+import platform
 import threading
 from pathlib import Path
 
 import pytest
 import talker
 import torch
-from projects import assert_identical, grouped
+from projects import assert_identical, grouped, output_of
 
 from gspo_trainer.cli.commands import train_command
 from gspo_trainer.runtime.device_turns import DeviceTurns
@@ -26,6 +27,13 @@ def score(completions, trainer_state):
         hook.remove()
     return list(map(len, completions))
 """
+LISTING_HEAPS = """
+import ctypes
+
+def score(completions):
+    ctypes.CDLL(None).malloc_stats()
+    return list(map(len, completions))
+"""
 
 
 def test_the_next_steps_reward_runs_while_this_one_trains(project):
@@ -34,6 +42,13 @@ def test_the_next_steps_reward_runs_while_this_one_trains(project):
     assert [rows[0]["weights_step"] for rows in grouped(run.samples, "step")] == [0, 0]
     assert run.metrics[0]["sampler/gap"] < 1e-5 < 1e-3 < run.metrics[1]["sampler/gap"]
     assert "sampler/capped_share" in run.metrics[1]
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the heaps are glibc's")
+def test_on_a_cpu_the_updates_thread_shares_the_heap_that_keeps_freed_memory(project):
+    Path("heaps.py").write_text(LISTING_HEAPS)
+    output = output_of(project.start("run", *LAG, "steps=3", "rewards=heaps.py:score", "eval.max_prompts=0"))
+    assert "Arena 0:" in output and "Arena 1:" not in output
 
 
 def test_refills_get_the_same_old_weights_whether_or_not_an_evaluation_came_between(project):
