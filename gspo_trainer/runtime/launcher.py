@@ -87,7 +87,7 @@ def _supervise(job: Job, config: Config, count: int, shared: dict[str, str]) -> 
                 patience = SECONDS_FOR_THE_FIRST_CAUSE if _lost(outcomes) else None
                 ended = wait(list(running), timeout=patience)
                 if not ended:
-                    break
+                    raise _silent([rank for rank, _ in running.values()], _first_cause(outcomes, stop.number))
                 for each in ended:
                     if outcome := _outcome(each, *running.pop(each)):
                         outcomes.append(outcome)
@@ -114,6 +114,13 @@ def _first_cause(outcomes: list[BaseException], signal_number: int) -> BaseExcep
     if isinstance(cause, Interrupted):
         return Interrupted(signal_number or cause.number, str(cause))
     return cause
+
+
+def _silent(ranks: list[int], cause: BaseException) -> BaseException:
+    """The ranks that outlast a loss of contact are the ones that the others waited for."""
+    if not isinstance(cause, RankLost):
+        return cause
+    return RankLost(f"No answer came from rank {', '.join(map(str, ranks))}, which had to be killed.\n{cause}")
 
 
 def _outcome(receiver: Any, rank: int, process: Any) -> BaseException | None:

@@ -29,8 +29,8 @@ class Ranks(Team):
         count = int(os.environ.get("WORLD_SIZE", 1))
         if config.samplers >= count:
             raise UserError(
-                f"distributed.samplers={config.samplers} leaves no rank to train: there are {count} in all. "
-                "Lower it, or raise distributed.processes."
+                f"distributed.samplers={config.samplers} leaves no rank to train, out of {count} in all. "
+                f"Set distributed.samplers={count // 2}, or raise distributed.processes."
             )
         on_gpu = usable_gpus() > 0
         timeout = timedelta(minutes=min(config.timeout_minutes, LONGEST_WAIT_MINUTES))

@@ -126,7 +126,8 @@ def lost_contact(error: BaseException) -> RankLost:
     """In full: when no rank has failed by itself, NCCL's later lines hold the cause."""
     return RankLost(
         "Lost contact with another rank: it has ended, or was silent for longer than distributed.timeout_minutes. "
-        f"Its message, or this, has the cause:\n{error}"
+        "If it was only slow, raise that. A run continues from its newest checkpoint. "
+        f"The other rank's message, or this, has the cause:\n{error}"
     )
 
 
