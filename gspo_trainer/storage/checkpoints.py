@@ -114,6 +114,7 @@ class TrainerCheckpoints(Checkpoints):
                     aside = path.with_name(f"damaged-{path.name}")
                     shutil.rmtree(aside, ignore_errors=True)
                     path.rename(aside)
+                    self.warn(f"{path.name} is kept as {aside.name}.")
 
     def _without_its_best(self, progress: Progress, best_step: int) -> Progress:
         """That step won another contest. Under another name it is never pruned."""

@@ -63,9 +63,15 @@ def newest_sound(
 def find_checkpoint(path: Path, warn: Callable[[str], None]) -> Path:
     """A checkpoint itself, or a run's newest sound one, or the one that a run's exported model was made from."""
     if (path / CHECKPOINT_STATE).exists():
-        return newest_sound([path], warn)
+        return _sound(path)
     if saved := RunFolder(path).saved_steps():
         return newest_sound(list(saved.values()), warn)
     if made_from := RunFolder(path.absolute().parent).saved_steps().get(exported_step(path) or 0):
-        return newest_sound([made_from], warn)
+        return _sound(made_from)
     raise UserError(f"{path} is neither a checkpoint nor a run that has one.")
+
+
+def _sound(checkpoint: Path) -> Path:
+    if problem := damage(checkpoint):
+        raise UserError(f"{checkpoint} is damaged: {problem}. If the run has another checkpoint, give that one.")
+    return checkpoint

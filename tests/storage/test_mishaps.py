@@ -49,6 +49,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_newest_sound_one(project, capsys,
     project.train("run", *settings, "steps=4")
     printed = capsys.readouterr().out
     assert f"step-3 is damaged: {file}" in printed and "resuming after step 2" in printed
+    assert "kept as damaged-step-3" in printed
     assert run.checkpoints == ["damaged-step-3", "step-3", "step-4"]
     assert_identical(run, project.train("whole", *settings, "steps=4"))
 
@@ -59,7 +60,7 @@ def test_a_damaged_checkpoint_is_never_exported_or_scored(project, capsys):
     for command, arguments in ((export_command, ["out"]), (eval_command, [])):
         with pytest.raises(SystemExit, match="2"):
             command(["run/checkpoints/step-3", *arguments])
-        assert "does not match its checksum" in capsys.readouterr().err
+        assert "does not match its checksum. If the run has another checkpoint" in capsys.readouterr().err
     export_command(["run", "out"])
     assert "Using step-2" in capsys.readouterr().err
     assert json.loads((project.folder / "out/gspo.json").read_text())["step"] == 2
