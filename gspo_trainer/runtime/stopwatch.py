@@ -35,11 +35,13 @@ class Stopwatch:
         elapsed = time.perf_counter() - self._start
         of_ranks = self._ranks.gather((self.seconds, _peak_memory_gb(self._ranks.device)))
         seconds = dict(of_ranks[self._ranks.samplers.members[0]][0], update=self.seconds["update"])
+        # With a lag, the last step's tokens were sampled earlier, and nothing is sampled beside its update.
+        seconds_for_tokens = max(elapsed, seconds["sample"] + seconds["score"])
         metrics: Metrics = {f"time/{name}": value for name, value in seconds.items()}
         return metrics | {
             "time/step": elapsed,
             "tokens/sampled": sampled_tokens,
-            "speed/tokens_per_second": sampled_tokens / elapsed,
+            "speed/tokens_per_second": sampled_tokens / seconds_for_tokens,
             "speed/sampling_tokens_per_second": sampled_tokens / seconds["sample"],
             "memory/peak_gb": max(peak for _, peak in of_ranks),
         }

@@ -10,7 +10,10 @@ import torch
 from projects import assert_identical, grouped, output_of
 
 from gspo_trainer.cli.commands import train_command
+from gspo_trainer.config.schema import DistributedConfig
 from gspo_trainer.runtime.device_turns import DeviceTurns
+from gspo_trainer.runtime.ranks import Ranks
+from gspo_trainer.runtime.stopwatch import Stopwatch
 
 LAG = ["rollout.lag=1", "optim.name=adamw", "optim.lr=3e-3", "steps=5"]
 # It can only return once the update before it has taken a whole optimizer step.
@@ -42,6 +45,12 @@ def test_the_next_steps_reward_runs_while_this_one_trains(project):
     assert [rows[0]["weights_step"] for rows in grouped(run.samples, "step")] == [0, 0]
     assert run.metrics[0]["sampler/gap"] < 1e-5 < 1e-3 < run.metrics[1]["sampler/gap"]
     assert "sampler/capped_share" in run.metrics[1]
+
+
+def test_the_last_steps_speed_counts_the_rollout_that_was_made_earlier():
+    clock = Stopwatch(Ranks(DistributedConfig()))
+    clock.seconds.update(sample=3000, score=1000)
+    assert clock.metrics(sampled_tokens=8000)["speed/tokens_per_second"] == 2
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the heaps are glibc's")
