@@ -44,6 +44,7 @@ class Finding(NamedTuple):
 
 def run_check(config: Config) -> None:
     """This rank's part of the trial step. Raises if it finds a fault."""
+    has_overlap = config != config.without_overlap()
     config = replace(config.without_overlap(), optim=replace(config.optim, lr=0.0))
     with as_rank(config) as context:
         display = context.display
@@ -70,6 +71,8 @@ def run_check(config: Config) -> None:
         ]
         for finding in findings:
             _show_finding(finding, display)
+        if has_overlap:
+            display.warn("This step ran without rollout.lag and distributed.samplers. They change its time and memory.")
     faults = [finding.topic for finding in findings if finding.is_fault]
     if faults:
         raise RunError(f"gspo-check found {counted(len(faults), 'fault')}: {', '.join(faults)}.")

@@ -30,7 +30,11 @@ def test_a_sound_config_passes_and_nothing_is_written(project, capsys, setting):
         ["rewards", "length", "fast paths", "gradient", "sampler", "rounding", "cost"], "ok"
     )
     assert "| <s>user: " in printed and printed.count("  reward ") == 4
-    assert not (project.folder / "runs").exists()
+    assert not (project.folder / "runs").exists() and "ran without" not in printed
+
+
+def test_the_check_says_that_it_leaves_the_overlap_out(project, capsys):
+    assert "ran without rollout.lag" in check(capsys, "rollout.lag=1", "distributed.samplers=1")[1]
 
 
 def test_weak_settings_are_warnings_that_name_what_to_change(project, capsys):
