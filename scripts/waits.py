@@ -52,15 +52,20 @@ def save(settings: dict[str, Any]) -> None:
 
 def reward(settings: dict[str, Any]) -> None:
     """The runs alternate, since a machine's speed drifts. Two periods of each hold its warm-up, and are left out."""
-    wait = median(row["time/update"] for row in timed(settings)[1][1:])
-    periods: dict[int, list[float]] = {0: [], 1: []}
+    settings = settings | {"steps": 8}
+    wait = median(row["time/update"] for row in timed(settings)[1][2:])
+    whole: dict[int, list[float]] = {0: [], 1: []}
+    less_sampling: dict[int, list[float]] = {0: [], 1: []}
     for lag in (0, 1, 1, 0):
-        periods[lag] += timed(settings | {"steps": 8, "rollout.lag": lag}, wait)[0][2:]
-    without, with_lag = (median(periods[lag]) for lag in (0, 1))
-    print(f"With a reward that waits {wait:.2f} s, as long as the update, a step takes {without:.2f} s.")
-    print(f"With a lag it takes {with_lag:.2f} s, so {(without - with_lag) / wait:.0%} of the wait is hidden.")
-    for lag, seconds in periods.items():
-        print(f"With lag {lag}, the steps take {min(seconds):.2f} to {max(seconds):.2f} s.")
+        periods, rows = timed(settings | {"rollout.lag": lag}, wait)
+        whole[lag] += periods[2:]
+        less_sampling[lag] += [period - row["time/sample"] for period, row in zip(periods[2:], rows[3:], strict=True)]
+    print(f"The reward waits {wait:.2f} s, as long as the update.")
+    for label, seconds in (("A whole step", whole), ("A step less its sampling", less_sampling)):
+        without, with_lag = median(seconds[0]), median(seconds[1])
+        spread = max(max(each) - min(each) for each in seconds.values())
+        print(f"{label} takes {without:.2f} s, or {with_lag:.2f} s with a lag, and varies by {spread:.2f} s.")
+        print(f"  By that, {(without - with_lag) / wait:.0%} of the wait is hidden.")
 
 
 def main() -> None:
