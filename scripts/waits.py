@@ -10,9 +10,11 @@ docs/runs.md and docs/overlap.md have the figures.
 import argparse
 import contextlib
 import io
+import multiprocessing
 import tempfile
 import time
 import zlib
+from concurrent.futures import ProcessPoolExecutor
 from itertools import pairwise
 from statistics import median
 from typing import Any
@@ -39,6 +41,12 @@ def timed(settings: dict[str, Any], wait: float = 0.0) -> tuple[list[float], lis
     return [later - earlier for earlier, later in pairwise(starts)], rows
 
 
+def timed_alone(settings: dict[str, Any], wait: float = 0.0) -> tuple[list[float], list[dict[str, Any]]]:
+    """In a new process, as a command runs. An earlier run would leave its heaps behind."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(timed, settings, wait).result()
+
+
 def save(settings: dict[str, Any]) -> None:
     periods, rows = timed(settings | {"steps": 11, "checkpoint.every": 3})
     usual = median(row["time/step"] for row in rows[1:] if row["step"] % 3 != 1)
@@ -53,11 +61,11 @@ def save(settings: dict[str, Any]) -> None:
 def reward(settings: dict[str, Any]) -> None:
     """The runs alternate, since a machine's speed drifts. Two periods of each hold its warm-up, and are left out."""
     settings = settings | {"steps": 8}
-    wait = median(row["time/update"] for row in timed(settings)[1][2:])
+    wait = median(row["time/update"] for row in timed_alone(settings)[1][2:])
     whole: dict[int, list[float]] = {0: [], 1: []}
     less_sampling: dict[int, list[float]] = {0: [], 1: []}
     for lag in (0, 1, 1, 0):
-        periods, rows = timed(settings | {"rollout.lag": lag}, wait)
+        periods, rows = timed_alone(settings | {"rollout.lag": lag}, wait)
         whole[lag] += periods[2:]
         less_sampling[lag] += [period - row["time/sample"] for period, row in zip(periods[2:], rows[3:], strict=True)]
     print(f"The reward waits {wait:.2f} s, as long as the update.")
