@@ -23,8 +23,6 @@ import yaml
 
 import gspo_trainer
 
-STEPS = 5
-
 
 def timed(settings: dict[str, Any], wait: float = 0.0) -> tuple[list[float], list[dict[str, Any]]]:
     """The seconds from each step's scoring to the next one's, and the run's metrics."""
@@ -36,7 +34,7 @@ def timed(settings: dict[str, Any], wait: float = 0.0) -> tuple[list[float], lis
         return [zlib.crc32(f"{index}{text}".encode()) % 5 for index, text in enumerate(completions)]
 
     with tempfile.TemporaryDirectory(dir=".") as folder, contextlib.redirect_stdout(io.StringIO()):
-        fixed = {"steps": STEPS, "optim.lr": 0, "eval.max_prompts": 0, "log.report": False, "output_dir": folder}
+        fixed = {"optim.lr": 0, "eval.max_prompts": 0, "log.report": False, "output_dir": folder}
         rows = gspo_trainer.run("quickstart", fixed | settings, rewards=reward).metrics
     return [later - earlier for earlier, later in pairwise(starts)], rows
 

@@ -13,6 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gspo_trainer.runtime.gpus import usable_gpus
+
 M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
 OMP_PAUSE_SOFT = 1
 SMALL = 1 << 14  # below so many values, setting a oneDNN product up for a new shape costs more than it saves
@@ -30,7 +32,7 @@ def keep_freed_memory(device: torch.device) -> None:
 
 def share_one_heap() -> None:
     """In a heap of its own, a thread gets fresh pages for each large block. Call this before any thread has one."""
-    if not torch.cuda.is_available() and platform.libc_ver()[0] == "glibc":
+    if not usable_gpus() and platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
 
 
