@@ -10,8 +10,10 @@ from torch import Tensor
 
 from gspo_trainer.baselines import response_weights
 from gspo_trainer.learn.balance import Balancer, Job, Plan
+from gspo_trainer.model.packing import shared_opening
 from gspo_trainer.types import Group, MicroBatch, Response, Subgroup, episodes_in
 
+SHARED_TOKENS_PER_TOKEN = 8  # a shared opening is computed once, but attention copies its keys for each response
 FILLER = MicroBatch([Subgroup([0], [Response.all_sampled([0, 0], [0.0, 0.0])])], [0.0], [1.0], [1.0], filler=True)
 
 
@@ -125,10 +127,12 @@ class Batcher:
         return list(map(self._cost, items, [None, *items]))
 
     def _cost(self, item: _Item, before: _Item | None) -> int:
-        prompt_is_there = self.shared_prompt and before is not None and before.group == item.group
-        if prompt_is_there:
+        if not self.shared_prompt or before is None:
+            return len(item.prompt_ids) + len(item.response.ids)
+        if before.group == item.group:
             return len(item.response.ids)
-        return len(item.prompt_ids) + len(item.response.ids)
+        shared = shared_opening(before.prompt_ids, item.prompt_ids)
+        return len(item.prompt_ids) - shared + shared // SHARED_TOKENS_PER_TOKEN + len(item.response.ids)
 
     def _runs(self, items: list[_Item], indices: Sequence[int]) -> list[list[int]]:
         """Fill each pass up to the budget. A sequence that exceeds the budget by itself gets a pass of its own."""

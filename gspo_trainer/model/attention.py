@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AttentionInterface
 
 from gspo_trainer.model.linear import in_compute_type
@@ -68,12 +69,25 @@ def attention_weights(scores: Tensor, bias: Tensor, softcap: float | None) -> Te
 
 
 class Segment(NamedTuple):
-    """A run of the packed row that attends to itself, causally, and to all of an earlier run."""
+    """A run of the packed row that attends to itself, causally, and to all of its context."""
 
     start: int
     length: int
-    context_start: int = 0
-    context_length: int = 0
+    context: tuple[range, ...] = ()  # the runs that hold the tokens before it, in order
+
+    @property
+    def context_length(self) -> int:
+        """The position of its first token."""
+        return sum(map(len, self.context))
+
+    @property
+    def sequence(self) -> tuple[range, ...]:
+        """The runs that hold its context and then its own tokens."""
+        return *self.context, range(self.start, self.start + self.length)
+
+    def key_index(self) -> Tensor:
+        """Where those tokens lie in the packed row."""
+        return torch.cat([torch.arange(run.start, run.stop) for run in self.sequence])
 
 
 @dataclass
@@ -149,16 +163,16 @@ def _by_size(segments: Sequence[Segment]) -> list[list[Segment]]:
 
 def _block(segments: list[Segment]) -> tuple[_Block, Tensor]:
     """The block, and which of its queries are not padding."""
-    start, length, context_start, context_length = torch.tensor(segments).T[:, :, None]
+    sizes = [(segment.start, segment.length, segment.context_length) for segment in segments]
+    start, length, context_length = torch.tensor(sizes).T[:, :, None]
     offsets = torch.arange(int(length.max()))
     keys = torch.arange(int((context_length + length).max()))
     # Padding repeats a segment's last token, so that no query is left with nothing to see.
     queries = offsets.minimum(length - 1)
-    own_keys = start + (keys - context_length).minimum(length - 1)
     block = _Block(
         square=not context_length.any(),
         query_index=start + queries,
-        key_index=torch.where(keys < context_length, context_start + keys, own_keys),
+        key_index=pad_sequence([segment.key_index() for segment in segments], batch_first=True),
         query_positions=context_length + queries,
         key_positions=torch.where(keys < context_length + length, keys, NEVER),
     )

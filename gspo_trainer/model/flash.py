@@ -23,12 +23,9 @@ class FlashAttention:
     def __init__(self, segments: Sequence[Segment], device: torch.device, kernels: Kernels) -> None:
         self.kernels = kernels
         self._segments = segments
-        start, length, context_start, context_length = torch.tensor(segments).T
-        keys = context_length + length
-        owner = torch.repeat_interleave(keys)
-        position = torch.arange(len(owner)) - (keys.cumsum(0) - keys)[owner]
-        origin = torch.where(position < context_length[owner], context_start[owner], (start - context_length)[owner])
-        self._key_index = (origin + position).to(device)
+        length = torch.tensor([segment.length for segment in segments])
+        keys = torch.tensor([segment.context_length for segment in segments]) + length
+        self._key_index = torch.cat([segment.key_index() for segment in segments]).to(device)
         self._extents = _bounds(length, device), _bounds(keys, device), int(length.max()), int(keys.max())
 
     def __call__(

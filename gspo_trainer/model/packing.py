@@ -6,7 +6,8 @@ nothing predicts them.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import compress, count
+from itertools import compress, count, starmap, takewhile
+from operator import eq
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from gspo_trainer.model.attention import Attend, Segment
 from gspo_trainer.types import Response, Subgroup
+
+SHORTEST_OPENING = 16
 
 
 @dataclass(frozen=True)
@@ -28,30 +31,52 @@ class Layout:
 def packed_layout(
     subgroups: Sequence[Subgroup], device: torch.device, attention: Callable[[Sequence[Segment]], Attend]
 ) -> Layout:
-    """Each prompt once, followed by its responses: P + G R tokens and no padding."""
+    """Each prompt once, without an opening that the one before it has too, and then its responses. No padding."""
     ids: list[int] = []
     positions: list[int] = []
     predictors: list[int] = []
     segments = []
+    earlier_ids: list[int] = []
+    prompt = Segment(0, 0)
     for subgroup in subgroups:
-        prompt = Segment(len(ids), len(subgroup.prompt_ids))
+        length = len(subgroup.prompt_ids)
+        shared = shared_opening(earlier_ids, subgroup.prompt_ids)
+        prompt = Segment(len(ids), length - shared, _first(shared, prompt.sequence))
         segments.append(prompt)
-        ids += subgroup.prompt_ids
-        positions += range(prompt.length)
+        earlier_ids = subgroup.prompt_ids
+        ids += subgroup.prompt_ids[shared:]
+        positions += range(shared, length)
         for response in subgroup.responses:
             fed = response.ids[:-1]
             before_each_token = [prompt.start + prompt.length - 1, *range(len(ids), len(ids) + len(fed))]
             predictors += compress(before_each_token, response.sampled)
             if fed:
-                segments.append(Segment(len(ids), len(fed), prompt.start, prompt.length))
+                segments.append(Segment(len(ids), len(fed), prompt.sequence))
             ids += fed
-            positions += range(prompt.length, prompt.length + len(fed))
+            positions += range(length, length + len(fed))
     inputs = {
         "input_ids": torch.tensor([ids], device=device),
         "position_ids": torch.tensor([positions], device=device),
         "attend": attention(segments),
     }
     return Layout(inputs, torch.tensor(predictors, dtype=torch.long, device=device))
+
+
+def shared_opening(earlier_ids: list[int], prompt_ids: list[int]) -> int:
+    """How many of its first tokens a prompt takes from the one before it. It keeps its last token."""
+    pairs = zip(earlier_ids, prompt_ids[:-1], strict=False)
+    shared = sum(takewhile(bool, starmap(eq, pairs)))
+    # A prompt with a context needs a mask in attention, which a short opening does not make up for.
+    return shared if shared >= max(SHORTEST_OPENING, len(prompt_ids) // 4) else 0
+
+
+def _first(tokens: int, runs: Sequence[range]) -> tuple[range, ...]:
+    kept = []
+    for run in runs:
+        if tokens > 0:
+            kept.append(run[:tokens])
+        tokens -= len(run)
+    return tuple(kept)
 
 
 def padded_layout(subgroups: Sequence[Subgroup], device: torch.device) -> Layout:

@@ -22,7 +22,7 @@ needs_cpu = pytest.mark.skipif(DEVICE.type != "cpu", reason="is about a CPU")
 def test_the_flash_call_fits_this_version_of_torch():
     """On the meta device, which checks the arguments and shapes of the forward and backward calls."""
     kernels = Kernels({Kernel.FLASH_ATTENTION}, on_failure=pytest.fail)
-    attention = FlashAttention([Segment(0, 5), Segment(5, 3, 0, 5)], torch.device("meta"), kernels)
+    attention = FlashAttention([Segment(0, 5), Segment(5, 3, (range(5),))], torch.device("meta"), kernels)
     states = [torch.empty(1, heads, 8, 16, device="meta").half().requires_grad_() for heads in (4, 2, 2)]
     out = attention(None, *states, AttentionOptions(0.25, 4, None))
     assert out.shape == (1, 8, 4, 16)

@@ -55,7 +55,7 @@ class PagedCache:
         context_start = sum(row.draft.length - row.cached for row in rows)  # cached keys follow all the new ones
         for row in rows:
             fresh = row.draft.tokens[row.cached :]
-            segments.append(Segment(len(ids), len(fresh), context_start, row.cached))
+            segments.append(Segment(len(ids), len(fresh), (range(context_start, context_start + row.cached),)))
             ids += fresh
             positions += range(row.cached, row.draft.length)
             context_start += row.cached
