@@ -15,6 +15,3 @@ rollout:
   group_size: 8
   max_new_tokens: 96
   max_turns: 2
-
-optim:
-  lr: 1.0e-6

@@ -13,6 +13,3 @@ rollout:
   prompts: 8
   group_size: 8
   max_new_tokens: 56
-
-optim:
-  lr: 1.0e-5

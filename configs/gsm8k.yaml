@@ -20,7 +20,6 @@ rollout:
   max_new_tokens: 512
 
 optim:
-  lr: 1.0e-6
   warmup_steps: 5
   micro_batch_tokens: 4096
 

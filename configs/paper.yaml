@@ -1,7 +1,7 @@
 # The GSPO paper's objective settings on a 30B mixture of experts, for 64 GPUs of 80 GB or 16 of 141 GB.
 #
 # From the paper (arXiv 2507.18071): the clip range, four minibatches a rollout, no KL term, and the model's family.
-# Its fine-tuned starting model and its data are not public, and it gives no batch size or learning rate: those are ours.
+# Its fine-tuned starting model and its data are not public, and it gives no batch size, so that is ours.
 steps: 500
 rewards: math
 
@@ -28,7 +28,6 @@ gspo:
   kl_coef: 0
 
 optim:
-  lr: 1.0e-6
   warmup_steps: 10
   micro_batch_tokens: 16384
 

@@ -14,8 +14,5 @@ rollout:
   group_size: 8
   max_new_tokens: 24
 
-optim:
-  lr: 1.0e-5
-
 eval:
   every: 8

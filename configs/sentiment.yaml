@@ -23,9 +23,6 @@ rollout:
 gspo:
   kl_coef: 0.2
 
-optim:
-  lr: 2.0e-5
-
 eval:
   every: 15
   samples: 4

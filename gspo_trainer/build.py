@@ -296,8 +296,10 @@ def build_trackers(
 ) -> list[Tracker]:
     """All that hears about the run, on rank 0."""
     warn = context.display.warn
-    adviser = Adviser(config.rollout, config.gspo, precision, folder.rows(METRICS), warn)
-    trackers = [JsonlLogs(folder, config.log.sample_groups, inputs.evaluation_digest(), warn), context.display, adviser]
+    adviser = Adviser(config, precision, folder.rows(METRICS), warn)
+    logs = JsonlLogs(folder, config.log.sample_groups, inputs.evaluation_digest(), warn)
+    context.display.store_warnings_with(logs.log_warning)
+    trackers = [logs, context.display, adviser]
     if config.log.report:
         from gspo_trainer.tracking.report import Report  # matplotlib is slow to import, and other ranks do without
 

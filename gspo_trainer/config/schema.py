@@ -289,7 +289,10 @@ class OptimConfig:
     """The optimizer and its learning rate schedule."""
 
     name: str = key("adamw", "The optimizer. `sgd` is plain SGD, without momentum", choices=("adamw", "sgd"))
-    lr: float = key(1e-6, "The peak learning rate", at_least=0)
+    lr: Any = key("auto", "The peak learning rate. `auto` finds the one whose steps have the size `optim.target_kl`")
+    target_kl: float = key(
+        0.02, "For `optim.lr=auto`: the KL per token from the policy before a step to the one after it", above=0
+    )
     beta1: float = key(0.9, "The decay rate of AdamW's first moment", at_least=0, below=1)
     beta2: float = key(0.999, "The decay rate of AdamW's second moment", at_least=0, below=1)
     eps: float = key(1e-8, "The epsilon that AdamW adds to its denominator", above=0)
@@ -375,9 +378,9 @@ class CheckpointConfig:
     )
     keep: int | None = key(2, "How many of the newest checkpoints to keep. `null` keeps all", at_least=1, free=True)
     best: str | None = key(
-        None,
-        "A held-out metric, such as `eval/reward`, whose highest checkpoint is kept and exported to `best/`. "
-        "With a minus sign before it, the lowest is",
+        "auto",
+        "The held-out metric whose highest checkpoint is kept and exported to `best/`, if it beats the starting model. "
+        "With a minus sign before it, the lowest is. `auto` is `eval/reward` wherever prompts are held out",
         free=True,
     )
     background: bool = key(
@@ -386,6 +389,11 @@ class CheckpointConfig:
     allow_changes: list[str] = key(
         [], "The keys or sections that may differ from those of the run being resumed", free=True
     )
+
+    @property
+    def best_metric(self) -> str | None:
+        """`best`, with what `auto` stands for."""
+        return "eval/reward" if self.best == "auto" else self.best
 
 
 @dataclass

@@ -5,6 +5,7 @@ import math
 import operator
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, cast
 
 from omegaconf import OmegaConf
@@ -84,6 +85,7 @@ def _typed(values: Mapping[str, Any]) -> Config:
     except OmegaConfBaseException as error:
         raise explain(error) from None
     _check_text_or_list(config)
+    config.optim.lr = _rate(config.optim.lr)
     for name, value, declared in settings(config):
         _check_value(name, value, declared.metadata)
     return config
@@ -193,6 +195,16 @@ def _check_text_or_list(config: Config) -> None:
         raise UserError(f"lora.targets takes {ALL_LINEAR} or a list, as in 'lora.targets=[{example}]'.")
 
 
+def _rate(value: Any) -> float | str:
+    """OmegaConf has no type for a number or a word either."""
+    if value == "auto":
+        return value
+    with suppress(ValueError):
+        if (rate := float(str(value))) >= 0:
+            return rate
+    raise UserError(f"optim.lr must be auto or a number of at least 0, not {value!r}.")
+
+
 def _is_list_of_text(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(item, str) for item in value)
 
@@ -263,7 +275,7 @@ def check_combinations(config: Config) -> None:
     for name, default in zip(("clip_low", "clip_high"), OTHER_CLIP_RANGES.get(config.gspo.objective, ()), strict=False):
         if default == math.inf and getattr(config.gspo, name) is not None:
             raise UserError(f"gspo.objective={config.gspo.objective} has no use for gspo.{name}. Set it to null.")
-    if config.checkpoint.best and not config.checkpoint.best.removeprefix("-").startswith("eval/"):
+    if config.checkpoint.best_metric and not config.checkpoint.best_metric.removeprefix("-").startswith("eval/"):
         raise UserError(f"checkpoint.best takes a held-out metric, such as eval/reward, not {config.checkpoint.best}.")
     if "" in config.rollout.stop:
         raise UserError("rollout.stop holds an empty string, which would end every response at once.")

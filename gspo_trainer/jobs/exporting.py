@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gspo_trainer.config.yaml_files import from_yaml
 from gspo_trainer.jobs.rank import quiet_libraries
-from gspo_trainer.storage.atomic import partial_path
+from gspo_trainer.storage.atomic import partial_path, publish
 from gspo_trainer.storage.export import RoundingCost, export
 from gspo_trainer.storage.formats import CHECKPOINT_STATE, read_record
 from gspo_trainer.storage.run_folder import RunFolder, exported_step
@@ -45,7 +45,12 @@ def export_best(folder: RunFolder, step: int, warn: Callable[[str], None]) -> No
     if folder.best.exists():
         shutil.rmtree(partial_path(folder.best), ignore_errors=True)
         folder.best.rename(partial_path(folder.best))  # a half-deleted model must not look whole
-    _export_with_card(folder.saved_steps()[step], folder.best)
+    if step != folder.final_step:
+        _export_with_card(folder.saved_steps()[step], folder.best)
+        return
+    shutil.rmtree(partial_path(folder.best), ignore_errors=True)
+    shutil.copytree(folder.final, partial_path(folder.best))  # sooner than loading the model again
+    publish(folder.best)
 
 
 def _export_with_card(

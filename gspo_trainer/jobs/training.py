@@ -22,7 +22,7 @@ from gspo_trainer.storage.origins import PROMPTS
 from gspo_trainer.storage.run_folder import RunFolder
 from gspo_trainer.tasks.user_code import given_code
 from gspo_trainer.tracking.journal import Journal
-from gspo_trainer.tracking.results import finished_line
+from gspo_trainer.tracking.results import finished_line, starting_score
 from gspo_trainer.tracking.summary import run_result
 from gspo_trainer.train import train
 from gspo_trainer.types import Best, OnStep
@@ -38,7 +38,7 @@ def run_training(config: Config, branch: Branch | None = None, on_step: OnStep |
         folder = RunFolder(str(config.output_dir))
         format_1_tokens = branch.state["format_1_tokens"] if branch else folder.format_1_tokens
         inputs = build.load_inputs(config, context, format_1_tokens)
-        if config.checkpoint.best and not inputs.held_out:
+        if config.checkpoint.best not in (None, "auto") and not inputs.held_out:
             raise UserError("checkpoint.best needs held-out prompts. Set data.eval_path or data.holdout.")
         if not (branch or folder.saved_steps()):  # a run that has begun goes on with the layers that it has
             check_targets(config.lora, inputs.source)
@@ -48,13 +48,16 @@ def run_training(config: Config, branch: Branch | None = None, on_step: OnStep |
             context.display.say(finished_line(folder))
             return
         _wait_until_visible(folder, ranks)
+        if (rate := ranks.from_main(lambda: folder.rate_to_go_on_with(config))) != config.optim.lr:
+            context.display.say(f"Rate     {rate:g}, which the run began with")
+            config.optim.lr = rate
         step, best = _train(config, inputs, folder, context, on_step)
         if ranks.is_main:
             context.display.start_phase("exporting", 0)
             gc.collect()  # the export loads the model again
-            if best:
-                export_best(folder, best.step, context.display.warn)
             export_final(folder, step)
+            if best and best.step:
+                export_best(folder, best.step, context.display.warn)
             if step < config.steps:
                 context.display.say(f"on_step stopped the run after step {step} of {config.steps}.")
             context.display.say("\n".join(["", *run_result(folder, best)]))
@@ -99,6 +102,10 @@ def _train(
     if context.ranks.is_main:
         folder.start(config, log_sizes, context.display.warn)
         trackers = build.build_trackers(config, inputs, folder, assembly.precision, context)
+    setup = inputs.evaluation_digest()
+    start = context.ranks.from_main(lambda: starting_score(folder, config.checkpoint.best_metric, setup))
+    if start and not (progress.best and progress.best.metric == start.metric):  # as in a branch
+        progress = replace(progress, best=start)
     evaluator = build.build_evaluator(config, inputs, stages)
     journal = Journal(trackers, evaluator, checkpoints, config.steps, config.gspo.minibatches, progress, on_step)
     try:

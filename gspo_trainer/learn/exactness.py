@@ -96,8 +96,5 @@ def sampler_gaps(learner: Learner, groups: Sequence[Group]) -> Metrics:
     def gap_of(batch: MicroBatch) -> Tally:
         return gap_tally(replace(batch, old_logprobs=learner.policy(batch.subgroups, learner.temperature)))
 
-    batcher = replace(learner.passes.batcher, minibatches=1, skip_zero_advantage=False)
-    advantages = [[0.0] * len(group.episodes) for group in groups]
-    (everything,) = replace(learner.passes, batcher=batcher).planned(groups, advantages)
-    own = total(learner.passes.run(everything, gap_of))
+    own = total(learner.passes.run(learner.passes.planned_as_one(groups), gap_of))
     return gap_metrics(total(learner.ranks.gather(own)))

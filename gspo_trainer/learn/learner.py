@@ -14,10 +14,12 @@ from gspo_trainer.gspo import Objective
 from gspo_trainer.learn.algorithm import find_objective
 from gspo_trainer.learn.batching import Minibatch
 from gspo_trainer.learn.loss import pass_loss
-from gspo_trainer.learn.optimizer import Optimizer, learning_rate
+from gspo_trainer.learn.optimizer import Optimizer
 from gspo_trainer.learn.passes import PassRunner
 from gspo_trainer.learn.previous import PreviousWeights
+from gspo_trainer.learn.rate import adjusted, schedule_factor
 from gspo_trainer.learn.reference import Reference
+from gspo_trainer.learn.step_size import KlProbe
 from gspo_trainer.learn.tally import Tally, churn_tally, gap_tally, total, update_metrics
 from gspo_trainer.model.packing import sampler_logprobs
 from gspo_trainer.model.policy import Policy
@@ -80,20 +82,27 @@ class Learner:
         updates = self.config.minibatches * self.config.epochs
         advance = self.start_phase("updating", updates)
         minibatches = self._with_constants(self.passes.planned(groups, advantages))
-        lr = learning_rate(self.optimizer.config, step, self.steps)
+        probe = KlProbe(self.policy, self.passes, self.temperature, groups)
+        factor = schedule_factor(self.optimizer.config, step, self.steps)
         tally = Tally()
         norms = []
         for number in range(updates):
             index = number % len(minibatches)
             accumulate = partial(self._accumulate, minibatches[index], with_churn=number == updates - 1)
-            norm, trained = self.optimizer.step(accumulate, lr)
+            norm, trained = self.optimizer.step(accumulate, factor, probe.kl, updates)
             minibatches[index] = replace(minibatches[index], micro_batches=[each.batch for each in trained])
             tally += total(each.tally for each in trained)
             norms.append(norm)
             advance(1)
         tally += self._gap_to_the_sampler(minibatches)
         metrics = update_metrics(total(self.ranks.gather(tally)), minibatches, self.config, norms, bool(self.routers))
-        return metrics | {"optim/lr": lr, "optim/loss_scale": self.optimizer.counters.loss_scale}
+        optimizer = self.optimizer
+        kl = probe.kl()
+        metrics |= {"optim/lr": optimizer.peak_lr * factor, "optim/loss_scale": optimizer.counters.loss_scale}
+        if optimizer.auto_rate:
+            live_share = sum(map(bool, norms)) / updates
+            optimizer.auto_rate = adjusted(optimizer.auto_rate, kl, optimizer.config.target_kl, factor, live_share)
+        return metrics | {"update/kl": kl}
 
     @torch.no_grad()
     def _with_constants(self, planned: Sequence[Minibatch]) -> list[Minibatch]:

@@ -1,4 +1,4 @@
-"""One optimizer step: sum over ranks, loss scaling, gradient clipping, schedule, AdamW or SGD."""
+"""One optimizer step: sum over ranks, loss scaling, gradient clipping, AdamW or SGD."""
 
 import math
 from collections.abc import Callable
@@ -9,8 +9,9 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from gspo_trainer.config.schema import OptimConfig, share_of
+from gspo_trainer.config.schema import OptimConfig
 from gspo_trainer.errors import RunError
+from gspo_trainer.learn.rate import AutoRate, search
 from gspo_trainer.runtime.holders import Holders
 from gspo_trainer.runtime.sharding import local_part
 
@@ -18,18 +19,6 @@ T = TypeVar("T")
 INITIAL_LOSS_SCALE = 2.0**14
 LOSS_SCALE_GROWTH_INTERVAL = 200
 MAX_SKIPS_IN_A_ROW = 8
-
-
-def learning_rate(config: OptimConfig, step: int, steps: int) -> float:
-    """The rate for all updates of `step`, counted from 1. A decay would reach 0 one step after the last."""
-    warmup_steps = config.warmup_steps
-    if config.warmup_ratio is not None:
-        warmup_steps = share_of(steps, config.warmup_ratio)
-    if step <= warmup_steps:
-        return config.lr * step / warmup_steps
-    progress = (step - warmup_steps - 1) / (steps - warmup_steps)
-    factors = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
-    return config.lr * factors[config.schedule]
 
 
 @dataclass
@@ -50,6 +39,7 @@ class Optimizer:
         self.config = config
         self.weights = weights
         self.counters = OptimizerCounters(scales_loss=scale_loss, loss_scale=INITIAL_LOSS_SCALE if scale_loss else 1.0)
+        self.auto_rate: AutoRate | None = None  # until the first gradient, and if `optim.lr` is a number
         self._ranks = ranks
         # Allocated now, so that a model that is too large fails before the first rollout.
         self.moments: dict[str, dict[str, Tensor]] = {}
@@ -64,9 +54,19 @@ class Optimizer:
         else:
             self.counters = replace(self.counters, updates=counters.updates)
 
-    def step(self, accumulate: Callable[[float], T], lr: float) -> tuple[float | None, T]:
-        """Update with the gradient that `accumulate(loss_scale)` leaves in the weights.
+    @property
+    def peak_lr(self) -> float:
+        """The rate before the schedule. With `auto` it is 0 until there is a gradient to try rates on."""
+        if self.config.lr != "auto":
+            return self.config.lr
+        return self.auto_rate.lr if self.auto_rate else 0.0
 
+    def step(
+        self, accumulate: Callable[[float], T], factor: float, measure_kl: Callable[[], float], updates: int
+    ) -> tuple[float | None, T]:
+        """Update with the gradient that `accumulate(loss_scale)` leaves in the weights, at `factor` times the rate.
+
+        `measure_kl` and the step's number of `updates` serve the search for a rate.
         Returns the gradient's norm, or None if the update was skipped, and what `accumulate` last returned.
         """
         counters = self.counters
@@ -85,8 +85,10 @@ class Optimizer:
             return None, result
         limit = self.config.max_grad_norm
         clipping = limit / norm if 0 < limit < norm else 1.0
-        self._apply(gradients, clipping / counters.loss_scale, lr)
+        self._apply(gradients, clipping / counters.loss_scale, self.peak_lr * factor)
         self._count_update(had_gradient=norm > 0)
+        if self.config.lr == "auto" and not self.auto_rate and norm > 0:
+            self._find_rate(gradients, factor, measure_kl, updates)
         return norm, result
 
     def _take_gradients(self) -> list[Tensor]:
@@ -109,15 +111,44 @@ class Optimizer:
         self._torch_optimizer.step()
         self._torch_optimizer.zero_grad()
 
+    def _find_rate(self, gradients: list[Tensor], factor: float, measure_kl: Callable[[], float], updates: int) -> None:
+        """The update was made at a rate of 0. Slide the weights along its direction, and leave them at the rate."""
+        directions = self._directions(gradients)
+        parts = [local_part(weight) for weight in self.weights.values()]
+        rms = self._ranks.norm(directions) / math.sqrt(sum(weight.numel() for weight in self.weights.values()))
+        applied = 0.0
+
+        def kl_at(lr: float) -> float:
+            nonlocal applied
+            torch._foreach_add_(parts, directions, alpha=applied - lr)
+            applied = lr
+            return measure_kl()
+
+        self.auto_rate = search(kl_at, rms, self.config.target_kl, updates)
+        lr = self.auto_rate.lr * factor
+        torch._foreach_add_(parts, directions, alpha=applied)
+        torch._foreach_mul_(parts, 1 - lr * self.config.weight_decay)
+        torch._foreach_add_(parts, directions, alpha=-lr)
+
+    def _directions(self, gradients: list[Tensor]) -> list[Tensor]:
+        """The last update at a rate of 1, without weight decay. It takes the gradients' place, to need no memory."""
+        if self.moments:
+            config = self.config
+            first_bias, second_bias = (1 - beta**self.counters.updates for beta in (config.beta1, config.beta2))
+            for name, direction in zip(self.weights, gradients, strict=True):
+                first, second = (local_part(moments[name]) for moments in self.moments.values())
+                direction.copy_(first / first_bias / ((second / second_bias).sqrt_() + config.eps))
+        return gradients
+
     @cached_property
     def _torch_optimizer(self) -> torch.optim.Optimizer:
         """Built at the first update: by then any checkpoint is restored, and FSDP has settled where its shards lie."""
         config = self.config
         parts = [local_part(weight) for weight in self.weights.values()]
         if config.name == "sgd":
-            return torch.optim.SGD(parts, config.lr, weight_decay=config.weight_decay)
+            return torch.optim.SGD(parts, self.peak_lr, weight_decay=config.weight_decay)
         betas = config.beta1, config.beta2
-        optimizer = torch.optim.AdamW(parts, config.lr, betas, config.eps, config.weight_decay, fused=True)
+        optimizer = torch.optim.AdamW(parts, self.peak_lr, betas, config.eps, config.weight_decay, fused=True)
         steps = torch.full((len(parts),), float(self.counters.updates), device=self._ranks.device)
         for name, part, step in zip(self.weights, parts, steps, strict=True):
             optimizer.state[part]["step"] = step

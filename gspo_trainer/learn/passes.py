@@ -31,6 +31,12 @@ class PassRunner:
             plan = self.batcher.plan(groups, advantages)
         return [deal(parts, self.ranks) for parts in plan]
 
+    def planned_as_one(self, groups: Sequence[Group]) -> Minibatch:
+        """This rank's part of passes over every response of the groups, for a measurement."""
+        batcher = replace(self.batcher, minibatches=1, skip_zero_advantage=False)
+        advantages = [[0.0] * len(group.episodes) for group in groups]
+        return replace(self, batcher=batcher).planned(groups, advantages)[0]
+
     def run(
         self, minibatch: Minibatch, run_pass: Callable[[MicroBatch], T], start_over: Callable[[], None] = lambda: None
     ) -> list[T]:

@@ -67,6 +67,7 @@ def place(policy: Policy, holders: Holders) -> None:
             buffer.data = buffer.data.to(holders.device, dtype)
         holders.shard(module, own_roundings)
         placed.update(map(id, module.parameters()))
+    holders.gather_weights_for(policy, "distributions")
 
 
 def _only_used_dithered(policy: Policy) -> set[Tensor]:

@@ -149,6 +149,14 @@ class Policy(nn.Module):
             return zeros.masked_scatter(mask, logprobs)
         return zeros.masked_scatter(mask, logprobs), zeros.masked_scatter(mask, entropies)
 
+    def distributions(self, subgroups: Sequence[Subgroup], temperature: float) -> Tensor:
+        """The log-probs of the whole vocabulary in the place of each sampled token, as [tokens, vocabulary]."""
+        layout = self.layout(subgroups)
+        if not self.shortcuts.chunked_head:
+            return self._own_distributions(layout, temperature)
+        hidden = self.hidden_states(**layout.inputs).index_select(0, layout.predictors)
+        return (self.logits(hidden).float() / temperature).log_softmax(-1)
+
     def _through_chunked_head(
         self, layout: Layout, targets: Tensor, temperature: float, with_entropy: bool
     ) -> tuple[Tensor, Tensor | None]:
@@ -164,9 +172,12 @@ class Policy(nn.Module):
     def _through_own_head(
         self, layout: Layout, targets: Tensor, temperature: float, with_entropy: bool
     ) -> tuple[Tensor, Tensor | None]:
+        distributions = self._own_distributions(layout, temperature)
+        logprobs = distributions.gather(1, targets[:, None]).squeeze(1)
+        return logprobs, entropy(distributions) if with_entropy else None
+
+    def _own_distributions(self, layout: Layout, temperature: float) -> Tensor:
         with self.autocast():
             logits = self.model(**layout.inputs, use_cache=False).logits
         logits = logits.flatten(0, 1).index_select(0, layout.predictors).float()
-        distributions = (logits / temperature).log_softmax(-1)
-        logprobs = distributions.gather(1, targets[:, None]).squeeze(1)
-        return logprobs, entropy(distributions) if with_entropy else None
+        return (logits / temperature).log_softmax(-1)

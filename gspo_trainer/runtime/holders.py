@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
 
 from gspo_trainer.runtime.sharding import local_part, local_rows
 from gspo_trainer.runtime.team import Team
@@ -56,6 +56,10 @@ class Holders(Team):
         # The root too, or it would keep a stale whole copy after a pass without gradients.
         fully_shard(module, mesh=self._mesh, reshard_after_forward=True)
         _send_rounded(module, {module.get_parameter(name): rounding for name, rounding in by_name.items()})
+
+    def gather_weights_for(self, module: nn.Module, method: str) -> None:
+        """Under FSDP, have another method of a sharded module get its whole weights, as `forward` does."""
+        register_fsdp_forward_method(module, method)
 
     def sum_in_next_pass(self, model: nn.Module, within_a_copy: bool, across_copies: bool) -> None:
         """Under FSDP, say which sums of gradients the next backward pass makes. The others wait for a later one."""

@@ -13,6 +13,7 @@ from gspo_trainer.config.schema import CheckpointConfig
 from gspo_trainer.errors import RunError, UserError
 from gspo_trainer.learn.optimizer import Optimizer, OptimizerCounters
 from gspo_trainer.learn.previous import PreviousWeights
+from gspo_trainer.learn.rate import AutoRate
 from gspo_trainer.runtime.holders import Holders
 from gspo_trainer.runtime.team import Team
 from gspo_trainer.runtime.tensor_files import Rows, read_rows, stored_shapes, write_rows
@@ -78,6 +79,9 @@ class TrainerCheckpoints(Checkpoints):
         load_rows(path, self._rows(with_moments=same_optimizer))
         if same_optimizer:
             self.optimizer.resume(OptimizerCounters(**state["counters"]))
+            # A rate that was found for another target is searched for again.
+            if state["auto_rate"] and state["target_kl"] == self._target_kl:
+                self.optimizer.auto_rate = AutoRate(**state["auto_rate"])
         self._checksums = state["checksums"]
         self._set_aside_later_than(self._saved.step)
         if self._saved.best and self.origins.evaluates_differently(state):
@@ -101,6 +105,11 @@ class TrainerCheckpoints(Checkpoints):
     def check(self, wait: bool = False) -> None:
         if self._writing and (wait or self._writing.done()):
             self._writing.result()
+
+    @property
+    def _target_kl(self) -> float | None:
+        config = self.optimizer.config
+        return config.target_kl if config.lr == "auto" else None
 
     def _damage(self, checkpoint: Path) -> str | None:
         problems = self.ranks.gather(damage(checkpoint, self.ranks.rank, self.ranks.count))
@@ -148,6 +157,8 @@ class TrainerCheckpoints(Checkpoints):
             "progress": asdict(progress),
             "optimizer": self.optimizer.config.name,
             "counters": asdict(self.optimizer.counters),
+            "auto_rate": self.optimizer.auto_rate and asdict(self.optimizer.auto_rate),
+            "target_kl": self._target_kl,
             "has_previous": bool(self.previous and self.previous.rows),
             "log_sizes": self.folder.log_sizes(),
             "run_id": self.folder.run_id,

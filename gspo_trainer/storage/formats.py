@@ -11,7 +11,7 @@ from typing import Any
 
 from gspo_trainer.errors import UserError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 RUN_MARKER, CHECKPOINT_STATE, EXPORT_MARKER = "run.json", "state.json", "gspo.json"
 
 Record = dict[str, Any]
@@ -31,8 +31,15 @@ def _from_format_1(file_name: str, values: Record) -> Record:
     return values | {"checksums": {}, "reward_code": {}, "evaluation": None, "format_1_tokens": True}
 
 
+def _from_format_2(file_name: str, values: Record) -> Record:
+    """Format 3 adds what `optim.lr=auto` has found. Earlier runs have a number as their rate."""
+    if file_name != CHECKPOINT_STATE:
+        return values
+    return values | {"auto_rate": None, "target_kl": None}
+
+
 # By the version that each reads. Given the record's file name and values, it returns the next version's values.
-MIGRATIONS: dict[int, Callable[[str, Record], Record]] = {1: _from_format_1}
+MIGRATIONS: dict[int, Callable[[str, Record], Record]] = {1: _from_format_1, 2: _from_format_2}
 
 
 def record(**values: Any) -> str:

@@ -27,6 +27,7 @@ SEARCH_BYTES = 1 << 16
 METRICS, SAMPLES, HELD_OUT = "metrics.jsonl", "samples.jsonl", "eval_samples.jsonl"
 HELD_OUT_REWARDS = "eval_rewards.jsonl"
 LOGS = (METRICS, SAMPLES, HELD_OUT, HELD_OUT_REWARDS)
+WARNINGS = "warnings.jsonl"  # not among the logs that a resume cuts back: it may say why the run stopped
 
 
 def new_output_dir(name: str) -> str:
@@ -112,6 +113,16 @@ class RunFolder:
             raise UserError(f"The run in {self.path} is already at step {saved}, so steps cannot be {config.steps}.")
         return True
 
+    def rate_to_go_on_with(self, config: Config) -> float | str:
+        """A run that began with a number keeps it under `auto`. That number may have been an earlier default."""
+        if (
+            config.optim.lr != "auto"
+            or not self.saved_steps()
+            or may_change("optim.lr", config.checkpoint.allow_changes)
+        ):
+            return config.optim.lr
+        return from_yaml(self.config_file).optim.lr
+
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Lock the folder for this run. The system drops the lock when its holder dies, so none is ever stale."""
@@ -195,6 +206,8 @@ def _what_is_trained(config: Config) -> Config:
 def _means_the_same(name: str, before: Any, now: Any) -> bool:
     if name == "rewards":  # an entry has a short form and a long one
         return reward_entries(before) == reward_entries(now)
+    if name == "optim.lr" and now == "auto":  # see `rate_to_go_on_with`
+        return True
     if name == "tools":  # one tool needs no list
         return Config(tools=before).tool_names() == Config(tools=now).tool_names()
     return before == now

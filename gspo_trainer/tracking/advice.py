@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 
-from gspo_trainer.config.schema import GspoConfig, RolloutConfig
+from gspo_trainer.config.schema import Config, GspoConfig, OptimConfig, RolloutConfig
 from gspo_trainer.tracking.text import one_line
 from gspo_trainer.types import Metrics, SampleRow, Tracker, mean
 
@@ -15,6 +15,8 @@ FEWEST_CALLS = 8  # for their failing to be more than chance
 # Entropy has collapsed only when it is below both of these, because some fall is what learning looks like.
 COLLAPSED_SHARE = 0.2  # of its value at the start
 COLLAPSED_NATS = 0.1
+COLLAPSED_LENGTH = 0.5  # of its value at the start
+LARGE_STEP = 0.3  # a KL per token. Steps of 0.16 have been seen to learn, and one of 2 to break a model
 
 
 def flat_advice(share: float) -> str | None:
@@ -53,8 +55,27 @@ def entropy_advice(at_first: float, now: float) -> str | None:
         return None
     return (
         f"Entropy has fallen from {at_first:.2f} to {now:.2g} nats per token, so a prompt's responses are nearly all "
-        "the same. Unless the task is learnt, lower optim.lr, or raise gspo.kl_coef or rollout.temperature."
+        "the same. Unless the task is learnt, take smaller steps with optim.target_kl or optim.lr, or raise "
+        "gspo.kl_coef or rollout.temperature."
     )
+
+
+def length_advice(at_first: float, now: float) -> str | None:
+    """Give advice if responses have become far shorter since the start of the run."""
+    if now >= COLLAPSED_LENGTH * at_first:
+        return None
+    return (
+        f"Responses have shrunk from {at_first:.0f} tokens to {now:.0f}. Unless the task wants short answers, read "
+        "samples.jsonl: the reward may favour them, or the model may be dropping its reasoning."
+    )
+
+
+def step_size_advice(kl: float, optim: OptimConfig) -> str | None:
+    """Give advice if a step has moved the policy far enough to damage it."""
+    if kl <= LARGE_STEP:
+        return None
+    cure = "Lower optim.target_kl" if optim.lr == "auto" else "Set optim.lr=auto, or a lower rate"
+    return f"A step moved the policy by a KL of {kl:.2g} per token, which can break a model. {cure}."
 
 
 def constant_reward_advice(name: str, values: set[float]) -> str | None:
@@ -90,16 +111,10 @@ def noise_advice(noise: float, gspo: GspoConfig, precision: str) -> str | None:
 class Adviser(Tracker):
     """Warns with each piece of advice at most once. `earlier` holds the rows that a resumed run has already logged."""
 
-    def __init__(
-        self,
-        rollout: RolloutConfig,
-        gspo: GspoConfig,
-        precision: str,
-        earlier: Iterable[Metrics],
-        warn: Callable[[str], None],
-    ) -> None:
-        self._rollout = rollout
-        self._gspo = gspo
+    def __init__(self, config: Config, precision: str, earlier: Iterable[Metrics], warn: Callable[[str], None]) -> None:
+        self._rollout = config.rollout
+        self._gspo = config.gspo
+        self._optim = config.optim
         self._precision = precision
         self._warn = warn
         self._first = _first_training_rows(earlier)
@@ -128,7 +143,10 @@ class Adviser(Tracker):
 
     def _advice_by_topic(self) -> dict[str, str | None]:
         recent = self._recent
-        advice = {}
+        advice = {
+            "step size": step_size_advice(recent[-1].get("update/kl") or 0, self._optim),
+            "length": length_advice(self._first[0]["length/mean"] or 0, _average(list(recent)[-2:], "length/mean")),
+        }
         if not self._rollout.lag:  # with one, the gap is that of a whole step's updates, and not of rounding
             advice["noise"] = noise_advice(_average(recent, "sampler/sequence_gap"), self._gspo, self._precision)
         if _average(recent, "tools/calls") * len(self._samples) * len(recent) >= FEWEST_CALLS:

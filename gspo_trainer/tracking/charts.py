@@ -1,6 +1,7 @@
 """The report's charts, each an SVG image."""
 
 import io
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -44,8 +45,13 @@ def charts(rows: Rows) -> list[Chart]:
         "Training reward": {"total": "reward/mean", **{name: f"rewards/{name}" for name in reward_names(names)}},
         "Held-out reward, with standard errors": {"held-out": "eval/reward"},
         **_curves_of_the_parts(names),
+        "Held-out pass rate": {name[5:]: name for name in names if re.fullmatch(r"eval/pass@\d+", name)},
+        "Size of a step, as KL per token": {"KL": "update/kl"},
+        "Learning rate": {"rate": "optim/lr"},
+        "Gradient norm": {"norm": "optim/grad_norm"},
+        "Log of the ratio, root mean square": {"log ratio": "ratio/log_rms"},
         "Responses clipped": {"from below": "clip/low", "from above": "clip/high"},
-        "Response length, in tokens": {"mean": "length/mean", "longest": "length/max"},
+        "Response length, in tokens": {"mean": "length/mean", "longest": "length/max", "held-out": "eval/length"},
         "Entropy, in nats per token": {"entropy": "policy/entropy"},
         "Flat and truncated": {"flat groups": "reward/flat_share", "truncated responses": "length/truncated_share"},
         "Turns and tool calls per episode": {"turns": "turns/mean", "tool calls": "tools/calls"},

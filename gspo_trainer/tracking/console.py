@@ -49,6 +49,8 @@ class Display(Tracker):
         self._curves: dict[str, list[float]] = defaultdict(list)
         self._seconds: list[float] = []
         self._extremes: list[tuple[str, SampleRow]] = []
+        self._early_warnings: list[str] = []
+        self._store_warning: Callable[[str], None] = self._early_warnings.append
 
     def say(self, text: str, style: str | None = None) -> None:
         """Print a message, with any control characters escaped."""
@@ -57,6 +59,13 @@ class Display(Tracker):
     def warn(self, text: str) -> None:
         """Print a warning."""
         self.say(f"Warning: {text}", "yellow")
+        self._store_warning(text)
+
+    def store_warnings_with(self, store: Callable[[str], None]) -> None:
+        """Hand over the warnings of start-up, which came before there was a run folder, and every later one."""
+        self._store_warning = store
+        for text in self._early_warnings:
+            store(text)
 
     @contextmanager
     def live(self) -> Iterator[None]:
@@ -140,6 +149,8 @@ def step_line(step: int, steps: int, metrics: Metrics) -> str:
             f"length {figure(metrics['length/mean'], '.0f')}",
             f"entropy {figure(metrics['policy/entropy'], '.2f')}",
             f"clipped {clipped:3.0%}",
+            f"lr {figure(metrics.get('optim/lr'), '.1e')}",
+            f"step KL {figure(metrics.get('update/kl'), '.2g')}",
         ]
         if "turns/mean" in metrics:
             parts.append(f"turns {figure(metrics['turns/mean'], '.1f')}")

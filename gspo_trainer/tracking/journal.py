@@ -35,7 +35,7 @@ class Journal:
     def best(self) -> Best | None:
         """The best step so far in the metric that `checkpoint.best` names now."""
         best = self._progress.best
-        return best if best and best.metric == self.checkpoints.config.best else None
+        return best if best and best.metric == self.checkpoints.config.best_metric else None
 
     def log(self, step: Step) -> None:
         """Write the step's samples, evaluate if it is time to, and write the step's row."""
@@ -99,8 +99,8 @@ class Journal:
         return evaluation.metrics
 
     def _best_after(self, metrics: Metrics) -> Best | None:
-        """The starting model does not compete, because it has no checkpoint."""
-        wanted = self.checkpoints.config.best
+        """The starting model competes too, as step 0, though it has no checkpoint."""
+        wanted = self.checkpoints.config.best_metric
         if not wanted:
             return None
         name = wanted.removeprefix("-")
@@ -111,7 +111,7 @@ class Journal:
                 f"checkpoint.best: there is no '{name}'.{suggestion(name, known)} There are {', '.join(known)}."
             )
         value = metrics.get(name)
-        if self.step and value is not None and Best(wanted, self.step, value).beats(self.best):
+        if value is not None and Best(wanted, self.step, value).beats(self.best):
             return Best(wanted, self.step, value)
         return self.best
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from gspo_trainer.storage.run_folder import HELD_OUT, HELD_OUT_REWARDS, METRICS, SAMPLES, RunFolder
+from gspo_trainer.storage.run_folder import HELD_OUT, HELD_OUT_REWARDS, METRICS, SAMPLES, WARNINGS, RunFolder
 from gspo_trainer.types import Metrics, SampleRow, Tracker
 
 
@@ -42,6 +42,12 @@ class JsonlLogs(Tracker):
             if value is not None and not math.isfinite(value):
                 finite[name] = None  # JSON has no NaN or infinity
         self._append(METRICS, step, [finite])
+
+    def log_warning(self, text: str) -> None:
+        """Store a warning under the newest step that has a row. A resumed run does not repeat one."""
+        if all(row.get("warning") != text for row in self.folder.rows(WARNINGS)):
+            step = max((row["step"] for row in self.folder.rows(METRICS)), default=0)
+            self._append(WARNINGS, step, [{"warning": text}])
 
     def _append(self, log: str, step: int, rows: Iterable[dict[str, Any]]) -> None:
         path = self.folder.path / log

@@ -11,13 +11,14 @@ from jinja2.runtime import Markup
 
 from gspo_trainer.config.yaml_files import from_yaml, to_yaml
 from gspo_trainer.storage.atomic import write_atomically
-from gspo_trainer.storage.run_folder import METRICS, RunFolder
+from gspo_trainer.storage.run_folder import METRICS, WARNINGS, RunFolder
 from gspo_trainer.tracking.charts import charts, comparison_charts
 from gspo_trainer.tracking.comparison import Contender, differing_settings, score_table
 from gspo_trainer.tracking.results import before_and_after, evaluations
 from gspo_trainer.tracking.text import figure, inert, with_error
 from gspo_trainer.tracking.transcripts import parts, shown_prompt
-from gspo_trainer.types import Metrics, Tracker
+from gspo_trainer.tracking.verdict import verdict
+from gspo_trainer.types import Metrics, SampleRow, Tracker
 
 
 @dataclass
@@ -28,6 +29,12 @@ class Report(Tracker):
     every: int  # steps between refreshes, for a run with nothing held out
     warn: Callable[[str], None]
     _outdated: bool = False
+    _group: Sequence[SampleRow] = ()  # the newest that was not flat, or else the first
+
+    def log_samples(self, step: int, rows: Sequence[SampleRow]) -> None:
+        shown = next((row["group"] for row in rows if row["advantage"]), None if self._group else 0)
+        if shown is not None:
+            self._group = [{"step": step, **row} for row in rows if row["group"] == shown]
 
     def log_metrics(self, step: int, metrics: Metrics) -> None:
         self._outdated = True
@@ -39,13 +46,13 @@ class Report(Tracker):
         if self._outdated:
             self._outdated = False
             try:
-                write_atomically(self.folder.report, page(self.folder))
+                write_atomically(self.folder.report, page(self.folder, self._group))
             except Exception as error:  # a picture is never worth a run
                 self.warn(f"Cannot write {self.folder.report}: {error}")
 
 
-def page(folder: RunFolder) -> str:
-    """Render the report's HTML from what the run folder holds."""
+def page(folder: RunFolder, group: Sequence[SampleRow] = ()) -> str:
+    """Render the report's HTML from what the run folder holds, and one training group."""
     rows = list(folder.rows(METRICS))
     config = from_yaml(folder.config_file)
     seconds = 0.0
@@ -59,7 +66,10 @@ def page(folder: RunFolder) -> str:
         step=rows[-1]["step"],
         duration=timedelta(seconds=round(seconds)),
         evaluations=evaluations(folder),
+        verdict=verdict(folder),
+        warnings=list(folder.rows(WARNINGS)),
         charts=charts(rows),
+        group=group,
         pairs=before_and_after(folder),
     )
 

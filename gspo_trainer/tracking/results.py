@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from gspo_trainer.storage.run_folder import HELD_OUT, HELD_OUT_REWARDS, METRICS, RunFolder
-from gspo_trainer.types import SampleRow
+from gspo_trainer.types import Best, SampleRow
 
 
 def evaluations(folder: RunFolder, until: float = math.inf) -> list[dict[str, Any]]:
@@ -21,6 +21,16 @@ def held_out_rewards(folder: RunFolder, step: int) -> dict[str, float]:
         if row["step"] == step:
             return row["rewards"]
     return {}
+
+
+def starting_score(folder: RunFolder, metric: str | None, setup: str) -> Best | None:
+    """The starting model's entry for `checkpoint.best`, if it was evaluated as the run is evaluated now."""
+    first = next(folder.rows(METRICS), {})
+    first_setup = next(folder.rows(HELD_OUT_REWARDS), {}).get("setup", setup)
+    if not metric or first.get("step") != 0 or first_setup != setup:
+        return None
+    value = first.get(metric.removeprefix("-"))
+    return None if value is None else Best(metric, 0, value)
 
 
 def finished_line(folder: RunFolder) -> str:

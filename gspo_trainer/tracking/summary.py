@@ -14,11 +14,12 @@ from gspo_trainer.model.policy import Policy
 from gspo_trainer.model.source import ModelSource
 from gspo_trainer.runtime.ranks import Ranks
 from gspo_trainer.startup.assembly import Assembly
-from gspo_trainer.storage.run_folder import RunFolder
+from gspo_trainer.storage.run_folder import RunFolder, exported_step
 from gspo_trainer.tracking.comparison import paired_difference
 from gspo_trainer.tracking.results import before_and_after, evaluations, held_out_rewards
 from gspo_trainer.tracking.text import counted, figure, inert, one_line, with_error
 from gspo_trainer.tracking.transcripts import shown_prompt, shown_response
+from gspo_trainer.tracking.verdict import change_of_the_best, verdict
 from gspo_trainer.types import Best, Metrics, SampleRow, Truncation
 
 
@@ -145,6 +146,8 @@ def batch_plan(config: Config, training_prompts: int, pass_tokens: int) -> Itera
         f"Updates  {updates} per step, each on {' or '.join(map(str, sorted(sizes)))} responses, "
         f"{pass_tokens:,} tokens per pass; {_algorithm(gspo)}"
     )
+    if config.optim.lr == "auto":
+        yield f"Rate     auto: the one whose steps move the policy by a KL of {config.optim.target_kl:g} per token"
     if updates == 1:
         yield "With one update per step the ratio is always 1, so the clip cannot act. Raise gspo.minibatches."
 
@@ -162,7 +165,7 @@ def _algorithm(gspo: GspoConfig) -> str:
 
 
 def run_result(folder: RunFolder, best: Best | None) -> Iterator[str]:
-    """The held-out reward and one response, before and after, and where the report and the models are."""
+    """The held-out reward and one response, before and after, where the report and the models are, and the verdict."""
     scores = evaluations(folder)
     if len(scores) > 1:
         yield from _change_lines(folder, scores[0], scores[-1])
@@ -176,9 +179,24 @@ def run_result(folder: RunFolder, best: Best | None) -> Iterator[str]:
             yield _response_line("After", after)
     if folder.report.exists():
         yield f"Report: {folder.report}"
-    if best and folder.best.exists():
-        yield f"Best: {folder.best} (step {best.step}, {best.metric.removeprefix('-')} {best.value:.3f})"
+    if best:
+        yield from _best_lines(folder, best, len(scores))
     yield f"Model: {folder.final}"
+    if found := verdict(folder):
+        yield from found.lines
+
+
+def _best_lines(folder: RunFolder, best: Best, evaluated: int) -> Iterator[str]:
+    name = best.metric.removeprefix("-")
+    if not best.step:
+        yield f"No step beat the starting model's {name} of {best.value:.3f}, so none is offered as the best."
+    elif exported_step(folder.best) == best.step:
+        yield f"Best: {folder.best} (step {best.step}, {name} {best.value:.3f})"
+        if best.metric == "eval/reward" and best.step != folder.final_step:
+            yield (
+                f"  The highest of {evaluated} evaluations is partly luck. Picked on half of the prompts and scored on "
+                f"the others, the best gains {change_of_the_best(folder)}."
+            )
 
 
 def _change_lines(folder: RunFolder, first: dict[str, Any], last: dict[str, Any]) -> Iterator[str]:

@@ -8,7 +8,8 @@ from rig import DEVICE, RANKS
 from torch.optim.lr_scheduler import ConstantLR, CosineAnnealingLR, LinearLR
 
 from gspo_trainer.config.schema import OptimConfig
-from gspo_trainer.learn.optimizer import INITIAL_LOSS_SCALE, LOSS_SCALE_GROWTH_INTERVAL, Optimizer, learning_rate
+from gspo_trainer.learn.optimizer import INITIAL_LOSS_SCALE, LOSS_SCALE_GROWTH_INTERVAL, Optimizer
+from gspo_trainer.learn.rate import schedule_factor
 
 
 def layer():
@@ -22,7 +23,7 @@ def layer():
 def test_steps_equal_torchs_own(name, max_grad_norm, scale_loss):
     ours, theirs = layer(), layer()
     # Adam shows a wrongly scaled gradient only through a large epsilon.
-    config = OptimConfig(name=name, beta1=0.8, beta2=0.9, eps=0.1, weight_decay=0.1, max_grad_norm=max_grad_norm)
+    config = OptimConfig(name, lr=0.1, beta1=0.8, beta2=0.9, eps=0.1, weight_decay=0.1, max_grad_norm=max_grad_norm)
     optimizer = Optimizer(config, dict(ours.named_parameters()), RANKS.trainers, scale_loss)
     twin = {
         "adamw": torch.optim.AdamW(theirs.parameters(), 0.05, (0.8, 0.9), 0.1, 0.1),
@@ -39,21 +40,23 @@ def test_steps_equal_torchs_own(name, max_grad_norm, scale_loss):
         norm = torch.nn.utils.clip_grad_norm_(theirs.parameters(), max_grad_norm or math.inf)
         twin.step()
         twin.zero_grad()
-        assert optimizer.step(accumulate, 0.05)[0] == pytest.approx(norm.item(), rel=1e-5)
+        assert optimizer.step(accumulate, 0.5, None, 1)[0] == pytest.approx(norm.item(), rel=1e-5)
         torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=1e-6, rtol=0)
 
 
 def test_the_loss_scale_halves_until_the_gradient_fits_and_later_grows():
     model = layer()
-    optimizer = Optimizer(OptimConfig(name="sgd"), dict(model.named_parameters()), RANKS.trainers, scale_loss=True)
+    optimizer = Optimizer(
+        OptimConfig(name="sgd", lr=0), dict(model.named_parameters()), RANKS.trainers, scale_loss=True
+    )
 
     def gradient_of(size):
         return lambda scale: (model.bias.half()[0].float() * size * scale).backward()
 
-    assert optimizer.step(gradient_of(20), 0.0)[0] == 20
+    assert optimizer.step(gradient_of(20), 1, None, 1)[0] == 20
     assert optimizer.counters.loss_scale == INITIAL_LOSS_SCALE / 8  # 20 x 2^11 is the first below 65,504
     for _ in range(LOSS_SCALE_GROWTH_INTERVAL):
-        optimizer.step(gradient_of(1), 0.0)
+        optimizer.step(gradient_of(1), 1, None, 1)
     assert optimizer.counters.loss_scale == INITIAL_LOSS_SCALE / 4
 
 
@@ -72,4 +75,4 @@ def test_schedules_equal_torchs_own_after_a_linear_warm_up(schedule, warmup):
         optimizer.step()
         scheduler.step()
     config = OptimConfig(lr=0.2, schedule=schedule, warmup_steps=warmup)
-    assert [learning_rate(config, step, 12) for step in range(1, 13)] == pytest.approx(expected)
+    assert [config.lr * schedule_factor(config, step, 12) for step in range(1, 13)] == pytest.approx(expected)

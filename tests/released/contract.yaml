@@ -120,7 +120,7 @@ keys: # with their defaults
   gspo.old_logprobs: trainer
   gspo.importance_cap: null
   optim.name: adamw
-  optim.lr: 1.0e-06
+  optim.lr: auto
   optim.beta1: 0.9
   optim.beta2: 0.999
   optim.eps: 1.0e-08
@@ -178,7 +178,7 @@ keys: # with their defaults
   eval.output: null
   score.column: completion
   score.output: null
-  checkpoint.best: null
+  checkpoint.best: auto
   checkpoint.background: true
   distributed.shard_size: null
   distributed.samplers: 0

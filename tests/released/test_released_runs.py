@@ -35,7 +35,7 @@ def assert_as_released(run, expected):
     for log in ("samples", "eval_samples"):
         for row, expected_row in zip(run.rows(log), expected.rows(log), strict=True):
             assert {name: row[name] for name in expected_row} == expected_row
-    assert_same_figures_and_weights(run, expected)
+    assert_same_figures_and_weights(run, expected, new_metrics=["update/kl"])
 
 
 def test_there_are_runs_for_every_format_and_they_hold_no_absolute_path():
@@ -51,6 +51,15 @@ def test_a_stopped_run_resumes_and_a_finished_one_is_extended(released, run):
     went_on, expected = Run(run), Run(f"expected/{run}")
     assert_as_released(went_on, expected)
     assert (went_on.path / "report.html").exists()
+
+
+@pytest.mark.slow
+def test_a_run_that_took_its_rate_from_a_default_resumes_with_that_rate(released, capsys):
+    config = released / "config.yaml"
+    config.write_text(config.read_text().replace("lr: 1.0e-3, ", ""))
+    train_command(["config.yaml", "output_dir=lora-stopped", "lora.rank=2"])
+    assert "0.001, which the run began with" in capsys.readouterr().out
+    assert_as_released(Run("lora-stopped"), Run("expected/lora-stopped"))
 
 
 @pytest.mark.slow

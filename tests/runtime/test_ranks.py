@@ -85,6 +85,7 @@ def test_two_ranks_give_the_one_rank_run(project):
             "tied_head_on_the_plain_path": f"model.name={tiny.save('gpt2', 'gpt2')} model.fast_paths=false",
             "mixture": "tasks.a.weight=2 tasks.b.rewards=rewards.py:vowels checkpoint.best=eval/b/reward",
             "lag": f"{LAG} gspo.kl_coef=0.1",
+            "auto_rate": "optim.name=adamw optim.eps=1e-3 optim.lr=auto optim.target_kl=1e-3",
             "qlora": "lora.rank=4 lora.quantize=true",
             "one_sampler": f"{LAG} lora.rank=4 distributed.samplers=1",
             "episodes": f"{episodes} tools={talker.TASKS}:add environment={talker.TASKS}:Guess",

@@ -24,7 +24,7 @@ def digests(folder):
 
 
 def test_the_best_checkpoint_is_kept_and_exported_also_when_the_run_is_extended(project, capsys):
-    Path("peak.py").write_text("def peak(completion, step): return [9, 1, 3, 3, 2, 4, 0][step]")
+    Path("peak.py").write_text("def peak(completion, step): return [2.5, 1, 3, 3, 2, 4, 0][step]")
     run = project.train("run", *PEAK, "steps=4", "checkpoint.best=eval/rewards/peak")
     assert run.checkpoints == ["step-2", "step-4"] and "(step 2, eval/rewards/peak 3.000)" in capsys.readouterr().out
     two_steps = project.train("two", *PEAK, "steps=2", "checkpoint.best=-eval/rewards/peak")

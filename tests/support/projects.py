@@ -180,7 +180,8 @@ def assert_same_up_to_rounding(run, expected):
     assert_same_figures_and_weights(run, expected)
 
 
-def assert_same_figures_and_weights(run, expected):
+def assert_same_figures_and_weights(run, expected, new_metrics=()):
     for row, expected_row in zip(run.metrics, expected.metrics, strict=True):
+        row = {name: value for name, value in row.items() if name in expected_row or name not in new_metrics}
         assert present(row) == pytest.approx(present(expected_row), rel=1e-4, abs=1e-5)
     torch.testing.assert_close(run.weights, expected.weights, rtol=0, atol=2e-6)
