@@ -182,6 +182,7 @@ class Dialogue:
     tool_uses: Sequence[ToolUse] = ()
     pay: Any = None  # what the environment or the agent paid, as a reward would return it
     environment: Any = None  # for the rewards to look at. It is gone once the episode is scored.
+    last_prompt_text: str | None = None  # what the last reply followed, which may have opened its thinking
 
     @property
     def after_prompt(self) -> Messages:

@@ -1,7 +1,8 @@
 """Which tokens end a response, and which are left out when it is shown as text."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from itertools import takewhile
 from typing import Any
 
@@ -11,7 +12,7 @@ REPLY = "qzq"  # no chat template contains this by itself
 PART_OF_A_CHARACTER = "\N{REPLACEMENT CHARACTER}"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ResponseTokens:
     """What a run makes of the tokens that the model samples."""
 
@@ -19,7 +20,9 @@ class ResponseTokens:
     stop_ids: frozenset[int]
     hides_special: bool = False  # every special token, as runs of format 1 do
     stop_strings: Sequence[str] = ()
-    _may_end: dict[int, bool] = field(default_factory=dict)  # by token, whether it can complete a stop string
+    longest_turn: int | None = None  # an agent's `max_tokens`
+    # By token, whether it can complete a stop string.
+    _may_end: dict[int, bool] = field(default_factory=dict, init=False)
 
     def text(self, ids: Sequence[int]) -> str:
         """The text that rewards and people see. It ends with its first stop string, even in the middle of a token."""
@@ -28,12 +31,14 @@ class ResponseTokens:
         return text[: min(ends, default=None)]
 
     def ends_turn(self, ids: Sequence[int]) -> bool:
-        """Whether the last of a turn's ids completes a stop string, given that no earlier one has."""
+        """Whether the last of a turn's ids completes a stop string or the longest turn, and no earlier one has."""
+        if len(ids) == self.longest_turn:
+            return True
         token = ids[-1]
-        if token not in self._may_end:
+        if self.stop_strings and token not in self._may_end:
             piece = self._decoded([token, token])  # twice, since a tokenizer may drop the first one's space
             self._may_end[token] = PART_OF_A_CHARACTER in piece or any(stop[-1] in piece for stop in self.stop_strings)
-        if not self._may_end[token]:
+        if not self._may_end.get(token):
             return False
         longest = max(len(stop.encode()) for stop in self.stop_strings)
         tail = self._decoded(ids[-longest - 1 :])  # a token holds at least one byte
@@ -46,6 +51,12 @@ class ResponseTokens:
             hidden = self.stop_ids
         shown = [token for token in ids if token not in hidden]
         return self.tokenizer.decode(shown, skip_special_tokens=self.hides_special, clean_up_tokenization_spaces=False)
+
+
+@lru_cache(maxsize=32)  # sequences share the work on their prompt only if their `ends_turn` is the same object's
+def with_limits(tokens: ResponseTokens, stop_strings: tuple[str, ...], longest_turn: int | None) -> ResponseTokens:
+    """With further limits on each turn."""
+    return replace(tokens, stop_strings=(*tokens.stop_strings, *stop_strings), longest_turn=longest_turn)
 
 
 def declared_stop_ids(*holders: Any) -> frozenset[int]:

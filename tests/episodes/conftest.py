@@ -7,7 +7,14 @@ import trl
 
 from gspo_trainer.tasks.user_code import find_callable
 
-ENDS = {"llama3_1": "<|eot_id|>", "llama3_2": "<|eot_id|>"}
+# By the start of a template's name: the tokens that its models stop at, and their other control tokens.
+CONTROL_TOKENS = {
+    "llama3": (["<|eot_id|>"], []),
+    "gptoss": (["<|return|>", "<|call|>"], ["<|start|>", "<|end|>", "<|channel|>", "<|message|>", "<|constrain|>"]),
+    "gemma4": (["<turn|>", "<|tool_response>"], ["<|turn>", "<|channel>", "<channel|>", '<|"|>']),
+    "glm": (["<|user|>", "<|observation|>"], ["<|assistant|>"]),
+    "mistral": (["</s>"], ["[TOOL_CALLS]", "[ARGS]", "[THINK]", "[/THINK]"]),
+}
 
 
 @pytest.fixture(scope="session")
@@ -24,7 +31,11 @@ def model_with(tmp_path_factory):
         template = talker.TEMPLATE
         if name:
             template = (Path(trl.__file__).with_name("chat_templates") / f"{name}.jinja").read_text()
-        return talker.save(tmp_path_factory.mktemp("format"), template, ENDS.get(name, talker.END), phrases=())
+        family = next((family for family in CONTROL_TOKENS if str(name).startswith(family)), None)
+        ends, others = CONTROL_TOKENS.get(family, ([talker.END], []))
+        markup = [*talker.MARKUP, *(token for token in ends + others if token not in talker.SPECIAL)]
+        stop_ids = talker.tokenizer(markup=markup).convert_tokens_to_ids(ends)
+        return talker.save(tmp_path_factory.mktemp("format"), template, ends[0], (), markup, eos_token_id=stop_ids)
 
     return folder
 

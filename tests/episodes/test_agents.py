@@ -2,6 +2,10 @@
 
 import asyncio
 import json
+import os
+import re
+import socket
+from pathlib import Path
 
 import openai
 import pytest
@@ -47,6 +51,95 @@ def test_an_agent_of_the_openai_agents_sdk_runs_unchanged(model_with):
 def test_a_framework_that_raises_at_the_limit_leaves_its_episode_unscored(model_with):
     episode = Stage(model_with("qwen2_5"), agent="framework", max_turns=1).recite(call("add", a=1, b=2))
     assert "empty reply, and raised ModelBehaviorError" in episode.dialogue.pay.reason
+
+
+def test_a_client_that_raises_on_a_cut_off_reply_leaves_its_episode_unscored(model):
+    async def script(client):
+        await client.chat.completions.parse(model="any", messages=HELLO)
+
+    episode = Stage(model, agent="scripted", max_new_tokens=3).recite("too long", script=script)
+    assert episode.truncated and "raised LengthFinishReasonError" in episode.dialogue.pay.reason
+
+
+@pytest.mark.parametrize("field", ["max_tokens", "max_completion_tokens"])
+def test_a_calls_own_limit_ends_its_turn_and_not_the_episode(model, field):
+    async def script(client):
+        messages, replies = HELLO, []
+        for limit in (3, 3, 5):
+            (choice,) = (await ask(client, messages, **{field: limit})).choices
+            messages = [*messages, choice.message, *HELLO]
+            replies.append((choice.message.content, choice.finish_reason))
+        assert replies == [("123", "length"), ("12", "stop"), ("1234", "stop")]
+
+    stage = Stage(model, agent="scripted")
+    episode = stage.recite("123456", "12", "1234", script=script)
+    assert [stage.text(each, sampled=True) for each in episode.segments] == ["12312<|im_end|>", "1234<|im_end|>"]
+    assert not episode.truncated
+
+
+def test_a_stop_string_ends_the_turn_and_is_in_neither_the_reply_nor_the_next_prompt(model):
+    async def script(client):
+        (choice,) = (await ask(client, stop=["Seen:"])).choices
+        assert (choice.message.content, choice.finish_reason) == ("look", "stop")
+        await ask(client, [*HELLO, choice.message, *HELLO], stop="Seen:")
+
+    stage = Stage(model, agent="scripted")
+    first, second = stage.recite("look Seen: made up", "ok", script=script).segments
+    assert stage.text(first, sampled=True) == "look Seen:" and "Seen" not in stage.text(second)
+
+
+def test_tool_choice_none_gives_no_call_and_a_field_that_cannot_be_honoured_is_refused_by_name(model):
+    tools = [{"type": "function", "function": {"name": "add"}}]
+    refused = {"tool_choice": "required", "response_format": {"type": "json_object"}, "parallel_tool_calls": False}
+    refused |= {"logit_bias": {"1": 5}, "frequency_penalty": 1, "logprobs": True, "stop": [""], "max_tokens": 0}
+
+    async def script(client):
+        for name, value in refused.items():
+            with pytest.raises(openai.BadRequestError, match=name):
+                await ask(client, tools=tools, **{name: value})
+        answer = await ask(client, tools=tools, tool_choice="none", frequency_penalty=0, user="me", n=1)
+        assert answer.choices[0].message.tool_calls is None
+
+    assert Stage(model, agent="scripted").recite(call("add"), script=script).dialogue.turns == 1
+
+
+@pytest.mark.parametrize("template", ["gptoss", "qwen2_5"])
+def test_reasoning_comes_apart_and_goes_back_where_the_template_takes_it(model_with, tasks, template):
+    header = "<|end|><|start|>assistant<|channel|>commentary to=functions.add json<|message|>"
+    reply = {
+        "gptoss": f'<|channel|>analysis<|message|>hm{header}{{"a": 1, "b": 2}}<|call|>',
+        "qwen2_5": "<think>hm</think>" + call("add", a=1, b=2),
+    }
+    episode = Stage(model_with(template), agent="tool_loop").recite(reply[template], "3")
+    message = tasks.events[0].choices[0].message
+    assert (message.content, message.reasoning_content) == (None, "hm")
+    assert (results(episode), len(episode.segments)) == (["3"], 1)
+
+
+def test_an_agents_calls_bypass_a_proxy(model, monkeypatch):
+    async def script(client):
+        await ask(client, timeout=5)
+
+    with socket.create_server(("127.0.0.1", 0)) as proxy:  # it never answers
+        for name in ("http_proxy", "HTTP_PROXY"):
+            monkeypatch.setenv(name, f"http://127.0.0.1:{proxy.getsockname()[1]}")
+        monkeypatch.setenv("no_proxy", "")
+        monkeypatch.setenv("NO_PROXY", "inside.example")
+        assert Stage(model, agent="scripted").recite("ok", script=script).completion == "ok"
+    assert os.environ["no_proxy"] == os.environ["NO_PROXY"] == "inside.example,127.0.0.1"
+
+
+@pytest.mark.parametrize("number", [0, 1])
+def test_the_documented_agents_compare_whole_answers(model, number):
+    page = (Path(__file__).parents[2] / "docs" / "agents.md").read_text()
+    names = {}
+    exec(re.findall(r"(?s)```python\n(.*?)```", page)[number].replace("[...]", "[]"), names)
+
+    async def script(client):
+        return await names["agent"](str(client.base_url), client.api_key, "go", 7)
+
+    paid = [Stage(model, agent="scripted").recite(reply, script=script).dialogue.pay for reply in ("17", "7", "")]
+    assert paid == [0, 1, 0]
 
 
 def test_an_agent_that_is_not_async_works(model):

@@ -1,12 +1,20 @@
 """Real chat templates: calls are read with no setting, and the ids are those that the model saw."""
 
+import json
+from contextlib import closing
+from pathlib import Path
+
 import pytest
 import talker
-from hypothesis import given, settings
+import yaml
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from talker import Stage, call, results
 
+from gspo_trainer.config.rewards import reward_entries
 from gspo_trainer.errors import UserError
+from gspo_trainer.tasks.rewards.builtin.answers import text_to_rate
+from gspo_trainer.tasks.rewards.forms import Attempt, Reward, RewardContext
 
 TAGGED = '<tool_call>\n{"name": "add", "arguments": {"a": 1, "b": 2}}\n</tool_call>'
 BARE = '{"name": "add", "parameters": {"a": 1, "b": 2}}'
@@ -26,6 +34,43 @@ XML_TEMPLATE = {
         },
     },
 }
+GLM = "<tool_call>add\n<arg_key>a</arg_key>\n<arg_value>1</arg_value>\n<arg_key>b</arg_key>\n<arg_value>2</arg_value>\n"
+GLM += "</tool_call>"
+NEXT = "<|end|><|start|>assistant"
+ANALYSIS, FINAL = "<|channel|>analysis<|message|>", f"{NEXT}<|channel|>final<|message|>"
+# For each template: how the model opens its thinking and closes it.
+THINKING = {
+    "qwen2_5": ("<think>", "</think>"),
+    "qwen3": ("<think>\n", "\n</think>\n\n"),
+    "qwen3_5_think": ("", "\n</think>\n\n"),
+    "olmo3_think": ("", "</think>"),
+    "glm4moe": ("\n<think>", "</think>\n"),
+    "gptoss": (ANALYSIS, FINAL),
+    "gemma4": ("<|channel>thought\n", "\n<channel|>"),
+    "mistral_medium_3_5": ("[THINK]", "[/THINK]"),
+}
+# A call of `echo`, whose text goes at the @. The flag says whether that is written as JSON.
+ECHOES = {
+    "qwen2_5": ('<tool_call>{"name": "echo", "arguments": {"text": @}}</tool_call>', True),
+    "llama3_1": ('{"name": "echo", "arguments": {"text": @}}', True),
+    "qwen3_coder": (
+        "<tool_call>\n<function=echo>\n<parameter=text>\n@\n</parameter>\n</function>\n</tool_call>",
+        False,
+    ),
+    "glm4moe": ("<tool_call>echo\n<arg_key>text</arg_key>\n<arg_value>@</arg_value>\n</tool_call>", False),
+    "gemma4": ('<|tool_call>call:echo{text:<|"|>@<|"|>}<tool_call|>', False),
+    "gptoss": ('<|channel|>commentary to=functions.echo <|constrain|>json<|message|>{"text": @}', True),
+    "mistral_medium_3_5": ('[TOOL_CALLS]echo[ARGS]{"text": @}', True),
+}
+# As Mistral 7B v0.3's: calls are a list, and each result repeats its call's id.
+NEEDS_IDS = """{{ tools | tojson if tools }}
+{%- for message in messages %}
+    {%- if message.tool_calls %}[TOOL_CALLS] [
+        {%- for call in message.tool_calls %}{{ (call.function | tojson)[:-1] }}, "id": "{{ call.id }}"}{% endfor %}]
+    {%- elif message.role == 'tool' and (message.tool_call_id or '') | length != 9 %}{{ raise_exception('no id') }}
+    {%- else %}{{ message.tool_call_id }} {{ message.content }}
+    {%- endif %}{{ eos_token if message.role == 'assistant' }}
+{%- endfor %}"""
 
 
 def as_the_template_writes(stage, episode, **options):
@@ -59,17 +104,146 @@ def test_llamas_other_ways_to_start_a_call_are_read_and_json_in_a_sentence_is_no
     assert results(Stage(model_with("llama3_1"), ["add"]).recite(f"Write {BARE}")) == []
 
 
+@pytest.mark.parametrize(
+    ("template", "reply", "last"),
+    [
+        ("qwen3_coder", f"Let me see.\n\n{XML}<|im_end|>", "3"),
+        ("qwen3_5_think", f"hm\n</think>\n\n{XML}\n{XML}<|im_end|>", "so\n</think>\n\n3"),
+        ("glm4moe", f"\n<think>hm</think>\n{GLM}<|observation|>", "\n<think>so</think>\n3"),
+        ("glm4_7", f"hm</think>{GLM.replace(chr(10), '')}<|observation|>", "so</think>3"),
+        ("gemma4", "<|channel>thought\nhm\n<channel|><|tool_call>call:add{a:1,b:2}<tool_call|><|tool_response>", "3"),
+        ("mistral_medium_3_5", "[THINK]hm[/THINK]" + '[TOOL_CALLS]add[ARGS]{"a": 1, "b": 2}' * 2 + "</s>", "3"),
+        (
+            "gptoss",
+            f'{ANALYSIS}hm{NEXT} to=functions.add<|channel|>commentary json<|message|>{{"a": 1, "b": 2}}<|call|>',
+            f"{ANALYSIS}so{FINAL}3",
+        ),
+    ],
+)
+def test_the_last_reply_follows_just_what_the_template_writes_after_a_call(model_with, template, reply, last):
+    stage = Stage(model_with(template), ["add"])
+    episode = stage.recite(reply, last)
+    *history, answer = episode.dialogue.messages
+    seen = stage.reader.template.render(history, stage.task.schemas_for({}))
+    assert (set(results(episode)), answer["content"]) == ({"3"}, "3")
+    assert stage.text(*episode.segments) == seen + last + stage.tokens.eos_token
+
+
+@pytest.mark.parametrize("template", ["gemma4", "gemma4_v10"])
+def test_gemma_goes_on_after_a_result_though_it_spoke_before_the_call(model_with, template):
+    stage = Stage(model_with(template), ["add"])
+    episode = stage.recite("Let me see.<|tool_call>call:add{a:1,b:2}<tool_call|><|tool_response>", "So 3")
+    assert stage.text(episode.segments[-1]).endswith('<|"|>3<|"|>}<tool_response|>So 3<turn|>')
+    assert episode.dialogue.after_prompt[0]["content"] == "Let me see."
+
+
+@pytest.mark.parametrize("stop", ["<|user|>", "<|observation|>"])
+def test_the_role_marker_that_glm_stops_at_is_in_the_context_once(model_with, stop):
+    stage = Stage(model_with("glm4moe"), environment="Guess")
+    episode = stage.recite(f"\n<think></think>\n[1]{stop}", "[7]")
+    assert stage.text(episode.segments[-1]).endswith("\n[1]<|user|>\nno<|assistant|>[7]<|user|>")
+    assert len(episode.segments) == (1 if stop == "<|user|>" else 2)
+
+
+@pytest.mark.parametrize("template", THINKING)
+def test_a_game_and_the_built_in_rewards_get_the_answer_and_no_reasoning(model_with, tasks, template):
+    opening, closing_tag = THINKING[template]
+    guesses = [f"{opening}[7]?{closing_tag}[1]", f"{opening}[7] or", f"{opening}[1]?{closing_tag}[7]"]
+    stage = Stage(model_with(template), environment="Guess")
+    episode = stage.recite(*guesses)
+    assert tasks.events[1:-1] == ["[1]", "", "[7]"]
+
+    reward = Reward(*reward_entries({"fn": "judge", "args": {"base_url": "http://unused.invalid", "model": "any"}}))
+    attempt = Attempt(stage.reader.prompt({"prompt": "go"}), episode)
+    given = reward.batch_arguments([attempt], RewardContext(1, 1, 1), print)
+    assert text_to_rate(given["completions"][0], given["prompt_text"][0], answer_only=True) == "[7]"
+
+    cut = Stage(model_with(template), environment="Guess", max_new_tokens=30).recite(opening + "[7], or " * 9)
+    assert (cut.truncated, cut.dialogue.pay, tasks.events[-2]) == (True, -0.25, "")
+
+
+def test_a_template_with_no_place_for_reasoning_keeps_it_in_the_content(model_with):
+    stage = Stage(model_with("qwen2_5"), environment="Guess")
+    episode = stage.recite("<think>\nhm </think> [1]", "[7]")
+    assert episode.dialogue.after_prompt[0] == {"role": "assistant", "content": "<think>\nhm </think> [1]"}
+    assert stage.text(*episode.segments) == as_the_template_writes(stage, episode)
+
+
+@pytest.mark.parametrize("template", ECHOES)
+def test_an_argument_arrives_verbatim_whatever_markup_it_spells(model_with, template):
+    stage = Stage(model_with(template), ["echo"], max_turns=1)
+    form, is_json = ECHOES[template]
+    pieces = [
+        "  ",
+        "\n",
+        "x",
+        "7",
+        '"',
+        "\\",
+        "}",
+        "</tool_call>",
+        "<tool_call|>",
+        "<think>",
+        "</think>",
+        "[TOOL_CALLS]",
+    ]
+
+    @settings(max_examples=15, deadline=None, derandomize=True, database=None)
+    @given(st.lists(st.sampled_from(pieces), max_size=6).map("".join))
+    @example("".join(pieces))
+    def check(text):
+        engine = talker.Reciter(stage.tokens, [form.replace("@", json.dumps(text) if is_json else text)])
+        reply = stage.groups(engine, [{"prompt": "go"}])[0].episodes[0].dialogue.messages[-1]
+        assert [each["function"]["arguments"] for each in reply["tool_calls"]] == [{"text": text}]
+
+    with closing(stage.task):
+        check()
+
+
+@pytest.mark.parametrize("data", [None, {"response_template": XML_TEMPLATE}])
+def test_a_call_inside_thinking_does_not_run(model_with, data):
+    wrong = XML.replace("1", "5")
+    for template, opening in (("qwen3_5_think", ""), ("qwen3_coder", "<think>")):
+        episode = Stage(model_with(template), ["add"], data=data).recite(
+            f"{opening}{wrong}</think>{XML}", opening + XML
+        )
+        assert results(episode) == ["3"]
+
+
+def test_null_arguments_are_none(model_with):
+    episode = Stage(model_with(), environment="Ledger").recite(call("close").replace("{}", "null"), "ok")
+    assert results(episode) == ["closed"]
+
+
+@pytest.mark.parametrize(("written", "call_id"), [("", "c0001n000"), (', "id": "abc123XYZ"', "abc123XYZ")])
+def test_a_result_has_the_id_of_its_call(model_with, written, call_id):
+    stage = Stage(model_with(), ["add"], data={"chat_template_kwargs": {"chat_template": NEEDS_IDS}})
+    episode = stage.recite(f'[TOOL_CALLS] [{{"name": "add", "arguments": {{"a": 1, "b": 2}}{written}}}]', "ok")
+    assert stage.text(*episode.segments, sampled=False) == f"{call_id} 3"
+
+
 def test_another_format_is_refused_until_the_config_describes_it(model_with):
-    with pytest.raises(UserError, match=r"(?s)<function=qzq_tool>.*data\.response_template"):
-        Stage(model_with("qwen3_coder"), ["add"])
+    with pytest.raises(UserError, match=r"(?s)qzq_tool\(word.*data\.response_template"):
+        Stage(model_with("lfm2_2_5"), ["add"])
     with pytest.raises(UserError, match="cannot read the call"):
         Stage(model_with("qwen2_5"), ["add"], data={"response_template": XML_TEMPLATE})
     with pytest.raises(UserError, match=r"data\.response_template is not valid"):
         Stage(model_with("qwen3_coder"), ["add"], data={"response_template": {"fields": {}}})
-    stage = Stage(model_with("qwen3_coder"), ["add"], data={"response_template": XML_TEMPLATE})
-    episode = stage.recite(XML, "3")
+    page = (Path(__file__).parents[2] / "docs" / "episodes.md").read_text()
+    documented = yaml.safe_load(page.rpartition("```yaml")[2].partition("```")[0])["data"]
+    own = talker.TEMPLATE.replace("tool_call>", "function_call>")
+    stage = Stage(model_with(), ["add"], data=documented | {"chat_template_kwargs": {"chat_template": own}})
+    episode = stage.recite("<think>hm</think>" + call("add", a=1, b=2).replace("tool_call>", "function_call>"), "3")
+    assert (results(episode), len(episode.segments)) == (["3"], 1)
+
+
+def test_a_response_template_with_a_field_for_reasoning_reads_it(model_with):
+    from trl.chat_template_utils import qwen3_5_template
+
+    stage = Stage(model_with("qwen3_5_think"), ["add"], data={"response_template": qwen3_5_template})
+    episode = stage.recite(f"hm\n</think>\n\n{XML}", "so\n</think>\n\n3")
+    assert episode.dialogue.messages[-1] == {"role": "assistant", "content": "3", "reasoning_content": "so"}
     assert stage.text(*episode.segments) == as_the_template_writes(stage, episode)
-    assert results(episode) == ["3"]
 
 
 def test_a_template_that_ignores_tools_is_refused_with_the_way_out(model_with):

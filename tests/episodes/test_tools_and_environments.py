@@ -142,6 +142,17 @@ def test_the_reply_that_reaches_a_limit_is_still_paid_for(model, limits, pay):
     assert (episode.truncated, episode.dialogue.out_of_turns) == (pay == -0.25, pay == -0.5)
 
 
+def test_a_first_prompt_that_fills_the_context_leaves_only_its_own_episode_unscored(model):
+    stage = Stage(model, environment="Ledger")
+    engine = Reciter(stage.tokens, ["ok"])
+    with closing(stage.task):
+        groups = stage.groups(engine, [{"prompt": "go", "answer": answer} for answer in (5, "x" * 5000)])
+    fitting, too_long = (group.episodes[0] for group in groups)
+    assert (fitting.completion, fitting.dialogue.pay, too_long.completion) == ("ok", 0, "")
+    assert "no room in the model's context" in too_long.dialogue.pay.reason
+    assert too_long.sampled_count == 1 and not engine.drafts
+
+
 def test_a_random_reset_gives_a_group_one_task_and_a_rerun_the_same_tasks(model):
     def prompts(seed):
         stage = Stage(model, environment="Lottery")

@@ -226,7 +226,8 @@ class NoSubclass:
         pass
 
 
-ADD = {"type": "function", "function": {"name": "add", "parameters": {"type": "object", "properties": {}}}}
+PARAMETERS = {"type": "object", "properties": {}}
+ADD = {"type": "function", "function": {"name": "add", "description": "Add.", "parameters": PARAMETERS}}
 
 
 def client_for(base_url, api_key, **options):
@@ -238,7 +239,7 @@ def client_for(base_url, api_key, **options):
 async def tool_loop(base_url, api_key, messages, streamed=False):
     async with client_for(base_url, api_key) as client:
         while True:
-            request = {"model": "any", "messages": messages, "tools": [ADD], "temperature": 0, "max_tokens": 1}
+            request = {"model": "any", "messages": messages, "tools": [ADD], "temperature": 0, "max_tokens": 200}
             if streamed:
                 request["tools"] = [ADD | {"function": ADD["function"] | {"strict": True}}]
                 async with client.chat.completions.stream(**request, stream_options={"include_usage": True}) as stream:

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 from gspo_trainer.rollout.episodes.recording import Recording
 from gspo_trainer.tasks.data.tools import Tools
-from gspo_trainer.tasks.environments.chat_api import Reply
+from gspo_trainer.tasks.environments.chat_api import PLAIN_TURN, Reply, TurnOptions
 from gspo_trainer.tasks.environments.history import History
 from gspo_trainer.tasks.environments.replies import Message, ReplyParser, begun_reply
+from gspo_trainer.tasks.rewards.loading import Unscored
 from gspo_trainer.types import Dialogue, Episode, Messages, Play, ToolUse
 
 
@@ -17,7 +18,8 @@ class _Ending(NamedTuple):
     seen: str  # the rendering that the reply followed
     reply_index: int  # among that conversation's messages
     reply: Message
-    has_stop_token: bool
+    stop_token: str
+    options: TurnOptions
 
 
 @dataclass
@@ -28,12 +30,16 @@ class Conversation:
     history: History
     parser: ReplyParser
     max_turns: int | None
+    row_index: int | None = None
     turns: int = 0
     tool_uses: list[ToolUse] = field(default_factory=list)
     _was_refused_a_turn: bool = False
     _endings: dict[int, _Ending] = field(default_factory=dict)  # by the index of the segment
     _transcript: Messages = field(default_factory=list)
     _opening: int = 0
+    _last_rendering: str | None = None
+    _for_template: dict[tuple[str, ...], Message] = field(default_factory=dict)  # by a reply's role and texts
+    _unplayable: Unscored | None = None
 
     def may_go_on(self) -> bool:
         """Ask for another turn. The answer is no once a limit is reached, and the episode notes that."""
@@ -42,45 +48,75 @@ class Conversation:
         self._was_refused_a_turn = self.turns == self.max_turns
         return not self._was_refused_a_turn
 
-    def reply(self, messages: Messages, tools: Tools | None) -> Play[Reply | None]:
+    def reply(self, messages: Messages, tools: Tools | None, options: TurnOptions = PLAIN_TURN) -> Play[Reply | None]:
         """The model's next turn, or None if it does not fit. Raises `BadRow` if the template rejects the messages."""
+        messages = self._as_the_template_takes(messages)
+        earlier = before_reply(messages)
         rendering = self.history.render(messages, tools)
-        if continuation := self._continuation(messages, tools):
+        if continuation := self._continuation(messages, tools, options):
             index, supplied = continuation
             text = yield from self.recording.extend(index, supplied)
         else:
             index = len(self.recording.segments)
-            text = yield from self.recording.start(self.history.prompt_ids(rendering))
+            text = yield from self.recording.start(self.history.prompt_ids(rendering), options)
         if text is None:
+            if not self.turns:
+                row = "" if self.row_index is None else f" (row {self.row_index + 1} of the data)"
+                self._unplayable = Unscored(f"its first prompt leaves no room in the model's context{row}")
+                self._note(earlier, {"role": "assistant", "content": ""})
             return None
 
-        if self.recording.truncated:  # the parser would accept a call that lacks its end
-            message = {"role": "assistant", "content": begun_reply(messages) + text}
-        else:
-            message = self.parser.parse(text, rendering, messages, tools)
-        earlier = before_reply(messages)
-        has_stop_token = self.recording.last_turn[-1] in self.recording.sampling.stop_ids
-        self._endings[index] = _Ending(rendering, len(earlier), message, has_stop_token)
-        self._note(earlier, message)
+        stop = next((stop for stop in options.stop if text.endswith(stop)), "")
+        begun = begun_reply(messages)
+        before_text = rendering[: rendering.rfind(begun.strip())]
+        may_call = options.may_call and not self.recording.is_cut_off  # the parser accepts a call that lacks its end
+        message, for_template = self.parser.parse(
+            begun + text.removesuffix(stop), before_text, tools if may_call else None, self.turns + 1
+        )
+        self._for_template[_gist(message)[:3]] = for_template
+        (shown,) = self._as_the_template_takes([message])
+        last_id = self.recording.last_turn[-1]
+        tokens = self.recording.tokens
+        stop_token = tokens.tokenizer.decode([last_id]) if last_id in tokens.stop_ids else ""
+        self._endings[index] = _Ending(rendering, len(earlier), shown, stop_token, options)
+        if stop:  # the agent never sees its stop string, so no history of its goes on from these ids
+            del self._endings[index]
+        self._last_rendering = rendering
+        self._note(earlier, shown)
         segment = self.recording.segments[index]
         sampled = len(self.recording.last_turn)
         seen = len(segment.prompt_ids) + len(segment.response.ids) - sampled
-        return Reply(message, self.recording.truncated, self.turns, seen, sampled)
+        return Reply(message, self.recording.is_cut_off, seen, sampled)
 
     def finish(self, pay: Any = None, environment: Any = None) -> Episode:
         """End the episode."""
-        return self.recording.finish(
-            Dialogue(self._transcript, self._opening, self._was_refused_a_turn, self.tool_uses, pay, environment)
-        )
+        pay = self._unplayable or pay
+        record = (self._transcript, self._opening, self._was_refused_a_turn, self.tool_uses)
+        return self.recording.finish(Dialogue(*record, pay, environment, self._last_rendering))
 
-    def _continuation(self, messages: Messages, tools: Tools | None) -> tuple[int, list[int]] | None:
+    def _as_the_template_takes(self, messages: Messages) -> Messages:
+        """Each reply has its reasoning where the template looks for it, and each result the id of its call."""
+        taken = []
+        unanswered: list[dict[str, Any]] = []
+        for message in messages:
+            if message["role"] == "assistant":
+                unanswered = list(message.get("tool_calls", []))
+                if fields := self._for_template.get(_gist(message)[:3]):
+                    message = {key: value for key, value in message.items() if key != "reasoning_content"} | fields
+            elif message["role"] == "tool" and unanswered and (call_id := unanswered.pop(0).get("id")):
+                message = {"tool_call_id": call_id} | message
+            taken.append(message)
+        return taken
+
+    def _continuation(
+        self, messages: Messages, tools: Tools | None, options: TurnOptions
+    ) -> tuple[int, list[int]] | None:
         """The newest segment that the messages go on from, and the ids that they add to it."""
         for index, ending in reversed(self._endings.items()):
-            goes_on = len(messages) > ending.reply_index + 1
+            same_limits = (options.stop, options.max_tokens) == (ending.options.stop, ending.options.max_tokens)
+            goes_on = same_limits and len(messages) > ending.reply_index + 1
             if goes_on and _gist(messages[ending.reply_index]) == _gist(ending.reply):
-                supplied = self.history.following(
-                    ending.seen, messages, ending.reply_index, tools, ending.has_stop_token
-                )
+                supplied = self.history.following(ending.seen, messages, ending.reply_index, tools, ending.stop_token)
                 if supplied is not None:
                     return index, supplied
         return None
@@ -107,4 +143,4 @@ def before_reply(messages: Messages) -> Messages:
 def _gist(message: Message) -> tuple[Any, ...]:
     """What must come back unchanged from an agent for a message to be the model's reply."""
     calls = [call["function"] for call in message.get("tool_calls", [])]
-    return message["role"], message["content"].strip(), message.get("reasoning_content", ""), calls
+    return message["role"], message["content"].strip(), str(message.get("reasoning_content", "")), calls

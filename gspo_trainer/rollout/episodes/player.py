@@ -36,8 +36,8 @@ class Player:
             )
         stop_texts = [tokens.tokenizer.decode([token]) for token in sorted(tokens.stop_ids)]
         stop_texts = list(filter(None, stop_texts))
-        self._history = History(reader, stop_texts)
         self._parser = ReplyParser(reader.template, tokens.tokenizer, reader.config.response_template, stop_texts)
+        self._history = History(reader, stop_texts, self._parser.shows_content_after_calls)
         if task.tool_names:
             self._parser.require_tool_calls()
 
@@ -57,7 +57,7 @@ class Player:
         if not task.has_turns:
             return scripts.one_response(prompt, recording)
         messages = self._reader.messages(prompt.content)
-        conversation = Conversation(recording, self._history, self._parser, task.limits.max_turns)
+        conversation = Conversation(recording, self._history, self._parser, task.limits.max_turns, prompt.row_index)
         if task.agent:
             server = AgentServer(task.agent, self._reader.template, task.limits.environment_timeout)
             return server.serve(prompt, messages, conversation)

@@ -9,7 +9,7 @@ from gspo_trainer.tasks.data.chat_template import ChatTemplate
 from gspo_trainer.tasks.data.columns import BadRow
 from gspo_trainer.tasks.data.tools import function_name
 from gspo_trainer.tasks.environments.agent import Agent
-from gspo_trainer.tasks.environments.chat_api import Body, Reply, read_request
+from gspo_trainer.tasks.environments.chat_api import Body, Reply, read_options, read_request
 from gspo_trainer.tasks.environments.endpoint import Call, Line
 from gspo_trainer.tasks.environments.threads import Outcome
 from gspo_trainer.tasks.rewards.loading import Unscored
@@ -19,7 +19,7 @@ from gspo_trainer.types import Episode, Messages, Play, Prompt, ToolUse, waited
 MAX_FRUITLESS_CALLS = 100
 STILL_CALLING = Unscored(f"it was stopped after {MAX_FRUITLESS_CALLS} calls that were refused or past a limit")
 # Past a limit an agent gets this, so that it can end in its own way and still return a reward.
-NOTHING = Reply({"role": "assistant", "content": ""}, is_cut_off=True, number=0)
+NOTHING = Reply({"role": "assistant", "content": ""}, is_cut_off=True)
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,8 @@ class AgentServer:
             while len(answers) < conversation.turns + MAX_FRUITLESS_CALLS:
                 call = yield from self._next_call(line)
                 if call is None:
-                    pay = self._pay(returned.result(), got_nothing=NOTHING in answers)
+                    cuts = [answer.is_cut_off for answer in answers if isinstance(answer, Reply)]
+                    pay = self._pay(returned.result(), is_past_a_limit=NOTHING in answers or any(cuts[-1:]))
                     break
                 answers.append((yield from self._answer(call.body, conversation)))
                 call.answer.set_result(answers[-1])
@@ -60,11 +61,12 @@ class AgentServer:
         """The reply to a request, or the reason to refuse it."""
         try:
             messages, tools = read_request(request, self.template)
+            options = read_options(request)
             if tools:
                 conversation.parser.require_tool_calls()
             if not conversation.may_go_on():
                 return NOTHING
-            reply = yield from conversation.reply(messages, tools)
+            reply = yield from conversation.reply(messages, tools, options)
         except BadRow as error:
             return str(error)
         except UserError as error:
@@ -77,8 +79,8 @@ class AgentServer:
             conversation.tool_uses.append(ToolUse(name if name in offered else None))
         return reply
 
-    def _pay(self, outcome: Outcome, got_nothing: bool) -> Any:
-        """Some frameworks raise on an empty reply. That is our doing, and would stop nearly every run."""
-        if outcome.error is not None and got_nothing:
-            return Unscored(f"past the episode's limits it got an empty reply, and raised {summary(outcome.error)}")
+    def _pay(self, outcome: Outcome, is_past_a_limit: bool) -> Any:
+        """Some clients raise on a reply that is empty or cut off. That would stop nearly every run."""
+        if outcome.error is not None and is_past_a_limit:
+            return Unscored(f"past a limit it got a cut-off or empty reply, and raised {summary(outcome.error)}")
         return plain_result(outcome.required(self.agent.title))

@@ -1,5 +1,6 @@
 """The user's own agent loop, with the endpoint that it calls."""
 
+import os
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -7,7 +8,7 @@ from functools import partial
 
 from gspo_trainer.errors import UserError
 from gspo_trainer.tasks.environments.arguments import Arguments
-from gspo_trainer.tasks.environments.endpoint import Endpoint, Line
+from gspo_trainer.tasks.environments.endpoint import HOST, Endpoint, Line
 from gspo_trainer.tasks.environments.threads import BackgroundLoop, Outcome, UserThread
 from gspo_trainer.tasks.user_code import find_callable, takes_any_keyword
 from gspo_trainer.types import Messages, Prompt
@@ -20,6 +21,7 @@ class Agent:
 
     def __init__(self, name: str, loop: BackgroundLoop) -> None:
         self.title = f"The agent '{name.rpartition(':')[2]}'"
+        _bypass_proxies()  # before the import, which may make a client
         self._function = find_callable(name, "agent")
         self._loop = loop
         self.arguments = Arguments(self._function, "the agent", FIELDS)
@@ -43,3 +45,12 @@ class Agent:
                 yield line, returned
             finally:
                 returned.cancel()
+
+
+def _bypass_proxies() -> None:
+    """The agent makes its own client, which would send each prompt and key to the proxy that the environment names."""
+    for name in ("no_proxy", "NO_PROXY"):
+        hosts = os.environ.get(name) or os.environ.get(name.swapcase(), "")
+        if hosts != "*" and HOST not in hosts.split(","):
+            hosts = f"{hosts},{HOST}".lstrip(",")
+        os.environ[name] = hosts

@@ -16,6 +16,27 @@ from gspo_trainer.types import Messages
 
 MODEL_NAME = "policy"
 Body = dict[str, Any]
+HONOURED = {"messages", "tools", "stream", "stream_options", "stop", "max_tokens", "max_completion_tokens"}
+FROM_THE_RUN = {"model", "temperature", "top_p", "top_k", "seed"}  # the objective holds only for the run's sampling
+BOOKKEEPING = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
+# Any other field is refused, unless it is empty or asks for what happens anyway.
+ALLOWED_VALUES: dict[str, list[Any]] = {
+    "n": [1],
+    "tool_choice": ["auto", "none"],
+    "response_format": [{"type": "text"}],
+    "parallel_tool_calls": [True],
+}
+
+
+class TurnOptions(NamedTuple):
+    """What a request asks of its one turn."""
+
+    stop: tuple[str, ...] = ()
+    max_tokens: int | None = None
+    may_call: bool = True
+
+
+PLAIN_TURN = TurnOptions()
 
 
 class Reply(NamedTuple):
@@ -23,15 +44,12 @@ class Reply(NamedTuple):
 
     message: Message
     is_cut_off: bool
-    number: int  # in its episode, from 1
     prompt_tokens: int = 0
     sampled_tokens: int = 0
 
 
 def read_request(body: Body, template: ChatTemplate) -> tuple[Messages, Tools | None]:
     """The messages and the tools, as a chat template takes them. Raises `BadRow` if they cannot be served."""
-    if body.get("n") not in (None, 1):
-        raise BadRow("n must be 1. For several replies, make several calls.")
     sent = body.get("messages")
     if not isinstance(sent, list) or not all(isinstance(message, dict) for message in sent):
         raise BadRow("messages must be a list of messages.")
@@ -40,6 +58,24 @@ def read_request(body: Body, template: ChatTemplate) -> tuple[Messages, Tools | 
     if tools and not (isinstance(tools, list) and all(map(function_name, tools))):
         raise BadRow("tools must be a list of functions, each with a name.")
     return messages, tools
+
+
+def read_options(body: Body) -> TurnOptions:
+    """Raises `BadRow` for a field that cannot be honoured."""
+    for name in sorted(body.keys() - HONOURED - FROM_THE_RUN - BOOKKEEPING):
+        if name in ALLOWED_VALUES and body[name] not in (None, *ALLOWED_VALUES[name]):
+            allowed = " or ".join(map(json.dumps, ALLOWED_VALUES[name]))
+            raise BadRow(f"{name} must be {allowed}: each call gets one reply, which is sampled with no constraint.")
+        if name not in ALLOWED_VALUES and body[name]:
+            raise BadRow(f"{name} is not supported in training. Leave it out.")
+    stop = body.get("stop") or []
+    stop = stop if isinstance(stop, list) else [stop]
+    if not all(text and isinstance(text, str) for text in stop):
+        raise BadRow("stop must be a text, or a list of texts that are not empty.")
+    limits = [body[name] for name in ("max_tokens", "max_completion_tokens") if body.get(name) is not None]
+    if not all(isinstance(limit, int) and limit > 0 for limit in limits):
+        raise BadRow("max_tokens and max_completion_tokens must be whole numbers above 0.")
+    return TurnOptions(tuple(stop), min(limits, default=None), body.get("tool_choice") != "none")
 
 
 def _for_template(sent: Message) -> Message:
@@ -95,10 +131,9 @@ def _message(reply: Reply) -> Message:
     if "tool_calls" in message:
         message["content"] = message["content"] or None
         message["tool_calls"] = []
-        for index, call in enumerate(reply.message["tool_calls"]):
+        for call in reply.message["tool_calls"]:
             function = call["function"] | {"arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False)}
-            # Not random, because a template may show it. Mistral's wants nine letters and digits.
-            message["tool_calls"].append({"id": f"c{reply.number:04}n{index:03}", **call, "function": function})
+            message["tool_calls"].append(call | {"function": function})
     return message
 
 

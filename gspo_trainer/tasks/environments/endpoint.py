@@ -14,6 +14,7 @@ from gspo_trainer.tasks.environments import chat_api
 from gspo_trainer.tasks.environments.chat_api import Body, Reply
 from gspo_trainer.tasks.environments.threads import BackgroundLoop
 
+HOST = "127.0.0.1"
 MAX_REQUEST_BYTES = 64 << 20
 BACKLOG = 1024  # every agent of a draw connects at the same moment
 EPISODE_OVER = "This key belongs to no episode that is under way."
@@ -65,8 +66,8 @@ class Endpoint:
         application = web.Application(client_max_size=MAX_REQUEST_BYTES)
         application.router.add_route("*", "/{path:.*}", self._serve)
         self._runner = web.AppRunner(application, handler_cancellation=True, access_log=None, shutdown_timeout=1)
-        listener = socket.create_server(("127.0.0.1", 0))
-        self.url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
+        listener = socket.create_server((HOST, 0))
+        self.url = f"http://{HOST}:{listener.getsockname()[1]}/v1"
         self._loop.run(self._start(listener)).result()
 
     @contextmanager

@@ -17,8 +17,9 @@ MARK = "qzq9a4f2d6eqzq"  # shows where a reply ends
 class History:
     """Renders conversations with the chat template. Only the model's own messages can hold control tokens."""
 
-    def __init__(self, reader: RowReader, stop_texts: list[str]) -> None:
+    def __init__(self, reader: RowReader, stop_texts: list[str], hides_text_before_calls: bool) -> None:
         self._reader = reader
+        self._hides_text_before_calls = hides_text_before_calls
         self._stop = _any_of(stop_texts)
         added = reader.tokenizer.added_tokens_decoder.values()
         special = [token.content for token in added if token.special] + stop_texts
@@ -41,17 +42,18 @@ class History:
         return ids
 
     def following(
-        self, seen: str, messages: Messages, reply_index: int, tools: Tools | None, has_stop_token: bool = True
+        self, seen: str, messages: Messages, reply_index: int, tools: Tools | None, stop_token: str
     ) -> list[int] | None:
         """The ids that lead from a reply's end to the next reply. `seen` is the rendering that it followed.
 
-        None means that the template now shows the history differently, as Qwen3's does when it drops reasoning.
+        `stop_token` is the one that the model sampled, and is empty after a stop string. None means that the template
+        now shows the history differently, as Qwen3's does when it drops reasoning.
         """
         earlier, reply, later = messages[:reply_index], messages[reply_index], messages[reply_index + 1 :]
         marked = _marked(reply)
         whole = self.render([*earlier, marked, *later], tools)
         history, found, rest = whole.rpartition(MARK)
-        if not (found and history.startswith(seen) and _shows(history, seen, reply)):
+        if not (found and history.startswith(seen) and _shows(history, seen, self._as_text(reply))):
             return None
         alone = self.render([*earlier, marked], tools, add_generation_prompt=False, continue_final_message=False)
         closing = alone.rpartition(MARK)[2]
@@ -61,8 +63,12 @@ class History:
             return None
         anchor = stop[0] if stop else self._reader.tokenizer.eos_token
         rest = rest.removeprefix(closing)
-        if stop and not has_stop_token:  # a stop string ended the reply
+        if stop and not stop_token:
             rest = stop[0] + rest
+        elif stop_token and not stop and self._stop.match(rest.lstrip()):  # GLM stops at the next role's marker
+            if not rest.lstrip().startswith(stop_token):
+                return None
+            anchor, rest = stop_token, rest.partition(stop_token)[2]
         return self._ids_after(anchor, _encodable(rest))
 
     def _ids_after(self, anchor: str | None, text: str) -> list[int]:
@@ -79,7 +85,7 @@ class History:
 
     def _as_text(self, message: Message) -> Message:
         if message["role"] == "assistant":
-            return message
+            return message | {"content": ""} if self._hides_text_before_calls and message.get("tool_calls") else message
         tokens = self._control_tokens_in_results if message["role"] == "tool" else self._control_tokens
         broken = dict(message)
         for key, value in message.items():

@@ -1,6 +1,8 @@
-"""Reads the model's text as an assistant's message, with its reasoning and its tool calls, through transformers."""
+"""Reads the model's text as an assistant's message: its reasoning, its answer and its tool calls."""
 
 import json
+import re
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -8,24 +10,17 @@ from gspo_trainer.errors import UserError, summary
 from gspo_trainer.tasks.data.chat_template import ChatTemplate
 from gspo_trainer.tasks.data.columns import BadRow
 from gspo_trainer.tasks.data.tools import Tools
+from gspo_trainer.tasks.environments.calls import CALL_FORMATS, CallFormat, ToolCall, take_calls
+from gspo_trainer.tasks.rewards.builtin.answers import is_still_thinking, split_thinking
 from gspo_trainer.types import Messages
 
 Message = dict[str, Any]
-THINK = "<think>"
-CONTENT = {"content": {"repeats": True}}
-REASONING = {"reasoning_content": {"open": THINK, "close": "</think>"}}
-CALL_FORMATS: list[dict[str, Any]] = [
-    # Qwen and Granite: JSON between tags.
-    {"open": "<tool_call>", "close": "</tool_call>", "transform": {"function": "{content}"}},
-    # Llama 3: a reply that is JSON and nothing else.
-    {
-        "open_pattern": r'\A\s*(?:<\|python_tag\|>)?(?=\{\s*"(?:name|type)")',
-        "transform": {"function": {"name": "{content.name}", "arguments": "{content.parameters}"}},
-    },
-]
+ResponseTemplate = dict[str, Any]
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # chat templates differ in which one they show
+MALFORMED = (ValueError, KeyError, TypeError, AttributeError, RecursionError)
 
 QUESTION = {"role": "user", "content": "qzq?"}
-SAMPLE_CALL = {"type": "function", "function": {"name": "qzq_tool", "arguments": {"word": "qzq"}}}
+SAMPLE_CALL = {"id": "c0000n000", "type": "function", "function": {"name": "qzq_tool", "arguments": {"word": "qzq"}}}
 SAMPLE_TOOL = {
     "type": "function",
     "function": {
@@ -37,99 +32,110 @@ SAMPLE_TOOL = {
 
 
 class ReplyParser:
-    """Parses with the user's response template, the tokenizer's, or the one of ours that fits the chat template."""
+    """Parses with the user's response template, or else our format that fits the chat template, or the tokenizer's."""
 
-    def __init__(self, chat: ChatTemplate, tokenizer: Any, configured: dict[str, Any], stop_texts: list[str]) -> None:
+    def __init__(self, chat: ChatTemplate, tokenizer: Any, configured: ResponseTemplate, stop_texts: list[str]) -> None:
         self._chat = chat
         self._tokenizer = tokenizer
-        self._given = configured or getattr(tokenizer, "response_template", None)
         self._stop_texts = stop_texts
+        fitting = next((form for form in CALL_FORMATS if self._problem_with(form, "") is None), None)
+        self._format = configured or fitting or getattr(tokenizer, "response_template", None)
         try:
-            self._parse(self._template_without_calls, "", "", None)
-        except (ValueError, TypeError) as error:
+            self._read(self._format, "", "", None)
+        except MALFORMED as error:
             raise UserError(f"data.response_template is not valid: {error}") from None
 
     def require_tool_calls(self) -> None:
         """Raise `UserError` unless the model can be shown tools, and its calls can be read."""
-        self._template_with_calls  # noqa: B018
+        if self._why_no_calls:
+            raise UserError(self._why_no_calls)
 
-    def parse(self, text: str, prompt_text: str, messages: Messages, tools: Tools | None) -> Message:
-        """The reply to those messages, which are rendered in `prompt_text`. A malformed call stays plain content."""
-        begun = begun_reply(messages)
-        template = self._template_with_calls if tools else self._template_without_calls
-        prefix = prompt_text
-        if not self._given:  # ours have no anchor that marks where a reply starts
-            prefix = THINK if prompt_text.rstrip().endswith(THINK) else begun
-        try:
-            return self._parse(template, text, prefix, tools)
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-            return {"role": "assistant", "content": begun + text}
-
-    def _parse(self, template: dict[str, Any], text: str, prefix: str, tools: Tools | None) -> Message:
-        parsed = self._tokenizer.parse_response(text, template, prefix=prefix, tools=tools)
-        content = parsed.get("content") or ""
-        if isinstance(content, list):
-            content = "\n".join(filter(None, content))
-        calls = parsed.pop("tool_calls", None)
-        message = parsed | {"role": "assistant", "content": content}
-        if calls and not tools:
-            raise ValueError("no tool was offered")
+    def parse(self, text: str, prompt_text: str, tools: Tools | None, turn: int) -> tuple[Message, Message]:
+        """The reply, and the fields that show its reasoning to the chat template. A malformed call stays content."""
+        calls: list[ToolCall] = []
+        with suppress(*MALFORMED):
+            text, calls = self._read(self._format, text, prompt_text, tools, turn)
+        reasoning, answer = split_thinking(text, prompt_text)
+        message: Message = {"role": "assistant", "content": answer.strip()}
         if calls:
-            message["tool_calls"] = list(map(_checked_call, calls))
-        return message
+            message["tool_calls"] = calls
+        if not reasoning:
+            return message, {}
+        message["reasoning_content"] = reasoning
+        if self._reasoning_key:
+            return message, {"reasoning_content": reasoning, self._reasoning_key: reasoning}
+        return message, {"content": text.strip()}
+
+    def _read(
+        self, form: CallFormat | ResponseTemplate | None, text: str, prompt: str, tools: Tools | None, turn: int = 0
+    ) -> tuple[str, list[ToolCall]]:
+        """The text without its calls, and the calls."""
+        calls: list[ToolCall] = []
+        if isinstance(form, dict):
+            text, calls = self._read_by_template(form, text, prompt, tools)
+        elif form and tools:
+            text, calls = take_calls(form, text, prompt, tools)
+        # The ids are not random, because a template may show them.
+        return text, [_checked_call(call, f"c{turn:04}n{index:03}") for index, call in enumerate(calls)]
+
+    def _read_by_template(
+        self, template: ResponseTemplate, text: str, prompt: str, tools: Tools | None
+    ) -> tuple[str, list[ToolCall]]:
+        """A template that has no field for the reasoning gets only what follows it."""
+        key = next((key for key in REASONING_KEYS if key in template["fields"]), None)
+        reply = text if key else split_thinking(text, prompt)[1]
+        thinking = text.removesuffix(reply)
+        parsed = self._tokenizer.parse_response(reply, template, prefix="" if thinking else prompt, tools=tools)
+        calls = parsed.get("tool_calls", [])
+        if (calls and not tools) or (not calls and is_still_thinking(text, prompt)):
+            return text, []
+        if key:
+            thinking = f"<think>{_joined(parsed.get(key))}</think>"
+        return thinking + _joined(parsed.get("content")), calls
+
+    @property
+    def shows_content_after_calls(self) -> bool:
+        """Gemma 4's template does. It then closes the turn, so the model could not go on after the results."""
+        reply = {"role": "assistant", "content": "qzq_text", "tool_calls": [SAMPLE_CALL]}
+        return "qzq_text" in self._render([QUESTION, reply], None).partition("qzq_tool")[2]
 
     @cached_property
-    def _template_without_calls(self) -> dict[str, Any]:
-        if self._given:
-            return self._given
-        thinker = {"role": "assistant", "reasoning_content": "qzq_thought", "content": "qzq"}
-        keeps_reasoning_apart = "qzq_thought" in self._render([QUESTION, thinker], None)
-        fields = CONTENT | REASONING if keeps_reasoning_apart else CONTENT
-        return {"start_anchor": "\0", "fields": fields}
+    def _reasoning_key(self) -> str | None:
+        """None means that the template shows reasoning only as a part of the content."""
+        for key in REASONING_KEYS:
+            thinker = {"role": "assistant", key: "qzq_thought", "content": ""}
+            for reply in (thinker | {"content": "qzq"}, thinker | {"tool_calls": [SAMPLE_CALL]}):
+                if "qzq_thought" in self._render([QUESTION, reply], None):
+                    return key
+        return None
 
     @cached_property
-    def _template_with_calls(self) -> dict[str, Any]:
+    def _why_no_calls(self) -> str | None:
         prompt = self._render([QUESTION], [SAMPLE_TOOL])
         if "qzq_tool" not in prompt:
-            raise UserError(
+            return (
                 "The model's chat template ignores tools, so the model would never learn of them. Use a model whose "
                 "template shows tools, as those of Qwen, Llama 3.1 and Granite do, or give it such a template in "
                 "data.chat_template_kwargs.chat_template."
             )
-        if self._given:
-            self._require_sample_is_read(self._given, prompt)
-            return self._given
-        plain = self._template_without_calls
-        for call_format in CALL_FORMATS:
-            calls = {"tool_calls": call_format | {"content": "json", "repeats": True}}
-            template = plain | {"fields": plain["fields"] | calls}
-            if self._problem_with(template, "") is None:
-                return template
-        raise UserError(
-            f"This model writes a tool call as {self._sample_reply()!r:.300}, which is not the format of Qwen, Llama 3 "
-            "or Granite. Describe it in data.response_template."
+        problem = self._problem_with(self._format, prompt if isinstance(self._format, dict) else "")
+        return problem and (
+            f"The parser cannot read the call that the chat template writes as {self._sample_reply!r:.300}: "
+            f"{problem}. Describe its format in data.response_template."
         )
 
-    def _require_sample_is_read(self, template: dict[str, Any], prompt: str) -> None:
-        if problem := self._problem_with(template, prompt):
-            raise UserError(
-                f"The response template cannot read the call that the chat template writes as "
-                f"{self._sample_reply()!r:.300}: {problem}. Correct it in data.response_template."
-            )
-
-    def _problem_with(self, template: dict[str, Any], prefix: str) -> str | None:
+    def _problem_with(self, form: CallFormat | ResponseTemplate | None, prompt: str) -> str | None:
         try:
-            message = self._parse(template, self._sample_reply(), prefix, [SAMPLE_TOOL])
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            _, calls = self._read(form, self._sample_reply, prompt, [SAMPLE_TOOL])
+        except MALFORMED as error:
             return summary(error)
-        if message.get("tool_calls") != [SAMPLE_CALL]:
-            return f"it finds {message.get('tool_calls') or 'no call'}"
-        return None
+        return None if calls == [SAMPLE_CALL] else f"it finds {calls or 'no call'}"
 
+    @cached_property
     def _sample_reply(self) -> str:
         """A call as the chat template writes it, which is how the model has learnt to."""
         prompt = self._render([QUESTION], [SAMPLE_TOOL])
-        reply = {"role": "assistant", "content": "", "tool_calls": [SAMPLE_CALL | {"id": "call00000"}]}
+        reply = {"role": "assistant", "content": "", "tool_calls": [SAMPLE_CALL]}
         whole = self._render([QUESTION, reply], [SAMPLE_TOOL])
         text = whole.removeprefix(prompt) if whole.startswith(prompt) else whole.rpartition(QUESTION["content"])[2]
         for stop in self._stop_texts:
@@ -151,12 +157,18 @@ def begun_reply(messages: Messages) -> str:
     return ""
 
 
-def _checked_call(call: dict[str, Any]) -> dict[str, Any]:
+def _joined(field: str | list[str] | None) -> str:
+    return "\n".join(filter(None, field)) if isinstance(field, list) else field or ""
+
+
+def _checked_call(call: ToolCall, new_id: str) -> ToolCall:
     name = call["function"]["name"]
-    arguments = call["function"].get("arguments", {})
+    arguments = call["function"].get("arguments")
     if isinstance(arguments, str):  # as OpenAI's API has them, which some models have learnt
         arguments = json.loads(arguments)
-    if not isinstance(name, str) or not isinstance(arguments, dict):
+    if not isinstance(name, str) or not isinstance(arguments, dict | None):
         raise ValueError("a call needs a name, and a mapping of arguments")
     json.dumps([name, arguments], allow_nan=False, ensure_ascii=False).encode()  # raises for what logs cannot hold
-    return {"type": "function", "function": {"name": name, "arguments": arguments}}
+    # Mistral's models write an id themselves, and their templates want nine letters and digits.
+    call_id = call["id"] if re.fullmatch("[A-Za-z0-9]{9}", call.get("id") or "") else new_id
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments or {}}}

@@ -6,12 +6,14 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from gspo_trainer.config.rewards import BUILTIN_REWARDS, RewardEntry
+from gspo_trainer.errors import UserError
 from gspo_trainer.tasks.data.columns import BadRow, Row, find_column, missing_column, verl_ground_truth
 from gspo_trainer.tasks.rewards.loading import RESPONSE_FIELDS, load_reward
 from gspo_trainer.tasks.user_code import given_code, is_async, named_parameters, takes_any_keyword
 from gspo_trainer.types import Episode, Messages, Prompt
 
 VERL_FIELDS = ("solution_str", "ground_truth", "data_source", "extra_info")
+ANSWER_NAMES = ("answer", "ground_truth", "solution")
 TRL_FIELDS = ("completions", "prompts", "trainer_state", "log_extra", "log_metric")
 
 
@@ -59,7 +61,8 @@ class Reward:
         self._is_verl = "solution_str" in self._parameters
         # A built-in that has this finds its own columns, and gets the batch's `rows` as they are.
         self.check_whole_row: Callable[[Row], None] | None = None
-        if entry.fn in BUILTIN_REWARDS:
+        self._is_builtin = entry.fn in BUILTIN_REWARDS
+        if self._is_builtin:
             self.check_whole_row = getattr(self.function, "check_whole_row", None)
 
         # The fields are what the trainer supplies. Any other parameter that `args` does not set names a column.
@@ -71,6 +74,8 @@ class Reward:
         if self.check_whole_row:
             self._fields += ("rows",)
         self._columns, self._required_columns = self._columns_asked_for()
+        # The gold answers that the reward names, and that no row has had so far.
+        self._unseen_answers = [name for name in ANSWER_NAMES if name in self._parameters and name not in self.args]
 
     @property
     def columns(self) -> list[str] | None:
@@ -79,12 +84,18 @@ class Reward:
             return None
         if self._is_verl:
             return [*self._columns, "reward_model", "data_source", "extra_info"]
-        if self._takes_any_keyword and self.entry.fn not in BUILTIN_REWARDS:
+        if self._takes_any_keyword and not self._is_builtin:
             return None
         return self._columns
 
     def check_row(self, row: Row) -> None:
         """Raise `BadRow` if the row lacks a column that this reward needs."""
+        if self._unseen_answers:
+            cells = self._named_cells(row)
+            if self._is_verl:
+                cells["ground_truth"] = verl_ground_truth(row, default=row.get("answer"))
+            if any(cells.get(name) not in (None, "") for name in self._unseen_answers):
+                self._unseen_answers = []
         for name in self._required_columns:
             if find_column(name, row) is not None:
                 continue
@@ -94,6 +105,14 @@ class Reward:
                 advice = f"It can also ask for a key of its args, or for {', '.join(self._fields)}."
             raise BadRow(
                 f"the reward '{self.entry.name}' asks for '{name}', but there is {missing_column(name, row)} {advice}"
+            )
+
+    def require_answer(self) -> None:
+        """After `check_row` has seen all the rows, raise `UserError` if none had the answer that the reward names."""
+        if self._unseen_answers:
+            raise UserError(
+                f"The reward '{self.entry.name}' asks for '{self._unseen_answers[0]}', but no row has one. "
+                "Give the data that column, set data.answer_column, or take the parameter out of the reward."
             )
 
     def arguments(self, attempt: Attempt, context: RewardContext) -> dict[str, Any]:
@@ -119,6 +138,8 @@ class Reward:
             offered[name] = [row.get(name) for row in rows]
         offered["prompts"] = [_trl_prompt(attempt) for attempt in attempts]
         offered["completions"] = [_trl_completion(attempt) for attempt in attempts]
+        if self._is_builtin:  # they find the thinking themselves, as in a single turn
+            offered["completions"] = [attempt.episode.completion for attempt in attempts]
         if self._has_environment:
             offered["environments"] = [_environment(attempt) for attempt in attempts]
         if self.check_whole_row:
@@ -156,8 +177,10 @@ class Reward:
 
     def _episode_fields(self, attempt: Attempt, context: RewardContext) -> dict[str, Any]:
         fields = _response_fields(attempt, context)
-        if attempt.episode.dialogue:
-            fields["messages"] = deepcopy(attempt.episode.dialogue.messages)
+        if dialogue := attempt.episode.dialogue:
+            fields["messages"] = deepcopy(dialogue.messages)
+            if self._is_builtin and dialogue.last_prompt_text:
+                fields["prompt_text"] = dialogue.last_prompt_text
         if self._gets_environment:
             fields["environment"] = _environment(attempt)
         return fields

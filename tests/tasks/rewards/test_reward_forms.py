@@ -131,6 +131,27 @@ def test_each_form_names_the_column_it_lacks(reward, column):
         scorer.check_row({"prompt": "a", "gold": 1})
 
 
+@pytest.mark.parametrize(
+    ("parameters", "column"),
+    [
+        ("completion, answer=None", "answer"),
+        ("completions, solution=None, **columns", "solution"),
+        ("solution_str, ground_truth=None", "answer"),
+    ],
+)
+def test_an_optional_answer_must_be_in_some_row(project, parameters, column):
+    (project / "optional.py").write_text(f"def score({parameters}): return 1\n")
+    with running("optional.py:score") as scorer:
+        (reward,) = scorer.rewards
+        for row in ({"gold": 7}, {column: None}):
+            scorer.check_row(row)
+        with pytest.raises(UserError, match=r"'score' asks for '\w+', but no row has one"):
+            reward.require_answer()
+        for row in ({column: 0}, {}):
+            scorer.check_row(row)
+        reward.require_answer()
+
+
 @pytest.fixture
 def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

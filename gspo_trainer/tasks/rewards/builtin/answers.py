@@ -1,17 +1,25 @@
-"""What the model gave as its answer. Every built-in reward reads a response through these functions."""
+"""What the model gave as its answer. Built-in rewards, games and agents all get it from these functions."""
 
 import re
 
 from gspo_trainer.types import Messages
 
-THINKING_START = re.compile(r"<think>|<thinking>|\[THINK\]|<\|channel\|>analysis<\|message\|>")
-THINKING_END = re.compile(r"</think>|</thinking>|\[/THINK\]|<\|channel\|>final<\|message\|>")
+# Of gpt-oss's channels, only the final one is the answer. `<|channel>thought` is Gemma 4's.
+THINKING_START = re.compile(
+    r"<think>|<thinking>|\[THINK\]|<\|channel>(?:thought)?|<\|channel\|>(?:analysis|commentary)(?:<\|message\|>)?"
+)
+THINKING_END = re.compile(
+    r"</think>|</thinking>|\[/THINK\]|<channel\|>|<\|channel\|>final(?:[ \w]|<\|constrain\|>){0,20}<\|message\|>"
+)
+NEXT_CHANNEL = r"<\|end\|><\|start\|>assistant"
+THINKING_MARKUP = re.compile(f"{THINKING_START.pattern}|{THINKING_END.pattern}|{NEXT_CHANNEL}")
 ANSWER_START = re.compile(r"<answer>", re.IGNORECASE)
 ANSWER_END = re.compile(r"</answer>", re.IGNORECASE)
 # A reward has no tokenizer, so special tokens are known by their usual shapes. DeepSeek's have wide bars.
 SPECIAL_TOKEN = re.compile(
     r"<[|\uff5c][^\s<>|\uff5c]{1,60}[|\uff5c]>"
-    r"|</?s>|<(?:unk|pad|bos|eos|mask|(?:start|end)_of_\w{1,20}|(?:extra_id_|unused|SPECIAL_)\d{1,5})>"
+    r"|<\|(?:turn|tool_response)>|<turn\|>|</?s>"
+    r"|<(?:unk|pad|bos|eos|mask|(?:start|end)_of_\w{1,20}|(?:extra_id_|unused|SPECIAL_)\d{1,5})>"
     r"|\[(?:UNK|PAD|CLS|SEP|MASK|/?INST|control_\d{1,5})\]"
 )
 LONGEST_THINKING_START = 40
@@ -43,11 +51,16 @@ def is_still_thinking(completion: str, prompt_text: str = "") -> bool:
     return not thoughts and prompt_opens_thinking(prompt_text)
 
 
+def split_thinking(completion: str, prompt_text: str = "") -> tuple[str, str]:
+    """Return the reasoning without its markup, and all that follows it. Nothing follows a block that never closes."""
+    reply = "" if is_still_thinking(completion, prompt_text) else THINKING_END.split(completion)[-1]
+    thoughts = map(str.strip, THINKING_MARKUP.split(completion.removesuffix(reply)))
+    return "\n".join(filter(None, thoughts)), reply
+
+
 def after_thinking(completion: str, prompt_text: str = "") -> str:
     """Return what the model said after its last thinking block, which is nothing if it never closed that block."""
-    if is_still_thinking(completion, prompt_text):
-        return ""
-    return without_special_tokens(THINKING_END.split(completion)[-1])
+    return without_special_tokens(split_thinking(completion, prompt_text)[1])
 
 
 def tagged_answer(reply: str) -> str | None:
