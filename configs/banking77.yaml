@@ -1,4 +1,4 @@
-# Teach a 350M chat model to sort a bank's customer messages into 77 intents. Give it data.path=train.csv.
+# Teach a 350M chat model to sort a bank's customer messages into 77 intents. It needs Banking77's train.csv.
 #
 # The data and the intents' names are Banking77's (Casanueva et al. 2020, PolyAI, CC BY 4.0).
 steps: 40
@@ -8,6 +8,7 @@ model:
   name: ibm-granite/granite-4.0-350m
 
 data:
+  path: train.csv
   answer_column: category
   # The message comes last, so that all prompts share their opening, which is then computed once.
   prompt_template: >-

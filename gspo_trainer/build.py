@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from functools import partial
+from pathlib import Path
 
 from gspo_trainer.config.schema import Config, VllmConfig
+from gspo_trainer.config.secrets import masked
 from gspo_trainer.engines.budget import Budget
 from gspo_trainer.engines.freshness import STALE_GAPS, FreshnessCheck
 from gspo_trainer.engines.native.engine import NativeEngine
@@ -44,6 +46,7 @@ from gspo_trainer.sizes import overlaps_on_one_device, sizes_for
 from gspo_trainer.startup.assembly import Assembly, assemble, first_that_fits
 from gspo_trainer.startup.compile_probe import compile_and_compare
 from gspo_trainer.storage.checkpoints import Checkpoints, TrainerCheckpoints
+from gspo_trainer.storage.past import past_of
 from gspo_trainer.storage.run_folder import METRICS, RunFolder
 from gspo_trainer.tasks.data.prompts import Purpose
 from gspo_trainer.tracking.advice import Adviser
@@ -83,16 +86,24 @@ class RolloutStages:
 
 
 def load_inputs(
-    config: Config, context: RankContext, format_1_tokens: bool = False, purpose: Purpose = "training"
+    config: Config,
+    context: RankContext,
+    format_1_tokens: bool = False,
+    purpose: Purpose = "training",
+    weights: Path | None = None,
 ) -> Inputs:
-    """Check all that can be checked before the model loads. If `epochs` is set, it becomes the config's `steps`."""
+    """Check all that can be checked before the model loads. If `epochs` is set, it becomes the config's `steps`.
+
+    `weights` is the run or the checkpoint that will be loaded over the model. What it trained on is not held out.
+    """
     display = context.display
     if config.rollout.engine == "vllm":
         require_vllm(config.vllm, context.ranks)
     if config.log.tensorboard:
         require_tensorboard()
     display.start_phase("loading the rewards and the data", 0)
-    inputs = read_inputs(config, context.cleanup, display.warn, format_1_tokens, purpose)
+    past = context.ranks.from_main(lambda: past_of(config.model.name, config.model.adapter, weights))
+    inputs = read_inputs(config, context.cleanup, display.warn, format_1_tokens, purpose, past)
     try_out(config.gspo, [name for task in inputs.tasks.values() for name in task.scorer.names])
     if config.epochs and purpose == "training":
         config.steps = display.steps = inputs.steps_for(config.epochs, config.rollout.prompts)
@@ -134,7 +145,7 @@ def _task_lines(config: Config, inputs: Inputs) -> Iterator[str]:
             yield task_line(name, float(share), len(task.training), len(task.held_out), task.scorer.names)
         yield from episode_lines(task.config, task.player.task.tool_names)
         if len(task.held_out):
-            yield from pass_lines(config.eval, task.scorer.names)
+            yield from pass_lines(config.eval, task.scorer.names, task.pass_reward)
 
 
 def build_stages(config: Config, inputs: Inputs, assembly: Assembly, context: RankContext) -> Stages:
@@ -269,7 +280,9 @@ def build_evaluator(config: Config, inputs: Inputs, stages: Stages | RolloutStag
     settings = config.eval
     limit = settings.max_new_tokens or config.rollout.max_new_tokens
     sampling = _sampling(inputs.tokens, limit, config.eval_temperature(), Truncation(settings.top_k, settings.top_p))
-    return Evaluator(settings, inputs.held_out, sampling, config.seed, stages.sampler, stages.scoring, stages.exchange)
+    pass_rewards = {name: task.pass_reward for name, task in inputs.tasks.items()}
+    parts = stages.sampler, stages.scoring, stages.exchange
+    return Evaluator(settings, inputs.held_out, sampling, config.seed, *parts, pass_rewards)
 
 
 def _sampling(tokens: ResponseTokens, limit: int, temperature: float, truncation: Truncation) -> Sampling:
@@ -297,7 +310,7 @@ def build_trackers(
     """All that hears about the run, on rank 0."""
     warn = context.display.warn
     adviser = Adviser(config, precision, folder.rows(METRICS), warn)
-    logs = JsonlLogs(folder, config.log.sample_groups, inputs.evaluation_digest(), warn)
+    logs = JsonlLogs(folder, config.log.sample_groups, inputs.evaluation_digest(), inputs.marks_of, warn)
     context.display.store_warnings_with(logs.log_warning)
     trackers = [logs, context.display, adviser]
     if config.log.report:
@@ -313,7 +326,7 @@ def build_trackers(
     if config.wandb.project and config.wandb.mode != "disabled":
         from gspo_trainer.tracking.wandb_run import WandbRun  # slow to import, and it starts a service
 
-        remote = WandbRun(config.wandb, asdict(config), config.log.sample_groups, folder, warn)
+        remote = WandbRun(config.wandb, masked(asdict(config)), config.log.sample_groups, folder, warn)
         context.cleanup.push(lambda error_type, *_: remote.close(failed=error_type is not None))
         trackers.append(remote)
     return trackers

@@ -1,27 +1,36 @@
 """Loads the user's code, the tokenizer and the data of every task, so that a mistake in any shows within seconds."""
 
 import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 
-from gspo_trainer.config.rewards import reward_entries
-from gspo_trainer.config.schema import Config, share_of
-from gspo_trainer.config.tasks import about_task, naming_the_task, task_weights, unused_keys
-from gspo_trainer.config.validation import task_configs
+import numpy as np
+
+from gspo_trainer.config.rewards import RewardEntry, correctness_reward, reward_entries
+from gspo_trainer.config.schema import PYTHON_TOOL, Config, share_of
+from gspo_trainer.config.secrets import masked
+from gspo_trainer.config.tasks import MAIN_TASK, about_task, naming_the_task, task_weights, unused_keys
+from gspo_trainer.config.validation import task_configs, uses_chat
 from gspo_trainer.errors import UserError
 from gspo_trainer.model.lora import check_adapter
 from gspo_trainer.model.source import ModelSource
 from gspo_trainer.model.tokens import ResponseTokens
 from gspo_trainer.rollout.episodes.player import Player
+from gspo_trainer.rollout.evaluation import TOTAL
 from gspo_trainer.sandbox.running import configured
 from gspo_trainer.storage.origins import PROMPTS, ROWS, Origins
-from gspo_trainer.tasks.data.columns import Row
+from gspo_trainer.tasks.data.columns import Row, Unscorable, find_column
+from gspo_trainer.tasks.data.held_out import seeded_sample, separated
+from gspo_trainer.tasks.data.identity import Past, marks_of
 from gspo_trainer.tasks.data.prompts import Prompts, Purpose, load_prompts
 from gspo_trainer.tasks.data.rows import RowReader
 from gspo_trainer.tasks.environments.task import Task
 from gspo_trainer.tasks.mixture import Mixture
 from gspo_trainer.tasks.rewards.scorer import Scorer
+from gspo_trainer.tasks.user_code import file_digest, named_parameters, require_distinct_imports
+from gspo_trainer.types import ONLY_TASK, SampleRow
 
 Warn = Callable[[str], None]
 
@@ -36,6 +45,19 @@ class TaskInputs:
     scorer: Scorer
     training: Prompts
     held_out: Prompts
+    as_read: Prompts  # the training prompts with any that are held out elsewhere, which may change on a resume
+
+    @property
+    def pass_reward(self) -> str | None:
+        """What decides a pass for pass@k, if that is known."""
+        names = self.scorer.names
+        chosen = self.config.eval.pass_reward
+        if chosen and (chosen in names or chosen.partition("/")[0] in names):
+            return chosen
+        if len(names) == 1:
+            return TOTAL
+        entries = reward_entries(self.config.rewards)
+        return correctness_reward(entries + [RewardEntry(name, name) for name in names[len(entries) :]])
 
 
 @dataclass(frozen=True)
@@ -73,34 +95,43 @@ class Inputs:
 
     def origins(self, weights: dict[str, str]) -> Origins:
         """What a checkpoint records of these inputs, beside the fingerprints of the starting `weights`."""
-        training = [prompts for _, prompts in sorted(self.training.prompts.items())]
+        training = [task.as_read for _, task in sorted(self.tasks.items()) if task.weight]
         fingerprints = {
             PROMPTS: _joined(prompts.fingerprint() for prompts in training),
             ROWS: _joined(prompts.rows_fingerprint() for prompts in training),
         }
-        reward_code: dict[str, str] = {}
-        episode_code: dict[str, str] = {}
-        for task in self.tasks.values():
-            reward_code |= task.scorer.code_digests()
-            episode_code |= task.player.task.code_digests()
+        code = {}
+        for name, task in self.tasks.items():
+            prefix = "" if name in (ONLY_TASK, MAIN_TASK) else f"{name}/"
+            code |= {prefix + label: entry for label, entry in _code_digests(task).items() if task.weight}
         corrections = [phrase for prompts in training for phrase in prompts.corrections]
         evaluation = self.evaluation_digest()
         format_1_tokens = self.source.format_1_tokens
-        return Origins(weights | fingerprints, reward_code, episode_code, corrections, format_1_tokens, evaluation)
+        return Origins(weights | fingerprints, code, corrections, format_1_tokens, evaluation)
+
+    def marks_of(self, rows: Sequence[SampleRow]) -> list[int]:
+        """By which the prompts of these training samples are known in any task, spelling or later run."""
+        keys = []
+        for task, row in {(row.get("task", ONLY_TASK), row["row"]) for row in rows}:
+            prompts = self.tasks[task].training
+            keys.append(prompts.keys[prompts.rows.searchsorted(row)])
+        return marks_of(np.stack(keys)).tolist()
 
 
-def read_inputs(config: Config, cleanup: ExitStack, warn: Warn, format_1_tokens: bool, purpose: Purpose) -> Inputs:
+def read_inputs(
+    config: Config, cleanup: ExitStack, warn: Warn, format_1_tokens: bool, purpose: Purpose, past: Past
+) -> Inputs:
     """All tasks' code comes before any data, which takes longer. `cleanup` gets what must be closed."""
     cleanup.enter_context(configured(config.sandbox))
     configs = task_configs(config)
+    require_distinct_imports(name for own in configs.values() for name in _code_names(own))
     code = {}
     for name, own in configs.items():
         with naming_the_task(name):
             code[name] = _load_code(own, cleanup)
     if config.model.adapter:
         check_adapter(config.model.adapter, config.lora)
-    is_chat = any(own.data.chat is not False for own in configs.values())
-    source = ModelSource(config.model, is_chat, format_1_tokens)
+    source = ModelSource(config.model, uses_chat(config), format_1_tokens)
     tokens = replace(source.response_tokens, stop_strings=config.rollout.stop)
 
     for note in unused_keys(config).values():
@@ -110,7 +141,39 @@ def read_inputs(config: Config, cleanup: ExitStack, warn: Warn, format_1_tokens:
     for name, weight in task_weights(config).items():
         with naming_the_task(name):
             tasks[name] = loader.load(name, configs[name], weight, *code[name])
+    splits = separated({name: (task.training, task.held_out) for name, task in tasks.items()}, past, warn)
+    for name, (training, held_out) in splits.items():
+        tasks[name] = replace(tasks[name], training=training, held_out=seeded_sample(held_out, config.eval.max_prompts))
     return Inputs(source, tokens, tasks)
+
+
+def _code_names(config: Config) -> dict[str, tuple[str, str]]:
+    """By each `file.py:name` or `module:name` of the user's: the setting that holds it, and what to call it."""
+    named = [("tools", name) for name in config.tool_names() if name != PYTHON_TOOL]
+    named += [("environment", config.environment or ""), ("agent", config.agent or "")]
+    named += [("gspo.objective", config.gspo.objective), ("gspo.advantage", config.gspo.advantage)]
+    names = {name: (setting, name.rpartition(":")[2]) for setting, name in named if ":" in name}
+    return names | {entry.fn: ("rewards", entry.name) for entry in reward_entries(config.rewards) if ":" in entry.fn}
+
+
+def _code_digests(task: TaskInputs) -> dict[str, tuple[str, str]]:
+    named = _code_names(task.config).items()
+    return {label: (setting, digest) for name, (setting, label) in named if (digest := file_digest(name))}
+
+
+def _columns_read(task: Task, columns: Collection[str]) -> Collection[str]:
+    """Those that an episode gets. If it gets nothing, it makes up its own task, and no two rows are the same."""
+    blank = dict.fromkeys(columns)
+    if task.agent:
+        asked = task.agent.arguments.of(blank)
+        return _found(asked, columns) if asked or task.agent.reads_prompt else columns
+    factories = task.environments.factories.values() if task.environments else []
+    asked = {name: None for factory in factories for name in factory.arguments.of(blank)}
+    return _found([*asked, "environment"], columns) if asked else columns
+
+
+def _found(names: Iterable[str], columns: Collection[str]) -> list[str]:
+    return [column for name in names if (column := find_column(name, columns))]
 
 
 def _load_code(config: Config, cleanup: ExitStack) -> tuple[Task, Scorer]:
@@ -137,12 +200,18 @@ class _TaskLoader:
     purpose: Purpose
 
     def load(self, name: str, config: Config, weight: float, task: Task, scorer: Scorer) -> TaskInputs:
-        reader = RowReader(config.data, self.source.tokenizer, task.row_use())
+        use = replace(task.row_use(), reads=partial(_columns_read, task), has_turns=task.has_turns)
+        reader = RowReader(config.data, self.source.tokenizer, use)
         player = Player(task, self.tokens, reader, self.source.context_length)
+        # Built-in rewards check their own answers. `"" in completion` would reward anything.
+        own = [reward for reward in scorer.rewards if ":" in reward.entry.fn]
+        needs_answer = any({"answer", "ground_truth"} & named_parameters(each.function).keys() for each in own)
 
         def check_row(row: Row) -> None:
             task.check_row(row)
             scorer.check_scorable(row)
+            if needs_answer and isinstance(row.get("answer"), str) and not row["answer"].strip():
+                raise Unscorable("its answer is empty.")
 
         training, held_out = load_prompts(
             reader,
@@ -153,9 +222,9 @@ class _TaskLoader:
             scorer.columns(),
             self.purpose if weight else "evaluation only",
         )
-        held_out = held_out.where(slice(config.eval.max_prompts))
         scorer.start_workers()
-        return TaskInputs(config, weight, player, scorer, replace(training, task=name), replace(held_out, task=name))
+        training = replace(training, task=name)
+        return TaskInputs(config, weight, player, scorer, training, replace(held_out, task=name), as_read=training)
 
     def _prompt_token_limit(self, config: Config) -> int | None:
         context = self.source.context_length
@@ -171,7 +240,9 @@ class _TaskLoader:
 
 def _evaluation_digest(task: TaskInputs) -> str:
     config = task.config
-    rewards = [(entry.name, entry.weight, entry.args) for entry in reward_entries(config.rewards)]
+    rewards = [
+        (entry.name, entry.weight, masked({"args": entry.args})["args"]) for entry in reward_entries(config.rewards)
+    ]
     held_out = task.held_out.fingerprint(), task.held_out.rows_fingerprint()
     limit = config.eval.max_new_tokens or config.rollout.max_new_tokens
     settings = replace(config.eval, every=0, max_prompts=None, max_new_tokens=limit, output=None)

@@ -71,14 +71,15 @@ def _with_the_model_of(source: str, config: Config, options: argparse.Namespace)
     """Another model, to be scored exactly as the config's own is."""
     lora = LoraConfig()
     if folder := stacks.bare_folder(source, holding="config.json"):
-        model = ModelConfig(name=str(folder), trust_remote_code=config.model.trust_remote_code)
+        model = ModelConfig(name=str(folder))
     elif folder := stacks.bare_folder(source, holding="adapter_config.json"):
         run = run_around(Path(str(config.model.name)))
         model = replace(from_yaml(run.config_file).model if run else config.model, adapter=str(folder))
     else:
         (own,) = compose(stacks.stack_for_evaluation(source, options.folders), [], [], options.folders)
         model, lora = own.model, own.lora
-    return replace(config, model=replace(model, precision=config.model.precision), lora=lora, eval=replace(config.eval))
+    model = replace(model, precision=config.model.precision, trust_remote_code=config.model.trust_remote_code)
+    return replace(config, model=model, lora=lora, eval=replace(config.eval))
 
 
 def check_command(argv: Sequence[str] | None = None) -> None:
@@ -114,13 +115,15 @@ def export_command(argv: Sequence[str] | None = None) -> None:
         "--dtype", choices=("fp32", "bf16", "fp16"), default="fp32", help="the type to round the weights to"
     )
     form.add_argument("--adapter-only", action="store_true", help="write only the LoRA adapter, in fp32")
+    parser.add_argument("--trust-remote-code", action="store_true", help="allow code that comes with the model to run")
     options = parser.parse_args(argv)
     with reporting_failures(owns_process=argv is None):
         checkpoint = find_checkpoint(options.checkpoint, warn)
         target = options.target.absolute()
         if target.exists() and (not target.is_dir() or any(target.iterdir())):
             raise UserError(f"{target} exists already. Choose a new folder.")
-        call("gspo_trainer.jobs.exporting:run_export", checkpoint, target, options.dtype, options.adapter_only)
+        how = options.trust_remote_code, options.dtype, options.adapter_only
+        call("gspo_trainer.jobs.exporting:run_export", checkpoint, target, *how)
         print(f"{'Adapter' if options.adapter_only else 'Model'}: {target}")
 
 

@@ -23,6 +23,7 @@ from gspo_trainer.cli.overrides import hydra_overrides
 from gspo_trainer.cli.paths import anchor_paths
 from gspo_trainer.cli.source import hydra_name
 from gspo_trainer.config.schema import Config
+from gspo_trainer.config.secrets import register_secrets
 from gspo_trainer.config.validation import parse_config
 from gspo_trainer.errors import UserError
 
@@ -117,6 +118,7 @@ def _collect_jobs(hydra: Hydra, arguments: list[str], sweep: bool) -> list[tuple
 
     def collect(composed: DictConfig) -> None:
         settings = cast(Layer, OmegaConf.to_container(composed, resolve=True, throw_on_missing=True))
+        register_secrets(settings, cast(Layer, OmegaConf.to_container(composed)))
         anchor_paths(settings, [Path()], resolved=True)
         jobs.append((settings, dict(HydraConfig.get().runtime.choices)))
 

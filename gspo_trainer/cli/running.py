@@ -35,6 +35,12 @@ def train_jobs(
     """
     for config, path in zip(jobs, _folders([config.output_dir for config in jobs], name), strict=True):
         config.output_dir = path
+    repos = [config.hub.repo for config in jobs if config.hub.repo]
+    if len(set(repos)) < len(repos):
+        raise UserError(
+            "The runs of this sweep would overwrite each other in hub.repo. Give each its own, as in "
+            "'hub.repo=me/model-${seed}', or upload one afterwards with gspo-train RUN hub.repo=me/model"
+        )
     needed = [_needs_training(config, branch) for config in jobs]
     is_sweep = len(jobs) > 1 and is_main()
     if is_sweep:

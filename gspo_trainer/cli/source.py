@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 
 from gspo_trainer.cli.files import BASE, CONFIGS, Layer, defaults_list, package_header, recipes, whole_config
 from gspo_trainer.config.validation import escaped
-from gspo_trainer.config.yaml_files import load_yaml, read_yaml
+from gspo_trainer.config.yaml_files import is_saved_by_a_run, load_yaml, read_yaml
 from gspo_trainer.storage.run_folder import RunFolder
 
 NOT_FOR_HYDRA = ("accelerate", "data", BASE.stem)  # what lies in the bundled folder, but is no group or recipe
@@ -71,6 +71,8 @@ class FolderSource(FileConfigSource):
 
 def _whole_settings(path: Path) -> Layer:
     settings = read_yaml(path)
+    if is_saved_by_a_run(path):
+        settings = _without_trust(settings)
     entries = []
     for entry in defaults_list(path, settings):
         if included := whole_config(entry, path.parent):
@@ -82,6 +84,18 @@ def _whole_settings(path: Path) -> Layer:
     settings["defaults"] = entries
     if path.name == "config.yaml" and RunFolder(path.parent).is_run:
         settings["output_dir"] = escaped(str(path.parent.absolute()))  # the run may have been moved
+    return settings
+
+
+def _without_trust(value: Any, section: str = "") -> Any:
+    """A folder can come from anyone. Where it asks to run a model's code, the user's own setting decides."""
+    if isinstance(value, list):
+        return list(map(_without_trust, value))
+    if not isinstance(value, dict):
+        return value
+    settings = {name: _without_trust(item, name) for name, item in value.items()}
+    if settings.get("trust_remote_code"):
+        settings["trust_remote_code"] = False if section == "model" else "${model.trust_remote_code}"
     return settings
 
 

@@ -45,6 +45,14 @@ def reward_entries(rewards: Any) -> list[RewardEntry]:
     return entries
 
 
+def correctness_reward(entries: list[RewardEntry]) -> str | None:
+    """The name of the one reward that says whether a response is right, or None if that cannot be told."""
+    graders = [entry for entry in entries if entry.fn in ("code", "exact_match", "last_number", "math")]
+    not_of_form = [entry for entry in entries if entry.fn not in ("length", "think_format")]
+    candidates = graders or [entry for entry in not_of_form if entry.fn != "regex"] or not_of_form
+    return candidates[0].name if len(candidates) == 1 else None
+
+
 def _reward_entry(item: Any) -> RewardEntry:
     if isinstance(item, str):
         item = {"fn": item}

@@ -36,7 +36,9 @@ class ModelConfig:
 
     name: str | None = key(None, "The Hub id or folder of a causal language model with safetensors weights. Required")
     revision: str | None = key(None, "The model's branch, tag or commit on the Hub")
-    trust_remote_code: bool = key(False, "Allow Python code that comes with the model to run")
+    trust_remote_code: bool = key(
+        False, "Allow Python code that comes with the model to run. A run's saved config never allows it", free=True
+    )
     adapter: str | None = key(None, "The Hub id or folder of a LoRA adapter to continue training")
     precision: str = key(
         "auto",
@@ -95,10 +97,11 @@ class DataConfig:
         None, "A template that builds the prompt from columns, as in `Question: {question}`"
     )
     last_turn: str = key(
-        "continue",
+        "auto",
         "What to do when a prompt's last message is the assistant's. "
-        "`continue` has the model go on from it. `answer` takes it out of the prompt and makes it the row's answer",
-        choices=("continue", "answer"),
+        "`continue` has the model go on from it. `answer` takes it out of the prompt and makes it the row's answer. "
+        "`auto` takes it out if it gives the row's answer away",
+        choices=("auto", "continue", "answer"),
     )
     system_prompt: str | None = key(None, "A system message to add to prompts that have none")
     chat: Any = key(
@@ -342,7 +345,7 @@ class EvalConfig:
     )
     max_prompts: int | None = key(
         None,
-        "Evaluate on at most this many held-out prompts of each task, taken from the start. 0 turns evaluation off",
+        "Evaluate on at most this many held-out prompts of each task, as a fixed sample. 0 turns evaluation off",
         at_least=0,
         free=True,
     )
@@ -350,7 +353,7 @@ class EvalConfig:
     pass_reward: str | None = key(
         None,
         "The name of the reward that decides a pass, or `NAME/KEY` for a figure that it reports. "
-        "Default: the weighted sum of all rewards",
+        "Default: the only reward, or the only one that judges correctness. Otherwise there is no pass@k",
         free=True,
     )
     output: str | None = key(
@@ -465,7 +468,7 @@ class HubConfig:
     repo: str | None = key(
         None, "The Hugging Face repository to upload `final/` to. If it is unset, nothing is uploaded", free=True
     )
-    private: bool = key(True, "Make the repository private, if it does not exist yet", free=True)
+    private: bool = key(True, "Make a new repository private, and refuse one that is public", free=True)
 
 
 @dataclass

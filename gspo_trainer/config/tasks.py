@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
+from fractions import Fraction
 from typing import Any
 
 from gspo_trainer.config.schema import CODE_KEYS, Config, DataConfig
@@ -15,6 +16,7 @@ TASK_KEYS = ("data", *CODE_KEYS, "weight")
 # These belong to one source of data, so a task that names its own source does not inherit them.
 SOURCE_KEYS = ("path", "eval_path", "subset", "revision", "split", "eval_split")
 MAIN_TASK = "main"  # the top-level data, where every entry of `tasks` is only evaluated
+HALF = Fraction(1, 2)
 NAME = re.compile(r"[\w-]+")
 
 
@@ -26,6 +28,37 @@ def task_weights(config: Config) -> dict[str, float]:
     if not any(weights.values()) and (config.data.path or config.environment):
         return {MAIN_TASK: 1.0} | weights
     return weights
+
+
+def task_shares(weights: Mapping[str, float]) -> dict[str, Fraction]:
+    """Of the tasks that are trained on. They are exact, and by name, so that nothing else decides a tie."""
+    exact = {name: Fraction(str(weights[name])) for name in sorted(weights) if weights[name]}
+    return {name: weight / sum(exact.values()) for name, weight in exact.items()}
+
+
+def place_in_a_task(shares: Mapping[str, Fraction], position: int) -> tuple[str, int]:
+    """The task at a position of the mixture, and how many of its prompts came before."""
+    drawn = _drawn(shares, position)
+    task = _due_next(shares, drawn)
+    return task, drawn[task]
+
+
+def drawn_before(shares: Mapping[str, Fraction], position: int) -> dict[str, int]:
+    """How many prompts of each task come before a position. A run's only task keeps its count if it gets company."""
+    return {task or MAIN_TASK: count for task, count in _drawn(shares, position).items()}
+
+
+def _drawn(shares: Mapping[str, Fraction], position: int) -> dict[str, int]:
+    shortly_before = max(position - len(shares), 0)
+    drawn = {task: math.floor(shortly_before * share + HALF) for task, share in shares.items()}
+    while sum(drawn.values()) < position:
+        drawn[_due_next(shares, drawn)] += 1
+    return drawn
+
+
+def _due_next(shares: Mapping[str, Fraction], drawn: Mapping[str, int]) -> str:
+    """A task's prompt number n is due at the time (n + 1/2) / share."""
+    return min(shares, key=lambda name: (drawn[name] + HALF) / shares[name])
 
 
 def task_settings(config: Config, name: str) -> dict[str, Any]:

@@ -56,6 +56,11 @@ def task_configs(config: Config) -> dict[str, Config]:
     return configs
 
 
+def uses_chat(config: Config) -> bool:
+    """Whether any task's prompts get the chat template, whose end of a turn is then a stop token."""
+    return any(task.data.chat is not False for task in task_configs(config).values())
+
+
 def require_training_data(config: Config) -> None:
     """Refuse a config that can only be evaluated."""
     weights = task_weights(config)
@@ -323,6 +328,11 @@ def _check_for_vllm(config: Config) -> None:
         raise UserError("lora.quantize needs rollout.engine=native: vLLM would hold the whole model unquantized.")
     if config.gspo.old_logprobs == "engine" and (config.rollout.top_p or config.rollout.top_k):
         raise UserError("With top_p or top_k, vLLM's log-probs are not the policy's. Set gspo.old_logprobs=trainer.")
+    if config.gspo_in_use().importance_cap and (config.rollout.top_p or config.rollout.top_k):
+        raise UserError(
+            "With top_p or top_k, vLLM's log-probs are not the policy's, so they give wrong importance weights. "
+            "Leave those out, set rollout.engine=native, or set gspo.importance_cap=0."
+        )
     for name, value in (("rollout", config.rollout.temperature), ("eval", config.eval.temperature)):
         if value and not 0.01 <= value <= 2:
             raise UserError(f"vLLM samples at temperatures from 0.01 to 2, and {name}.temperature is {value:g}.")

@@ -10,20 +10,21 @@ from yaml import YAMLError
 from yaml.reader import ReaderError
 
 from gspo_trainer.config.schema import Config
+from gspo_trainer.config.secrets import masked, with_references_as_text
 from gspo_trainer.config.validation import escaped, explain, parse_config
 from gspo_trainer.config.yaml_checks import check_yaml
 from gspo_trainer.errors import UserError
 
 
 def to_yaml(config: Config) -> str:
-    """Write a config as YAML text that `from_yaml` reads back unchanged."""
-    return OmegaConf.to_yaml(OmegaConf.create(escaped(asdict(config))))
+    """Write a config as YAML text that `from_yaml` reads back unchanged, but with references in place of any keys."""
+    return OmegaConf.to_yaml(OmegaConf.create(masked(escaped(asdict(config)))))
 
 
 def load_yaml(path: Path) -> dict[Any, Any] | list[Any]:
     """Read the mapping or list in a file, and leave its interpolations as they are."""
     try:
-        if not _is_saved_by_a_run(path):
+        if not is_saved_by_a_run(path):  # whatever a run was started with, its own copy must open
             check_yaml(path)
         with path.open("rb") as file:  # YAML's reader knows UTF-8 and UTF-16
             values = OmegaConf.to_container(OmegaConf.load(file))
@@ -44,8 +45,8 @@ def load_yaml(path: Path) -> dict[Any, Any] | list[Any]:
     return cast(dict[Any, Any] | list[Any], values)
 
 
-def _is_saved_by_a_run(path: Path) -> bool:
-    """Whatever a run was started with, its own copy of the config must open."""
+def is_saved_by_a_run(path: Path) -> bool:
+    """Whether this is the config of a run or of a checkpoint, and not a file that the user wrote."""
     return path.name == "config.yaml" and any(path.with_name(marker).exists() for marker in ("run.json", "state.json"))
 
 
@@ -58,6 +59,6 @@ def read_yaml(path: Path) -> dict[Any, Any]:
 
 
 def from_yaml(path: Path) -> Config:
-    """Read and check a config that `to_yaml` wrote."""
-    values = OmegaConf.to_container(OmegaConf.create(read_yaml(path)), resolve=True)
+    """Read and check a config that `to_yaml` wrote. References to keys stay as they are, so none need be set."""
+    values = OmegaConf.to_container(OmegaConf.create(with_references_as_text(read_yaml(path))), resolve=True)
     return parse_config(cast(dict[str, Any], values))

@@ -1,14 +1,12 @@
 """`gspo-eval`: score a model, a run or a checkpoint on the held-out prompts."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 from gspo_trainer import build
 from gspo_trainer.config.schema import Config, LoraConfig
-from gspo_trainer.config.tasks import about_task, task_weights
-from gspo_trainer.config.validation import task_configs
 from gspo_trainer.config.yaml_files import from_yaml
 from gspo_trainer.errors import UserError
 from gspo_trainer.jobs.rank import as_rank
@@ -23,17 +21,15 @@ from gspo_trainer.tracking.samples import every_row, rewards_by_prompt
 from gspo_trainer.tracking.summary import evaluation_table
 from gspo_trainer.tracking.text import counted
 
-DECIDE_THE_HOLDOUT = ("holdout", "prompt_template", "eval_path", "eval_split")
-
 
 def run_evaluation(config: Config, as_json: bool) -> None:
     """This rank's part of scoring the model that `model.name` names."""
     run = run_around(Path(str(config.model.name)))
-    notes = list(_leak_warnings(config, run)) if run else []
+    notes: list[str] = []
     config, checkpoint = _model_to_score(config.without_overlap(), notes.append)
     with as_rank(config, stderr=as_json) as context:
         display = context.display
-        inputs = build.load_inputs(config, context, run is not None and run.format_1_tokens, "evaluation")
+        inputs = build.load_inputs(config, context, run is not None and run.format_1_tokens, "evaluation", checkpoint)
         if not inputs.held_out:
             raise UserError("There are no held-out prompts. Set data.eval_path, data.eval_split or data.holdout.")
         for note in notes:
@@ -54,7 +50,8 @@ def run_evaluation(config: Config, as_json: bool) -> None:
             "prompts": len(evaluation.prompts),
             "samples": config.eval.samples,
             "temperature": config.eval_temperature(),
-            "pass_reward": config.eval.pass_reward or "weighted sum",
+            "pass_reward": config.eval.pass_reward
+            or ", ".join(sorted({*filter(None, evaluator.pass_rewards.values())})),
         }
         figures = about | evaluation.metrics
         if config.eval.output:
@@ -75,21 +72,6 @@ def _show(evaluation: Evaluation, config: Config, display: Display) -> None:
     display.console.print(evaluation_table(evaluation.metrics))
 
 
-def _leak_warnings(config: Config, run: RunFolder) -> Iterator[str]:
-    """A share of the training file is held out from a run only if it is the share that the run itself kept back."""
-    trained = from_yaml(run.config_file)
-    own_data = [task.data for name, task in task_configs(trained).items() if task_weights(trained)[name]]
-    for name, task in task_configs(config).items():
-        data = task.data
-        if data.eval_path or data.eval_split:
-            continue
-        for own in own_data:
-            keys = [key for key in DECIDE_THE_HOLDOUT if getattr(own, key) != getattr(data, key)]
-            if own.path == data.path and keys:
-                warning = f"data.{keys[0]} is not the run's own, so it may have trained on these prompts."
-                yield about_task(name, f"{warning} Set data.eval_path.")
-
-
 def _model_to_score(config: Config, warn: Callable[[str], None]) -> tuple[Config, Path | None]:
     """The config without what only training needs, and the checkpoint to load over its model, if any."""
     if config.rollout.engine == "native":  # it samples from a whole copy, so shards would only add to that
@@ -101,7 +83,8 @@ def _model_to_score(config: Config, warn: Callable[[str], None]) -> tuple[Config
     if RunFolder(path).is_run or (path / CHECKPOINT_STATE).exists():
         checkpoint = find_checkpoint(path, warn)
         trained = from_yaml(checkpoint / "config.yaml")
-        return replace(config, model=replace(trained.model, precision=model.precision), lora=trained.lora), checkpoint
+        own = replace(trained.model, precision=model.precision, trust_remote_code=model.trust_remote_code)
+        return replace(config, model=own, lora=trained.lora), checkpoint
     if not (path / EXPORT_MARKER).exists():
         return replace(config, lora=LoraConfig(quantize=config.lora.quantize)), None
     # A merged adapter must not act twice, and quantizing would round most of it away.

@@ -36,7 +36,11 @@ def run_scoring(config: Config) -> None:
     output = _output_path(config)
     run = run_of_samples(Path(config.data.path)) if isinstance(config.data.path, str) else None
     lines: list[tuple[int, str]] = []
-    for name, task in (_tasks_of_samples(config, run, display) if run else task_configs(config)).items():
+    tasks = _tasks_of_samples(config, run, display) if run else task_configs(config)
+    for name, task in tasks.items():
+        if not task.rewards and any(other.rewards for other in tasks.values()):
+            display.say(f"\nTask {name} is passed over: only its {task.payer()} scores it.")
+            continue
         with quiet_libraries(), configured(config.sandbox), naming_the_task(name), display.live():
             scored = _score_task(task, name, display)
         if name and scored:

@@ -37,7 +37,8 @@ def run_training(config: Config, branch: Branch | None = None, on_step: OnStep |
         config.output_dir = ranks.from_main(lambda: config.output_dir)  # a new folder's name differs between ranks
         folder = RunFolder(str(config.output_dir))
         format_1_tokens = branch.state["format_1_tokens"] if branch else folder.format_1_tokens
-        inputs = build.load_inputs(config, context, format_1_tokens)
+        weights = branch.checkpoint if branch and branch.is_pending(folder) else folder.path
+        inputs = build.load_inputs(config, context, format_1_tokens, weights=weights)
         if config.checkpoint.best not in (None, "auto") and not inputs.held_out:
             raise UserError("checkpoint.best needs held-out prompts. Set data.eval_path or data.holdout.")
         if not (branch or folder.saved_steps()):  # a run that has begun goes on with the layers that it has
@@ -55,9 +56,9 @@ def run_training(config: Config, branch: Branch | None = None, on_step: OnStep |
         if ranks.is_main:
             context.display.start_phase("exporting", 0)
             gc.collect()  # the export loads the model again
-            export_final(folder, step)
+            export_final(folder, step, config.model.trust_remote_code)
             if best and best.step:
-                export_best(folder, best.step, context.display.warn)
+                export_best(folder, best.step, config.model.trust_remote_code, context.display.warn)
             if step < config.steps:
                 context.display.say(f"on_step stopped the run after step {step} of {config.steps}.")
             context.display.say("\n".join(["", *run_result(folder, best)]))
@@ -69,11 +70,11 @@ def _claim(folder: RunFolder, config: Config, inputs: Inputs, branch: Branch | N
         branch.check(config)  # again, now that `epochs` has become `steps`
     context.cleanup.enter_context(folder.claimed())
     if branch and branch.is_pending(folder):
-        data = inputs.origins(weights={}).fingerprints
+        origins = inputs.origins(weights={})
         context.display.say(f"Branch   from {branch.checkpoint}, with its optimizer and its place in the data")
-        if data[PROMPTS] != branch.state["fingerprints"].get(PROMPTS):
+        if origins.fingerprints[PROMPTS] != branch.state["fingerprints"].get(PROMPTS):
             context.display.say("The training prompts differ from those of the first run.")
-        branch.fill(folder, config, data)
+        branch.fill(folder, config, origins)
 
 
 def _wait_until_visible(folder: RunFolder, ranks: Ranks) -> None:
@@ -95,7 +96,7 @@ def _train(
     checkpoints = build.build_checkpoints(config, inputs, stages, context.display.warn)
     progress, log_sizes = checkpoints.restore()
     progress = context.ranks.from_main(lambda: progress)
-    stages = replace(stages, schedule=replace(stages.schedule, offset=progress.data_offset))
+    stages = replace(stages, schedule=stages.schedule.going_on_from(progress.step, progress.drawn))
     resuming = f", resuming after step {progress.step}" if progress.step else ""
     context.display.say(f"Folder   {folder.path}{resuming}\n")
     trackers = []
@@ -104,10 +105,21 @@ def _train(
         trackers = build.build_trackers(config, inputs, folder, assembly.precision, context)
     setup = inputs.evaluation_digest()
     start = context.ranks.from_main(lambda: starting_score(folder, config.checkpoint.best_metric, setup))
-    if start and not (progress.best and progress.best.metric == start.metric):  # as in a branch
+    best = progress.best
+    if start and not (best and best.metric == start.metric and best.beats(start)):  # as in a branch
         progress = replace(progress, best=start)
     evaluator = build.build_evaluator(config, inputs, stages)
-    journal = Journal(trackers, evaluator, checkpoints, config.steps, config.gspo.minibatches, progress, on_step)
+    journal = Journal(
+        trackers,
+        evaluator,
+        checkpoints,
+        config.steps,
+        config.gspo.minibatches,
+        stages.schedule.drawn_after,
+        context.display.warn,
+        progress,
+        on_step,
+    )
     try:
         with handling_signals(context.stop):
             train(stages, journal, config.steps)

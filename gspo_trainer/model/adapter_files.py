@@ -9,11 +9,11 @@ from transformers.utils import cached_file
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 
-def saved_file(adapter: str | None, name: str) -> str | None:
-    """The path of one of the adapter's files, or None if there is no such adapter or file."""
+def saved_file(adapter: str | None, name: str, revision: str | None = None) -> str | None:
+    """The path of one of an adapter's or a model's files, or None if there is no such thing."""
     if adapter:
         with suppress(OSError, ValueError):
-            return cached_file(adapter, name)
+            return cached_file(adapter, name, revision=revision)
     return None
 
 

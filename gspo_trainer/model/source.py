@@ -73,6 +73,11 @@ class ModelSource:
             ) from None
         except (OSError, ValueError) as error:
             reason = " ".join(str(error).split("\n\n")[0].split())
+            if "trust_remote_code" in str(error):
+                reason = (
+                    "it comes with Python code. If you trust that, add model.trust_remote_code=true to this command, "
+                    "or --trust-remote-code to gspo-export."
+                )
             raise UserError(f"Cannot load model.name={self.name}: {reason}") from None
 
     def _take_adapter_files(self, adapter: str) -> None:

@@ -1,7 +1,7 @@
 """Which prompts a step samples, and with which random numbers. Both follow from the seed and the step alone."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -91,7 +91,6 @@ class PromptSchedule:
     seed: int
     max_unscored: float
     steps: int = 0
-    offset: int = 0  # in the data, where the earlier steps had another number of prompts
 
     def next_draw(self, step: int, rollout: Rollout) -> Draw | None:
         """The draw that should follow those in `rollout`, or None if the batch is complete."""
@@ -107,6 +106,14 @@ class PromptSchedule:
         if self.config.lag and step < self.steps:
             return self.next_draw(step + 1, Rollout())
         return None
+
+    def drawn_after(self, step: int) -> dict[str, int]:
+        """Each task's place in its data."""
+        return self.prompts.drawn(step * self.config.prompts)
+
+    def going_on_from(self, step: int, drawn: dict[str, int]) -> "PromptSchedule":
+        """The schedule whose tasks are at those places after the step."""
+        return replace(self, prompts=self.prompts.going_on_from(drawn, step * self.config.prompts))
 
     def metrics(self, rollout: Rollout) -> Metrics:
         """The figures of the first draw, because a refill keeps only prompts of middling difficulty."""
@@ -128,7 +135,7 @@ class PromptSchedule:
         return []
 
     def _order(self, step: int, attempt: int, position: int) -> GroupOrder:
-        place_in_the_data = self.offset + (step - 1) * self.config.prompts + position
+        place_in_the_data = (step - 1) * self.config.prompts + position
         read_prompt = partial(self.prompts.draw, self.seed, attempt, place_in_the_data)
         seeds = response_seeds(self.config.group_size, TRAINING, step, attempt, position, self.seed)
         return GroupOrder(position, read_prompt, seeds)

@@ -1,7 +1,8 @@
 """Scores on the held-out prompts, with standard errors and pass@k."""
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -16,6 +17,8 @@ from gspo_trainer.rollout.splits import splits
 from gspo_trainer.runtime.stopwatch import Stopwatch
 from gspo_trainer.tasks.data.prompts import Prompts
 from gspo_trainer.types import Metrics, Sampling, Score, ScoredGroup, mean, standard_error
+
+TOTAL = "weighted sum"  # decides a pass where there is only one reward
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Evaluator:
     sampler: Sampler
     scoring: Scoring
     exchange: Exchange
+    pass_rewards: Mapping[str, str | None]  # by task: what decides a pass, if anything does
 
     def is_due(self, step: int, steps: int) -> bool:
         """A run is evaluated before its first step, after its last, and every `eval.every` steps."""
@@ -89,22 +93,26 @@ class Evaluator:
         samples = self.config.samples
         if self.sampling.temperature:  # copies of a prompt then give independent samples
             samples = min(len(prompt.scores) for prompt in prompts)
-        figures = summarize(prompts, self.config.pass_threshold, self.config.pass_reward, samples)
+        figures = summarize(prompts, self.config.pass_threshold, self.pass_rewards, samples)
         return {f"{prefix}/{name}": value for name, value in figures.items()}
 
 
 def summarize(
-    groups: Sequence[ScoredGroup], pass_threshold: float, pass_reward: str | None = None, largest_k: int | None = None
+    groups: Sequence[ScoredGroup],
+    pass_threshold: float,
+    pass_rewards: Mapping[str, str | None],
+    largest_k: int | None = None,
 ) -> Metrics:
     """Each figure beside its standard error. Responses to one prompt are alike, so the prompt is the unit."""
     names = figure_names(groups)
     largest_k = largest_k or len(groups[0].scores)
     ks = sorted({2**power for power in range(largest_k.bit_length())} | {largest_k})
+    deciding = [pass_rewards[group.prompt.task] for group in groups]
     by_prompt = []
-    for group in groups:
+    for group, scores, pass_reward in zip(groups, counted_scores(groups), deciding, strict=True):
         by_prompt.append(
-            _reward_figures(group, names)
-            | _pass_figures(group, ks, pass_threshold, pass_reward)
+            _reward_figures(scores, names)
+            | (_pass_figures(group, ks, pass_threshold, str(pass_reward)) if None not in deciding else {})
             | _shape_figures(group)
         )
     metrics: Metrics = {}
@@ -121,15 +129,36 @@ def _require_reported(pass_reward: str | None, groups: Sequence[ScoredGroup]) ->
         raise UserError(f"eval.pass_reward={pass_reward}, but the rewards reported only {', '.join(names)}.")
 
 
-def _reward_figures(group: ScoredGroup, names: Sequence[str]) -> Metrics:
-    figures: Metrics = {"reward": mean(score.total for score in group.scores)}
+def counted_scores(groups: Sequence[ScoredGroup]) -> list[list[Score]]:
+    """Each group's scores. An unscored response gets 0, or its task's lowest reward, so that it never raises a mean."""
+    totals: dict[str, float] = defaultdict(float)
+    parts: dict[tuple[str, str], float] = {}
+    for group in groups:
+        task = group.prompt.task
+        for score in group.scores:
+            totals[task] = min(totals[task], score.total or 0.0)
+            for name, value in (score.parts | score.extras).items():
+                if value is not None:
+                    parts[task, name] = min(parts.get((task, name), 0.0), value)
+
+    def counted(score: Score, task: str) -> Score:
+        if score.total is not None:
+            return score
+        lowest = {name: value for (of_task, name), value in parts.items() if of_task == task}
+        return Score(totals[task], lowest | {name: value for name, value in score.parts.items() if value is not None})
+
+    return [[counted(score, group.prompt.task) for score in group.scores] for group in groups]
+
+
+def _reward_figures(scores: Sequence[Score], names: Sequence[str]) -> Metrics:
+    figures: Metrics = {"reward": mean(score.total for score in scores)}
     for name in names:
-        figures[f"rewards/{name}"] = mean(score.figure(name) for score in group.scores)
+        figures[f"rewards/{name}"] = mean(score.figure(name) for score in scores)
     return figures
 
 
-def _pass_figures(group: ScoredGroup, ks: Sequence[int], threshold: float, pass_reward: str | None) -> Metrics:
-    values = [_deciding(score, pass_reward) for score in group.scores]
+def _pass_figures(group: ScoredGroup, ks: Sequence[int], threshold: float, pass_reward: str) -> Metrics:
+    values = [score.total if pass_reward == TOTAL else score.figure(pass_reward) for score in group.scores]
     passed = sum(value is not None and value >= threshold for value in values)
     return {f"pass@{k}": pass_at_k(len(values), passed, k) for k in ks}
 
@@ -145,13 +174,6 @@ def _shape_figures(group: ScoredGroup) -> Metrics:
         figures["tool_calls"] = mean(len(dialogue.tool_uses) for dialogue in dialogues)
         figures["tool_error_share"] = mean(use.failed for dialogue in dialogues for use in dialogue.tool_uses)
     return figures
-
-
-def _deciding(score: Score, pass_reward: str | None) -> float | None:
-    """The figure that decides a pass. In a task that lacks the named reward, the weighted sum does."""
-    if pass_reward and (pass_reward in score.parts or pass_reward.partition("/")[0] in score.parts):
-        return score.figure(pass_reward)
-    return score.total
 
 
 def pass_at_k(samples: int, passed: int, k: int) -> float:

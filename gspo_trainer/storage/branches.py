@@ -10,8 +10,9 @@ from gspo_trainer.errors import UserError
 from gspo_trainer.storage.atomic import copy_checkpoint, flush_to_disk, partial_path, publish, write_atomically
 from gspo_trainer.storage.checksums import find_checkpoint
 from gspo_trainer.storage.formats import CHECKPOINT_STATE, RUN_MARKER, Record, read_record, record
+from gspo_trainer.storage.origins import Origins
+from gspo_trainer.storage.progress import checkpoint_progress
 from gspo_trainer.storage.run_folder import LOGS, RunFolder
-from gspo_trainer.types import Progress
 
 SHAPE_THE_WEIGHTS = ("model.name", "model.revision", "model.adapter", "lora.")
 
@@ -64,7 +65,7 @@ class Branch:
         """Whether the folder has yet to be filled. Its config is written last."""
         return not (folder.is_run and folder.config_file.exists())
 
-    def fill(self, folder: RunFolder, config: Config, data_fingerprints: dict[str, str]) -> None:
+    def fill(self, folder: RunFolder, config: Config, origins: Origins) -> None:
         """Make a claimed folder look like a run that was stopped at the checkpoint, with the new settings."""
         find_checkpoint(self.checkpoint, warn=print)
         state = self.state
@@ -73,20 +74,16 @@ class Branch:
                 shutil.copyfile(self._first_run.path / log, folder.path / log)  # resuming cuts it to the checkpoint
                 flush_to_disk(folder.path / log)
 
-        state["progress"] = asdict(self._progress_under(config))
-        state["fingerprints"] |= data_fingerprints
+        state["progress"] = asdict(replace(checkpoint_progress(self.checkpoint), best=None, kept=[]))
+        state["fingerprints"] |= origins.fingerprints
+        state["code"] = origins.recorded()["code"]
         state["run_id"] = folder.run_id
         del state["format_version"]
         target = folder.checkpoints / f"step-{self.step}"
         shutil.rmtree(folder.checkpoints, ignore_errors=True)
         copy_checkpoint(self.checkpoint, partial_path(target))
         write_atomically(partial_path(target) / CHECKPOINT_STATE, record(**state))
-        write_atomically(partial_path(target) / "config.yaml", to_yaml(config))  # the state's offset counts on it
+        write_atomically(partial_path(target) / "config.yaml", to_yaml(config))
         publish(target)
         write_atomically(folder.path / RUN_MARKER, record(run_id=folder.run_id, branched_from=self._origin))
         write_atomically(folder.config_file, to_yaml(config))
-
-    def _progress_under(self, config: Config) -> Progress:
-        progress = Progress.from_json(self.state["progress"])
-        more_per_step = config.rollout.prompts - from_yaml(self.checkpoint / "config.yaml").rollout.prompts
-        return replace(progress, best=None, data_offset=progress.data_offset - self.step * more_per_step)

@@ -1,5 +1,6 @@
 """Checkpoints: each rank's rows of the tensors in safetensors files, and the rest in JSON. Any ranks can read them."""
 
+import math
 import shutil
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,6 +11,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from gspo_trainer.config.schema import CheckpointConfig
+from gspo_trainer.config.yaml_files import from_yaml
 from gspo_trainer.errors import RunError, UserError
 from gspo_trainer.learn.optimizer import Optimizer, OptimizerCounters
 from gspo_trainer.learn.previous import PreviousWeights
@@ -21,8 +23,8 @@ from gspo_trainer.storage.atomic import copy_checkpoint, partial_path, publish, 
 from gspo_trainer.storage.checksums import checksum, damage, newest_sound
 from gspo_trainer.storage.formats import CHECKPOINT_STATE, Record, read_record, record
 from gspo_trainer.storage.origins import Origins
+from gspo_trainer.storage.progress import Progress, checkpoint_progress
 from gspo_trainer.storage.run_folder import RunFolder
-from gspo_trainer.types import Progress
 
 WEIGHTS, PREVIOUS = "weights", "previous"
 
@@ -71,7 +73,7 @@ class TrainerCheckpoints(Checkpoints):
         path = newest_sound(list(saved.values()), self.warn, self._damage)
         state = read_record(path / CHECKPOINT_STATE)
         self.origins.compare(path, state, self.config.allow_changes, self.warn)
-        self._saved = Progress.from_json(state["progress"])
+        self._saved = checkpoint_progress(path)
         if self.previous and state.get("has_previous"):
             self.previous.make_room_for(self._saved.step - 1)
         # A run that was allowed to change from SGD to AdamW starts with fresh moments.
@@ -86,7 +88,8 @@ class TrainerCheckpoints(Checkpoints):
         self._set_aside_later_than(self._saved.step)
         if self._saved.best and self.origins.evaluates_differently(state):
             self._saved = self._without_its_best(self._saved, self._saved.best.step)
-        return self._saved, state["log_sizes"]
+        kept = sorted({*self._saved.kept, *self._kept_by_other_settings(path, self._saved)})
+        return replace(self._saved, kept=kept), state["log_sizes"]
 
     def save(self, progress: Progress) -> None:
         if progress == self._saved or progress.step == 0:
@@ -114,6 +117,14 @@ class TrainerCheckpoints(Checkpoints):
     def _damage(self, checkpoint: Path) -> str | None:
         problems = self.ranks.gather(damage(checkpoint, self.ranks.rank, self.ranks.count))
         return next(filter(None, problems), None)
+
+    def _kept_by_other_settings(self, checkpoint: Path, progress: Progress) -> list[int]:
+        """The steps that the earlier settings kept, and that the present ones would delete."""
+        keep = from_yaml(checkpoint / "config.yaml").checkpoint.keep or math.inf
+        steps = list(self.folder.saved_steps()) if keep > (self.config.keep or math.inf) else []
+        if progress.best and progress.best.metric != self.config.best_metric:
+            steps.append(progress.best.step)
+        return self.ranks.from_main(lambda: steps)
 
     def _set_aside_later_than(self, step: int) -> None:
         """Those are damaged. Under another name they neither count towards `checkpoint.keep` nor block a save."""
@@ -200,7 +211,7 @@ class TrainerCheckpoints(Checkpoints):
         if not self.config.keep:
             return
         for step, old in list(self.folder.saved_steps().items())[: -self.config.keep]:
-            if not (progress.best and progress.best.step == step):
+            if step not in progress.kept and not (progress.best and progress.best.step == step):
                 shutil.rmtree(old.rename(partial_path(old)))  # a half-deleted folder must not look whole
 
 

@@ -2,15 +2,18 @@
 
 import shutil
 from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError
-from transformers import GenerationConfig
+from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoModelForImageTextToText, GenerationConfig
 
+from gspo_trainer.config.validation import uses_chat
 from gspo_trainer.config.yaml_files import from_yaml
 from gspo_trainer.errors import RunError, UserError
+from gspo_trainer.model.adapter_files import saved_file
 from gspo_trainer.model.fingerprint import fingerprints
 from gspo_trainer.model.loading import load_model
 from gspo_trainer.model.lora import add_adapter, fit_embeddings
@@ -21,6 +24,8 @@ from gspo_trainer.storage.atomic import partial_path, publish
 from gspo_trainer.storage.checkpoints import WEIGHTS, keyed, load_rows
 from gspo_trainer.storage.formats import CHECKPOINT_STATE, EXPORT_MARKER, read_record, record
 
+PROCESSOR_FILES = "processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"
+
 
 class RoundingCost(NamedTuple):
     """What rounding does to the difference between the trained model and its base."""
@@ -29,13 +34,15 @@ class RoundingCost(NamedTuple):
     relative_error: float  # |rounded - trained| / |trained - base|
 
 
-def export(checkpoint: Path, target: Path, card: str, precision: str, adapter_only: bool) -> RoundingCost | None:
+def export(
+    checkpoint: Path, target: Path, card: str, trusted: bool, precision: str, adapter_only: bool
+) -> RoundingCost | None:
     """Write the model, its tokenizer and the given model card. The target appears whole or not at all."""
     state = read_record(checkpoint / CHECKPOINT_STATE)
     config = from_yaml(checkpoint / "config.yaml")
     if adapter_only and not (config.lora.rank or config.model.adapter):
         raise UserError(f"{checkpoint} has no adapter: all of the model's weights were trained.")
-    source = ModelSource(config.model, config.data.chat is not False, state["format_1_tokens"])
+    source = ModelSource(replace(config.model, trust_remote_code=trusted), uses_chat(config), state["format_1_tokens"])
     model = load_model(source, torch.float32)
     adapted = None
     has_own_embeddings = False
@@ -59,7 +66,7 @@ def export(checkpoint: Path, target: Path, card: str, precision: str, adapter_on
             model = _merged(adapted) if adapted else model
             if precision != "fp32":
                 cost = _rounding_cost(model, load_model(source), DTYPES[precision])
-            _save(model.to(DTYPES[precision]), source, folder)
+            _save(_with_its_other_towers(model, source).to(DTYPES[precision]), source, folder)
             marker = record(step=state["progress"]["step"], merged_adapter=config.model.adapter)
             (folder / EXPORT_MARKER).write_text(marker, encoding="utf-8")
         (folder / "README.md").write_text(card, encoding="utf-8")
@@ -103,11 +110,32 @@ def _merged(adapted: Any) -> Any:
     return model
 
 
+def _with_its_other_towers(model: Any, source: ModelSource) -> Any:
+    """Of a model that also sees or hears, transformers may load the language model alone."""
+    if type(model.config) is type(source.config):
+        return model
+    if type(source.config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        raise UserError(f"{source.name} has more parts than its language model, and an export would lose them.")
+    whole = AutoModelForImageTextToText.from_pretrained(
+        source.name, dtype=torch.float32, use_safetensors=True, **source.options
+    )
+    whole.get_decoder().load_state_dict(model.base_model.state_dict())
+    whole.set_output_embeddings(model.get_output_embeddings())
+    whole.set_input_embeddings(model.get_input_embeddings())
+    whole.config.tie_word_embeddings = whole.config.get_text_config().tie_word_embeddings = (
+        model.config.tie_word_embeddings
+    )
+    return whole
+
+
 def _save(model: Any, source: ModelSource, folder: Path) -> None:
     # `save_pretrained` refuses some generation configs that `from_pretrained` accepts.
     model.generation_config = GenerationConfig()
     model.save_pretrained(folder)
     _save_tokens(source, folder)
+    for name in PROCESSOR_FILES if source.config.sub_configs else ():
+        if file := saved_file(source.name, name, source.options["revision"]):
+            shutil.copyfile(file, folder / name)
 
 
 def _save_tokens(source: ModelSource, folder: Path) -> None:

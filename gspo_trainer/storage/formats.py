@@ -32,10 +32,14 @@ def _from_format_1(file_name: str, values: Record) -> Record:
 
 
 def _from_format_2(file_name: str, values: Record) -> Record:
-    """Format 3 adds what `optim.lr=auto` has found. Earlier runs have a number as their rate."""
+    """Format 3 adds what `optim.lr=auto` has found, and has the digests of all the user's code together.
+
+    It also counts the prompts that each task has drawn. `checkpoint_progress` works that out from the config.
+    """
     if file_name != CHECKPOINT_STATE:
         return values
-    return values | {"auto_rate": None, "target_kl": None}
+    code = values.pop("reward_code", {}) | values.pop("episode_code", {})
+    return values | {"auto_rate": None, "target_kl": None, "code": code}
 
 
 # By the version that each reads. Given the record's file name and values, it returns the next version's values.

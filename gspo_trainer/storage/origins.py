@@ -1,11 +1,12 @@
 """What a run was started from, beyond its settings, and whether that is still the same when it resumes."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from gspo_trainer.config.schema import CODE_KEYS
 from gspo_trainer.errors import UserError
-from gspo_trainer.storage.formats import Record
+from gspo_trainer.storage.formats import FORMAT_VERSION, Record
 from gspo_trainer.storage.run_folder import may_change
 
 PROMPTS, ROWS = "data.path", "data.rows"
@@ -13,11 +14,10 @@ PROMPTS, ROWS = "data.path", "data.rows"
 
 @dataclass(frozen=True)
 class Origins:
-    """Digests of the starting weights, the data and the rewards' code, which every checkpoint records."""
+    """Digests of the starting weights, the data and the user's code, which every checkpoint records."""
 
     fingerprints: dict[str, str]  # by the setting that points to the thing, and `ROWS` for the other columns
-    reward_code: dict[str, str]  # by the name of the reward
-    episode_code: dict[str, str]  # by the name of the tool, the environment or the agent
+    code: dict[str, tuple[str, str]]  # by the name of each piece of the user's code: its setting, and its digest
     corrections: Sequence[str]  # the ways in which the prompts differ from those that format 1 made of the same rows
     format_1_tokens: bool
     evaluation: str  # a digest of the held-out rows, the rewards and the sampling that held-out figures depend on
@@ -26,28 +26,18 @@ class Origins:
         """The fields of a checkpoint's state."""
         return {
             "fingerprints": self.fingerprints,
-            "reward_code": self.reward_code,
-            "episode_code": self.episode_code,
+            "code": {name: digest for name, (_, digest) in self.code.items()},
             "format_1_tokens": self.format_1_tokens,
             "evaluation": self.evaluation,
         }
 
     def compare(self, checkpoint: Path, state: Record, allowed: Sequence[str], warn: Callable[[str], None]) -> None:
-        """Refuse changed weights or data, unless the user allows them, and report changed code."""
-        if "tasks" in allowed:  # other tasks bring other data
-            allowed = [*allowed, "data"]
-        for name, change in self._changes(checkpoint, state["fingerprints"], allowed).items():
+        """Refuse changed weights, data or code, unless the user allows them."""
+        if "tasks" in allowed:  # other tasks bring other data and code
+            allowed = [*allowed, "data", *CODE_KEYS]
+        for name, change in (self._changes(checkpoint, state, allowed) | self._code_changes(checkpoint, state)).items():
             if not may_change(name, allowed):
                 raise UserError(f"{change} choose another output_dir, or continue: 'checkpoint.allow_changes=[{name}]'")
-        for name, digest in self.reward_code.items():
-            if state["reward_code"].get(name, digest) != digest:
-                warn(
-                    f"The file of the reward '{name}' has changed since {checkpoint.name}. Going on with its new code."
-                )
-        for name, digest in self.episode_code.items():
-            if state.get("episode_code", {}).get(name, digest) != digest:
-                warn(f"The file of '{name}' has changed since {checkpoint.name}. Going on with its new code.")
-
         if self.evaluates_differently(state):
             warn(
                 f"The held-out prompts, the rewards or the evaluation's settings have changed since {checkpoint.name}. "
@@ -59,8 +49,19 @@ class Origins:
         """Whether held-out figures will measure something else than before the checkpoint."""
         return state["evaluation"] not in (None, self.evaluation)
 
-    def _changes(self, checkpoint: Path, saved: Mapping[str, str], allowed: Sequence[str]) -> dict[str, str]:
+    def _code_changes(self, checkpoint: Path, state: Record) -> dict[str, str]:
+        changes = {}
+        for name, (setting, digest) in self.code.items():
+            if not digest.startswith(state["code"].get(name, "")):  # format 2's digests end before the imports'
+                changes[setting] = (
+                    f"The code of '{name}', or a file that it imports, has changed since {checkpoint} was saved. "
+                    "Restore it,"
+                )
+        return changes
+
+    def _changes(self, checkpoint: Path, state: Record, allowed: Sequence[str]) -> dict[str, str]:
         """By the setting that must be allowed to change, the start of the message that says so."""
+        saved = state["fingerprints"]
         changes = {}
         for name, fingerprint in self.fingerprints.items():
             if saved.get(name, fingerprint) != fingerprint:  # an older format may lack it
@@ -75,7 +76,8 @@ class Origins:
             )
 
         is_format_1 = ROWS not in saved
-        if is_format_1 and self.corrections:
+        is_reread = state["format_version"] < FORMAT_VERSION and PROMPTS in changes
+        if (is_format_1 or is_reread) and self.corrections:
             changes[PROMPTS] = (
                 f"{checkpoint} was saved by an earlier release, which read the data differently. "
                 f"Now {'; '.join(self.corrections)}. To train on the corrected prompts,"

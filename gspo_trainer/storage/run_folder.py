@@ -16,6 +16,7 @@ from filelock import FileLock, Timeout
 
 from gspo_trainer.config.rewards import reward_entries
 from gspo_trainer.config.schema import Config, settings
+from gspo_trainer.config.secrets import masked
 from gspo_trainer.config.tasks import task_weights
 from gspo_trainer.config.yaml_files import from_yaml, to_yaml
 from gspo_trainer.errors import UserError
@@ -26,7 +27,8 @@ LOCK = ".lock"
 SEARCH_BYTES = 1 << 16
 METRICS, SAMPLES, HELD_OUT = "metrics.jsonl", "samples.jsonl", "eval_samples.jsonl"
 HELD_OUT_REWARDS = "eval_rewards.jsonl"
-LOGS = (METRICS, SAMPLES, HELD_OUT, HELD_OUT_REWARDS)
+TRAINED = "trained_prompts.jsonl"
+LOGS = (METRICS, SAMPLES, HELD_OUT, HELD_OUT_REWARDS, TRAINED)
 WARNINGS = "warnings.jsonl"  # not among the logs that a resume cuts back: it may say why the run stopped
 
 
@@ -177,8 +179,16 @@ class RunFolder:
         if not self.path.is_dir() or any(entry.name not in ours for entry in self.path.iterdir()):
             raise UserError(f"output_dir={self.path} is not empty and is not a run. Choose a new or empty folder.")
 
+    def _recorded_config(self) -> Config:
+        """The newest checkpoint's. The run's own file may be the very one that was edited."""
+        for checkpoint in reversed(self.saved_steps().values()):
+            with suppress(UserError):
+                return from_yaml(checkpoint / "config.yaml")
+        return from_yaml(self.config_file)
+
     def _refuse_changes(self, config: Config) -> None:
-        before = {name: value for name, value, _ in settings(_what_is_trained(from_yaml(self.config_file)))}
+        config = replace(config, optim=replace(config.optim, lr=self.rate_to_go_on_with(config)))
+        before = {name: value for name, value, _ in settings(_what_is_trained(self._recorded_config()))}
         changed = {}
         for name, value, declared in settings(_what_is_trained(config)):
             is_free = declared.metadata.get("free") or may_change(name, config.checkpoint.allow_changes)
@@ -200,14 +210,15 @@ def exported_step(model: Path) -> int | None:
 def _what_is_trained(config: Config) -> Config:
     """A task that is only evaluated may come and go, as the other settings of evaluation may."""
     weights = task_weights(config)
-    return replace(config, tasks={name: entry for name, entry in config.tasks.items() if weights[name]})
+    tasks = {name: entry for name, entry in config.tasks.items() if weights[name]}
+    return replace(config, **masked({"rewards": config.rewards, "tasks": tasks}))
 
 
 def _means_the_same(name: str, before: Any, now: Any) -> bool:
     if name == "rewards":  # an entry has a short form and a long one
         return reward_entries(before) == reward_entries(now)
-    if name == "optim.lr" and now == "auto":  # see `rate_to_go_on_with`
-        return True
+    if name == "data.last_turn" and "auto" in (before, now):  # if the prompts differ, their fingerprint says so
+        return "answer" not in (before, now)
     if name == "tools":  # one tool needs no list
         return Config(tools=before).tool_names() == Config(tools=now).tool_names()
     return before == now

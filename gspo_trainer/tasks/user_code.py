@@ -7,16 +7,20 @@ import inspect
 import os
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from gspo_trainer.config.schema import GIVEN
 from gspo_trainer.errors import UserError, suggestion
+from gspo_trainer.tasks.local_imports import is_installed, local_imports
 
 # The code given to `gspo_trainer.run`, by its name. It exists in this process only, so no worker can run it.
 given_code: dict[str, Any] = {}
+_loaded: dict[str, str] = {}  # the digest of each of the user's modules, as it was imported
+_find_in_folder: dict[str, str] = {}  # by the name of the module
 
 
 def find_callable(name: str, key: str, or_else: type | tuple[()] = ()) -> Any:
@@ -44,15 +48,24 @@ def find_callable(name: str, key: str, or_else: type | tuple[()] = ()) -> Any:
 
 
 def file_digest(name: str) -> str | None:
-    """A digest of the file that holds code that has been found, or None if it has no file."""
+    """A digest of the file that holds some code, followed by one of the user's files that it imports."""
     if name.startswith(GIVEN):
-        return None
-    module = _import(name.rpartition(":")[0], "code")
-    try:
-        lines = Path(inspect.getfile(module)).read_bytes().splitlines()
-    except (OSError, TypeError):
-        return None
-    return hashlib.sha256(b"\n".join(lines)).hexdigest()
+        try:
+            return _digest([inspect.getsource(given_code[name]).strip().encode()])
+        except (OSError, TypeError, KeyError):  # it has no source to read
+            return None
+    location = name.rpartition(":")[0]
+    file = _file_of(location)
+    return _code_digest(file, _neighbours(location)) if file else None
+
+
+def require_distinct_imports(names: Iterable[str]) -> None:
+    """A process has one module of each name, so one task's `utils.py` would stand in for another's."""
+    seen: dict[str, Path] = {}
+    for name in names:
+        for module, path in _neighbours(name.rpartition(":")[0]).items():
+            if seen.setdefault(module, path) != path and seen[module].read_bytes() != path.read_bytes():
+                raise UserError(f"Both {seen[module]} and {path} are imported as '{module}'. Rename one of them.")
 
 
 def named_parameters(function: Callable[..., Any]) -> dict[str, bool]:
@@ -83,28 +96,89 @@ def users_traceback(error: BaseException) -> str:
     return "".join(report.format()).rstrip()
 
 
-def _import(location: str, kind: str) -> ModuleType:
+def _file_of(location: str) -> Path | None:
     if location.endswith(".py"):
-        return _import_file(location, kind)
+        path = Path(location).expanduser().resolve()
+        return path if path.is_file() else None
     if os.getcwd() not in sys.path:  # an installed script does not have it
         sys.path.append(os.getcwd())
-    return importlib.import_module(location)
+    try:
+        spec = importlib.util.find_spec(location)
+    except (Exception, SystemExit):  # importing it says why
+        return None
+    return Path(spec.origin) if spec and spec.has_location and spec.origin else None
 
 
-def _import_file(location: str, kind: str) -> ModuleType:
-    path = Path(location).expanduser().resolve()
-    if not path.is_file():
-        raise UserError(f"There is no {kind} file {location}")
-    # A name of its own, so that a file called math.py or rewards.py hides no other module.
-    name = f"gspo_reward_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
-    if name not in sys.modules:
-        sys.path.append(str(path.parent))  # for the file's own imports
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec and spec.loader
-        sys.modules[name] = importlib.util.module_from_spec(spec)
-        try:
-            spec.loader.exec_module(sys.modules[name])
-        except BaseException:
-            del sys.modules[name]  # or the next job of a sweep would find it half run
-            raise
+def _neighbours(location: str) -> dict[str, Path]:
+    """The user's other files that this file or module imports, by their names as modules."""
+    file = _file_of(location)
+    if location.endswith(".py"):
+        return local_imports(file, file.parent) if file else {}
+    if not file or is_installed(location.partition(".")[0]):
+        return {}
+    return local_imports(file, file.parents[location.count(".") + (file.stem == "__init__")])
+
+
+def _code_digest(file: Path, neighbours: dict[str, Path]) -> str:
+    imported = [neighbours[module].read_bytes() for module in sorted(neighbours)]
+    return _digest([file.read_bytes()]) + (_digest(imported) if imported else "")
+
+
+def _digest(sources: list[bytes]) -> str:
+    return hashlib.sha256(b"\n".join(line for source in sources for line in source.splitlines())).hexdigest()
+
+
+def _import(location: str, kind: str) -> ModuleType:
+    file = _file_of(location)
+    is_file = location.endswith(".py")
+    if not file:
+        if is_file:
+            raise UserError(f"There is no {kind} file {location}")
+        return importlib.import_module(location)
+    # A file gets a name of its own, so that one called math.py or rewards.py hides no other module.
+    name = f"gspo_reward_{hashlib.sha256(bytes(file)).hexdigest()[:12]}" if is_file else location
+    neighbours = _neighbours(location)
+    _forget_outdated(neighbours | {name: file})
+    if is_file:
+        _find_in_folder.update(dict.fromkeys((module.partition(".")[0] for module in neighbours), str(file.parent)))
+        if str(file.parent) not in sys.path:
+            sys.path.append(str(file.parent))  # for imports whose names are computed
+    if name in sys.modules or not is_file:
+        return importlib.import_module(name)
+    spec = importlib.util.spec_from_file_location(name, file)
+    assert spec and spec.loader
+    sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(sys.modules[name])
+    except BaseException:
+        del sys.modules[name]  # or the next job of a sweep would find it half run
+        raise
     return sys.modules[name]
+
+
+def _forget_outdated(files: dict[str, Path]) -> None:
+    """An earlier run of this process may have loaded other code under these names, or a module that imports it."""
+    outdated = set()
+    for name, file in files.items():
+        digest = _digest([file.read_bytes()])
+        loaded_from = getattr(sys.modules.get(name), "__file__", None) or file
+        if _loaded.get(name, digest) != digest or (
+            name not in _loaded and Path(loaded_from).resolve() != file.resolve()
+        ):
+            outdated.add(name)
+            Path(importlib.util.cache_from_source(str(file))).unlink(missing_ok=True)  # it goes by whole seconds
+        _loaded[name] = digest
+    for name in files if outdated else ():
+        sys.modules.pop(name, None)
+    importlib.invalidate_caches()
+
+
+class _NeighbourFinder:
+    """Finds a file's imports in its own folder, before a file of that name in any other."""
+
+    @staticmethod
+    def find_spec(name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        return PathFinder.find_spec(name, [_find_in_folder[name]]) if name in _find_in_folder else None
+
+
+sys.meta_path.insert(0, _NeighbourFinder)

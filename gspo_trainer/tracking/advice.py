@@ -43,7 +43,7 @@ def tool_advice(error_share: float, rows: Sequence[SampleRow]) -> str | None:
     """Give advice if nearly every tool call fails, with the commonest error in those samples."""
     if error_share < MOSTLY_FAILING:
         return None
-    results = [message for row in rows for message in row["messages"] if message["role"] == "tool"]
+    results = [message for row in rows for message in row.get("messages", []) if message["role"] == "tool"]
     errors = Counter(f"{each.get('name')} gave {each['content']}" for each in results if "'error': " in each["content"])
     commonest = "".join(f" Most often, {one_line(text, 300)}" for text, _ in errors.most_common(1))
     return f"{error_share:.0%} of tool calls fail. Check the tools, and rollout.tool_timeout.{commonest}"

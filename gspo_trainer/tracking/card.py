@@ -15,6 +15,8 @@ from gspo_trainer.config.validation import task_configs
 from gspo_trainer.tracking.text import counted, inert, with_error
 
 SECTIONS = ("seed", "steps", "model", "lora", "data", "rollout", "scoring", "gspo", "optim", "eval")
+OBJECTIVES = {"gspo": "GSPO", "gspo_token": "GSPO-token", "grpo": "GRPO", "cispo": "CISPO", "sapo": "SAPO"}
+PAPER = "[Group Sequence Policy Optimization](https://arxiv.org/abs/2507.18071)"
 
 
 def model_card(
@@ -23,28 +25,30 @@ def model_card(
     """Write the README of a model that is exported at `step`, with its held-out scores and its config."""
     settings = _public_settings(config)
     base = settings["model"]["name"]
+    objective = OBJECTIVES.get(config.gspo.objective) or _inline_code(config.gspo.objective.rpartition(":")[2])
     is_local = os.path.isabs(str(config.model.name))
     metadata = ModelCardData(
         base_model=None if is_local else base,  # the Hub accepts only its own ids
         library_name="peft" if adapter_only else "transformers",
         pipeline_tag="text-generation",
-        tags=["gspo", "reinforcement-learning"],
+        tags=[config.gspo.objective.rpartition(":")[2], "reinforcement-learning"],
     )
     adapter = ""
+    if config.lora.quantize or precision != "fp32" or not evaluations or evaluations[-1]["step"] != step:
+        evaluations = []  # they are of other weights
     if adapter_only:
         adapter = " This is the LoRA adapter alone."
     elif config.lora.rank or config.model.adapter:
         adapter = " The LoRA adapter is merged in; `adapter/` holds it alone."
     paragraphs = [
         f"---\n{metadata.to_yaml()}\n---",
-        f"# {_inline_code(base)}, trained with GSPO",
-        f"Trained by gspo-train for {counted(step, 'step')} of "
-        f"[Group Sequence Policy Optimization](https://arxiv.org/abs/2507.18071). The weights are {precision}."
+        f"# {_inline_code(base)}, trained with {objective}",
+        f"Trained by gspo-train for {counted(step, 'step')} of {PAPER if objective == 'GSPO' else objective}. "
+        f"The weights are {precision}."
         f"{adapter} It has the chat template and the stop tokens that it was trained with. "
         "The base model's licence applies.",
         "## Held-out scores",
         _score_table(evaluations),
-        *(["They were measured before the weights were rounded."] if precision != "fp32" else []),
         "## Config",
         "Local folders and the rewards' arguments are left out.",
         _yaml_block(settings),
@@ -89,7 +93,7 @@ def _without_folders(value: Any) -> Any:
 def _score_table(evaluations: list[dict[str, Any]]) -> str:
     """Tabulate the first and the last evaluation, with a row for each metric that has a standard error."""
     if not evaluations:
-        return "None were measured."
+        return "None were measured with these weights."
     last = evaluations[-1]
     shown = [last]
     if len(evaluations) > 1:

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 from gspo_trainer.config.schema import Config
+from gspo_trainer.config.secrets import masked
 from gspo_trainer.config.yaml_files import from_yaml
 from gspo_trainer.storage.run_folder import RunFolder
 from gspo_trainer.tracking.results import evaluations, held_out_rewards
@@ -78,7 +79,7 @@ def score_table(contenders: Sequence[Contender]) -> list[tuple[str, ...]]:
 
 def differing_settings(configs: Sequence[Config]) -> dict[str, list[str]]:
     """Each config's value, as text, for every key in which some differ."""
-    flat = [dict(_leaves(asdict(config))) for config in configs]
+    flat = [dict(_leaves(masked(asdict(config)))) for config in configs]
     differing = {}
     for name in dict.fromkeys(name for each in flat for name in each):
         values = [each.get(name, "null") for each in flat]

@@ -1,6 +1,6 @@
 """All that happens between two steps: logging, evaluating and saving, in the order that survives a crash."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
@@ -8,9 +8,10 @@ from gspo_trainer.errors import CallbackFailed, ScoringFailed, StepFailed, UserE
 from gspo_trainer.rollout.evaluation import Evaluator
 from gspo_trainer.runtime.signals import Interrupted
 from gspo_trainer.storage.checkpoints import Checkpoints
+from gspo_trainer.storage.progress import Progress
 from gspo_trainer.tasks.user_code import users_traceback
 from gspo_trainer.tracking.samples import held_out_rows, rewards_by_prompt, training_rows
-from gspo_trainer.types import Best, Metrics, OnStep, Progress, Step, Tracker
+from gspo_trainer.types import Best, Metrics, OnStep, Step, Tracker
 
 
 @dataclass
@@ -22,6 +23,8 @@ class Journal:
     checkpoints: Checkpoints
     steps: int
     minibatches: int
+    drawn_after: Callable[[int], dict[str, int]]
+    warn: Callable[[str], None]
     _progress: Progress
     on_step: OnStep | None = None
     is_asked_to_stop: bool = False  # by `on_step`
@@ -39,9 +42,9 @@ class Journal:
 
     def log(self, step: Step) -> None:
         """Write the step's samples, evaluate if it is time to, and write the step's row."""
-        for tracker in self.trackers:
-            tracker.log_samples(step.number, training_rows(step, self.minibatches))
-        self._progress = replace(self._progress, step=step.number, unlogged=step.metrics)
+        drawn = self.drawn_after(step.number)
+        self._progress = replace(self._progress, step=step.number, unlogged=step.metrics, drawn=drawn)
+        self._tell(lambda tracker: tracker.log_samples(step.number, training_rows(step, self.minibatches)))
         self._write_row(step.metrics)
 
     def catch_up(self) -> None:
@@ -70,6 +73,13 @@ class Journal:
             raise
         self._save_last()
 
+    def _tell(self, log: Callable[[Tracker], None]) -> None:
+        for tracker in self.trackers:
+            try:
+                log(tracker)
+            except Exception as error:  # no log is worth a step
+                self.warn(f"{type(tracker).__name__} failed to log, and the run goes on: {error!r}")
+
     def _save_last(self) -> None:
         self.evaluator.sampler.unload()
         self.checkpoints.save(self._progress)
@@ -82,8 +92,7 @@ class Journal:
             metrics = metrics | self._evaluate()
             best = self._best_after(metrics)
         if metrics:
-            for tracker in self.trackers:
-                tracker.log_metrics(self.step, metrics)
+            self._tell(lambda tracker: tracker.log_metrics(self.step, metrics))
         self._progress = replace(self._progress, unlogged=None, best=best)
         if self.on_step and self.step:
             self._call_back(self.on_step, metrics)
@@ -93,9 +102,8 @@ class Journal:
             self.checkpoints.save(self._progress)  # first, so that a crash in the evaluation costs no training
             self.checkpoints.check(wait=self.step == self.steps)
         evaluation = self.evaluator.evaluate(self.step)
-        for tracker in self.trackers:
-            tracker.log_held_out(self.step, held_out_rows(evaluation.prompts))
-            tracker.log_held_out_rewards(self.step, rewards_by_prompt(evaluation.prompts))
+        self._tell(lambda tracker: tracker.log_held_out(self.step, held_out_rows(evaluation.prompts)))
+        self._tell(lambda tracker: tracker.log_held_out_rewards(self.step, rewards_by_prompt(evaluation.prompts)))
         return evaluation.metrics
 
     def _best_after(self, metrics: Metrics) -> Best | None:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from gspo_trainer.learn.batching import minibatch_ranges
+from gspo_trainer.rollout.evaluation import counted_scores
 from gspo_trainer.types import SampleRow, ScoredGroup, Segment, Step, mean
 
 HELD_OUT_PROMPTS_SHOWN = 16
@@ -45,16 +46,14 @@ def every_row(groups: Sequence[ScoredGroup]) -> Iterator[SampleRow]:
 
 
 def rewards_by_prompt(groups: Sequence[ScoredGroup]) -> dict[str, float]:
-    """Each scored prompt's mean reward, under `TASK:DIGEST`. The digest is its row's, so two runs can be paired."""
+    """Each prompt's mean reward, under `TASK:DIGEST`. The digest is its row's, so two runs can be paired."""
     rewards = {}
     seen: Counter[str] = Counter()
-    for group in groups:
+    for group, scores in zip(groups, counted_scores(groups), strict=True):
         row = json.dumps([group.prompt.task, group.prompt.row], default=str)
         seen[row] += 1  # for an environment, equal rows are different tasks
         digest = hashlib.sha256(f"{seen[row]} {row}".encode()).hexdigest()[:12]
-        reward = mean(score.total for score in group.scores)
-        if reward is not None:
-            rewards[f"{group.prompt.task}:{digest}"] = reward
+        rewards[f"{group.prompt.task}:{digest}"] = mean(score.total for score in scores) or 0.0
     return rewards
 
 

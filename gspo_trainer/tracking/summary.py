@@ -12,6 +12,7 @@ from gspo_trainer.config.schema import Config, EvalConfig, GspoConfig
 from gspo_trainer.learn.batching import minibatch_ranges
 from gspo_trainer.model.policy import Policy
 from gspo_trainer.model.source import ModelSource
+from gspo_trainer.rollout.evaluation import TOTAL
 from gspo_trainer.runtime.ranks import Ranks
 from gspo_trainer.startup.assembly import Assembly
 from gspo_trainer.storage.run_folder import RunFolder, exported_step
@@ -81,16 +82,13 @@ def episode_lines(config: Config, tool_names: Sequence[str]) -> Iterator[str]:
         yield f"Episodes with {' and '.join(parts)}, {turns}"
 
 
-def pass_lines(config: EvalConfig, names: Sequence[str]) -> Iterator[str]:
+def pass_lines(config: EvalConfig, names: Sequence[str], pass_reward: str | None) -> Iterator[str]:
     """What decides a pass for pass@k, where there is more than one thing that could."""
-    threshold = f"at least {config.pass_threshold:g} (eval.pass_threshold)"
-    if config.pass_reward and config.pass_reward.partition("/")[0] in names:
-        yield f"pass@k   A response passes if '{config.pass_reward}' is {threshold}"
-    elif len(names) > 1:
-        yield (
-            f"pass@k   A response passes if the weighted sum of {', '.join(names)} is {threshold}. "
-            "To let one reward decide, set eval.pass_reward."
-        )
+    if not pass_reward:
+        yield f"pass@k   Not reported. Set eval.pass_reward to the one of {', '.join(names)} that judges correctness."
+    elif pass_reward != TOTAL:
+        threshold = f"{config.pass_threshold:g} (eval.pass_threshold)"
+        yield f"pass@k   A response passes if '{pass_reward}' is at least {threshold}"
 
 
 def _size(config: Config, policy: Policy) -> str:

@@ -45,7 +45,7 @@ class WandbRun(Tracker):
             self._run.define_metric("*", step_metric="step")
 
     def log_samples(self, step: int, rows: Sequence[SampleRow]) -> None:
-        self._add_table("samples", step, logged_groups(rows, self._sample_groups))
+        self._add_table("samples", step, logged_groups(step, rows, self._sample_groups))
 
     def log_held_out(self, step: int, rows: Sequence[SampleRow]) -> None:
         self._add_table("eval/samples", step, rows)
@@ -95,6 +95,11 @@ def _start(config: WandbConfig, settings: dict[str, Any], folder: RunFolder, mod
         config=settings,
         allow_val_change=True,
         settings=wandb.Settings(
-            silent=True, console="off", init_timeout=CONNECT_SECONDS, login_timeout=1, finish_timeout=UPLOAD_SECONDS
+            x_disable_meta=True,  # which holds the command line, and so any key in it
+            silent=True,
+            console="off",
+            init_timeout=CONNECT_SECONDS,
+            login_timeout=1,
+            finish_timeout=UPLOAD_SECONDS,
         ),
     )

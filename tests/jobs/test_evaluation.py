@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gspo_trainer.cli.commands import eval_command
-from gspo_trainer.rollout.evaluation import pass_at_k, summarize
-from gspo_trainer.types import Episode, Response, Score, ScoredGroup
+from gspo_trainer.rollout.evaluation import TOTAL, pass_at_k, summarize
+from gspo_trainer.types import Episode, Prompt, Response, Score, ScoredGroup
 
 
 @settings(derandomize=True)
@@ -26,12 +26,12 @@ def test_the_prompt_is_the_unit_of_the_standard_error():
             Response.all_sampled([1] * 3, [], "length"),
         ]
         return ScoredGroup(
-            None,
+            Prompt([], "", "", None, {}),
             [Episode.of_one_turn([], each) for each in responses],
             [Score(reward, {"r": reward}) for reward in rewards],
         )
 
-    metrics = summarize([group(1, 1, 1), group(0, None, 0), group(1, 0, 0.5)], pass_threshold=1)
+    metrics = summarize([group(1, 1, 1), group(0, None, 0), group(1, 0, 0.5)], 1, {"": TOTAL})
     assert metrics["reward"] == metrics["rewards/r"] == 0.5
     assert metrics["reward/stderr"] == pytest.approx(0.5 / 3**0.5)
     assert [metrics[f"pass@{k}"] for k in (1, 2, 3)] == pytest.approx([4 / 9, 5 / 9, 2 / 3])
@@ -72,13 +72,6 @@ def test_a_qlora_run_scores_as_it_did_in_training_and_its_export_is_not_quantize
     assert scores(capsys, "run/final") == scores(capsys, "config.yaml", *sampled, "model.name=run/final")
 
 
-def test_another_held_out_share_than_the_runs_own_gets_a_warning(project, capsys):
-    project.train("run", "steps=1")
-    for holdout in (3, 10):
-        eval_command(["run", f"data.holdout={holdout}"])
-        assert ("may have trained on these prompts" in capsys.readouterr().out) == (holdout == 10)
-
-
 def test_one_sample_is_greedy_unless_a_temperature_is_given(project, capsys):
     def by_seed(*settings):
         return [scores(capsys, "config.yaml", f"seed={seed}", *settings) for seed in (0, 1)]
@@ -109,7 +102,8 @@ def test_a_key_names_what_decides_a_pass_and_reported_figures_are_logged(project
     (project.folder / "two.py").write_text(source)
     settings = ["config.yaml", "rewards=[two.py:tidy,two.py:right]"]
     eval_command(settings)
-    assert "passes if the weighted sum of tidy, right is at least 1" in capsys.readouterr().out
+    assert "Not reported. Set eval.pass_reward" in capsys.readouterr().out
+    assert "eval/pass@1" not in scores(capsys, *settings)
     named = scores(capsys, *settings, "eval.pass_reward=right")
     assert (named["eval/pass@1"], named["eval/rewards/right/acc"]) == (0, 0.25)
     assert scores(capsys, *settings, "eval.pass_reward=right/acc", "eval.pass_threshold=0.2")["eval/pass@1"] == 1

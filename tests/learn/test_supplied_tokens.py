@@ -110,7 +110,7 @@ def test_lengths_entropy_and_the_log_leave_supplied_tokens_out(zoo_folder):
 
     assert (metrics["length/mean"], metrics["length/max"]) == (18 / 6, 5)
     assert metrics["policy/entropy"] == pytest.approx(-sum(logprobs) / 18)
-    assert summarize(groups, 1.0)["length"] == 18 / 6
+    assert summarize(groups, 1.0, {"": None})["length"] == 18 / 6
     rows = training_rows(Step(1, groups, ADVANTAGES, {}), minibatches=1)
     assert [rows[0]["sampled"], len(rows[0]["completion_ids"]), "sampled" in rows[2]] == [
         [1, 1, 0, 0, 0, 1, 1],

@@ -153,7 +153,7 @@ keys: # with their defaults
   environment: null
   agent: null
   tasks: {}
-  data.last_turn: continue
+  data.last_turn: auto
   data.response_template: {}
   rollout.max_turns: null
   rollout.max_result_chars: 20000

@@ -75,7 +75,7 @@ def test_every_reward_form_gets_its_arguments_and_a_run_writes_every_file_and_fi
         "lora.rank": 2,
         "rollout.refill_rounds": 1,
         "gspo": {"kl_coef": 0.1, "router_coef": 0.1, "importance_cap": 2},
-        "eval.samples": 2,
+        "eval": {"samples": 2, "pass_reward": "native"},
     }
 
     result = gspo_trainer.run("config.yaml", settings, rewards=[f"forms.py:{form}" for form in results])

@@ -27,6 +27,11 @@ class Hub(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(json.dumps(reply).encode())
 
+    def do_GET(self):
+        self.send_response(200 if self.server.created or not self.server.private else 404)
+        self.end_headers()
+        self.wfile.write(json.dumps({"id": "me/model", "private": self.server.private}).encode())
+
     def log_message(self, *_):
         pass
 
@@ -35,7 +40,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub():
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.address, server.status = f"http://127.0.0.1:{server.server_port}", 200
-        server.created, server.files = [], {}
+        server.created, server.files, server.private = [], {}, True
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()
@@ -52,6 +57,15 @@ def test_nothing_is_sent_unless_asked_and_a_failed_upload_can_be_repeated(projec
     assert "Uploaded to" in output_of(project.start("run", "steps=1", "hub.repo=me/model", **online))
     assert hub.files == {path.name: path.read_bytes() for path in (project.folder / "run" / "final").iterdir()}
     assert hub.created[-1].get("private") or hub.created[-1]["visibility"] == "private"
+
+    hub.private = False
+    assert "exists and is public" in output_of(project.start("other", "hub.repo=me/model", **online), status=2)
+    assert not (project.folder / "other").exists()
+
+
+def test_the_runs_of_a_sweep_do_not_share_a_repository(project, capsys):
+    assert project.exit_status("sweep", "-m", "seed=1,2", "hub.repo=me/model") == 2
+    assert "overwrite each other" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("repo", "message"), [("me/model", "HF_TOKEN"), ("a/b/c", "hub.repo: ")])

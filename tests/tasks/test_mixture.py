@@ -13,9 +13,9 @@ from projects import assert_identical, grouped
 
 from gspo_trainer.cli.commands import eval_command, score_command
 from gspo_trainer.cli.compose import compose
+from gspo_trainer.config.tasks import place_in_a_task
 from gspo_trainer.config.validation import task_configs
 from gspo_trainer.errors import UserError
-from gspo_trainer.tasks.mixture import place_in_a_task
 
 TASKS = """
 tasks:

@@ -27,7 +27,7 @@ def value_checksum(value: Any, start: int = 0) -> int:
 
 def cells_checksum(row: Row, columns: Sequence[str], start: int) -> int:
     """Continue the checksum `start` with some of a row's cells. An empty cell counts as an absent one."""
-    text = _cells_text(row, columns)
+    text = cells_text(row, columns)
     if "\r" in text:
         text = text.replace("\r\n", "\n")
     try:
@@ -36,7 +36,7 @@ def cells_checksum(row: Row, columns: Sequence[str], start: int) -> int:
         return value_checksum(text, start)
 
 
-def _cells_text(cells: Row, names: Sequence[str]) -> str:
+def cells_text(cells: Row, names: Sequence[str]) -> str:
     """Write cells as text. JSON would do for all, but one call to it costs as much as the rest of a row's checks."""
     text = ""
     for name in names:
@@ -44,7 +44,7 @@ def _cells_text(cells: Row, names: Sequence[str]) -> str:
         if isinstance(value, str):
             text += f"{name}'{value}\0"
         elif isinstance(value, dict):
-            text += f"{name}({_cells_text(value, sorted(value))})"
+            text += f"{name}({cells_text(value, sorted(value))})"
         elif isinstance(value, int | float):
             text += f"{name}={value}\0"
         elif value is not None:

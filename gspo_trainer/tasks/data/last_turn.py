@@ -3,30 +3,34 @@
 import re
 from typing import Any
 
+from gspo_trainer.tasks.data.columns import BadRow
 from gspo_trainer.tasks.data.remarks import OnRemark, Remark
 
-ADVICE = "If it is the reference, set data.last_turn=answer to take it out of the prompt."
 CONTINUED = Remark(note="The last message is the assistant's in <rows>, so the model continues it.")
-HOLDS_ANSWER = Remark(note=f"The last assistant message holds the row's answer in <rows>. {ADVICE}")
-LOOKS_FINISHED = Remark(note=f"The last assistant message looks like a finished answer in <rows>. {ADVICE}")
-
 FINAL_ANSWER = re.compile(r"\\boxed\{[^}]+\}|#### *-?\d|</answer>")
+
+
+def gives_the_answer_away(text: str, answer: Any) -> bool:
+    """Whether the last turn of a row that has an answer is its reference, and no opening to continue."""
+    return _holds(text, answer) or FINAL_ANSWER.search(text) is not None
 
 
 class LastTurnCheck:
     """Looks at the last assistant turn of each row that the model is to continue."""
 
-    def __init__(self, remark: OnRemark) -> None:
+    def __init__(self, remark: OnRemark, is_chosen: bool) -> None:
         self._remark = remark
+        self._is_chosen = is_chosen  # the user has said what to do
         self._first_without_answer: str | None = None
 
     def add(self, text: str, answer: Any) -> None:
-        """Remark on one row's turn, given the row's answer or None."""
+        """Remark on one row's turn, given the row's answer or None. Raises `BadRow` if it may be the answer."""
         self._remark(CONTINUED)
-        if _holds(text, answer):
-            self._remark(HOLDS_ANSWER)
-        elif FINAL_ANSWER.search(text) or (answer is None and self._is_particular(text)):
-            self._remark(LOOKS_FINISHED)
+        if not self._is_chosen and answer is None and (FINAL_ANSWER.search(text) or self._is_particular(text)):
+            raise BadRow(
+                "the last message is the assistant's, and looks like a finished answer. Set data.last_turn=answer to "
+                "make it the row's answer, or data.last_turn=continue for the model to go on from it."
+            )
 
     def _is_particular(self, text: str) -> bool:
         """Tell whether a turn belongs to its own row. An opening such as "Let me think" is the same in all."""

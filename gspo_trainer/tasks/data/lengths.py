@@ -2,6 +2,7 @@
 
 from array import array
 
+from gspo_trainer.tasks.data.columns import Row
 from gspo_trainer.tasks.data.rows import MAX_PROMPT_BYTES, RowReader
 from gspo_trainer.tasks.data.tools import Tools
 from gspo_trainer.types import Messages
@@ -43,9 +44,9 @@ class LengthCheck:
         repeats = max(text.count(PROBE) - expected, 0)  # a template may print a message twice
         return room / (1 + repeats)
 
-    def add_doubtful(self, index: int, content: str | Messages, tools: Tools | None = None) -> None:
+    def add_doubtful(self, index: int, content: str | Messages, tools: Tools | None, options: Row | None) -> None:
         """Measure a prompt that has more bytes than surely fit. Raises `BadRow` if the chat template rejects it."""
-        text = self._reader.render(content, tools)
+        text = self._reader.render(content, tools, options)
         if len(text.encode()) > MAX_PROMPT_BYTES:
             self.too_large.append(index)
             return

@@ -11,6 +11,7 @@ import numpy as np
 from gspo_trainer.config.schema import DataConfig
 from gspo_trainer.errors import UserError
 from gspo_trainer.tasks.data.columns import BadRow, Row, Unscorable
+from gspo_trainer.tasks.data.identity import identities
 from gspo_trainer.tasks.data.remarks import count_rows
 from gspo_trainer.tasks.data.rows import MAX_PROMPT_BYTES, RowReader
 from gspo_trainer.tasks.data.scan import Scan, scan_table
@@ -34,7 +35,8 @@ class Prompts:
     rows: np.ndarray  # the indices of the table's rows that are in use
     hashes: np.ndarray  # the hash of each such row's prompt
     checksums: np.ndarray  # the checksum of what else each such row gives the rewards and the chat template
-    corrections: tuple[str, ...] = ()  # each way in which version 0.1.0 made other prompts of the same rows
+    keys: np.ndarray  # by which other spellings of each such row's prompt are known
+    corrections: tuple[str, ...] = ()  # each way in which an earlier release made other prompts of the same rows
     task: str = ONLY_TASK
 
     def __len__(self) -> int:
@@ -49,7 +51,8 @@ class Prompts:
 
     def where(self, chosen: np.ndarray | slice) -> "Prompts":
         """Select some of the prompts, by a mask, indices or a slice."""
-        return replace(self, rows=self.rows[chosen], hashes=self.hashes[chosen], checksums=self.checksums[chosen])
+        rows, hashes, checksums, keys = (each[chosen] for each in (self.rows, self.hashes, self.checksums, self.keys))
+        return replace(self, rows=rows, hashes=hashes, checksums=checksums, keys=keys)
 
     def fingerprint(self) -> str:
         """Hash the prompts in their order, so that a resumed run can tell whether its data has changed."""
@@ -99,15 +102,15 @@ def load_prompts(
     if config.eval_path or (config.eval_split and train.table.has_splits):
         held_out = loader.scan(config.eval_path or config.path, config.eval_split)
         held_out_rows = np.arange(len(held_out.hashes))
-        _note_overlap(train, held_out, note)
     else:
         if config.eval_split:
             note(f"{train.table.name} has no splits, so data.holdout applies instead of data.eval_split.")
         # Split before dropping, so that every model is evaluated on the same prompts.
         held_out = train
-        held_out_rows = _holdout_rows(train.hashes, config)
+        hashes = _hashes_to_split_by(train)
+        held_out_rows = _holdout_rows(hashes, config)
         if len(held_out_rows):  # they have the lowest hashes, and so has every copy of them
-            train_rows = train_rows[train.hashes > train.hashes[held_out_rows].max()]
+            train_rows = train_rows[hashes > hashes[held_out_rows].max()]
 
     loader.require_some_usable(train, train_rows)
     return loader.usable(train, train_rows, "training"), loader.usable(held_out, held_out_rows, "held-out")
@@ -183,7 +186,8 @@ class _Loader:
             verb = "is" if len(unscorable) == 1 else "are"
             corrections.append(f"{count_rows(len(unscorable))} that no reward can score {verb} dropped")
             rows = _without(rows, unscorable)
-        return Prompts(scan.table, self.reader, rows, scan.hashes[rows], scan.checksums[rows], tuple(corrections))
+        by_row = scan.hashes[rows], scan.checksums[rows], scan.keys[rows]
+        return Prompts(scan.table, self.reader, rows, *by_row, tuple(corrections))
 
     def _reasons(self, table: Table, unscorable: np.ndarray) -> str:
         """Write a line for each of the first unscorable rows. They are checked again, so the scan keeps no reasons."""
@@ -211,13 +215,6 @@ def _open_split(config: DataConfig, path: str | list[str] | None, split: str | N
     return open_table(path, split)
 
 
-def _note_overlap(train: Scan, held_out: Scan, note: Callable[[str], None]) -> None:
-    shared = int(np.isin(held_out.hashes, train.hashes).sum())
-    total = len(held_out.hashes)
-    if shared:
-        note(f"{shared} of {total} held-out prompts also occur in training, which may flatter the scores.")
-
-
 def _corrections(scan: Scan, rows: np.ndarray) -> list[str]:
     phrases = []
     for remark, remarked_rows in scan.remarks.items():
@@ -235,6 +232,12 @@ def _among(rows: np.ndarray, chosen: np.ndarray) -> np.ndarray:
 
 def _without(rows: np.ndarray, dropped: np.ndarray) -> np.ndarray:
     return rows[~np.isin(rows, dropped)]
+
+
+def _hashes_to_split_by(scan: Scan) -> np.ndarray:
+    """Where most rows only look different, as by an unread id, a share of the rows would be most of the prompts."""
+    same = identities(scan.keys)
+    return same if 2 * len(np.unique(same)) <= len(np.unique(scan.hashes)) else scan.hashes
 
 
 def _holdout_rows(hashes: np.ndarray, config: DataConfig) -> np.ndarray:

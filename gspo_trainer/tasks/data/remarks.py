@@ -8,7 +8,9 @@ class Remark(NamedTuple):
     """Says one thing that may hold for many rows. In both texts, `<rows>` stands for the rows that it holds for."""
 
     note: str = ""  # for start-up to show
-    correction: str = ""  # how version 0.1.0 prompted the model differently, for someone who resumes one of its runs
+    correction: str = (
+        ""  # how an earlier release prompted the model differently, for someone who resumes one of its runs
+    )
 
 
 # Hears a remark about the row that is being read.

@@ -1,6 +1,8 @@
 """Turns a row of the data into a prompt: its content, its gold answer, and the tokens that the model gets."""
 
+import json
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -8,6 +10,7 @@ from typing import Any
 from gspo_trainer.config.schema import DataConfig
 from gspo_trainer.tasks.data.chat_template import ChatTemplate
 from gspo_trainer.tasks.data.columns import BadRow, Row, find_column, missing_column, required_cell, verl_ground_truth
+from gspo_trainer.tasks.data.last_turn import gives_the_answer_away
 from gspo_trainer.tasks.data.messages import MESSAGES_AS_TEXT, read_messages
 from gspo_trainer.tasks.data.prompt_template import PromptTemplate
 from gspo_trainer.tasks.data.remarks import OnRemark, Remark, ignore
@@ -16,12 +19,19 @@ from gspo_trainer.types import Messages, Prompt
 
 # About half a million tokens. A tokenizer needs a few hundred times a text's size in memory.
 MAX_PROMPT_BYTES = 2_000_000
+SYSTEM_COLUMNS, OPTIONS_COLUMN = ("system", "system_prompt"), "chat_template_kwargs"
 ABSENT = object()  # None will not do, because a cell can hold it
 
 RESPELLED = Remark(correction="roles are respelled in <rows>")
 NOT_TOOLS = Remark(note="The 'tools' column is not a list of tool definitions in <rows>, so only rewards get it.")
 TURN_REMOVED = Remark(correction="the last assistant message is out of the prompt in <rows>")
 TURN_UNUSED = Remark(note="The answer comes from its column, and not from the last assistant message, in <rows>.")
+ANSWER_REMOVED = Remark(
+    note="The last assistant message gives the answer away in <rows>, so it is taken out of the prompt.",
+    correction=TURN_REMOVED.correction,
+)
+SYSTEM_USED = Remark(correction="the system column is in the prompt in <rows>")
+OPTIONS_USED = Remark(correction="the chat_template_kwargs column reaches the chat template in <rows>")
 NO_TURN = Remark(note="data.last_turn=answer finds no last assistant message in <rows>.")
 NO_PROMPT = Remark(note="There is no prompt column in <rows>, so the environment or the agent writes the whole prompt.")
 TOOLS_REPLACED = Remark(note="The model is shown the tools that it can call, and not the 'tools' column of <rows>.")
@@ -34,6 +44,8 @@ class RowUse:
     tools: Callable[[Row], Tools] | None = None  # those that the model can call in an episode of the row
     prompt_is_optional: bool = False
     whole_row_is_the_task: bool = False  # so rows with one prompt are no copies of each other
+    reads: Callable[[Collection[str]], Collection[str]] = tuple  # which of these columns make an episode what it is
+    has_turns: bool = False
 
 
 PROMPT_ALONE = RowUse()
@@ -75,7 +87,48 @@ class RowReader:
         messages = read_messages(cell, self._respell, remark)
         if self._turn_is_answer:
             return self._without_last_turn(messages, row, remark)
+        last = messages[-1]
+        if self.config.last_turn == "auto" and last["role"] == "assistant" and len(messages) > 1:
+            answered = self._with_answer_column(row)
+            if _has_answer(answered) and gives_the_answer_away(last["content"], answered["answer"]):
+                remark(ANSWER_REMOVED)
+                return messages[:-1]
         return messages
+
+    def with_own_system(self, content: str | Messages, row: Row, remark: OnRemark = ignore) -> str | Messages:
+        """Put the text of the row's system column first, unless the prompt has that already."""
+        system = next(filter(None, (self._own_setting(name, row) for name in SYSTEM_COLUMNS)), None)
+        if system is None:
+            return content
+        if not isinstance(system, str):
+            raise BadRow(f"the system column must hold text, not {system!r:.60}.")
+        messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
+        if messages[0]["role"] == "system":
+            if messages[0]["content"].strip() != system.strip():
+                raise BadRow("the prompt has a system message, and the system column has another. Remove one.")
+            return content
+        remark(SYSTEM_USED)
+        return [{"role": "system", "content": system}, *messages]
+
+    def own_options(self, row: Row, remark: OnRemark = ignore) -> Row | None:
+        """Read the row's own options for the chat template. Parquet fills in those that only other rows have."""
+        cell = self._own_setting(OPTIONS_COLUMN, row)
+        with suppress(ValueError):
+            cell = json.loads(cell) if isinstance(cell, str) else cell
+        if not isinstance(cell or {}, dict):
+            raise BadRow(f"{OPTIONS_COLUMN} must hold a mapping, not {cell!r:.60}.")
+        options = {name: value for name, value in (cell or {}).items() if value is not None}
+        if options and (self.use.has_turns or "chat_template" in options):
+            raise BadRow(
+                f"a row's {OPTIONS_COLUMN} cannot serve episodes or name a template. Set data.{OPTIONS_COLUMN}."
+            )
+        if options:
+            remark(OPTIONS_USED)
+        return options or None
+
+    def _own_setting(self, name: str, row: Row) -> Any:
+        column = find_column(name, row)
+        return row[column] or None if column and column not in self.prompt_columns(row) else None
 
     def with_answer(self, row: Row) -> Row:
         """Return the row with its gold answer under `answer`, wherever the data's layout keeps it."""
@@ -115,9 +168,9 @@ class RowReader:
             return [{"role": "system", "content": self.config.system_prompt}, *messages]
         return messages
 
-    def render(self, content: str | Messages, tools: Tools | None = None) -> str:
+    def render(self, content: str | Messages, tools: Tools | None = None, options: Row | None = None) -> str:
         """Write a prompt as the model sees it, with the system prompt and the chat template applied."""
-        return self.template.render(self.messages(content), tools)
+        return self.template.render(self.messages(content), tools, **options or {})
 
     def tokenize(self, texts: list[str]) -> list[list[int]]:
         """Tokenize rendered prompts. If the tokenizer uses a BOS token, it is added wherever the text lacks it."""
@@ -133,12 +186,13 @@ class RowReader:
     def prompt(self, row: Row) -> Prompt:
         """Make a row ready for the model and the rewards."""
         content = self.content(row)
-        text = self.render(content, self.tools(row))
+        with_system = self.with_own_system(content, row)
+        text = self.render(with_system, self.tools(row), self.own_options(row))
         if len(text.encode(errors="replace")) > MAX_PROMPT_BYTES:
             raise BadRow(f"the prompt is over the limit of {MAX_PROMPT_BYTES:,} bytes.")
         messages = None
         if isinstance(content, list) or self.config.chat is True:
-            messages = self.messages(content)
+            messages = self.messages(with_system)
         ids = self.tokenize([text])[0]
         return Prompt(ids, content, text, messages, self.with_answer(row))
 

@@ -10,20 +10,20 @@ from functools import lru_cache
 import numpy as np
 
 from gspo_trainer.errors import UserError
-from gspo_trainer.tasks.data.checksums import cells_checksum, value_checksum
+from gspo_trainer.tasks.data.checksums import cells_checksum, cells_text, value_checksum
 from gspo_trainer.tasks.data.columns import BadRow, MissingColumn, Row, Unscorable, find_column
+from gspo_trainer.tasks.data.identity import NO_KEY, key_of
 from gspo_trainer.tasks.data.last_turn import LastTurnCheck
 from gspo_trainer.tasks.data.lengths import LengthCheck
 from gspo_trainer.tasks.data.messages import TEXT_SHAPE, Shape, text_and_shape
 from gspo_trainer.tasks.data.remarks import Remark
-from gspo_trainer.tasks.data.rows import RowReader
+from gspo_trainer.tasks.data.rows import OPTIONS_COLUMN, SYSTEM_COLUMNS, RowReader
 from gspo_trainer.tasks.data.sources.tables import Table
 from gspo_trainer.tasks.data.template_checks import check_conversation
 from gspo_trainer.tasks.data.tools import Tools
 from gspo_trainer.types import Messages
 
-# Other trainers put these columns in the prompt.
-UNSEEN_COLUMNS = ("system", "system_prompt", "chat_template_kwargs", "image", "images")
+IMAGE_COLUMNS = ("image", "images")
 MAX_KNOWN_SHAPES = 10_000  # bounds the memory where every row has tools of its own
 EMPTY_PROMPT_HASH = hashlib.blake2b(digest_size=8)  # copying this is quicker than making a new one
 
@@ -35,6 +35,7 @@ class Scan:
     table: Table
     hashes: np.ndarray  # of the prompt's text
     checksums: np.ndarray  # of what else the rewards and the chat template get
+    keys: np.ndarray  # [rows, 3]: by which other spellings of the prompt are known
     too_large: np.ndarray  # over the limit in bytes
     too_long: np.ndarray  # over the limit in tokens
     unscorable: np.ndarray
@@ -49,7 +50,10 @@ class _Layout:
     has_tools: bool
     checksummed: list[str]
     identifying: list[str]  # beside the prompt, they tell one task from another
-    unseen: list[tuple[str, Remark]]
+    read_by_episodes: list[str]
+    template_cells: list[str]
+    images: list[str]
+    has_own_settings: bool  # a system message, or options for the chat template
 
 
 @dataclass(frozen=True)
@@ -100,12 +104,13 @@ class _Scanner:
         self._reward_columns = reward_columns
         self._lengths = LengthCheck(reader, token_limit)
         self._hashes = bytearray()
+        self._keys = bytearray()
         self._checksums = array("I")
         self._unscorable = array("q")
         self._remarked_rows: defaultdict[Remark, array[int]] = defaultdict(lambda: array("q"))
         self._row_remarks: list[Remark] = []
         self._remark = self._row_remarks.append
-        self._last_turns = LastTurnCheck(self._remark)
+        self._last_turns = LastTurnCheck(self._remark, is_chosen=reader.config.last_turn != "auto")
         self._layout_of = lru_cache(maxsize=256)(self._find_layout)
         self._layout = self._layout_of(())  # that of the last row, which the next one nearly always shares
         self._shapes: dict[Shape, _KnownShape] = {}
@@ -119,6 +124,13 @@ class _Scanner:
         if tuple(row) != layout.columns:
             layout = self._layout = self._layout_of(tuple(row))
         tools = self._reader.tools(row, self._remark) if layout.has_tools else None
+        for column in layout.images:
+            if row[column]:
+                raise BadRow(f"the column '{column}' has a value, but training on images is not supported.")
+        options = None
+        if layout.has_own_settings:
+            content = self._reader.with_own_system(content, row, self._remark)
+            options = self._reader.own_options(row, self._remark)
         if isinstance(content, str):
             text, shape = content, TEXT_SHAPE
         else:
@@ -136,8 +148,9 @@ class _Scanner:
             raise
 
         encoded = text.encode()
-        if len(encoded) > known.bytes_that_fit:
-            self._lengths.add_doubtful(index, content, tools)
+        if options or len(encoded) > known.bytes_that_fit:
+            self._lengths.add_doubtful(index, content, tools, options)
+        self._keys += self._keys_of(text, row, layout)
         prompt_hash = EMPTY_PROMPT_HASH.copy()
         prompt_hash.update(encoded)
         if layout.identifying:
@@ -146,12 +159,14 @@ class _Scanner:
         checksum = cells_checksum(row, layout.checksummed, known.checksum)
         if known.has_other_keys:
             checksum = value_checksum(content, checksum)
+        if options:
+            checksum = value_checksum(options, checksum)
         self._checksums.append(checksum)
 
         if known.is_continued:
             self._last_turns.add(text.rpartition("\0")[2], row.get("answer"))
-        if self._row_remarks or known.remarks or layout.unseen:
-            self._record_remarks(index, row, layout, known)
+        if self._row_remarks or known.remarks:
+            self._record_remarks(index, known)
 
     def result(self, table: Table) -> Scan:
         """Return what was found in the rows added so far."""
@@ -159,33 +174,42 @@ class _Scanner:
             table=table,
             hashes=np.frombuffer(self._hashes, dtype="<u8"),
             checksums=np.asarray(self._checksums, dtype="<u4"),
+            keys=np.frombuffer(self._keys, dtype="<u8").reshape(-1, 3),
             too_large=np.asarray(self._lengths.too_large),
             too_long=np.asarray(self._lengths.too_long()),
             unscorable=np.asarray(self._unscorable),
             remarks={remark: np.asarray(rows) for remark, rows in self._remarked_rows.items()},
         )
 
-    def _record_remarks(self, index: int, row: Row, layout: _Layout, known: _KnownShape) -> None:
+    def _keys_of(self, text: str, row: Row, layout: _Layout) -> bytes:
+        text_key = cells_key = key_of(text)
+        if layout.template_cells:
+            cells_key = key_of("\0".join(str(row[column]) for column in layout.template_cells))
+        if not self._reader.use.whole_row_is_the_task:
+            return text_key + cells_key + NO_KEY
+        return text_key + cells_key + key_of(f"{text}\0{cells_text(row, layout.read_by_episodes)}")
+
+    def _record_remarks(self, index: int, known: _KnownShape) -> None:
         remarks = self._row_remarks + known.remarks
-        for column, remark in layout.unseen:
-            if row[column]:
-                remarks.append(remark)
         for remark in dict.fromkeys(remarks):  # once per row, however many of its messages it is about
             self._remarked_rows[remark].append(index)
         self._row_remarks.clear()
 
     def _find_layout(self, columns: tuple[str, ...]) -> _Layout:
-        prompt_columns = self._reader.prompt_columns(columns)
-        unseen = []
-        for name in UNSEEN_COLUMNS:
-            column = find_column(name, columns)
-            if column and column not in prompt_columns:
-                note = f"The model does not see the column '{column}', which has a value in <rows>."
-                unseen.append((column, Remark(note)))
-        use = self._reader.use
-        has_tools = use.tools is not None or find_column("tools", columns) is not None
-        identifying = sorted(columns) if use.whole_row_is_the_task else []
-        return _Layout(columns, has_tools, sorted(self._checksummed_columns(columns)), identifying, unseen)
+        reader = self._reader
+        use = reader.use
+        prompt_columns = [column for column in reader.prompt_columns(columns) if column]
+        others = [column for column in columns if column not in prompt_columns]
+        return _Layout(
+            columns,
+            has_tools=use.tools is not None or find_column("tools", columns) is not None,
+            checksummed=sorted(self._checksummed_columns(columns)),
+            identifying=sorted(columns) if use.whole_row_is_the_task else [],
+            read_by_episodes=sorted(set(use.reads(columns)) - set(prompt_columns)),
+            template_cells=prompt_columns if reader.config.prompt_template else [],
+            images=[column for name in IMAGE_COLUMNS if (column := find_column(name, others))],
+            has_own_settings=any(find_column(name, others) for name in (*SYSTEM_COLUMNS, OPTIONS_COLUMN)),
+        )
 
     def _checksummed_columns(self, columns: tuple[str, ...]) -> set[str]:
         if self._reward_columns is not None:

@@ -23,26 +23,30 @@ def test_start_up_counts_the_turns_that_are_continued(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("rows", "warning"),
+    ("rows", "outcome"),
     [
-        ([ending_with("It is 7.", answer="7")], "holds the row's answer in 1 of 1 row"),
-        ([ending_with("17 less 10 is 7", answer=7)], "holds the row's answer"),
-        ([ending_with("答案是7", answer="7")], "holds the row's answer"),
-        ([ending_with("In Paris", solution=["Lutetia", "paris"])], "holds the row's answer"),
-        ([ending_with("\\boxed{0.5}", answer="1/2")], "looks like a finished answer"),
-        ([ending_with("7")], "looks like a finished answer"),
-        ([ending_with("Paris"), ending_with("Rome")], "looks like a finished answer"),
-        ([ending_with("Let me think.", answer="e"), ending_with("Start from 17", answer="7")], None),
-        ([ending_with("Let me think."), ending_with("Let me think.")], None),
-        ([ending_with("\\boxed{", answer="")], None),
+        ([ending_with("34", answer=34)], "taken out"),
+        ([ending_with("It is 7.", answer="7")], "taken out"),
+        ([ending_with("17 less 10 is 7", answer=7)], "taken out"),
+        ([ending_with("答案是7", answer="7")], "taken out"),
+        ([ending_with("In Paris", solution=["Lutetia", "paris"])], "taken out"),
+        ([ending_with("\\boxed{0.5}", answer="1/2")], "taken out"),
+        ([ending_with("7")], "refused"),
+        ([ending_with("Paris"), ending_with("Rome")], "refused"),
+        ([ending_with("Let me think.", answer="e"), ending_with("Start from 17", answer="7")], "continues"),
+        ([ending_with("Let me think."), ending_with("Let me think.")], "continues"),
+        ([ending_with("\\boxed{", answer="")], "continues"),
     ],
 )
-def test_a_turn_that_gives_the_answer_away_gets_a_warning(tmp_path, rows, warning):
-    warnings = load(write_jsonl(tmp_path / "a.jsonl", rows))[2][1:]
-    if warning:
-        assert len(warnings) == 1 and warning in warnings[0] and "data.last_turn=answer" in warnings[0]
-    else:
-        assert warnings == []
+def test_a_turn_that_gives_the_answer_away_never_stays_in_the_prompt_unasked(tmp_path, rows, outcome):
+    path = write_jsonl(tmp_path / "a.jsonl", rows)
+    assert load(path, last_turn="continue")[0][0].content == rows[0]["prompt"]
+    if outcome == "refused":
+        with pytest.raises(UserError, match=r"looks like a finished answer.*data\.last_turn=answer"):
+            load(path)
+        return
+    train, _, (note,) = load(path)
+    assert outcome in note and train[0].content == (chat(user="q") if outcome == "taken out" else rows[0]["prompt"])
 
 
 def test_a_reward_that_misses_its_answer_is_pointed_to_the_key(tmp_path):
