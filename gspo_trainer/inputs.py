@@ -222,6 +222,8 @@ class _TaskLoader:
             scorer.columns(),
             self.purpose if weight else "evaluation only",
         )
+        for reward in scorer.rewards:
+            reward.require_answer()
         scorer.start_workers()
         training = replace(training, task=name)
         return TaskInputs(config, weight, player, scorer, training, replace(held_out, task=name), as_read=training)

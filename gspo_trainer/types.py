@@ -321,23 +321,6 @@ class Best(NamedTuple):
         return self.value < other.value if self.metric.startswith("-") else self.value > other.value
 
 
-@dataclass(frozen=True)
-class Progress:
-    """How far a run is. Prompts and random numbers follow from the step, so this is the data position too."""
-
-    step: int = 0
-    # The step's metrics, until its evaluation is over and its row is written.
-    unlogged: Metrics | None = field(default_factory=dict)
-    best: Best | None = None
-    data_offset: int = 0  # prompts to skip, in a branch whose earlier steps drew another number of them
-
-    @classmethod
-    def from_json(cls, values: dict[str, Any]) -> Progress:
-        """As a checkpoint of any format has recorded it."""
-        progress = cls(**values)
-        return replace(progress, best=Best(*progress.best)) if progress.best else progress
-
-
 class Sequences(Protocol):
     """Takes sampling work as it comes. A sequence is a prompt and the turns that follow it, known by a number."""
 

@@ -113,7 +113,7 @@ class DataConfig:
     response_template: dict[str, Any] = key(
         {},
         "How to find tool calls in a reply, as transformers' `parse_response` takes it. "
-        "Default: the tokenizer's own, or the format of Qwen, Llama 3 or Granite",
+        "Default: the built-in format that fits the chat template, or else the tokenizer's own",
     )
     max_prompt_tokens: int | None = key(
         None,

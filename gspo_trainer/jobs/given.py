@@ -63,6 +63,8 @@ def given_groups(config: Config, task: str, scorer: Scorer, warn: Warn) -> list[
             prompt = _prompt(given, reader, scorer)
             scorer.check_row(prompt.row)
         groups.append(Given(given.index, given.logged.get("step", 0), Group(prompt, [_episode(given, tokenizer)])))
+    for reward in scorer.rewards if groups else []:
+        reward.require_answer()
     if not run:
         _warn_of_open_thinking([each.group for each in groups], warn)
     return groups

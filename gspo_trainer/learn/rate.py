@@ -15,7 +15,7 @@ LEAST_MOVE, MOST_MOVE = 1e-8, 1e-2
 LEAST_GROWTH, MOST_GROWTH = 3, 10  # from one trial to the next
 BEYOND_ROUNDING = 0.1  # a KL that no precision gives by itself
 UPDATES_EXPONENT = 0.75  # n updates go about n ** 0.75 times as far as the first, since they share its momentum
-SETTLING_STEPS = 3
+SETTLING_STEPS, CHANCES = 3, 8  # so many steps may raise the rate, among the first so many
 MOST_RISE, MOST_FALL = 2, 3  # after one step
 TOO_LARGE = 3  # times the target. The KL of single steps varies by about this much
 
@@ -27,6 +27,7 @@ class AutoRate:
     lr: float  # the peak of the schedule
     noise: float  # the KL that rounding alone gives
     settling_steps: int = SETTLING_STEPS  # how many more steps may raise the rate
+    chances: int = CHANCES
 
 
 def schedule_factor(config: OptimConfig, step: int, steps: int) -> float:
@@ -66,10 +67,12 @@ def _is_enough(trials: Sequence[tuple[float, float]], target_kl: float) -> bool:
 def adjusted(rate: AutoRate, kl: float, target_kl: float, factor: float, live_share: float) -> AutoRate:
     """The rate after a step at `factor` times it, of whose updates `live_share` had a gradient."""
     kl -= rate.noise
-    # A step is small for another reason than its rate if it was mostly flat, or early in a warm-up.
-    if rate.settling_steps and live_share > 0.5 and factor >= 0.5:
-        correction = _correction(kl, target_kl * factor**2, 1 / MOST_FALL, MOST_RISE)
-        return AutoRate(_rounded(rate.lr * correction), rate.noise, rate.settling_steps - 1)
+    # A step is small for another reason than its rate if it was early in a warm-up, or mostly flat.
+    if rate.settling_steps and rate.chances and factor >= 0.5:
+        rate = replace(rate, chances=rate.chances - 1)
+        if live_share > 0.5:
+            correction = _correction(kl, target_kl * factor**2, 1 / MOST_FALL, MOST_RISE)
+            return replace(rate, lr=_rounded(rate.lr * correction), settling_steps=rate.settling_steps - 1)
     return replace(rate, lr=_rounded(rate.lr * _correction(kl, TOO_LARGE * target_kl, 1 / MOST_FALL, 1)))
 
 

@@ -53,6 +53,7 @@ def refusal(capsys, *arguments):
         ("lora={rank:4,quantize:true} distributed.strategy=fsdp", "cannot be sharded"),
         ("rollout.engine=vllm lora={rank:4,quantize:true}", "needs rollout.engine=native"),
         ("rollout.engine=vllm rollout.temperature=3", "from 0.01 to 2"),
+        ("rollout.engine=vllm rollout.lag=1 rollout.top_p=0.9", "wrong importance weights"),
         ("gspo.old_logprobs=engine gspo.importance_cap=2", "Leave gspo.importance_cap out"),
         ("rewards=mth", "Did you mean 'math'?"),
         ("rewards=my.py", "as in my.py:score"),
@@ -118,7 +119,7 @@ def test_every_recipe_loads_and_survives_being_saved(name, tmp_path):
 def test_the_command_line_beats_the_file_which_beats_the_recipe(tmp_path):
     (tmp_path / "my.yaml").write_text("\ufeffdefaults: [quickstart]\r\nsteps: 7\r\nseed: ${steps}\r\nlora:\r\n")
     (config,) = jobs("my.yaml", "steps=9")
-    assert (config.steps, config.seed, config.optim.lr, config.gspo.minibatches) == (9, 9, 1e-5, 4)
+    assert (config.steps, config.seed, config.data.holdout, config.gspo.minibatches) == (9, 9, 128, 4)
 
 
 def test_a_users_file_may_share_a_recipes_name(tmp_path):

@@ -118,6 +118,13 @@ def test_only_a_first_step_that_is_mostly_live_raises_the_rate(kl, factor, settl
     assert after.lr < 1e-5 or kl < 0.04
 
 
+def test_a_run_of_flat_steps_ends_the_settling():
+    rate = AutoRate(1e-5, 0.0)
+    for live_share in [0] * 8 + [1]:
+        rate = adjusted(rate, 1e-6, 0.01, 1, live_share)
+    assert rate.lr == 1e-5
+
+
 def test_a_run_holds_its_steps_near_the_target_and_resumes_with_the_same_rates(project, capsys):
     settings = *AUTO, "optim.target_kl=2e-3", "optim.schedule=constant"
     run = project.train("run", *settings, "steps=7")

@@ -64,6 +64,12 @@ def test_a_run_and_its_export_stop_at_the_end_of_turn(project, capsys):
     assert AutoModelForCausalLM.from_pretrained(run.path / "final").generation_config.eos_token_id == [tiny.EOS, END]
 
 
+def test_the_export_stops_at_the_end_of_turn_if_any_task_is_a_chat(project):
+    tasks = "data.chat=false", "tasks.raw.weight=1", "tasks.talk.data.chat=true"
+    run = project.train("run", f"model.name={base_checkpoint('base')}", "steps=1", *tasks)
+    assert GenerationConfig.from_pretrained(run.path / "final").eos_token_id == [tiny.EOS, END]
+
+
 @pytest.mark.parametrize("saves", ["embeddings", "modules_to_save", "nothing"])
 def test_all_that_was_saved_with_an_adapter_is_used_and_exported(project, saves):
     tokenizer, model = chat_tokenizer(), tiny.model()

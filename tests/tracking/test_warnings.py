@@ -2,6 +2,9 @@
 
 import pytest
 
+from gspo_trainer.tracking import advice
+from gspo_trainer.tracking.advice import tool_advice
+
 
 @pytest.mark.parametrize(
     ("settings", "words", "setting"),
@@ -33,3 +36,14 @@ def test_collapsing_entropy_is_noticed_across_a_resume(project, capsys):
 def test_a_healthy_run_has_no_warning(project, capsys):
     project.train("run", "steps=4", "rollout.max_new_tokens=60")
     assert "Warning" not in capsys.readouterr().out
+
+
+def test_failing_tools_beside_a_plain_task_get_their_advice():
+    call = {"role": "tool", "name": "add", "content": "{'error': 'no'}"}
+    assert "add gave" in tool_advice(1.0, [{"completion": "plain"}, {"messages": [call]}])
+
+
+def test_a_tracker_that_fails_costs_no_step(project, capsys, monkeypatch):
+    monkeypatch.delattr(advice, "flat_advice")
+    assert project.train("run", "steps=4").checkpoints[-1] == "step-4"
+    assert "Adviser failed to log" in capsys.readouterr().out

@@ -56,7 +56,7 @@ class Player:
         task = self.task
         if not task.has_turns:
             return scripts.one_response(prompt, recording)
-        messages = self._reader.messages(prompt.content)
+        messages = self._reader.messages(self._reader.with_own_system(prompt.content, prompt.row))
         conversation = Conversation(recording, self._history, self._parser, task.limits.max_turns, prompt.row_index)
         if task.agent:
             server = AgentServer(task.agent, self._reader.template, task.limits.environment_timeout)

@@ -41,3 +41,10 @@ def test_a_row_whose_answer_cell_is_missing_is_dropped(project, capsys):
     (project.folder / "my.py").write_text("def score(completion, answer): return float(answer in completion)")
     run = project.train("run", "data.path=short.csv", "data.holdout=0", "rewards=my.py:score", "steps=2")
     assert "its answer is empty" in capsys.readouterr().out and "lone" not in {row["prompt"] for row in run.samples}
+
+
+def test_a_reward_that_names_an_answer_that_no_row_has_is_refused(project, capsys):
+    (project.folder / "bare.csv").write_text("prompt\n" + "".join(f"q{n}\n" for n in range(9)))
+    (project.folder / "my.py").write_text("def score(completion, answer=None): return float(completion == answer)")
+    assert project.exit_status("run", "data.path=bare.csv", "rewards=my.py:score") == 2
+    assert "'answer'" in capsys.readouterr().err
