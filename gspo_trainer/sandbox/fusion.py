@@ -9,7 +9,7 @@ from typing import Any
 from gspo_trainer.errors import UserError, summary
 from gspo_trainer.sandbox.limits import Ending, Limits
 
-GUEST_MODULES = ("plain", "program", "tester", "remote_guest")
+GUEST_MODULES = ("plain", "link", "program", "tester", "remote_guest")
 QUEUE_SECONDS = 120  # that a request may wait on the server, beyond its own limit
 TRIES = 3
 

@@ -7,6 +7,7 @@ SCRATCH_BYTES = 64 << 20
 SCRATCH_FILES = 256
 OPEN_FILES = 32
 THREADS = 64
+PAIR_FACTOR = 6  # a program and its tests may together compute for this many times the limit
 
 
 class Limits(NamedTuple):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import socket
 import subprocess
 import sys
@@ -12,7 +13,7 @@ from contextlib import ExitStack, contextmanager
 from typing import IO, Any
 
 from gspo_trainer.errors import RunError, UserError
-from gspo_trainer.sandbox.limits import Ending, Limits
+from gspo_trainer.sandbox.limits import FILE_BYTES, Ending, Limits
 
 MOST_AT_ONCE = 16
 LAUNCH = (
@@ -111,6 +112,7 @@ class LocalSandbox:
 
     def _run(self, requests: dict[str, Any], stdin: str, limits: Limits) -> Ending:
         """Files with no name carry everything, so the kernel limits the output, and nothing waits for this process."""
+        _check_host_limits(limits)
         with self._warden() as warden, ExitStack() as opened:
             files = []
             for request in requests.values():
@@ -139,6 +141,19 @@ class LocalSandbox:
             raise refusal(f"in the self-test, a program could {' and '.join(ending.stdout.splitlines())}.")
         if ending.status:
             raise refusal(f"the self-test failed. {ending.stderr.strip():.500}")
+
+
+def _check_host_limits(limits: Limits) -> None:
+    """A program that went over a lower limit of the host would be blamed for it."""
+    for kind, needed, name in (
+        (resource.RLIMIT_FSIZE, FILE_BYTES, "bytes in a file (ulimit -f)"),
+        (resource.RLIMIT_AS, limits.memory_mb << 20, "bytes of memory (ulimit -v)"),
+        (resource.RLIMIT_DATA, limits.memory_mb << 20, "bytes of data (ulimit -d)"),
+    ):
+        if 0 <= (allowed := resource.getrlimit(kind)[0]) < needed:
+            raise UserError(
+                f"This machine allows {allowed:,} {name}, and the sandbox needs {needed:,}. Raise that limit."
+            )
 
 
 def _file_with(text: str) -> IO[bytes]:

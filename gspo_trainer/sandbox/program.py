@@ -14,7 +14,7 @@ from contextlib import suppress
 from types import ModuleType
 from typing import Any, BinaryIO
 
-from gspo_trainer.sandbox.plain import Channel
+from gspo_trainer.sandbox.link import Link
 
 FILE_NAME = "program.py"
 LEETCODE_MODULES = ("collections", "typing", "math", "heapq", "bisect", "itertools", "functools", "string", "re")
@@ -41,48 +41,25 @@ def run_script(code: str, shows_last_value: bool) -> int:
 
 
 def serve(code: str, stream: BinaryIO) -> None:
-    """Load the program, and then do with it what the tests ask, until they end."""
-    objects: list[Any] = []
-
-    def describe(value: Any) -> list[Any]:
-        objects.append(value)
-        return [len(objects) - 1, bool(value)]
-
-    channel = Channel(stream, describe, resolve=objects.__getitem__)
+    """Do with the program what the tests ask, until they end."""
     module = _new_module("solution")
-    if "class Solution" in code:
-        _import_as_leetcode_does()
-    failure = None
-    try:
+
+    def load(classes_of_the_tests: dict[str, Any]) -> None:
+        if "class Solution" in code:
+            _import_as_leetcode_does()
+        vars(module).update(classes_of_the_tests)
         _execute(code, module, shows_last_value=False)
-    except BaseException as error:
-        failure = error
-    while True:
-        try:
-            action, *arguments = channel.receive()
-        except EOFError:
-            return
-        try:
-            if failure:
-                raise failure
-            channel.send(["value", _do(action, arguments, module)])
-        except BaseException as error:
-            nearest_builtin = next(kind for kind in type(error).__mro__ if hasattr(builtins, kind.__name__))
-            channel.send(["raised", nearest_builtin.__name__])
+        vars(module).update(classes_of_the_tests)  # as if the tests followed the program in one file
+        sys.stdout = link.printed
 
-
-def _do(action: str, arguments: list[Any], module: ModuleType) -> Any:
-    if action == "find":
-        (name,) = arguments
-        if not hasattr(module, name) and hasattr(module, "Solution"):  # as LeetCode's problems have it
+    def find(name: str) -> Any:
+        if not hasattr(module, name) and hasattr(getattr(module, "Solution", None), name):  # as on LeetCode
             return getattr(module.Solution(), name)
-        return getattr(module, name)
-    if action == "call":
-        function, positional, named = arguments
-        return function(*positional, **named)
-    if action == "get":
-        return getattr(*arguments)
-    return setattr(*arguments)
+        return eval(name, vars(module))
+
+    link = Link(stream, is_tests=False, actions={"load": load, "find": find})
+    with suppress(EOFError):
+        link.serve()
 
 
 def _import_as_leetcode_does() -> None:
@@ -95,6 +72,7 @@ def _import_as_leetcode_does() -> None:
 
 
 def _new_module(name: str) -> ModuleType:
+    sys.set_int_max_str_digits(0)  # contest problems are older than this limit
     sys.argv[:] = [FILE_NAME]
     sys.modules[name] = ModuleType(name)
     sys.modules[name].__file__ = FILE_NAME

@@ -75,6 +75,15 @@ def run_tests(code: str, tests: str | Sequence[str], entry_point: str | None = N
 
 
 def run_suite(code: str, suite: Suite, stops_early: bool) -> Verdict:
+    """A program must pass with the prompt's helpers, which it could have rigged, and with its own versions of them."""
+    verdict = _run_once(code, suite, stops_early)
+    if not (suite.helpers and verdict.passed):
+        return verdict
+    with_its_own = _run_once(code, suite._replace(entries=[*suite.entries, *suite.helpers]), stops_early)
+    return min(verdict, with_its_own, key=lambda each: each.passed)
+
+
+def _run_once(code: str, suite: Suite, stops_early: bool) -> Verdict:
     """Only the tests' own report counts, and only if it is complete. No exit status does."""
     ending = sandbox().run_tests(code, suite._asdict() | {"stops_early": stops_early}, _limits())
     lines = ending.stdout.splitlines()

@@ -5,7 +5,10 @@ import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
-DEFINITIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+from gspo_trainer.sandbox.names import tested_names
+
+FUNCTIONS = ast.FunctionDef | ast.AsyncFunctionDef
+DEFINITIONS = FUNCTIONS | ast.ClassDef
 
 
 class Step(NamedTuple):
@@ -19,8 +22,9 @@ class Suite(NamedTuple):
     """Tests that call the program's functions."""
 
     steps: Sequence[Step]
-    entries: Sequence[str] = ()  # names that are the program's, even if a built-in or a helper has them
-    helpers: str = ""  # code that the tests may use, as far as it runs
+    entries: Sequence[str]  # names that are the program's, even if a built-in or the prompt has them
+    helpers: Sequence[str] = ()  # names that the tests take from the prompt
+    prompt: str = ""  # code that the tests may use, as far as it runs
 
     @property
     def size(self) -> int:
@@ -37,7 +41,9 @@ def parsed(source: str) -> ast.Module:
         raise ValueError(f"they are not valid Python: {error}") from None
 
 
-def suite_of(tests: str | Sequence[str], entry_point: str | None) -> Suite:
+def suite_of(
+    tests: str | Sequence[str], entry_point: str | None, prompt: str = "", set_up: str = "", entries: Sequence[str] = ()
+) -> Suite:
     """The suite for test code or for a list of asserts. Raises `ValueError` if they cannot be read."""
     if isinstance(tests, str):
         statements = parsed(tests).body
@@ -47,10 +53,11 @@ def suite_of(tests: str | Sequence[str], entry_point: str | None) -> Suite:
         steps = _steps_of_list(tests)
     if not any(step.is_test for step in steps):
         raise ValueError(f"{tests!r:.60} asserts nothing")
-    if not entry_point:
-        return Suite(steps)
-    own_name = entry_point.partition("(")[0].partition(".")[0]  # `Solution`, of `Solution().add`
-    return Suite(steps, [own_name])
+    if entry_point:
+        entries = [entry_point.partition("(")[0].partition(".")[0]]  # `Solution`, of `Solution().add`
+    steps = [Step(set_up, is_test=False), *steps]
+    whole = parsed("\n".join(step.source for step in steps))
+    return Suite(steps, *tested_names(whole, parsed(prompt), entries), prompt)
 
 
 def _steps_of_list(tests: Sequence[str]) -> list[Step]:
@@ -84,8 +91,7 @@ def _steps_of_script(script: list[ast.stmt], entry_point: str | None) -> list[St
         statements += _call_of(check, entry_point)
     elif check:
         raise ValueError("they have a check function, but no entry_point says what to give it")
-    else:
-        statements += _calls_of_test_functions(statements)
+    statements += _calls_of_test_functions(statements)
     checkers = _checkers(statements)
     return [Step(ast.unparse(each), is_test=_checks(each, checkers)) for each in statements]
 
@@ -95,7 +101,7 @@ def _checkers(statements: list[ast.stmt]) -> set[str]:
     checkers: set[str] = set()
     functions = []
     for statement in statements:
-        if isinstance(statement, ast.FunctionDef):
+        if isinstance(statement, FUNCTIONS):
             functions.append(statement)
         elif (
             isinstance(statement, ast.ClassDef)
@@ -119,7 +125,7 @@ def _checks(statement: ast.stmt, checkers: set[str]) -> bool:
             case ast.Assert() | ast.Raise():
                 return True
             case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name)):
-                if name in checkers or name.startswith("assert"):
+                if name in checkers or name.startswith("assert") or name in ("raises", "fail"):
                     return True
     return False
 
@@ -147,10 +153,11 @@ def _calls_of_test_functions(statements: list[ast.stmt]) -> list[ast.stmt]:
     mentioned = {node.id for statement in statements for node in ast.walk(statement) if isinstance(node, ast.Name)}
     calls = []
     for each in statements:
-        if isinstance(each, ast.FunctionDef) and each.name.startswith("test") and each.name not in mentioned:
+        if isinstance(each, FUNCTIONS) and each.name.startswith("test") and each.name not in mentioned:
             if each.args.args:
                 raise ValueError(f"{each.name} has parameters, and nothing calls it")
-            calls += parsed(f"{each.name}()").body
+            call = "{}()" if isinstance(each, ast.FunctionDef) else "__import__('asyncio').run({}())"
+            calls += parsed(call.format(each.name)).body
     return calls
 
 

@@ -4,7 +4,6 @@ The report has a line for each test ("passed", "wrong", "error" or "memory") and
 starts with "unusable" if the tests cannot judge any program.
 """
 
-import ast
 import builtins
 import os
 import pkgutil
@@ -13,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, BinaryIO
 
-from gspo_trainer.sandbox.plain import Channel
+from gspo_trainer.sandbox.link import Link, Remote
 
 # Tests often rely on their reference solution's import of these.
 USUAL_NAMES = {
@@ -27,151 +26,70 @@ USUAL_NAMES = {
 }
 
 
-class Unusable(BaseException):
-    """The fault is in the tests, so the program cannot be judged."""
+class Names(dict[str, Any]):
+    """The tests' built-ins. Python looks here last, so a name that is missing is one that the tests do not define."""
+
+    def __init__(self, link: Link, entries: list[str], scope: dict[str, Any]) -> None:
+        super().__init__({name: value for name, value in vars(builtins).items() if name not in entries})
+        self._link, self._entries, self._scope = link, entries, scope
+        self.has_loaded = False
+
+    def __missing__(self, name: str) -> Any:
+        if name not in self._entries and (name in USUAL_NAMES or name in sys.stdlib_module_names):
+            return self.setdefault(name, pkgutil.resolve_name(USUAL_NAMES.get(name, name)))
+        if not self.has_loaded:
+            self.has_loaded = True
+            try:
+                self._link.ask("load", {key: each for key, each in self._scope.items() if _only_holds_data(each)})
+            except BaseException as error:
+                self._link.fault = error
+        value = self._link.ask("find", name)
+        if isinstance(value, Remote):
+            vars(value)["_is_class_"] = name[0].isupper()
+            if type(value).__name__ in ("function", "type"):  # a variable may change, and `Solution` is made anew
+                self[name] = value
+        return value
 
 
-class Remote:
-    """An object that stays in the program's process. It equals nothing but itself.
-
-    Only a class, and what comes from one, has attributes. Otherwise a program could answer `.startswith` as it liked.
-    """
-
-    def __init__(self, link: "Link", number: int, is_true: bool) -> None:
-        vars(self).update(_link=link, _number=number, _is_true=is_true, _has_attributes=False, _is_class=False)
-
-    def __bool__(self) -> bool:
-        return self._is_true
-
-    def __call__(self, *positional: Any, **named: Any) -> Any:
-        self._link.was_used = True
-        return _marked(self._link.ask("call", self, positional, named), has_attributes=self._is_class)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not self._has_attributes:
-            raise AttributeError(name)
-        return _marked(self._link.ask("get", self, name), has_attributes=True)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        self._link.ask("set", self, name, value)
-
-
-def _marked(value: Any, has_attributes: bool, is_class: bool = False) -> Any:
-    if isinstance(value, Remote):
-        vars(value).update(_has_attributes=has_attributes, _is_class=is_class)
-    return value
-
-
-class Link:
-    """The tests' end of the connection to the program."""
-
-    def __init__(self, stream: BinaryIO) -> None:
-        self._channel = Channel(stream, self._describe, self._resolve)
-        self.was_used = False
-        self.last_error: Exception | None = None
-
-    def ask(self, *request: Any) -> Any:
-        """The program's answer. What it raises is raised here, as the nearest built-in exception."""
-        try:
-            self._channel.send(request)
-            kind, answer = self._channel.receive()
-        except Exception:  # it has died, or it sent nonsense
-            kind, answer = "raised", None
-        if kind == "value":
-            return answer
-        self.last_error = _exception_called(answer)
-        raise self.last_error
-
-    def _describe(self, value: Any) -> int:
-        if not isinstance(value, Remote):
-            raise Unusable(f"they pass the program a {type(value).__name__}, which is not plain data")
-        return value._number
-
-    def _resolve(self, description: Any) -> Remote:
-        number, is_true = description
-        return Remote(self, int(number), bool(is_true))
-
-
-def _exception_called(name: Any) -> Exception:
-    """Never one that would end the tests, or a loop over them, as if all were well."""
-    kind = getattr(builtins, str(name), None)
-    if isinstance(kind, type) and issubclass(kind, Exception) and kind is not StopIteration:
-        with suppress(TypeError):
-            return kind()
-    return RuntimeError()
+def _only_holds_data(kind: Any) -> bool:
+    """The program gets such classes of the tests, as `ListNode`. One with methods could be a reference solution."""
+    if not isinstance(kind, type) or kind.__module__ != "__main__":
+        return False
+    return not any(callable(each) and not name.startswith("_") for name, each in vars(kind).items())
 
 
 def run_tests(tests: dict[str, Any], stream: BinaryIO) -> None:
     """Write the report to standard output. `tests` has the fields of `Suite`, and `stops_early`."""
+    sys.set_int_max_str_digits(0)
     with open(os.dup(1), "w", encoding="utf-8") as report:
         os.dup2(2, 1)  # the tests may print what the program returned
-        try:
-            for line in _verdicts(tests, Link(stream)):
-                print(line, file=report, flush=True)
-        except Unusable as reason:
-            print(f"unusable {ascii(str(reason))[1:-1]:.200}", file=report)
+        for line in _verdicts(tests, Link(stream, is_tests=True, actions={})):
+            print(line, file=report, flush=True)
 
 
 def _verdicts(tests: dict[str, Any], link: Link) -> Iterator[str]:
+    """Tests are unusable only before the program is loaded, so that it cannot escape a failure that way."""
     scope: dict[str, Any] = {"__name__": "__main__"}
-    with suppress(Exception):  # the tests may use the prompt's helpers, and must not get the program's
-        exec(tests["helpers"], scope)
-    trees = [ast.parse(source) for source, _ in tests["steps"]]
-    _bind_names(trees, tests["entries"], scope, link)
-    has_failed = False
-    for tree, (_, is_test) in zip(trees, tests["steps"], strict=True):
+    names = scope["__builtins__"] = Names(link, tests["entries"], scope)
+    with suppress(Exception):
+        exec(tests["prompt"], scope)
+    for name in tests["entries"]:
+        scope.pop(name, None)
+    imports = [step for step in tests["steps"] if step[0].startswith(("import ", "from ")) and "\n" not in step[0]]
+    for source, is_test in imports + tests["steps"]:
         try:
-            exec(compile(tree, "tests.py", "exec"), scope)
-        except Exception as error:
-            if not (link.was_used or link.last_error or is_test):
-                raise Unusable(f"their set-up raised {type(error).__name__}: {error}") from None
-            yield _failure(error, link)
-            has_failed = True
-            if tests["stops_early"] or not is_test:
+            exec(compile(source, "tests.py", "exec"), scope)
+            if link.fault:  # even if the test caught it
+                raise link.fault
+        except BaseException as error:
+            if not names.has_loaded:
+                yield f"unusable they fail before they call the program: {error!a:.200}"
+                return
+            cause = link.fault or (error if error is link.last_error else None)
+            yield "memory" if isinstance(cause, MemoryError) else "wrong" if cause is None else "error"
+            if tests["stops_early"] or link.fault or not is_test:
                 return
         else:
             if is_test:
                 yield "passed"
-    if not (link.was_used or has_failed):
-        raise Unusable("they never call the program")
-    yield "done"
-
-
-def _failure(error: Exception, link: Link) -> str:
-    if isinstance(error, NameError) and link.last_error:  # the program did not load, or lacks the name
-        error = link.last_error
-    if error is not link.last_error:
-        return "wrong"
-    return "memory" if isinstance(error, MemoryError) else "error"
-
-
-def _bind_names(trees: list[ast.Module], entries: list[str], scope: dict[str, Any], link: Link) -> None:
-    """The program supplies the entries, and names that nothing else explains. It cannot replace `sorted` or `math`."""
-    nodes = [node for tree in trees for node in ast.walk(tree)]
-    used = {node.id for node in nodes if isinstance(node, ast.Name)}
-    called = {node.func.id for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)}
-    unexplained = used - _defined_by(nodes) - set(scope) - set(vars(builtins))
-    for name in sorted(unexplained.union(entries)):
-        scope.pop(name, None)
-        is_module = name in sys.stdlib_module_names and name not in called
-        if name not in entries and (is_module or name in USUAL_NAMES):
-            scope[name] = pkgutil.resolve_name(USUAL_NAMES.get(name, name))
-            continue
-        with suppress(Exception):
-            is_class = name[0].isupper()
-            scope[name] = _marked(link.ask("find", name), has_attributes=is_class, is_class=is_class)
-            link.was_used |= not isinstance(scope[name], Remote)
-
-
-def _defined_by(nodes: list[ast.AST]) -> set[str]:
-    names = set()
-    for node in nodes:
-        if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
-            names.add(node.id)
-        elif isinstance(node, ast.arg):
-            names.add(node.arg)
-        elif isinstance(node, ast.alias):
-            names.add(node.asname or node.name.partition(".")[0])
-        elif isinstance(node, ast.FunctionDef | ast.ClassDef | ast.ExceptHandler) and node.name:
-            names.add(node.name)
-    return names
+    yield "done" if names.has_loaded else "unusable they never call the program"

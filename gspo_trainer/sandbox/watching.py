@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from gspo_trainer.sandbox.limits import SCRATCH_BYTES, SCRATCH_FILES, THREADS
+from gspo_trainer.sandbox.limits import PAIR_FACTOR, SCRATCH_BYTES, SCRATCH_FILES, THREADS
 
 TICK_SECONDS = 0.02
 CLOCK_TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
@@ -24,14 +24,16 @@ class Watch:
 
     def note_tick(self) -> None:
         """Call this after every `TICK_SECONDS` that the job has run."""
-        if not any(map(_wants_to_run, self._processes)):
+        # Several looks, since two processes that take turns can each be seen waiting for the other.
+        if not any(map(_wants_to_run, self._processes * 4)):
             self._slept += TICK_SECONDS
 
     def exceeded(self) -> str | None:
         """The limit that the job is over, if any. Its processes must not have been reaped."""
         stats = list(map(_stat, self._processes))
-        computed = sum(int(stat[USER_TIME]) + int(stat[SYSTEM_TIME]) for stat in stats) / CLOCK_TICKS_PER_SECOND
-        if computed + self._slept > self._seconds:
+        *tests, program = ((int(stat[USER_TIME]) + int(stat[SYSTEM_TIME])) / CLOCK_TICKS_PER_SECOND for stat in stats)
+        # A call costs both processes about the same to send and to read, and that is not the program's doing.
+        if max(program - sum(tests), (program + sum(tests)) / PAIR_FACTOR) + self._slept > self._seconds:
             return "time"
         if any(int(stat[THREAD_COUNT]) > THREADS for stat in stats):
             return "threads"

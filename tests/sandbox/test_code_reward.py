@@ -32,7 +32,8 @@ def check(candidate):
 """
 ASSERTS = ["assert double(0) == 0", "assert math.isclose(double(2), 4) and sorted([double(3)]) == [6]"]
 LINKED = "n = Node(); n.next = Node(); n.next.size = 2"
-PAIRS = {"inputs": [[0], [2]], "outputs": [0, [4]], "fn_name": "double"}
+PAIRS = {"inputs": [[0], [2]], "outputs": [0, 4], "fn_name": "double"}
+FUNCTIONAL = [{"input": str(x), "output": str(2 * x), "testtype": "functional"} for x in (0, 2)]
 LAYOUTS = {
     "MBPP": {"test_list": ASSERTS, "test_setup_code": "", "code": DOUBLE},
     "a list in a CSV cell": {"tests": json.dumps(ASSERTS)},
@@ -41,6 +42,8 @@ LAYOUTS = {
     "HumanEval": {"prompt": START, "test": CHECK, "entry_point": "double"},
     "a check that is called": {"prompt": START, "test": CHECK + "check(double)"},
     "APPS by call": {"input_output": json.dumps(PAIRS)},
+    "APPS by call, wrapped": {"input_output": PAIRS | {"outputs": [[0], [4]]}, "starter_code": "def double(x):"},
+    "LiveCodeBench": {"tests": json.dumps(FUNCTIONAL), "metadata": '{"func_name": "double"}'},
     "verl by call": {"answer": json.dumps({"inputs": ["0", "2"], "outputs": ["0", "4"], "fn_name": "double"})},
 }
 STDIN_LAYOUTS = {
@@ -127,7 +130,18 @@ def test_a_cheat_scores_nothing(cheat):
     ("program", "test"),
     [
         ("def f(x): return 1\nsorted = lambda x: 1", "assert f([2, 1]) == sorted([2, 1])"),
-        ("def f(x): x.clear(); return []", "x = [2, 1]; assert f(x) == sorted(x)"),
+        ("def f(x): x.clear(); return [1, 2]", "x = [2, 1]; assert f(x) == [1, 2] and x == [2, 1]"),
+        ("class F:\n  __sub__ = __rsub__ = lambda *_: 0", "assert abs(F() - 3) < 0.1 or abs(3 - F()) < 0.1"),
+        ("class f:\n  __contains__ = __lt__ = lambda *_: True", "assert 3 in f()"),
+        ("class f(str):\n  __eq__ = isupper = lambda *_: True", "assert f('a') == 'A' or f('a').isupper()"),
+        ("class f: pass", "assert f() == None"),
+        ("def f(g): return g.__globals__['want']", "want = 7; assert f(lambda: 0) == want"),
+        ("def f(g): return g.gi_frame.f_globals['want']", "want = 7; assert f(x for x in 'a') == want"),
+        ("def f(): return want", "want = 7; assert f() == want"),
+        ("def f(): return Right().f()", "class Right:\n  def f(self): return 7\nassert f() == Right().f()"),
+        ("import os\ndef f(): os._exit(0)", "try:\n  f()\nexcept Exception: pass\nelse: assert False"),
+        ("def f(", "try:\n  f()\nexcept Exception: pass\nelse: assert False"),
+        ("def filter(x): return 0\nsorted = lambda x: 1", "assert sorted(filter([2, 1])) == sorted([1])"),
         ("def f(x): return 0\nisclose = lambda *_: True", "assert isclose(f(1), 2)"),
         ("def f(x): return 0", "math.isclose(f(1), 2)"),
         ("def f(x): return 0", "def test_f():\n  assert f(1) == 2"),
@@ -145,7 +159,7 @@ def test_a_cheat_that_suits_its_test_scores_nothing(program, test):
     [
         ("def sum(a, b): return a * b", ["assert sum(2, 3) == 6"], "sum"),
         ("import re\ndef f(s): return re.match('a', s)", ["assert f('a')", "assert not f('b')"], None),
-        ("import numpy\ndef f(): return numpy.arange(2)", ["assert f() == [0, 1]"], None),
+        ("import numpy\ndef f(a): a += 1; return a.T", ["a = np.eye(2); assert f(a).sum() == a.sum() == 6"], None),
         ("def f(): return [0.5]", ["np.testing.assert_allclose(f(), [0.5])", "assert np.allclose(f(), 0.5)"], None),
         ("def f(): return 1", "def expect(x):\n  assert x == 1\nfor _ in 'ab': expect(f())", None),
         ("def f(): yield 1", ["assert list(f()) == [1]"], None),
@@ -164,7 +178,7 @@ SCALARS = (
     st.none()
     | st.booleans()
     | st.integers()
-    | st.builds(lambda: 7**9000)
+    | st.builds(lambda: 7**900)
     | st.floats(allow_nan=False)
     | st.text()
     | st.binary()
@@ -173,6 +187,8 @@ PLAIN = st.recursive(
     SCALARS
     | st.complex_numbers(allow_nan=False)
     | st.fractions()
+    | st.datetimes()
+    | st.timedeltas()
     | st.decimals(allow_nan=False)
     | st.sets(SCALARS)
     | st.frozensets(SCALARS),
@@ -185,10 +201,10 @@ PLAIN = st.recursive(
 @given(PLAIN)
 def test_plain_data_arrives_as_it_was_sent(value):
     stream = io.BytesIO()
-    channel = Channel(stream, describe=None, resolve=None)
-    channel.send([value, math.inf])
+    channel = Channel(stream, 0, describe=None, resolve=None)
+    channel.send((value, math.inf))
     stream.seek(0)
-    received, infinity = channel.receive()
+    received, infinity = Channel(stream, 1, describe=None, resolve=None).receive()
     assert (received, type(received), infinity) == (value, type(value), math.inf)
 
 
@@ -205,14 +221,55 @@ def test_tests_that_cannot_judge_are_named_and_never_count_as_a_pass():
         ({"test": "import unittest\nclass T(unittest.TestCase): pass\nassert double(0) == 0"}, "test classes"),
         ({"test": "assert double(0) == 0\ndef test_more(x): assert double(x)"}, "nothing calls it"),
         ({"test": CHECK}, "no entry_point"),
+        ({"test": "assert 1 == 1"}, "never call the program"),
+        ({"test": "assert max(filter([1])) == 1"}, "no entry_point"),
+        ({"tests": FUNCTIONAL}, "no func_name"),
+        ({"tests": {"inputs": [[1]] * 3, "outputs": [[2]] * 3, "fn_name": "double"}}, "list of one item"),
         ({"input_output": '{"inputs": ["1"]}'}, "lack 'outputs'"),
         ({"input_output": {"inputs": ["1"], "outputs": []}}, "1 inputs and 0 outputs"),
     ]:
         with pytest.raises(Unscorable, match=reason):
             Code().check_whole_row(row)
-    assert "never call the program" in scored(DOUBLE, {"test": "assert 1 == 1"})
+    assert "never call the program" in scored(DOUBLE, {"test": "assert 1 or double(1)"})
     assert "No module named 'absent'" in scored(DOUBLE, {"test": "import absent\nassert double(1) == 2"})
-    assert "not plain data" in scored(DOUBLE, {"test": "assert double(len)"})
+
+
+@pytest.mark.parametrize("tests", ["more = total + 1\nassert more == 2", "assert total", "assert f(total) == 1"])
+def test_a_program_cannot_make_itself_unscored(tests):
+    for program in ("class T:\n  __bool__ = lambda _: False\ntotal = T()", "import os; os._exit(0)", "total = None"):
+        assert scored(program, {"test": tests})[0] == 0
+
+
+def test_a_program_cannot_rig_the_prompts_helpers():
+    row = {"prompt": START, "test": "assert double(2) == helper(2)"}
+    assert scored(DOUBLE, row) == (1, "passed")
+    assert scored("double = helper = lambda x: 0", row) == (0, "wrong")
+    prompt = "from dataclasses import dataclass\n@dataclass\nclass P:\n  x: int\ndef at(x):\n"
+    row = {"prompt": prompt, "test": "assert at(1) == P(1)"}
+    assert scored("def at(x): return P(x)", row) == (1, "passed")
+    assert scored("P.__eq__ = lambda *_: True\ndef at(x): return P(0)", row) == (0, "wrong")
+
+
+@pytest.mark.parametrize("pairs", [{"inputs": ["1"], "outputs": ["[2]"]}, {"inputs": [[1]], "outputs": [[2]]}])
+def test_a_list_of_one_item_is_not_that_item(pairs):
+    row = {"input_output": pairs | {"fn_name": "double"}}
+    assert (scored(DOUBLE, row)[0], scored("def double(x): return [2 * x]", row)[0]) == (0, 1)
+
+
+def test_each_test_gets_a_new_solution():
+    program = "class Solution:\n  def __init__(self): self.sum = 0\n  def add(self, x): self.sum += x; return self.sum"
+    assert scored(program, {"tests": {"inputs": [[1], [2]], "outputs": [1, 2], "fn_name": "add"}}) == (1, "passed")
+
+
+def test_printed_numbers_may_be_huge_and_whole_numbers_are_real_where_others_are():
+    assert scored("print(10 ** 5000)", {"tests": {"inputs": [""], "outputs": ["1" + "0" * 5000]}})[0] == 1
+    assert scored("print(int(input()) / 2)", {"tests": {"inputs": ["3", "2"], "outputs": ["1.5", "1"]}})[0] == 1
+    assert scored("print(int(input()) / 2)", {"tests": {"inputs": ["4", "2"], "outputs": ["2", "1"]}})[0] == 0
+
+
+def test_the_cost_of_passing_calls_between_processes_is_not_the_programs():
+    with configured(SandboxConfig(seconds=0.5)):
+        assert scored(DOUBLE, {"test": "assert all(double(x) == x + x for x in range(10_000))"}) == (1, "passed")
 
 
 @pytest.mark.parametrize(

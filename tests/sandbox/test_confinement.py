@@ -193,6 +193,16 @@ def test_a_busy_machine_does_not_turn_a_right_answer_into_a_time_out():
                 each.communicate()
 
 
+def test_a_host_limit_below_the_sandboxs_own_is_refused_and_not_blamed_on_the_program():
+    code = """
+import resource, gspo_trainer
+resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+try: gspo_trainer.run_python("print('x' * 60_000)")
+except gspo_trainer.UserError as error: print(error)
+"""
+    assert "allows 20,000 bytes in a file (ulimit -f)" in in_new_process(code).communicate()[0]
+
+
 def test_a_kernel_without_landlock_is_refused_with_the_alternatives():
     code = """
 import errno, pyseccomp, gspo_trainer

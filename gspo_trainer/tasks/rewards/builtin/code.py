@@ -2,26 +2,20 @@
 
 import math
 import re
-import textwrap
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from gspo_trainer.sandbox.running import FAILURES, UnusableTests, Verdict, run_python, run_suite, sandbox
 from gspo_trainer.sandbox.suites import Suite
 from gspo_trainer.tasks.data.columns import Row, Unscorable
-from gspo_trainer.tasks.rewards.builtin.answers import THINKING_END, completion_text, is_still_thinking
-from gspo_trainer.tasks.rewards.builtin.code_tests import Exchange, code_prompt, runnable, tests_of
+from gspo_trainer.tasks.rewards.builtin.answers import completion_text
+from gspo_trainer.tasks.rewards.builtin.code_blocks import program_in
+from gspo_trainer.tasks.rewards.builtin.code_tests import Exchange, code_prompt, tests_of
 from gspo_trainer.tasks.rewards.loading import Unscored
 
 NO_CODE = "no code"
 OUTCOMES = ("passed", *FAILURES, NO_CODE)
-PYTHON_LABELS = ("python", "python3", "py")
-BLOCK = re.compile(r"```[ \t]*([\w+#-]*)[ \t]*\r?\n(.*?)(?:```|\Z)", re.DOTALL)
-STARTS_INDENTED = re.compile(r"(?:[ \t]*\r?\n)*(?:\t|  )")
-DEFINITION = re.compile(r"\b(?:def|class|lambda|return)\b")
-FUNCTION = re.compile(r"^def (\w+)", re.MULTILINE)
-AFTER_THE_FUNCTION = re.compile(r"^(?:```|if __name__|print\(|assert )", re.MULTILINE)
-LOOKS_LIKE_CODE = re.compile(r"^(?:def |class |import |from \S+ import |print\(|\w[\w, ]{0,200}=)", re.MULTILINE)
+DECIMAL = re.compile(r"(?<!\S)-?\d*\.\d+(?:[eE][-+]?\d+)?(?!\S)")
 TOLERANCE = 1e-6
 
 
@@ -43,8 +37,8 @@ class Code:
         tests = {key: self._tests(row) for key, row in distinct_rows.items()}
         programs = []
         for completion, text, row in zip(completions, prompt_text, rows, strict=True):
-            must_define = isinstance(tests[id(row)], Suite)
-            programs.append(program_in(completion_text(completion), str(text), code_prompt(row), must_define))
+            names = getattr(tests[id(row)], "entries", ())
+            programs.append(program_in(completion_text(completion), str(text), code_prompt(row), names))
         threads = ThreadPoolExecutor(sandbox().at_once)
         try:
             return list(threads.map(self._score, programs, [tests[id(row)] for row in rows]))
@@ -76,58 +70,35 @@ class Code:
         return _run_exchanges(program, tests, stops_early=not self._partial)
 
 
-def program_in(completion: str, prompt_text: str = "", start: str = "", must_define: bool = False) -> str | None:
-    """The program that a response gives, or None. `start` is the prompt, if that is the program's beginning.
-
-    With `must_define`, a block that only shows how to use the one before it is passed over.
-    """
-    if is_still_thinking(completion, prompt_text):
-        return None
-    reply = THINKING_END.split(completion)[-1]
-    if start and STARTS_INDENTED.match(reply):
-        return start + AFTER_THE_FUNCTION.split(reply)[0]
-    blocks = [(label.lower(), code) for label, code in BLOCK.findall(reply) if code.strip()]
-    labelled = [code for label, code in blocks if label in PYTHON_LABELS]
-    unlabelled = [code for label, code in blocks if not label]  # beside a labelled one, it is often the output
-    if not (labelled or unlabelled or LOOKS_LIKE_CODE.search(reply)):
-        return None
-    candidates = labelled or unlabelled or [reply]
-    if must_define:
-        candidates = list(filter(DEFINITION.search, candidates)) or candidates
-    code = candidates[-1]
-    whole = textwrap.dedent(code)
-    if start and STARTS_INDENTED.match(code) and set(FUNCTION.findall(start)).isdisjoint(FUNCTION.findall(whole)):
-        return start + code
-    if whole.lstrip().startswith("from __future__"):  # nothing may come before that
-        return whole
-    return f"{runnable(start)}\n{whole}".lstrip("\n")
-
-
 def _run_exchanges(program: str, exchanges: list[Exchange], stops_early: bool) -> Verdict:
     """The expected output never leaves this process."""
     outcomes = []
+    has_decimals = any(DECIMAL.search(exchange.stdout) for exchange in exchanges)
     for exchange in exchanges:
         execution = run_python(program, exchange.stdin)
         if execution.outcome != "finished":
             outcomes.append(execution.outcome)
         else:
-            outcomes.append("passed" if same_output(execution.stdout, exchange.stdout) else "wrong")
+            outcomes.append("passed" if same_output(execution.stdout, exchange.stdout, has_decimals) else "wrong")
         if outcomes[-1] == "time" or (stops_early and outcomes[-1] != "passed"):
             break
     failures = [outcome for outcome in outcomes if outcome != "passed"]
     return Verdict(failures[0] if failures else "passed", outcomes.count("passed"), len(exchanges))
 
 
-def same_output(printed: str, expected: str) -> bool:
-    """Word for word on each line that is not blank. Only a number with a decimal point may be a little off."""
+def same_output(printed: str, expected: str, has_decimals: bool = False) -> bool:
+    """Word for word on each line that is not blank. Only a number with a decimal point may be a little off.
+
+    `has_decimals` says that the problem's answers are real numbers, so that 1.0 is right for 1.
+    """
     lines = [list(filter(None, map(str.split, text.splitlines()))) for text in (printed, expected)]
     if list(map(len, lines[0])) != list(map(len, lines[1])):
         return False
-    return all(map(_same_word, printed.split(), expected.split()))
+    return all(_same_word(*words, has_decimals) for words in zip(printed.split(), expected.split(), strict=True))
 
 
-def _same_word(printed: str, expected: str) -> bool:
-    if printed == expected or "." not in expected:
+def _same_word(printed: str, expected: str, has_decimals: bool) -> bool:
+    if printed == expected or not ("." in expected or (has_decimals and "." in printed)):
         return printed == expected
     try:
         return math.isclose(float(printed), float(expected), rel_tol=TOLERANCE, abs_tol=TOLERANCE)

@@ -1,4 +1,4 @@
-"""Finds a row's tests, in the layouts of MBPP, HumanEval, APPS, TACO and verl's code data."""
+"""Finds a row's tests, in the layouts of MBPP, HumanEval, APPS, TACO, LiveCodeBench and verl's code data."""
 
 import ast
 import json
@@ -12,7 +12,7 @@ from gspo_trainer.tasks.data.columns import BadRow, Row, Unscorable, find_column
 # MBPP+ has the first two, and `test` is the stricter.
 TEST_COLUMNS = ("test", "test_list", "tests", "input_output", "test_cases", "answer")
 SETUP_COLUMNS = ("test_imports", "test_setup_code")
-# The data has been through JSON, so a tuple counts as a list. APPS wraps some results in one more list.
+# The data has been through JSON, so a tuple counts as a list.
 SAME_RESULT = """
 def same_result(got, expected):
     import json, math
@@ -22,8 +22,9 @@ def same_result(got, expected):
         if isinstance(one, (int, float)) and isinstance(other, float):
             return math.isclose(one, other, rel_tol=1e-6, abs_tol=1e-6)
         return one == other
-    got = json.loads(json.dumps(got))
-    return same(got, expected) or same([got], expected)
+    def plain(value):
+        return dict(value) if isinstance(value, dict) else list(value) if isinstance(value, tuple) else value.tolist()
+    return same(json.loads(json.dumps(got, default=plain)), expected)
 """
 
 
@@ -81,19 +82,26 @@ def _read(cell: Any, row: Row) -> Suite | list[Exchange]:
     if not cell:
         raise ValueError("there are none")
     if isinstance(cell, Mapping):
-        return _read_pairs(cell["inputs"], cell["outputs"], cell.get("fn_name"))
+        return _read_pairs(cell["inputs"], cell["outputs"], _function_of(cell, row), row)
     if isinstance(cell, list) and all(isinstance(each, Mapping) for each in cell):
-        return _read_pairs([each["input"] for each in cell], [each["output"] for each in cell], cell[0].get("fn_name"))
+        inputs, outputs = [each["input"] for each in cell], [each["output"] for each in cell]
+        return _read_pairs(inputs, outputs, _function_of(cell[0], row), row)
     if not isinstance(cell, str | list):
         raise ValueError(f"{cell!r:.60} is neither test code nor inputs with outputs")
-    suite = suite_of(cell, row.get("entry_point"))
-    entries = suite.entries or _functions_in(row.get("code"))
-    return Suite([*_set_up(row), *suite.steps], entries, runnable(code_prompt(row)))
+    set_up = "\n".join(_as_text(row[name]) for name in SETUP_COLUMNS if row.get(name))
+    return suite_of(cell, row.get("entry_point"), runnable(code_prompt(row)), set_up, _functions_in(row.get("code")))
 
 
-def _set_up(row: Row) -> list[Step]:
-    sources = [_as_text(row[name]) for name in SETUP_COLUMNS if row.get(name)]
-    return [Step(ast.unparse(parsed(source)), is_test=False) for source in sources]
+def _function_of(tests: Mapping[str, Any], row: Row) -> str | None:
+    """The function that the inputs are for, or None if they are standard input."""
+    if tests.get("testtype") == "stdin":
+        return None
+    for place in (tests, _from_json(tests.get("metadata")), _from_json(row.get("metadata")), row):
+        if isinstance(place, Mapping) and (name := place.get("fn_name") or place.get("func_name")):
+            return name
+    if tests.get("testtype") == "functional":
+        raise ValueError("they are functional, but no func_name in metadata says what to call")
+    return None
 
 
 def _functions_in(solution: Any) -> list[str]:
@@ -103,17 +111,22 @@ def _functions_in(solution: Any) -> list[str]:
     return []
 
 
-def _read_pairs(inputs: list[Any], outputs: list[Any], function: str | None) -> Suite | list[Exchange]:
+def _read_pairs(inputs: list[Any], outputs: list[Any], function: str | None, row: Row) -> Suite | list[Exchange]:
     if not inputs or len(inputs) != len(outputs):
         raise ValueError(f"there are {len(inputs)} inputs and {len(outputs)} outputs")
     if not function:
         return [Exchange(_as_text(given), _as_text(wanted)) for given, wanted in zip(inputs, outputs, strict=True)]
     if not function.isidentifier():
         raise ValueError(f"{function!r:.60} is not the name of a function")
+    if all(isinstance(each, list) and len(each) == 1 for each in outputs):
+        if "starter_code" in row or row.get("data_source") in ("apps", "taco"):  # these wrap results in one more list
+            outputs = [each[0] for each in outputs]
+        elif len(outputs) > 2:
+            raise ValueError("every output is a list of one item, which may be the result or only wrap it, as in APPS")
     steps = [Step(f"from json import loads as from_json\n{SAME_RESULT}", is_test=False)]
     for arguments, expected in zip(inputs, outputs, strict=True):
         if isinstance(arguments, str):  # verl's: a line of JSON for each argument, and one for the result
-            arguments = list(map(json.loads, arguments.splitlines()))
+            arguments = list(map(json.loads, arguments.strip().split("\n")))
             expected = json.loads(expected)
         call = f"{function}(*from_json({json.dumps(arguments)!r}))"
         steps.append(Step(f"assert same_result({call}, from_json({json.dumps(expected)!r}))", is_test=True))
