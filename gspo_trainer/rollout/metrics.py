@@ -37,7 +37,7 @@ def _reward_metrics(groups: Sequence[ScoredGroup]) -> Metrics:
         "reward/mean": mean(totals),
         "reward/std": pstdev(totals) if totals else None,
         "reward/flat_share": mean(group.flat for group in groups),
-        "reward/unscored_share": 1 - len(totals) / len(scores),
+        "reward/unscored_share": mean(score.unscored_because is not None for score in scores),
     }
     return metrics | _each_reward(groups)
 

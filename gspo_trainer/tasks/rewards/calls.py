@@ -20,6 +20,10 @@ class Raised(NamedTuple):
     traceback: str
 
 
+class Broken(Unscored):
+    """Takes the place of a score when the response itself made the reward hang or fail."""
+
+
 class NestableLoop(asyncio.SelectorEventLoop):
     """This event loop runs on another thread if one, such as a notebook's, already occupies the current thread."""
 
@@ -30,9 +34,9 @@ class NestableLoop(asyncio.SelectorEventLoop):
             return thread.submit(super().run_until_complete, future).result()
 
 
-def overdue(timeout: float) -> Unscored:
+def overdue(timeout: float) -> Broken:
     """Make the outcome of a call that ran out of time."""
-    return Unscored(f"no result within scoring.timeout={timeout:g} seconds")
+    return Broken(f"no result within scoring.timeout={timeout:g} seconds")
 
 
 def run_calls(

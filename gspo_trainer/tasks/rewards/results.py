@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from gspo_trainer.errors import UserError
+from gspo_trainer.tasks.rewards.calls import Broken
 from gspo_trainer.tasks.rewards.forms import Attempt, Pay, Reward
 from gspo_trainer.tasks.rewards.loading import Unscored
 from gspo_trainer.tasks.rewards.numbers import as_float
 from gspo_trainer.types import Score
 
 LARGEST_REWARD = 1e100  # so that sums and squares stay finite
+BROKE = " on this response"  # ends the cause of a failure that the response brought about
 
 
 def batch_results(name: str, returned: Any, expected: int) -> Sequence[Any]:
@@ -57,6 +60,8 @@ def combine(rewards: Sequence[Reward | Pay], results: Sequence[Any], attempt: At
             continue  # it is only logged
         if value is not None:
             terms.append(reward.entry.weight * value)
+        elif isinstance(result, Broken):
+            failures.insert(0, f"'{name}': {result.reason}{BROKE}")
         elif isinstance(result, Unscored):
             failures.append(f"'{name}': {result.reason}")
         elif not reward.batched:  # to TRL, None means that a reward is not meant for this row
@@ -68,6 +73,28 @@ def combine(rewards: Sequence[Reward | Pay], results: Sequence[Any], attempt: At
     if weighted_names and not terms:
         return Score(None, parts, f"{', '.join(weighted_names)} returned None or NaN", extras, outcomes)
     return Score(math.fsum(terms), parts, None, extras, outcomes)
+
+
+def with_broken_ranked_last(scores: list[Score], weights: Mapping[str, float]) -> list[Score]:
+    """Give each response that broke a reward the worst of its group. It keeps its cause, so it counts as a failure."""
+    totals = {score.total for score in scores if score.total is not None}
+    if not totals:  # the prompt or the reward is at fault
+        return scores
+    others = [score.parts for score in scores if score.total is not None]
+    if len(totals) == 1:  # or it would tie with a group that is all right
+        totals.add(0.0)
+        others.append(dict.fromkeys(weights, 0.0))
+    worst = {}  # of each reward too, because an advantage may read those and not the total
+    for name, weight in weights.items():
+        values = [value for parts in others if (value := parts[name]) is not None]
+        if weight and values:
+            worst[name] = min(values) if weight > 0 else max(values)
+    return [
+        replace(score, total=min(totals), parts=score.parts | worst)
+        if (score.unscored_because or "").endswith(BROKE)
+        else score
+        for score in scores
+    ]
 
 
 def _extra_figures(name: str, result: Mapping[Any, Any]) -> dict[str, float]:

@@ -16,7 +16,7 @@ from gspo_trainer.tasks.rewards.forms import Attempt, Pay, Reward, RewardContext
 from gspo_trainer.tasks.rewards.golds import GoldCheck
 from gspo_trainer.tasks.rewards.loading import Unscored, source_digest
 from gspo_trainer.tasks.rewards.numbers import plain_result
-from gspo_trainer.tasks.rewards.results import batch_results, combine, with_figures
+from gspo_trainer.tasks.rewards.results import batch_results, combine, with_broken_ranked_last, with_figures
 from gspo_trainer.tasks.rewards.workers import WorkerPool
 from gspo_trainer.tasks.user_code import named_parameters, users_traceback
 from gspo_trainer.types import Episode, Group, Score, ScoredGroup
@@ -38,7 +38,7 @@ class Scorer:
     ) -> None:
         """With a `payer`, what each episode was paid counts as one more reward, of that name."""
         self.config = config
-        self.rewards = [Reward(entry, episode_fields) for entry in entries]
+        self.rewards = [Reward(_with_sign(entry), episode_fields) for entry in entries]
         self._counted: list[Reward | Pay] = [*self.rewards]
         if payer:
             self._counted.append(Pay(RewardEntry(payer, payer)))
@@ -107,7 +107,7 @@ class Scorer:
         return {name: digest for name, digest in digests.items() if digest}
 
     def score(self, groups: Sequence[Group], context: RewardContext, training: bool) -> list[ScoredGroup]:
-        """Give every response of the groups its score. `scoring.skip_truncated` applies only in training."""
+        """Give every response of the groups its score. Only training skips truncated ones, and ranks broken ones."""
         attempts = [Attempt(group.prompt, episode) for group in groups for episode in group.episodes]
 
         scores = self._score_attempts(attempts, context, skip_truncated=training and self.config.skip_truncated)
@@ -117,7 +117,8 @@ class Scorer:
         for group in groups:
             end = start + len(group.episodes)
             episodes = list(map(_without_environment, group.episodes))
-            scored_groups.append(ScoredGroup(group.prompt, episodes, scores[start:end]))
+            own = with_broken_ranked_last(scores[start:end], self.weights) if training else scores[start:end]
+            scored_groups.append(ScoredGroup(group.prompt, episodes, own))
             start = end
         return scored_groups
 
@@ -180,6 +181,13 @@ class Scorer:
 
         results = map(plain_result, batch_results(name, returned, expected=len(batch)))
         return {number: with_figures(result, logged) for number, result in zip(attempts, results, strict=True)}
+
+
+def _with_sign(entry: RewardEntry) -> RewardEntry:
+    """An unfinished response gets a reward's worst score, and under a negative weight that is its highest."""
+    if entry.weight < 0 and entry.fn in ("judge", "regex"):
+        return replace(entry, args=entry.args | {"is_penalty": True})
+    return entry
 
 
 def _pay(episode: Episode) -> Any:

@@ -12,8 +12,7 @@ from typing import Any
 from gspo_trainer.config.rewards import RewardEntry
 from gspo_trainer.config.schema import ScoringConfig
 from gspo_trainer.errors import UserError
-from gspo_trainer.tasks.rewards.calls import Calls, Raised, overdue
-from gspo_trainer.tasks.rewards.loading import Unscored
+from gspo_trainer.tasks.rewards.calls import Broken, Calls, Raised, overdue
 
 LONGEST_WAIT_SECONDS = 3600  # at a time; the system call overflows on a very long one
 ASYNC_GRACE_SECONDS = 1.0  # lets a worker's own cancellation come first, which spares the other calls
@@ -96,7 +95,7 @@ class WorkerPool:
                 try:
                     message = worker.connection.recv()
                 except (EOFError, ConnectionError):
-                    self._replace(worker, Unscored("the reward's process died"), jobs, results)
+                    self._replace(worker, Broken("the reward's process died"), jobs, results)
                     continue
 
                 worker.loaded = True
@@ -123,7 +122,7 @@ class WorkerPool:
             timeout = min(max(0, min(deadlines) - time.monotonic()), LONGEST_WAIT_SECONDS)
         return wait([worker.connection for worker in self._workers], timeout)
 
-    def _replace(self, worker: _Worker, outcome: Unscored, jobs: deque[Calls], results: dict[int, Any]) -> None:
+    def _replace(self, worker: _Worker, outcome: Broken, jobs: deque[Calls], results: dict[int, Any]) -> None:
         """Swap a failed worker for a new one. Its call gets `outcome`; if it had several, they are queued again."""
         worker.kill()
         self._workers.remove(worker)

@@ -16,6 +16,10 @@ def value(completion):
     return None if completion == "none" else float(completion)
 
 
+def size(completion):
+    return len(completion)
+
+
 async def async_value(completion):
     await asyncio.sleep(0)
     return value(completion)

@@ -11,13 +11,13 @@ from gspo_trainer.types import Episode, Group, Prompt, Response
 CONTEXT = RewardContext(step=3, steps=10, max_new_tokens=20)
 
 
-def group(completions, prompt="question", prompt_text=None, **columns):
-    """Make a group whose responses have one token per character, and are truncated if they reach the limit."""
+def group(completions, prompt="question", prompt_text=None, cut_off=(), **columns):
+    """Make a group whose responses have one token per character, and are truncated if they are in `cut_off`."""
     messages = prompt if isinstance(prompt, list) else None
     episodes = []
     for completion in completions:
         ids = [ord(character) for character in completion]
-        finish_reason = "length" if len(ids) >= CONTEXT.max_new_tokens else "stop"
+        finish_reason = "length" if completion in cut_off else "stop"
         episodes.append(Episode.of_one_turn([1], Response.all_sampled(ids, finish_reason=finish_reason), completion))
     row = {"prompt": prompt} | columns
     return Group(Prompt([1], prompt, prompt_text or str(prompt), messages, row), episodes)

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -20,7 +20,7 @@ from reward_setup import group, ours, running, scores, totals
 
 from gspo_trainer.cli.commands import train_command
 from gspo_trainer.errors import UserError
-from gspo_trainer.tasks.data.columns import BadRow
+from gspo_trainer.tasks.data.columns import BadRow, Unscorable
 from gspo_trainer.tasks.rewards.builtin import judge_endpoint
 from gspo_trainer.tasks.rewards.builtin.judge import Judge, read_verdict
 
@@ -81,7 +81,9 @@ def test_a_real_server_gives_the_scores(tmp_path):
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.requests.append(request | {"authorization": self.headers["Authorization"]})
+        self.server.requests.append(
+            request | {"authorization": self.headers["Authorization"], "all": str(self.headers)}
+        )
         status, reply = self.server.respond(request["messages"][0]["content"])
         if "temperature" in request and self.server.refuses_temperature:
             status, reply = 400, {"error": {"message": "Unsupported value: 'temperature' does not support 0."}}
@@ -103,8 +105,14 @@ def verdict(text, finish_reason="stop"):
 
 @pytest.fixture
 def server(monkeypatch):
-    """Its verdict is the question, until a test sets `respond`."""
     monkeypatch.setenv("TEST_JUDGE_KEY", KEY)
+    with serving() as server:
+        yield server
+
+
+@contextmanager
+def serving():
+    """Its verdict is the question, until a test sets `respond`."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.requests, server.respond = [], verdict
         server.refuses_temperature, server.retry_headers = False, {"Retry-After-Ms": 1}
@@ -121,6 +129,72 @@ def test_the_request_holds_the_filled_template_the_options_and_the_key(server):
     (request,) = server.requests
     assert request["messages"] == [{"role": "user", "content": "user: why?|{answer}|7|5"}]
     assert (request["model"], request["max_tokens"], request["authorization"]) == ("m", 9, f"Bearer {KEY}")
+
+
+@pytest.mark.parametrize(("variable", "sent"), [(None, "none"), ("TEST_JUDGE_KEY", KEY)])
+def test_another_host_gets_nothing_from_openais_variables(server, monkeypatch, variable, sent):
+    for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID"):
+        monkeypatch.setenv(f"OPENAI_{name}", "secret")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Api-Key: secret\nauthorization: Bearer secret")
+    entry = judge(server.server_port, api_key_env=variable)
+    monkeypatch.setenv("OPENAI_BASE_URL", entry["args"]["base_url"])
+    if variable is None:
+        del entry["args"]["api_key_env"]
+    assert totals(entry, group("7")) == [0.7]
+    (request,) = server.requests
+    assert request["authorization"] == f"Bearer {sent}" and "secret" not in request["all"]
+
+
+@pytest.mark.parametrize(
+    ("url", "key"),
+    [
+        ("https://api.openai.com/v1", KEY),
+        ("https://eu.api.openai.com/v1", KEY),
+        ("http://api.openai.com/v1", "none"),
+        ("https://api.openai.com.invalid/v1", "none"),
+        ("https://other.invalid/api.openai.com", "none"),
+    ],
+)
+def test_only_openai_has_a_default_key(monkeypatch, url, key):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    assert Judge(url, "m")._endpoint._client.api_key == key  # nothing is sent
+
+
+def test_the_key_follows_no_redirect_and_goes_through_no_proxy(server, monkeypatch):
+    with serving() as other:
+        address = f"http://127.0.0.1:{other.server_port}"
+        monkeypatch.setenv("http_proxy", address)
+        monkeypatch.setenv("no_proxy", "")
+        server.respond, server.retry_headers = lambda _: (307, {}), {"Location": address}
+        assert totals(judge(server.server_port), group("7")) == [0.7]
+    assert [request["authorization"] for request in server.requests + other.requests] == [f"Bearer {KEY}", None]
+
+
+def test_a_server_that_wants_a_key_says_how_to_name_one(server):
+    server.respond = lambda _: (401, {})
+    with pytest.raises(UserError, match=r"needs a key in a variable that args\.api_key_env names"):
+        totals(judge(server.server_port, api_key_env=None), group("a"))
+
+
+def test_only_a_response_that_the_server_refuses_ranks_with_the_worst(server):
+    server.respond = lambda question: (int(question), {}) if len(question) == 3 else verdict(question)
+    assert totals(judge(server.server_port, retries=0), group(["3", "9", "400", "503"])) == [0.3, 0.9, 0.3, None]
+
+
+@pytest.mark.parametrize(("weight", "expected"), [(1, [0, 0, 0.7]), (-1, [-1, -1, -0.7])])
+def test_an_unfinished_response_gets_the_worst_score(server, weight, expected):
+    responses = ["<think>hm", "7 plus", "\\boxed{7} and"]
+    server.respond = lambda _: verdict("7")
+    assert totals(judge(server.server_port) | {"weight": weight}, group(responses, cut_off=responses[1:])) == expected
+
+
+@pytest.mark.parametrize("answer", [None, " ", float("nan")])
+def test_nothing_is_judged_against_an_empty_reference(server, answer):
+    with running(judge(server.server_port, template="{completion}{answer}")) as scorer:
+        assert scores(scorer, group("7", answer=answer))[0].total is None
+        with pytest.raises(Unscorable, match="cannot read the answer"):
+            scorer.check_scorable({"answer": answer})
+    assert server.requests == []
 
 
 def test_the_key_never_reaches_the_run_folder(server, project, capsys):
@@ -187,6 +261,7 @@ def test_a_refused_key_stops_the_run_without_showing_it(server, status):
         (verdict(None), "holds no score"),
         (verdict("Score: 11"), "holds no score from 0 to 10"),
         (verdict("It makes 3 mistakes, so", "length"), "cut off"),
+        (verdict("Score: 1", "content_filter"), "cut off"),
     ],
 )
 def test_a_failure_leaves_the_response_unscored_and_says_why_without_the_key(server, reply, reason):
@@ -215,6 +290,7 @@ def test_a_templates_missing_column_is_found_before_any_request(server):
         ({"template": "{prompt}"}, "must contain"),
         ({"base_url": "127.0.0.1/v1"}, "must start with http"),
         ({"base_url": "http://me:word@127.0.0.1/v1"}, "cannot hold a password"),
+        ({"base_url": "http://127.0.0.1/v1?api-key=word"}, "cannot hold a password"),
         ({"concurrency": 0}, "above 0"),
         ({"retries": -1}, "cannot be negative"),
     ],
@@ -236,6 +312,22 @@ def test_bad_args_are_explained(server, args, message):
         ("<think>Score: 3</think>7", 7),
         ("Either 3 or 7", None),
         ("Good.", None),
+        ("Score: 10/100", 1),
+        ("Score: **10** / 100", 1),
+        ("Score: 10%", 1),
+        ("Rating: 4 (out of 5)", 8),
+        ("Score: 10 points of 100", 1),
+        ("Score: 5 on a scale of 1 to 5", 10),
+        ("I give it 4/5.", 8),
+        ("It earns a score of 7 despite 2 slips", 7),
+        ("**7**\n\nIt is clear.", 7),
+        ("Score: .5", 0.5),
+        ("Score: 7,5", None),
+        ("Score: 7-8", None),
+        ("Score: 1e2", None),
+        ("Score: 7/0", None),
+        ("Score: \N{MINUS SIGN}3", None),
+        ("The response says 10, which is wrong.", None),
     ],
 )
 def test_reading_a_verdict(text, score):
@@ -288,7 +380,7 @@ def test_a_temperature_that_the_user_set_is_never_dropped(server):
 
 def test_another_error_that_mentions_the_temperature_does_not_drop_it(server):
     server.respond = lambda question: (400, {"error": "too long; temperature=0"}) if question == "1" else verdict("2")
-    assert totals(judge(server.server_port, concurrency=1), group("12")) == [None, 0.2]
+    assert totals(judge(server.server_port, concurrency=1), group("12")) == [0, 0.2]
     assert server.requests[-1]["temperature"] == 0
 
 

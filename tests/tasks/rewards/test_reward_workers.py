@@ -55,9 +55,9 @@ def test_async_calls_overlap_up_to_the_limit(workers):
 
 
 @pytest.mark.parametrize("stuck", ["sleep", "regex", "child"])
-def test_a_stuck_call_is_killed_and_only_its_response_is_unscored(tmp_path, stuck):
+def test_a_stuck_call_is_killed_and_only_its_response_loses(tmp_path, stuck):
     with running(ours("trouble", args={"notes": str(tmp_path)}), workers=1, timeout=TIMEOUT) as scorer:
-        assert [score.total for score in scores(scorer, group(["1", stuck]))] == [1, None]
+        assert [score.total for score in scores(scorer, group(["1", stuck]))] == [1, 0]
         assert len(noted(tmp_path)) == (2 if stuck == "child" else 1)
         assert eventually(lambda: all(map(ended, noted(tmp_path))))
         assert [score.total for score in scores(scorer, group(["3"]))] == [3]
@@ -68,8 +68,8 @@ def test_a_stuck_call_is_killed_and_only_its_response_is_unscored(tmp_path, stuc
 def test_a_stuck_async_call_costs_only_its_own_response_even_if_it_blocks_the_loop(stuck, workers):
     with running(ours("async_trouble"), workers, timeout=TIMEOUT) as scorer:
         first, second, third = scores(scorer, group(["1", stuck, "3"]))
-    assert (first.total, second.total, third.total) == (1, None, 3)
-    assert second.unscored_because == "'async_trouble': no result within scoring.timeout=2 seconds"
+    assert (first.total, second.total, third.total) == (1, 1, 3)
+    assert second.unscored_because == "'async_trouble': no result within scoring.timeout=2 seconds on this response"
 
 
 def test_a_rewards_own_timeout_is_not_taken_for_the_deadline():
@@ -77,10 +77,11 @@ def test_a_rewards_own_timeout_is_not_taken_for_the_deadline():
         totals(ours("async_trouble"), group(["own timeout"]))
 
 
-def test_a_crash_leaves_its_response_unscored():
+def test_a_crash_ranks_its_response_with_the_worst():
     with running(ours("trouble"), workers=1) as scorer:
-        crashed, after = scores(scorer, group(["crash", "2"]))
-    assert (crashed.total, crashed.unscored_because, after.total) == (None, "'trouble': the reward's process died", 2)
+        found = scores(scorer, group(["crash", "2", "3"]))
+    assert [score.total for score in found] == [2, 2, 3]
+    assert found[0].unscored_because == "'trouble': the reward's process died on this response"
 
 
 def test_a_reward_that_exits_stops_the_run_and_the_stuck_workers_with_it():

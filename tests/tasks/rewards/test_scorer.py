@@ -9,7 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from reward_setup import CONTEXT, group, ours, running, scores, totals
 
+from gspo_trainer.baselines import ADVANTAGES
 from gspo_trainer.errors import UserError
+from gspo_trainer.learn.advantages import Advantages
 from gspo_trainer.rollout.scoring import Scoring
 from gspo_trainer.runtime.signals import StopRequest
 
@@ -113,11 +115,46 @@ def test_mostly_unscored_stops_with_the_cause():
 @pytest.mark.parametrize("name", ["value", "batch_values"])
 def test_truncated_responses_are_skipped_only_on_request_and_only_in_training(name):
     long = "2".zfill(CONTEXT.max_new_tokens)
-    sampled = group([long, "1", long])
+    sampled = group([long, "1", long], cut_off=[long])
     assert totals(ours(name), sampled) == [2, 1, 2]
     with running(ours(name), skip_truncated=True) as scorer:
         (trained,), (evaluated,) = (scorer.score([sampled], CONTEXT, training) for training in (True, False))
         require_mostly_scored(scorer, [trained])  # skipping is no failure
-        assert [score.total for score in scores(scorer, group([long]))] == [None]
+        assert [score.total for score in scores(scorer, group([long], cut_off=[long]))] == [None]
     assert [score.total for score in trained.scores] == [None, 1, None]
     assert [score.total for score in evaluated.scores] == [2, 1, 2]
+
+
+def with_hangs(*responses, training=True, weight=1):
+    """Score one group, in which "wait" hangs the first reward. The second prefers long responses, as "wait" is."""
+    rewards = [ours("async_trouble", weight=weight), ours("size", weight=0.01)]
+    with running(rewards, timeout=0.2) as scorer:
+        return scorer, scorer.score([group(responses)], CONTEXT, training)
+
+
+@pytest.mark.parametrize("weight", [1, -1])
+def test_a_hang_ranks_with_the_worst_under_every_advantage_and_none_stays_neutral(weight):
+    scorer, groups = with_hangs("3", "2", "wait", "none", weight=weight)
+    for function in ADVANTAGES.values():
+        ((high, low, hung, unscored),) = Advantages(function, {"": scorer.weights}).of(groups)
+        assert hung == min(high, low) < unscored == 0
+
+
+@pytest.mark.parametrize(
+    ("responses", "training", "expected"),
+    [
+        (["1", "1", "wait"], True, [1.01, 1.01, 0]),
+        (["-1", "wait"], True, [-0.98, -0.98]),
+        (["none", "wait"], True, [None, None]),
+        (["1", "0", "wait"], False, [1.01, 0.01, None]),
+    ],
+)
+def test_a_hang_never_counts_as_right(responses, training, expected):
+    _, (scored,) = with_hangs(*responses, training=training)
+    assert [score.total for score in scored.scores] == pytest.approx(expected)
+
+
+def test_a_reward_that_hangs_on_most_responses_stops_with_the_cause():
+    scorer, groups = with_hangs("1", "wait", "wait")
+    with pytest.raises(UserError, match=r"(?s)2 of 3 responses.*no result within"):
+        require_mostly_scored(scorer, groups)

@@ -3,6 +3,7 @@ r"""Finds the marks that single out a final answer in worked mathematics: \boxed
 import re
 from typing import NamedTuple
 
+from gspo_trainer.tasks.rewards.builtin.answers import after_thinking, given_answer, tagged_answer
 from gspo_trainer.tasks.rewards.builtin.notation import NUMBER
 
 BOX_OR_BRACE = re.compile(
@@ -83,6 +84,15 @@ def after_last_hashes(text: str) -> str | None:
         if not HEADING.match(line):
             return line
     return None
+
+
+def lacks_final_answer(completion: str) -> bool:
+    """Tell whether a cut-off response has no closed <answer> tags, no closed box and no whole #### line."""
+    reply = after_thinking(completion)
+    if tagged_answer(reply.lower().rpartition("</answer>")[0] + "</answer>") or filled_boxes(given_answer(completion)):
+        return False
+    line = after_last_hashes(given_answer(completion)) or ""
+    return not (NUMBER.search(line) and line in (after_last_hashes(reply.rpartition("\n")[0]) or ""))
 
 
 def last_statement(text: str) -> str | None:

@@ -2,16 +2,19 @@
 
 import math
 import os
+import re
 from asyncio import Semaphore, sleep
 from collections.abc import Mapping
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from time import monotonic, time
 from typing import Any
+from urllib.parse import urlsplit
 
 import openai
 
 from gspo_trainer.errors import UserError
+from gspo_trainer.tasks.rewards.calls import Broken
 from gspo_trainer.tasks.rewards.loading import Unscored
 
 DEFAULT_RETRIES = 4
@@ -19,6 +22,11 @@ DEFAULT_RATE_LIMIT_WAIT = 180.0  # seconds
 LONGEST_ERROR_PAUSE = 60.0  # seconds; a failing server that asks for more is tried sooner
 FAILURES_WHEN_DOWN = 16  # requests given up in a row
 PASSING_STATUSES = (408, 409, 429)  # and every server error
+REFUSED_CONTENT_STATUSES = (400, 413, 422)  # as for a response that is too long for the judge
+OPENAI_HOST = re.compile(r"(?:\w+\.)?api\.openai\.com")
+LOCAL_HOST = re.compile(r"localhost|127\.[\d.]+|0\.0\.0\.0|::1")
+SECRET_IN_QUERY = re.compile(r"(?i)(?:key|token|secret|password)=")
+PLAIN_HEADERS = ("accept", "authorization", "content-type", "user-agent")
 
 
 class Endpoint:
@@ -31,7 +39,7 @@ class Endpoint:
         self,
         base_url: str,
         model: str,
-        api_key_env: str,
+        api_key_env: str | None,
         concurrency: int,
         retries: int | None,
         rate_limit_wait: float | None,
@@ -40,16 +48,27 @@ class Endpoint:
     ) -> None:
         if not base_url.startswith(("http://", "https://")):
             raise UserError("judge: base_url must start with http:// or https://, as in http://localhost:8000/v1")
-        host = base_url.partition("://")[2].partition("/")[0]
-        if "@" in host:
+        url = urlsplit(base_url)
+        if "@" in url.netloc or SECRET_IN_QUERY.search(url.query):
             raise UserError("judge: base_url is saved with the run, so it cannot hold a password. Use api_key_env.")
         if (retries or 0) < 0 or (rate_limit_wait or 0) < 0:
             raise UserError("judge: retries and rate_limit_wait cannot be negative.")
-        self._key_variable = api_key_env
-        self._key = os.environ.get(api_key_env, "").strip()
+        is_openai = url.scheme == "https" and OPENAI_HOST.fullmatch(url.hostname or "")
+        self._key_variable = api_key_env or ("OPENAI_API_KEY" if is_openai else "")
+        self._key = os.environ.get(self._key_variable, "").strip()
+        # A proxy can read plain HTTP, and cannot reach this machine's own servers.
+        avoids_proxy = url.scheme == "http" and (self._key or LOCAL_HOST.fullmatch(url.hostname or ""))
         self._client = openai.AsyncOpenAI(
-            base_url=base_url, api_key=self._key or "none", max_retries=0, timeout=timeout
+            base_url=base_url,
+            api_key=self._key or "none",
+            default_headers={"Authorization": f"Bearer {self._key or 'none'}"},  # or OPENAI_CUSTOM_HEADERS may set it
+            http_client=openai.DefaultAsyncHttpxClient(trust_env=not avoids_proxy),
+            max_retries=0,
+            timeout=timeout,
         )
+        # The client makes headers of other OPENAI_* variables, which are for OpenAI alone.
+        others = [name for name in self._client.default_headers if name.lower() not in PLAIN_HEADERS]
+        self._withheld = {} if is_openai else dict.fromkeys(others, openai.Omit())
         self._model = model
         self._extra_fields = request or {}
         self._slots = Semaphore(concurrency)
@@ -77,11 +96,11 @@ class Endpoint:
         except (openai.AuthenticationError, openai.PermissionDeniedError) as error:
             # The server's own words may quote the key.
             problem = "refused the key in" if self._key else "needs a key in"
-            raise UserError(
-                f"judge: the endpoint {problem} ${self._key_variable} (HTTP {error.status_code})."
-            ) from None
+            variable = f"${self._key_variable}" if self._key_variable else "a variable that args.api_key_env names"
+            raise UserError(f"judge: the endpoint {problem} {variable} (HTTP {error.status_code}).") from None
         except (openai.APIError, ValueError) as error:  # the latter if the reply is not JSON
-            return Unscored(self._describe(error))
+            failure = Broken if getattr(error, "status_code", None) in REFUSED_CONTENT_STATUSES else Unscored
+            return failure(self._describe(error))
         self.forget_failures()
         return reply
 
@@ -150,6 +169,7 @@ class Endpoint:
             model=self._model,
             messages=[{"role": "user", "content": question}],
             extra_body=self._extra_fields,
+            extra_headers=self._withheld,
             **options,
         )
         return reply.http_response.json()

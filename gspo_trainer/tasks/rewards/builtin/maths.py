@@ -15,6 +15,7 @@ from gspo_trainer.tasks.rewards.builtin.answer_marks import (
     filled_boxes,
     find_boxes,
     labelled_choice,
+    lacks_final_answer,
     last_statement,
 )
 from gspo_trainer.tasks.rewards.builtin.answers import after_thinking, given_answer, tagged_answer
@@ -28,8 +29,10 @@ from gspo_trainer.tasks.rewards.builtin.maths_parsing import (
 from gspo_trainer.tasks.rewards.builtin.maths_quantities import Quantity, read_quantity
 from gspo_trainer.tasks.rewards.builtin.maths_units import with_products_spaced
 from gspo_trainer.tasks.rewards.builtin.notation import in_latex_notation, in_parser_spelling
+from gspo_trainer.tasks.rewards.builtin.unit_names import units_differ
 from gspo_trainer.tasks.rewards.builtin.value_lists import (
     WORD,
+    alternatives,
     gold_list,
     has_words,
     leading_value,
@@ -37,22 +40,25 @@ from gspo_trainer.tasks.rewards.builtin.value_lists import (
     stated_lists,
     without_delimiters,
 )
+from gspo_trainer.tasks.rewards.builtin.written_numbers import PLAIN_NUMBER
 
 GOLD_TYPES = (str, int, float, Decimal)
 NOT_ANSWERS = frozenset(("", "n/a", "n.a.", "na", "no"))  # LaTeX would read them as algebra
 NOT_IN_A_SENTENCE = re.compile(r"[^a-zA-Z\s.,;:!?'\"_-]")
-PLAIN_NUMBER = re.compile(r"-?[0-9]{1,100}(?:\.[0-9]{1,100})?")
 CHOICE_LETTER = re.compile(r"[A-J]")
 ALGEBRA = re.compile(r"[-+*/^(){}\d. ]*+(?:[a-z]{1,2}+(?![a-z])[-+*/^(){}\d. ]*+)++")
 ATTACHED_LETTER = re.compile(r"\d[a-z](?![a-z])")
 UNESCAPED_DOLLAR = re.compile(r"(?<!\\)\$")
 
 
-def math(completion: str, answer: Any, prompt_text: str = "") -> float | None:
+def math(completion: str, answer: Any, prompt_text: str = "", truncated: bool = False) -> float | None:
     """Give 1 if the response's final answer equals the gold one, or None if the gold one cannot be read."""
-    golds = _gold_expressions(answer)
-    if not golds:
+    if not can_use_answer(answer):
         return None
+    if truncated and lacks_final_answer(completion):
+        return 0.0
+    given = given_answer(completion, prompt_text)
+    golds = _gold_expressions([gold for gold in alternatives(answer) if not units_differ(given, str(gold))])
     reply = after_thinking(completion, prompt_text)
     tagged = tagged_answer(reply)
     text = _respelled(reply if tagged is None else tagged)
@@ -107,14 +113,10 @@ def _is_one_number(gold: Any) -> bool:
 
 def _gold_expressions(answer: Any) -> list[Any]:
     """Parse the expressions that count as right. Each item of a list is an alternative."""
-    if isinstance(answer, list):
-        expressions = []
-        for item in answer:
-            expressions.extend(_gold_expressions(item))
-        return expressions
-    if not may_use_answer(answer):
-        return []
-    return _parse_gold(str(answer))
+    expressions = []
+    for item in filter(may_use_answer, alternatives(answer)):
+        expressions.extend(_gold_expressions(item) if isinstance(item, list) else _parse_gold(str(item)))
+    return expressions
 
 
 @lru_cache(maxsize=4096)

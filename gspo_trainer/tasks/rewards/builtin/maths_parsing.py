@@ -11,7 +11,13 @@ from math_verify import ExprExtractionConfig, LatexExtractionConfig, parse
 
 from gspo_trainer.tasks.rewards.builtin.answer_marks import labelled_choice
 from gspo_trainer.tasks.rewards.builtin.maths_quantities import Quantity, read_quantity
-from gspo_trainer.tasks.rewards.builtin.maths_units import ends_in_letter_unit, with_variables_kept, without_unit
+from gspo_trainer.tasks.rewards.builtin.maths_units import (
+    LETTER,
+    NUMBER_AFTER_TEXT,
+    ends_in_letter_unit,
+    with_variables_kept,
+    without_unit,
+)
 from gspo_trainer.tasks.rewards.builtin.notation import NUMBER, code_as_latex
 from gspo_trainer.tasks.rewards.builtin.value_lists import (
     MATHEMATICS,
@@ -20,6 +26,7 @@ from gspo_trainer.tasks.rewards.builtin.value_lists import (
     split_values,
     without_delimiters,
 )
+from gspo_trainer.tasks.rewards.builtin.written_numbers import DIGIT, is_only_a_part
 
 # math-verify's time limits need signals, which only a main thread can use. We turn them off and rely on the worker's
 # deadline, and this silences the warning about that.
@@ -38,6 +45,9 @@ MISSED_IN_PROSE = re.compile(r"\\(?:sqrt|frac|pi|cdot)|\d[eE]|\d\^\{|10\^")
 TIMES_AS_LETTER = re.compile(r"(?<=\d) x (?=10\^)")
 DELIMITED = re.compile(r"(\$\$[^$]+\$\$|\$[^$\n]+\$|\\\(.{0,300}?\\\)|(?s:\\\[.{0,300}?\\\]))")
 DELIMITERS_AND_CONTENT = re.compile(r"(?s)(\$\$|\$|\\[(\[])(.*)(\1|\\[)\]])")
+CALCULATION = re.compile(  # only equations, and no condition
+    r"(?s)(?!.*(?:[<>|:]|cases|\\(?:\{|[lgn]eq?\b|mid|in\b))).*=(?P<result>[^=]+?)(?:\\end\{.*|\\checkmark|[\s\\])*"
+)
 ANSWER_STATEMENT = re.compile(r"(?is)(?:final )?answer(?:(?!(?:final )?answer).){0,200}")
 
 # The parser and math-verify's patterns take more than linear time, so what they get is bounded.
@@ -86,7 +96,17 @@ def parse_prose(text: str, only_if_stated: bool = False) -> list[Any]:
     text = _with_arithmetic_delimited(_excerpt(text))
     anywhere = not only_if_stated
     targets = [LatexExtractionConfig(anywhere, boxed_match_priority=-1), ExprExtractionConfig(anywhere)]
-    return parse(text, targets, "no_fallback", parsing_timeout=None)
+    found = parse(text, targets, "first_match", "first_match", parsing_timeout=None)  # its value, if any, and its text
+    if found and isinstance(found[0], str):
+        # From a formula that it cannot parse, math-verify would go on to a number inside it, or to the working.
+        is_formula = "\\" in found[0] or (LETTER.search(found[0]) and not has_words(found[0]))
+        if is_formula and DIGIT.search(found[0]):
+            calculation = CALCULATION.fullmatch(found[0])
+            return parse_values(calculation["result"]) if calculation else []
+        found = parse(text, targets, "no_fallback", parsing_timeout=None)
+    if found and isinstance(found[0], sympy.Number) and found[0].is_finite and is_only_a_part(str(found[0]), text):
+        return []
+    return found[:1]
 
 
 def _parse_value(text: str) -> list[Any]:
@@ -171,7 +191,7 @@ def _without_delimited_unit(delimited: str) -> str:
     if parts is None:
         return delimited
     may_be_between_prices = parts[1] == "$" and parts[2][:1].isdigit() and parts[2].endswith(" ")
-    if may_be_between_prices or has_words(parts[2]):
+    if may_be_between_prices or (has_words(parts[2]) and not NUMBER_AFTER_TEXT.search(parts[2])):
         return delimited
     return f"{parts[1]}{without_unit(parts[2])}{parts[3]}"
 

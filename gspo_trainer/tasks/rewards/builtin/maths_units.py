@@ -16,6 +16,8 @@ LONG_PRODUCT = re.compile(rf"(?<=[\d}}])(?!{THREE_LETTER_WORDS})[a-z]{{3}}(?![a-
 
 TEXT_COMMAND = re.compile(r"\\(?:text(?:normal|bf|it|rm)?|math(?:rm|it|bf)|mbox)\{")
 TEXT_ENDING = re.compile(r"\}(?:\^\d)?\Z")
+NUMBER_AFTER_TEXT = re.compile(r"\\(?:text\w*|mbox)\{[^{}]*\}[^{}^\d]*\d")  # as in 2 ft 3 in, which is not 2
+LABEL = re.compile(r"\s*\\text\{[^{}]*\} ?=[^,]*\Z")  # \text{Area} = 5
 SHORT_UNIT = re.compile(rf"(?<=[\d}}\s])(?:(?:sq|cu) (?:c?m|ft)|(?:{SHORT_UNITS})s?|{AMBIGUOUS_UNITS})\Z")
 LETTER_UNIT = re.compile(r"(?<=[\d}])\s{1,3}[mgshl]\Z")
 COMMAND = re.compile(r"\\[a-zA-Z]+")
@@ -31,6 +33,10 @@ def with_products_spaced(text: str) -> str:
 
 def without_unit(latex: str) -> str:
     """Remove a closing unit, and keep math-verify from removing the variables that then close the expression."""
+    if LABEL.match(latex):
+        latex = latex.rpartition("=")[2]
+    if NUMBER_AFTER_TEXT.search(latex) and TEXT_ENDING.search(latex):
+        return latex + THIN_SPACE
     value = _without_text_unit(SPACING.sub(" ", latex).strip())
     value = SHORT_UNIT.sub("", value).rstrip()
     if ends_in_letter_unit(value):

@@ -1,6 +1,8 @@
 """Tells values from the words around them, and finds lists of values such as "x = 3 or x = 8"."""
 
+import math
 import re
+from typing import Any
 
 # Three letters or more make a word, except in a command or a function's name. Two are usually a product.
 WORD = re.compile(
@@ -28,6 +30,20 @@ LONE_VALUE = re.compile(r"(?:[a-zA-Z](?:_\d)? ?=)? ?-?\d[\d.,/]*+ *")
 CALCULATION = re.compile(r"\d ?[-+*/x\u00d7] ?\$?\d[\d.,]{0,20} ?=")
 LIST_CUE = re.compile(r"\b(?:and|or|are)\b|:")
 LONGEST_LIST = 2000  # characters
+# A CSV cell holds a list as Python, NumPy or JSON writes it. Without quotes, [3, 8] is an interval.
+LIST_ITEM = re.compile(r"""'((?:\\.|[^'\\])*+)'|"((?:\\.|[^"\\])*+)"|(-?\d[\d.]*+)""")
+WRITTEN_LIST = re.compile(rf"""(?=[^'"]*+['"])\[\s*+(?:(?:{LIST_ITEM.pattern})[\s,]*+)++\]""")
+ESCAPE = re.compile(r"""\\([\\'"])|\\u([\da-f]{4})""")
+
+
+def alternatives(answer: Any) -> list[Any]:
+    """List the gold answers of which any one is right. Empty ones are left out."""
+    if isinstance(answer, str) and WRITTEN_LIST.fullmatch(answer.strip()):
+        items = map("".join, LIST_ITEM.findall(answer))
+        answer = [ESCAPE.sub(lambda escape: escape[1] or chr(int(escape[2], 16)), item) for item in items]
+    items_given = answer if isinstance(answer, list) else [answer]
+    present = [item for item in items_given if item is not None and not (isinstance(item, float) and math.isnan(item))]
+    return [item for item in present if str(item).strip()]
 
 
 def has_words(text: str) -> bool:

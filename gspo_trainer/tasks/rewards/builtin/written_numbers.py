@@ -26,21 +26,38 @@ DIGIT = re.compile(r"\d")
 NO_VALUE = re.compile(r"_\{?\d+|(?:(?<=\d m)|(?<=[ck]m)|(?<=[a-z]\}))\^\{?[23]")  # x_1, and the 2 of cm^2
 BOXED_NUMBER = re.compile(r"(?<=\\)boxed\{-?\d[\d.,]{0,100}\}")
 HASHED_NUMBER = re.compile(r"#### -?\d[\d.,]{0,100}")
+PLAIN_NUMBER = re.compile(r"-?[0-9]{1,100}(?:\.[0-9]{1,100})?")
+# With one of these before or after it, a number is only a part of the value: 3\sqrt{2}, x < 2, 2\pi, 4:30, "except 2".
+FUNCTION = r"(?:sqrt|log|ln|exp|(?:arc)?(?:sin|cos|tan|cot)|pi)(?![a-zA-Z])"
+COMMAND = rf"\\(?:{FUNCTION}|(?:[dt]?frac|binom|pm|[lgn]eq?|[lg]t|times|cdot|div|infty|overline|theta|p?mod)(?![a-z]))"
+OPERATOR = r" ?(?:[-+*/\u00d7\u00f7]|[<>]=?) ?"
+PART_BEFORE = re.compile(
+    rf"(?:(?:{COMMAND}|\b{FUNCTION}|\^|\}}\{{|[\u2264\u2265])[ ,({{\[]*|\d:|\d\\\\ ?|\d ?x "
+    rf"|(?:[\d)}}]|\\pi|(?<![\w<'/])[a-z]){OPERATOR}\(?|\b(?:except|not|than|at least|at most) )\Z"
+)
+PART_AFTER = re.compile(
+    rf"[ ,)]*{COMMAND}| ?\*? ?{FUNCTION}|\)?\^(?!\{{?\\circ)|\((?![a-z]{{3}})|:\d| or (?:more|less|fewer)"
+    rf"|{OPERATOR}(?:[a-z]\b(?! [a-z]|>)|\\pi)"
+    r"|(?:[a-fijknp-rt-z]|[a-cx-z]{2,3}(?<!cc))\b"  # variables, and not units
+)
 ORDERED_PAIR = re.compile(r"[(\[] ?-?\d[\d./]{0,100},")
+NOT_PLAIN = re.compile(r"\d!|\\(?!text|math[rb]|[mf]?box|[dt]?frac|times|cdot|circ|left|right|q?quad|approx)[a-zA-Z]")
 LONGEST_NUMBER = 4000  # characters; a longer one is slow to convert
 
 
 def has_gold_number(gold: str) -> bool:
-    """Tell whether the gold answer has a number. The usual kinds of gold are not read in full, to save time."""
+    """Tell whether the gold answer is or ends in a plain number. The usual kinds are not read in full, to save time."""
     if "box" in gold:
-        if BOXED_NUMBER.match(gold, gold.rfind("box")):
-            return True
-    elif "####" in gold:
-        if HASHED_NUMBER.fullmatch(gold, gold.rfind("####")):
-            return True
-    elif gold.isascii() and len(gold) <= LONGEST_NUMBER and "_" not in gold and "^" not in gold:
-        return DIGIT.search(gold) is not None
-    return bool(_gold_numbers(gold))
+        is_usual = gold.count("box") == 1 and BOXED_NUMBER.match(gold, gold.rfind("box"))
+    else:
+        is_usual = PLAIN_NUMBER.fullmatch(gold) or HASHED_NUMBER.fullmatch(gold, max(gold.rfind("####"), 0))
+    return bool(is_usual or _gold_numbers(gold))
+
+
+def is_only_a_part(value: str, text: str) -> bool:
+    """Tell whether the text has this number, but never as a value of its own."""
+    places = [number for number in find_numbers(text) if abs(as_fraction(number)) == abs(Fraction(value))]
+    return bool(places) and all(_whole_value(number) is None for number in places)
 
 
 def gives_gold_numbers(given: str, gold: str) -> bool:
@@ -54,10 +71,13 @@ def gives_gold_numbers(given: str, gold: str) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _gold_numbers(gold: str) -> list[Fraction]:
-    numbers = _numbers_of(_gold_values(gold))
+def _gold_numbers(gold: str) -> list[Fraction | None]:
+    values = _gold_values(gold)
+    if any(NOT_PLAIN.search(value.rpartition("=")[2]) for value in values):
+        return []
+    numbers = _numbers_of(values)
     if len(set(numbers)) > 1:
-        return numbers
+        return [] if None in numbers else numbers
     number = _final_number(gold)
     if number is None:
         return []
@@ -73,7 +93,7 @@ def _final_number(text: str) -> Fraction | None:
     return _last_number(_without_working(text))
 
 
-def _listed_numbers(text: str) -> list[list[Fraction]]:
+def _listed_numbers(text: str) -> list[list[Fraction | None]]:
     """List each way in which the text may be read as giving several numbers."""
     text = in_latex_notation(text)
     boxes = filled_boxes(text)
@@ -104,31 +124,40 @@ def _values_in(texts: list[str]) -> list[str]:
     return values
 
 
-def _numbers_of(values: list[str]) -> list[Fraction]:
+def _numbers_of(values: list[str]) -> list[Fraction | None]:
     """Read the last number of each value, or every number of one such as 3,8 or (3, 8)."""
-    numbers: list[Fraction] = []
+    numbers: list[Fraction | None] = []
     for value in values:
-        matches = _find_numbers(value)
+        matches = find_numbers(value)
         is_list = "," in WRITTEN_NUMBER.sub("", value).replace("\\,", "")
         if not is_list:
             matches = matches[-1:]
-        numbers.extend(map(_as_fraction, matches))
+        numbers.extend(map(_whole_value, matches))
     return numbers
 
 
 def _last_number(text: str) -> Fraction | None:
-    matches = _find_numbers(text)
+    matches = find_numbers(text)
     if not matches:
         return None
-    return _as_fraction(matches[-1])
+    return _whole_value(matches[-1])
 
 
-def _find_numbers(text: str) -> list[re.Match[str]]:
+def _whole_value(number: re.Match[str]) -> Fraction | None:
+    text, start = number.string, number.start()
+    if PART_BEFORE.search(text, max(start - 20, 0), start) or PART_AFTER.match(text, number.end()):
+        return None
+    return as_fraction(number)
+
+
+def find_numbers(text: str) -> list[re.Match[str]]:
+    """Find the written numbers, but no subscript or power of a unit."""
     matches = WRITTEN_NUMBER.finditer(NO_VALUE.sub("", text))
     return [match for match in matches if len(match[0]) <= LONGEST_NUMBER]
 
 
-def _as_fraction(number: re.Match[str]) -> Fraction:
+def as_fraction(number: re.Match[str]) -> Fraction:
+    """Give a written number's exact value."""
     if number["top"]:
         value = int(number["whole"] or 0) + Fraction(int(number["top"]), int(number["bottom"]))
     else:
