@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from gspo_trainer.errors import StepFailed
 from gspo_trainer.rollout.draws import Draw, GroupOrder
 from gspo_trainer.runtime.ranks import Ranks
-from gspo_trainer.runtime.signals import Interrupted, StopRequest
+from gspo_trainer.runtime.signals import Interrupted, StoppedAtOnce, StopRequest
 from gspo_trainer.runtime.team import Team
 from gspo_trainer.types import Group, Prompt, ScoredGroup, episodes_in
 
@@ -82,6 +82,8 @@ class Exchange:
         own_failure = None
         try:
             yield
+        except StoppedAtOnce:
+            raise
         except Interrupted:
             pass  # some rank's `stop` holds the signal
         except StepFailed as error:

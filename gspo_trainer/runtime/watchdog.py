@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
+from gspo_trainer.runtime import gil
+
 # Rewards use SIGALRM themselves. A thread sends the first of these, to end a wait. The system sends the second as the
 # process computes, because a regular expression that backtracks lets no other thread run.
 WAKE_UP, TICK = signal.SIGURG, signal.SIGVTALRM
@@ -45,6 +47,7 @@ def _checking_often() -> Iterator[None]:
             if any(reason() for reason in list(_reasons)):
                 signal.pthread_kill(main_thread, WAKE_UP)
 
+    gil.restore_main_thread()  # no other may set a handler
     # The handlers stay afterwards, when they do nothing, since a signal may still be on its way.
     signal.signal(WAKE_UP, _raise_if_due)
     signal.signal(TICK, _raise_if_due)

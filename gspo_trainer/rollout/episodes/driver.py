@@ -14,7 +14,7 @@ from queue import Empty, SimpleQueue
 from typing import Generic, NamedTuple, TypeVar
 
 from gspo_trainer.errors import UserError
-from gspo_trainer.runtime.signals import Interrupted
+from gspo_trainer.runtime.signals import Interrupted, StoppedAtOnce
 from gspo_trainer.types import Advance, Engine, Play, Request, Response, Sampling
 
 T = TypeVar("T")
@@ -66,6 +66,8 @@ class Turns:
         """If this rank fails in the block, drop its sequences. It polls on, for the ranks that share its engine."""
         try:
             yield
+        except StoppedAtOnce:
+            raise
         except (Interrupted, UserError):
             self._unsent.clear()
             for sequence in list(self._newest):

@@ -1,5 +1,7 @@
 """What happens in an episode: one response, or a loop over tools and an environment."""
 
+import math
+from dataclasses import replace
 from typing import Any
 
 from gspo_trainer.errors import EpisodeFailed
@@ -45,6 +47,27 @@ def with_tools(
     if not instance.talks:
         pay = yield from instance.final_reward()
     return conversation.finish(pay, instance.value)
+
+
+def without_late_rewards(group: list[Episode], tool_timeout: float) -> list[Episode]:
+    """A late tool may take effect though the model read an error, so that episode gets no more than any other, or 0."""
+    rewards = [_environment_reward(episode) for episode in group]
+    lowest = min([0.0, *(reward for reward in rewards if reward is not None)])
+    episodes = []
+    for episode, reward in zip(group, rewards, strict=True):
+        dialogue = episode.dialogue
+        late = dialogue and any(use.failed and (use.seconds or 0) >= tool_timeout for use in dialogue.tool_uses)
+        if dialogue and late and reward is not None:
+            pay = dialogue.pay | {"score": lowest} if isinstance(dialogue.pay, dict) else lowest
+            episode = replace(episode, dialogue=replace(dialogue, pay=pay))
+        episodes.append(episode)
+    return episodes
+
+
+def _environment_reward(episode: Episode) -> float | None:
+    pay = episode.dialogue and episode.dialogue.pay
+    score = pay["score"] if isinstance(pay, dict) else pay
+    return score if isinstance(score, float) and math.isfinite(score) else None
 
 
 def _reply(conversation: Conversation, messages: Messages, toolbox: Toolbox) -> Play[Reply | None]:

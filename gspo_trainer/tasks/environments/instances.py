@@ -4,7 +4,7 @@ import inspect
 import math
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -21,10 +21,11 @@ from gspo_trainer.tasks.environments.tools import Function, schemas_of
 from gspo_trainer.tasks.rewards.loading import Unscored
 from gspo_trainer.tasks.rewards.numbers import as_float, plain_result
 from gspo_trainer.tasks.user_code import find_callable
-from gspo_trainer.types import Play, waited
+from gspo_trainer.types import Play
 
 CHOOSING_COLUMN = "environment"
 NOT_TOOLS = ("reset", "get_reward")
+SECONDS_TO_CLOSE_AFTER_A_SIGNAL = 5
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ class Instance:
 
     def _call(self, method: str, /, *args: Any, **kwargs: Any) -> Play[Any]:
         function = partial(getattr(self.value, method), *args, **kwargs)
-        outcome = yield from waited(self.thread.call(function, self.seconds))
+        outcome = yield from self.thread.run(function, self.seconds)
         return outcome.required(self.name_of(method))
 
 
@@ -110,7 +111,8 @@ class Factory:
         self._idle: list[Instance] = []
         thread = UserThread(loop)
         sample = Instance(thread.call(make, seconds).result().required(self._caller), thread, seconds)
-        self.put_away([sample])
+        for closing in self.put_away([sample]):
+            closing.result().required("The environment's close")
         if not callable(getattr(sample.value, "reset", None)):
             raise UserError(f"The environment '{title}' has no reset method, and is no gspo_trainer.Environment.")
         if not sample.talks and "step" in dir(sample.value) and not inspect.getdoc(sample.value.step):
@@ -126,20 +128,18 @@ class Factory:
         if self._idle:
             return self._idle.pop()
         thread = UserThread(self._loop)
-        outcome = yield from waited(thread.call(self._make, self._seconds))
+        outcome = yield from thread.run(self._make, self._seconds)
         return Instance(outcome.required(self._caller), thread, self._seconds)
 
-    def put_away(self, instances: Sequence[Instance]) -> None:
-        """Close each `Environment`. Those in TRL's form have no clean-up, and are kept to be reset, as in TRL."""
+    def put_away(self, instances: Sequence[Instance]) -> list[Future[Outcome]]:
+        """Start to close each `Environment`. Those in TRL's form have no clean-up, and are kept to be reset."""
         closings = []
         for instance in instances:
             if instance.talks or instance.thread.may_be_stuck:
                 closings.append(instance.start_closing())
             else:
                 self._idle.append(instance)
-        outcomes = [closing.result() for closing in closings]
-        for outcome in outcomes:
-            outcome.required("The environment's close")
+        return closings
 
     def close(self) -> None:
         """End the threads of the instances that were kept."""
@@ -156,6 +156,7 @@ class Environments:
         makers = found if self._is_chosen_by_row else {name: found}
         self.factories = {key: Factory(make, key, plain_tools, loop, seconds) for key, make in makers.items()}
         self._in_use: dict[Factory, list[Instance]] = {factory: [] for factory in self.factories.values()}
+        self._closings: list[Future[Outcome]] = []
 
     def factory_for(self, row: Row) -> Factory:
         """Raises `BadRow` if the row names none."""
@@ -179,15 +180,27 @@ class Environments:
         return instance, text
 
     def put_away(self) -> None:
-        """End the use of every instance that has been opened."""
+        """End the use of every instance that has been opened. It does not wait for their `close`."""
         for factory, instances in self._in_use.items():
             self._in_use[factory] = []
-            factory.put_away(instances)
+            self._closings += factory.put_away(instances)
 
-    def close(self) -> None:
-        """End all threads."""
+    def closed(self) -> Play[None]:
+        """Wait until those that were put away have closed."""
+        yield from self._closings
+        closings, self._closings = self._closings, []
+        for closing in closings:
+            closing.result().required("The environment's close")
+
+    def end_idle_threads(self) -> None:
+        """Drop the instances that were kept."""
         for factory in self.factories.values():
             factory.close()
+
+    def close(self) -> None:
+        """End all threads. A `close` is still under way only after a signal, and the run has saved by now."""
+        self.end_idle_threads()
+        wait(self._closings, SECONDS_TO_CLOSE_AFTER_A_SIGNAL)
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from gspo_trainer.errors import EpisodeFailed, RunError, UserError, summary
 from gspo_trainer.tasks.data.tools import Tools
 from gspo_trainer.tasks.environments.builtin import python
 from gspo_trainer.tasks.environments.threads import Outcome, UserThread
-from gspo_trainer.types import Play, ToolUse, waited
+from gspo_trainer.types import Play, ToolUse
 
 Function = Callable[..., Any]
 
@@ -61,7 +61,7 @@ class Toolbox:
         # The sandbox keeps its own time, which leaves out the wait for a core.
         seconds = None if function is python else self._limits.tool_timeout
         arguments = deepcopy(call["function"]["arguments"])
-        outcome = yield from waited(self._thread.call(partial(function, **arguments), seconds))
+        outcome = yield from self._thread.run(partial(function, **arguments), seconds)
         text, failed = _result_text(outcome)
         return self._message(name, text), ToolUse(name, failed, outcome.seconds)
 
