@@ -1,6 +1,7 @@
 """Every pair of these features meets in some case, and each case gives what its plainest equivalent gives."""
 
 import json
+import os
 import random
 from itertools import combinations, product
 from pathlib import Path
@@ -25,12 +26,13 @@ FEATURES = {
 }
 SIZES = "rollout.max_new_tokens=48 rollout.max_turns=2 rollout.prompts=3 gspo.minibatches=2 rollout.group_size=3"
 REWARD = """
-import os, signal
+import os, signal, time
 
 def score(completion_ids, trainer_state, **columns):
     try:
         os.remove(f"signal-after-{trainer_state.global_step}")
-        os.kill(os.getpid(), signal.SIGINT)
+        os.kill(int(os.environ["COMMAND_PID"]), signal.SIGINT)
+        time.sleep(600)
     except FileNotFoundError:
         pass
     return [sum(ids) % 3 for ids in completion_ids]
@@ -56,6 +58,7 @@ def covering_cases():
 def project(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
+    monkeypatch.setenv("COMMAND_PID", str(os.getpid()))
     Path("pairs.py").write_text(REWARD)
     return Project(tmp_path, talker.save(tmp_path_factory.mktemp("talker")))
 

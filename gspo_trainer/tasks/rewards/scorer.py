@@ -142,6 +142,8 @@ class Scorer:
         for number, attempt in wanted.items():
             own_results = [results[number] for results in results_by_reward]
             scores[number] = combine(self._counted, own_results, attempt)
+            if isinstance(pay := _pay(attempt.episode), Unscored) and scores[number].total is not None:
+                scores[number] = replace(scores[number], total=None, unscored_because=pay.reason)  # it was not played
         return scores
 
     def _run_per_response(self, reward: Reward, attempts: dict[int, Attempt], context: RewardContext) -> dict[int, Any]:
@@ -185,7 +187,7 @@ class Scorer:
 
 def _with_sign(entry: RewardEntry) -> RewardEntry:
     """An unfinished response gets a reward's worst score, and under a negative weight that is its highest."""
-    if entry.weight < 0 and entry.fn in ("judge", "regex"):
+    if entry.weight < 0 and entry.fn in ("judge", "regex", "reward_model"):
         return replace(entry, args=entry.args | {"is_penalty": True})
     return entry
 

@@ -37,6 +37,7 @@ class RewardModel:
         trust_remote_code: bool = False,
         precision: str | None = None,
         answer_only: bool = False,
+        is_penalty: bool = False,
     ) -> None:
         if output not in (None, "probability", "logit"):
             raise UserError(f"reward_model: output must be probability or logit, not '{output}'.")
@@ -59,6 +60,7 @@ class RewardModel:
         self._include_prompt = include_prompt
         self._pair = pair
         self._answer_only = answer_only
+        self._is_penalty = is_penalty
         self._chat = chat and not pair and bool(self._tokenizer.chat_template)
         self._max_length = _length_limit(max_length, self._tokenizer, config)
         # A decoder finds its last token by the config's pad id, so it can be batched only if the two agree.
@@ -77,11 +79,11 @@ class RewardModel:
         scores = dict(zip(texts, self._classify(list(texts.values())), strict=True))
 
         # Logits can be negative, and a plain 0 would then teach the model never to finish thinking.
-        lowest: defaultdict[str, float] = defaultdict(float)
+        worst: defaultdict[str, float] = defaultdict(lambda: float(self._is_penalty))
         for index, score in scores.items():
             prompt = str(prompts[index])
-            lowest[prompt] = min(lowest[prompt], score)
-        return [scores.get(index, lowest[str(prompt)]) for index, prompt in enumerate(prompts)]
+            worst[prompt] = (max if self._is_penalty else min)(worst[prompt], score)
+        return [scores.get(index, worst[str(prompt)]) for index, prompt in enumerate(prompts)]
 
     @torch.no_grad()
     def _classify(self, texts: list[str | tuple[str, str]]) -> list[float]:
