@@ -57,7 +57,7 @@ class Door:
         return "open"
 
     def get_reward(self):
-        return {"score": self.paid, "pushed": 1}
+        return {"score": float(self.paid), "pushed": 1}
 
 
 class Signalling(Environment):

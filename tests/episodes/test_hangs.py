@@ -82,6 +82,12 @@ def test_an_episode_with_a_late_tool_beats_no_other_of_its_group(model_with, use
     assert [episode.dialogue.pay["score"] for episode in group.episodes] == [-1, -1, 1]
 
 
+def test_a_reward_that_fails_after_a_late_tool_counts_as_broken_by_the_response(model_with, user):
+    user["DOORS"] = [(True, "half done")]
+    episode = Stage(model_with(), environment="Door", tool_timeout=0.2).recite(call("push"), "ok")
+    assert isinstance(episode.dialogue.pay, instances.Broken)
+
+
 def test_a_signal_ends_the_wait_for_a_close_that_blocks(model_with, user, monkeypatch):
     for name, value in {"PLACE": "close", "AFTER": "1", "SIGNAL": "SIGTERM"}.items():
         monkeypatch.setenv(name, value)

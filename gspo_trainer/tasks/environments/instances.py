@@ -18,7 +18,7 @@ from gspo_trainer.tasks.environments.arguments import Arguments
 from gspo_trainer.tasks.environments.interface import Environment, Turn
 from gspo_trainer.tasks.environments.threads import BackgroundLoop, Outcome, UserThread
 from gspo_trainer.tasks.environments.tools import Function, schemas_of
-from gspo_trainer.tasks.rewards.loading import Unscored
+from gspo_trainer.tasks.rewards.calls import Broken
 from gspo_trainer.tasks.rewards.numbers import as_float, plain_result
 from gspo_trainer.tasks.user_code import find_callable
 from gspo_trainer.types import Play
@@ -78,7 +78,7 @@ class Instance:
             return plain_result((yield from self._call("get_reward")))
         except EpisodeFailed:
             if had_a_late_tool:  # which may still hold the instance's thread, or a lock
-                return Unscored("get_reward failed after one of the environment's tools had run late")
+                return Broken("get_reward failed after one of the environment's tools had run late")
             raise
 
     def start_closing(self) -> Future[Outcome]:
