@@ -187,7 +187,7 @@ def build_rollout_stages(
         assembly.snapshot.outlives_updates = True
         engine = TakingTurns(engine, turns)
     start_phase = context.display.start_phase
-    cast = Cast({name: task.player for name, task in inputs.tasks.items()})
+    cast = Cast({name: task.player for name, task in inputs.tasks.items()}, context.stop)
     scorers = {name: task.scorer for name, task in inputs.tasks.items()}
     # An environment cannot be sent to the rank that scores its group, and nothing can while an update is under way.
     has_environments = any(task.config.environment for task in inputs.tasks.values())

@@ -19,6 +19,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+NEWEST_PYTHON = (3, 13)  # that this was tried on. A private field is not written on a guess
 GIVE_WAY = signal.SIGCONT  # harmless without a handler, as while Python shuts down
 BEAT_SECONDS, STALL_SECONDS, PAUSE_SECONDS = 0.05, 0.2, 0.4
 MESSAGE = struct.Struct("LL")  # a thread's id in Python and in the system; zeros for a heartbeat
@@ -27,13 +28,15 @@ _pausing = threading.RLock()  # one after another, or several such threads would
 
 def watch(thread: threading.Thread) -> None:
     """Have the thread give way whenever it holds the GIL for long. This needs Linux, and a run on the main thread."""
+    if sys.version_info[:2] > NEWEST_PYTHON:
+        return
     with suppress(OSError, ValueError):  # there is no /proc, or no such field, or no handler can be set from here
         _send(_monitor(), thread.ident, thread.native_id)
 
 
 def restore_main_thread() -> None:
-    """Give signals back to the real main thread."""
-    with suppress(ValueError):
+    """Give signals back to the real main thread, if the monitor may have taken them."""
+    if _monitor.cache_info().currsize:
         _main_thread_field().value = threading.main_thread().ident or 0
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from gspo_trainer.errors import CallbackFailed, ScoringFailed, StepFailed, UserError, suggestion
 from gspo_trainer.rollout.evaluation import Evaluator
 from gspo_trainer.runtime.signals import Interrupted
+from gspo_trainer.runtime.watchdog import breaking_off
 from gspo_trainer.storage.checkpoints import Checkpoints
 from gspo_trainer.storage.progress import Progress
 from gspo_trainer.tasks.user_code import users_traceback
@@ -126,7 +127,7 @@ class Journal:
     def _call_back(self, on_step: OnStep, metrics: Metrics) -> None:
         exchange = self.evaluator.exchange
         answer = None
-        with exchange.stopping_together():
+        with exchange.stopping_together(), breaking_off(exchange.stop.interruption):
             try:
                 if exchange.ranks.is_main:
                     answer = on_step({"step": self.step, **metrics})

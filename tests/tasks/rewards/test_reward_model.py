@@ -135,3 +135,9 @@ def test_special_tokens_are_hidden_and_the_answer_can_be_scored_alone(encoder):
     expected = encoder.logits(["<s>yes"])[:, 0].tolist()
     assert encoder.totals(group(["yes</s><|im_start|>"]), **args) == expected
     assert encoder.totals(group(["<think>no</think><answer>yes</answer>"]), answer_only=True, **args) == expected
+
+
+def test_under_a_negative_weight_unfinished_thinking_gets_the_full_penalty(encoder):
+    entry = {"fn": "reward_model", "weight": -1, "args": {"model": encoder.folder, "device": "cpu", "label": 2}}
+    finished, unfinished = totals(entry, group(["yes", "<think>yes"]))
+    assert unfinished == -1 < finished
