@@ -100,7 +100,7 @@ class Inputs:
             PROMPTS: _joined(prompts.fingerprint() for prompts in training),
             ROWS: _joined(prompts.rows_fingerprint() for prompts in training),
         }
-        code = {}
+        code: dict[str, tuple[str, str]] = {}
         for name, task in self.tasks.items():
             prefix = "" if name in (ONLY_TASK, MAIN_TASK) else f"{name}/"
             code |= {prefix + label: entry for label, entry in _code_digests(task).items() if task.weight}

@@ -292,7 +292,9 @@ class OptimConfig:
     """The optimizer and its learning rate schedule."""
 
     name: str = key("adamw", "The optimizer. `sgd` is plain SGD, without momentum", choices=("adamw", "sgd"))
-    lr: Any = key("auto", "The peak learning rate. `auto` finds the one whose steps have the size `optim.target_kl`")
+    lr: Any = key(
+        "auto", "The peak learning rate. `auto` finds the one whose steps have the size `optim.target_kl`", at_least=0
+    )
     target_kl: float = key(
         0.02, "For `optim.lr=auto`: the KL per token from the policy before a step to the one after it", above=0
     )

@@ -205,9 +205,8 @@ def _rate(value: Any) -> float | str:
     if value == "auto":
         return value
     with suppress(ValueError):
-        if (rate := float(str(value))) >= 0:
-            return rate
-    raise UserError(f"optim.lr must be auto or a number of at least 0, not {value!r}.")
+        return float(str(value))
+    raise UserError(f"optim.lr must be auto or a number, not {value!r}.")
 
 
 def _is_list_of_text(value: Any) -> bool:
@@ -250,7 +249,7 @@ def _check_pass_reward(name: str | None, rewards: list[str]) -> None:
 
 
 def _check_value(name: str, value: Any, rules: Mapping[str, Any]) -> None:
-    if value is None:
+    if value is None or (name, value) == ("optim.lr", "auto"):
         return
     if isinstance(value, float) and not math.isfinite(value):
         raise UserError(f"{name} must be a finite number, not {value}.")

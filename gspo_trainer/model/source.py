@@ -24,6 +24,7 @@ class ModelSource:
     def __init__(self, settings: ModelConfig, chat: bool = True, format_1_tokens: bool = False) -> None:
         self.format_1_tokens = format_1_tokens
         self.name = str(settings.name)
+        self.revision = settings.revision
         self.options = {"revision": settings.revision, "trust_remote_code": settings.trust_remote_code}
         folder = Path(self.name)
         if self.name.startswith((".", "/")) and not folder.is_dir():

@@ -144,8 +144,9 @@ def counted_scores(groups: Sequence[ScoredGroup]) -> list[list[Score]]:
     def counted(score: Score, task: str) -> Score:
         if score.total is not None:
             return score
-        lowest = {name: value for (of_task, name), value in parts.items() if of_task == task}
-        return Score(totals[task], lowest | {name: value for name, value in score.parts.items() if value is not None})
+        lowest: Metrics = {name: value for (of_task, name), value in parts.items() if of_task == task}
+        lowest.update((name, value) for name, value in score.parts.items() if value is not None)
+        return Score(totals[task], lowest)
 
     return [[counted(score, group.prompt.task) for score in group.scores] for group in groups]
 

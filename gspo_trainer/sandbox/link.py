@@ -27,7 +27,7 @@ PREDICATES = {name for name in dir(str) + dir(set) + dir(float) if name.startswi
 PREDICATES |= {"startswith", "endswith", "count", "find", "index", "all", "any", "equals"}
 SPECIAL = COMPARISONS | OPERATORS | _special("call bool len iter next reversed getitem setitem delitem enter exit")
 SPECIAL |= _special("str repr format int float index neg abs instancecheck subclasscheck")
-BASES = (*MUTABLE, *SEQUENCES, int, float, str, GeneratorType, CoroutineType)
+BASES: tuple[type, ...] = (*MUTABLE, *SEQUENCES, int, float, str, GeneratorType, CoroutineType)
 # Attributes that lead to frames and globals, and so to the expected values.
 HIDDEN = ("_", "gi_", "cr_", "ag_", "tb_", "format")
 
@@ -71,7 +71,8 @@ class Link:
 
     def __init__(self, stream: BinaryIO, is_tests: bool, actions: dict[str, Callable[..., Any]]) -> None:
         self._channel = Channel(stream, int(is_tests), self._describe, self._resolve)
-        self._actions = {"get": getattr, "set": setattr, "deepcopy": copy.deepcopy, "plain": _plain} | actions
+        self._actions: dict[str, Callable[..., Any]] = {"get": getattr, "set": setattr, "plain": _plain} | actions
+        self._actions["deepcopy"] = copy.deepcopy
         self._actions["await"] = lambda coroutine: _event_loop().run_until_complete(coroutine)
         self._lent: dict[int, Any] = {}
         self._lock = threading.RLock()
@@ -124,7 +125,8 @@ class Link:
         hashed = None
         with suppress(Exception):
             hashed = hash(value)
-        return "object", hashed, *_outline(type(value))
+        kind: type = type(value)
+        return "object", hashed, *_outline(kind)
 
     def _resolve(self, kind: str, *description: Any) -> Any:
         if kind == "exception":

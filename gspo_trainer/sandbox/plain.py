@@ -101,6 +101,7 @@ class Channel:
         if numpy and isinstance(value, numpy.number | numpy.bool_):
             return self._encoded(value.item())
         number = self._remember(next(self._unused), value)
+        empty: tuple[Any, ...]
         if kind in MUTABLE:
             empty = (kind, (), value.maxlen) if kind is deque else (kind,)
         elif numpy and kind is numpy.ndarray and value.dtype.kind in "biufcU":

@@ -134,7 +134,7 @@ def _save(model: Any, source: ModelSource, folder: Path) -> None:
     model.save_pretrained(folder)
     _save_tokens(source, folder)
     for name in PROCESSOR_FILES if source.config.sub_configs else ():
-        if file := saved_file(source.name, name, source.options["revision"]):
+        if file := saved_file(source.name, name, source.revision):
             shutil.copyfile(file, folder / name)
 
 

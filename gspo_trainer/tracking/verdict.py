@@ -68,7 +68,7 @@ def change_of_the_best(folder: RunFolder) -> Difference:
     steps = {row["step"] for row in evaluations(folder)}
     rewards = [row["rewards"] for row in folder.rows(HELD_OUT_REWARDS) if row["step"] in steps]
     keys = sorted(set.intersection(*map(set, rewards))) if rewards else []
-    picked = {}
+    picked: dict[str, float] = {}
     for picking, scored in ((keys[::2], keys[1::2]), (keys[1::2], keys[::2])) if keys else ():
         best = _highest(rewards, picking)
         picked |= {key: best[key] for key in scored}

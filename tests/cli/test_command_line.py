@@ -42,7 +42,7 @@ def refusal(capsys, *arguments):
         ("rollout.group_size=1", "rollout.group_size must be at least 2"),
         ("rollout.temperature=0", "rollout.temperature must be above 0"),
         ("optim.lr=nan", "optim.lr must be a finite number"),
-        ("optim.lr=fast", "optim.lr: Value 'fast'"),
+        ("optim.lr=fast", "optim.lr must be auto or a number, not 'fast'"),
         ("optim.lr=1e-6,3e-6", "Add -m to sweep"),
         ("steps=2.5", "steps: Value '2.5'"),
         ("model=gpt2", "'model' is a section"),

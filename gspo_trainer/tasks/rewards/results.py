@@ -45,7 +45,7 @@ def combine(rewards: Sequence[Reward | Pay], results: Sequence[Any], attempt: At
     extras: dict[str, float] = {}
     outcomes: dict[str, str] = {}
     terms = []
-    failures = []
+    failures: list[str] = []
     for reward, result in zip(rewards, results, strict=True):
         name = reward.entry.name
         if isinstance(result, Mapping) and "score" in result:  # verl's way of reporting more figures
