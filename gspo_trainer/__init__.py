@@ -3,12 +3,12 @@
 from importlib import import_module
 from typing import Any
 
+from gspo_trainer.environments.interface import Environment, Turn
 from gspo_trainer.errors import RunError, UserError
-from gspo_trainer.tasks.environments.interface import Environment, Turn
 
 _LAZY = dict.fromkeys(("Result", "Scores", "evaluate", "run"), "gspo_trainer.api")
 _LAZY |= dict.fromkeys(("Execution", "Verdict", "run_python", "run_tests"), "gspo_trainer.sandbox.running")
-_LAZY["program_in"] = "gspo_trainer.tasks.rewards.builtin.code"
+_LAZY["program_in"] = "gspo_trainer.rewards.builtin.code"
 __all__ = [
     "Environment",
     "Execution",

@@ -9,21 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from gspo_trainer.cli.compose import compose
-from gspo_trainer.cli.endings import is_main
-from gspo_trainer.cli.files import Layer
-from gspo_trainer.cli.running import evaluate_jobs, train_jobs
-from gspo_trainer.cli.stacks import Stack, branch_at, stack_for_evaluation, stack_for_training
-from gspo_trainer.config.escapes import swallowed_backslash
+from gspo_trainer.cli.files import Layer, Stack, branch_at, stack_for_evaluation, stack_for_training
+from gspo_trainer.cli.running import evaluate_jobs, is_main, train_jobs
 from gspo_trainer.config.schema import CODE_KEYS, GIVEN, Config
 from gspo_trainer.config.tasks import require_used
 from gspo_trainer.config.validation import check_keys, escaped
+from gspo_trainer.config.yaml_files import swallowed_backslash
+from gspo_trainer.data.sources.given_rows import holds_rows, saved_rows
+from gspo_trainer.distributed.launcher import adopt_launcher_settings
 from gspo_trainer.errors import UserError, explaining_system_errors
-from gspo_trainer.runtime.accelerate_launch import adopt_launcher_settings
-from gspo_trainer.storage.evaluations import EvaluationFolder
-from gspo_trainer.storage.run_folder import METRICS, RunFolder
-from gspo_trainer.tasks.data.sources.given_rows import holds_rows, saved_rows
-from gspo_trainer.tasks.user_code import given_code
+from gspo_trainer.storage.run_folder import METRICS, EvaluationFolder, RunFolder
 from gspo_trainer.types import OnStep
+from gspo_trainer.user_code import given_code
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 

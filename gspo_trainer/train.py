@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass
 
-from gspo_trainer.learn.advantages import Advantages
+from gspo_trainer.distributed.ranks import Ranks
+from gspo_trainer.learn.algorithm import Advantages
 from gspo_trainer.learn.learner import Learner, NoLearner
-from gspo_trainer.rollout.draws import Draw, PromptSchedule, Rollout
-from gspo_trainer.rollout.exchange import Exchange
-from gspo_trainer.rollout.lookahead import Lookahead
+from gspo_trainer.rollout.prefetcher import Lookahead
 from gspo_trainer.rollout.sampler import Sampler
+from gspo_trainer.rollout.schedule import Draw, PromptSchedule, Rollout
 from gspo_trainer.rollout.scoring import Scoring
-from gspo_trainer.runtime.ranks import Ranks
-from gspo_trainer.runtime.stopwatch import Stopwatch
+from gspo_trainer.rollout.sharder import Exchange
+from gspo_trainer.runtime.timer import Stopwatch
 from gspo_trainer.tracking.journal import Journal
 from gspo_trainer.types import Metrics, ScoredGroup, Step
 

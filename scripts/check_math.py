@@ -4,9 +4,9 @@ import argparse
 import sys
 from pathlib import Path
 
+from gspo_trainer.data.sources.text_files import read_rows
 from gspo_trainer.errors import UserError
-from gspo_trainer.tasks.data.sources.text_files import read_rows
-from gspo_trainer.tasks.rewards.builtin.maths import math
+from gspo_trainer.rewards.builtin.maths import math
 
 
 def with_final_number_changed(solution: str) -> str:

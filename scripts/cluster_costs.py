@@ -26,18 +26,16 @@ from rank_balance import long_tailed_groups
 from simulated_gpu import shapes_only
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from gspo_trainer.build import build_learner
 from gspo_trainer.cli.compose import compose
 from gspo_trainer.cli.files import find_config
 from gspo_trainer.config.schema import Config
-from gspo_trainer.engines.generation import generate
-from gspo_trainer.engines.native.engine import NativeEngine
-from gspo_trainer.engines.native.paged import PagedSampler
+from gspo_trainer.distributed import data_parallel, ranks
+from gspo_trainer.distributed.communicator import Team
+from gspo_trainer.engines.base import generate
+from gspo_trainer.engines.native.engine import NativeEngine, PagedSampler
+from gspo_trainer.jobs.build import build_learner, sizes_for
+from gspo_trainer.jobs.loading import Assembly
 from gspo_trainer.learn.learner import Learner
-from gspo_trainer.runtime import holders, ranks
-from gspo_trainer.runtime.team import Team
-from gspo_trainer.sizes import sizes_for
-from gspo_trainer.startup.assembly import Assembly
 from gspo_trainer.types import Request, Sampling
 
 SEVEN_B = "qwen2", (152_064, 28, 3584, 18_944, 28, 4, 128), {}
@@ -113,7 +111,7 @@ def traffic() -> None:
             (config,) = compose([find_config("gsm8k")], [*common, *overrides], [])
             with ExitStack() as patches:
                 if overrides is plain:
-                    patches.enter_context(patch.object(holders, "_send_rounded", lambda *_: None))
+                    patches.enter_context(patch.object(data_parallel, "_send_rounded", lambda *_: None))
                 learner = set_up(SEVEN_B, config)[1]
             if overrides is plain:
                 learner.holds_whole_gradients = False

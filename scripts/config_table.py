@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from gspo_trainer.cli.arguments import shown
+from gspo_trainer.cli.commands import shown
 from gspo_trainer.config.other_trainers import NO_COUNTERPART, SETTINGS
 from gspo_trainer.config.schema import Config, settings
 

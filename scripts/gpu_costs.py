@@ -30,25 +30,21 @@ import torch
 from simulated_gpu.work import Launch, Tally
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from gspo_trainer.build import build_learner
 from gspo_trainer.config.schema import Config, DistributedConfig, GspoConfig, OptimConfig, RolloutConfig
-from gspo_trainer.engines.budget import Budget, default_block_size, default_burst, default_cache_bytes
-from gspo_trainer.engines.drafts import Draft
-from gspo_trainer.engines.native.blocks import Blocks
+from gspo_trainer.distributed.ranks import Ranks
+from gspo_trainer.engines.base import Budget, Draft, default_block_size, default_burst, default_cache_bytes
 from gspo_trainer.engines.native.decoder import Burst, Decoder
-from gspo_trainer.engines.native.engine import NativeEngine
-from gspo_trainer.engines.native.paged import PagedSampler, shape_for
-from gspo_trainer.engines.native.scheduler import Decode, Scheduler
+from gspo_trainer.engines.native.engine import NativeEngine, PagedSampler, shape_for
+from gspo_trainer.engines.native.scheduler import Blocks, Decode, Scheduler
 from gspo_trainer.engines.snapshot import Snapshot
+from gspo_trainer.jobs.build import build_learner
+from gspo_trainer.jobs.loading import Assembly
 from gspo_trainer.learn.learner import Learner
 from gspo_trainer.learn.memory import default_micro_batch_tokens
 from gspo_trainer.model.experts import fused_experts
-from gspo_trainer.model.loading import checkpoint_activations, place
+from gspo_trainer.model.loading import DTYPES, checkpoint_activations, place
 from gspo_trainer.model.policy import Policy, Shortcuts
-from gspo_trainer.model.precision import DTYPES
-from gspo_trainer.runtime.ranks import Ranks
-from gspo_trainer.startup.assembly import Assembly
-from gspo_trainer.startup.kernel_probe import kernels_to_try
+from gspo_trainer.probes.kernels import kernels_to_try
 from gspo_trainer.types import Episode, Group, Prompt, Response, Sampling
 
 HALF_FLOP_PER_SECOND, FP32_FLOP_PER_SECOND, BYTES_PER_SECOND = 800e12, 60e12, 3e12

@@ -76,9 +76,9 @@ def measure(path: Path, tokenizer_name: str, token_limit: int) -> str:
 
     from gspo_trainer.config.rewards import RewardEntry
     from gspo_trainer.config.schema import DataConfig, ScoringConfig
-    from gspo_trainer.tasks.data.prompts import load_prompts
-    from gspo_trainer.tasks.data.rows import RowReader
-    from gspo_trainer.tasks.rewards.scorer import Scorer
+    from gspo_trainer.data.prompts import load_prompts
+    from gspo_trainer.data.rows import RowReader
+    from gspo_trainer.rewards.scorer import Scorer
 
     datasets.disable_progress_bars()
     reader = RowReader(DataConfig(path=str(path)), AutoTokenizer.from_pretrained(tokenizer_name))

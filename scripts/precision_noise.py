@@ -16,7 +16,6 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from gspo_trainer.build import build_learner
 from gspo_trainer.config.schema import (
     Config,
     DataConfig,
@@ -26,20 +25,19 @@ from gspo_trainer.config.schema import (
     ModelConfig,
     OptimConfig,
 )
-from gspo_trainer.engines.budget import Budget, default_block_size
-from gspo_trainer.engines.generation import generate
+from gspo_trainer.data.rows import RowReader
+from gspo_trainer.distributed.ranks import Ranks
+from gspo_trainer.engines.base import Budget, default_block_size, generate
 from gspo_trainer.engines.native.engine import NativeEngine
 from gspo_trainer.gspo import Clip, clipped_surrogate
-from gspo_trainer.jobs.rank import quiet_libraries
+from gspo_trainer.jobs.build import build_learner, quiet_libraries
+from gspo_trainer.jobs.loading import Assembly, assemble
+from gspo_trainer.model.linear import head_product
+from gspo_trainer.model.loading import DTYPES
 from gspo_trainer.model.policy import Policy
-from gspo_trainer.model.precision import DTYPES
 from gspo_trainer.model.rounding import dithered
 from gspo_trainer.model.source import ModelSource
-from gspo_trainer.model.wide import head_product
 from gspo_trainer.runtime.cpu import keep_freed_memory
-from gspo_trainer.runtime.ranks import Ranks
-from gspo_trainer.startup.assembly import Assembly, assemble
-from gspo_trainer.tasks.data.rows import RowReader
 from gspo_trainer.types import Episode, Group, Request, Sampling, Subgroup
 
 Variant = tuple[str, str, str, str]  # the type of the products, the residual stream, the head's factors and the logits

@@ -14,8 +14,8 @@ from itertools import product
 from unittest.mock import patch
 
 from gspo_trainer.learn.batching import Batcher, Minibatch
-from gspo_trainer.learn.dealing import packed, unpacked
-from gspo_trainer.rollout.exchange import _outline
+from gspo_trainer.learn.passes import packed, unpacked
+from gspo_trainer.rollout.sharder import _outline
 from gspo_trainer.types import Episode, Group, MicroBatch, Prompt, Response, Score, ScoredGroup
 
 GROUP_SIZE, PROMPT_TOKENS, MINIBATCHES, PASS_TOKENS = 8, 128, 4, 16_384

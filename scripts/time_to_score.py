@@ -88,11 +88,11 @@ def our_side(task: dict) -> dict:
     import torch
     from workloads import GROUP_SIZE, MINIBATCHES
 
-    from gspo_trainer import build
     from gspo_trainer.cli.compose import compose
     from gspo_trainer.cli.files import find_config
-    from gspo_trainer.jobs.rank import as_rank
-    from gspo_trainer.rollout.draws import Rollout
+    from gspo_trainer.jobs import build
+    from gspo_trainer.jobs.build import as_rank
+    from gspo_trainer.rollout.schedule import Rollout
     from gspo_trainer.train import take_step
 
     model = {"precision": task["precision"]} | ({"name": task["model"]} if task["model"] else {})

@@ -1,29 +1,130 @@
 """The commands `gspo-train`, `gspo-eval`, `gspo-check`, `gspo-score` and `gspo-export`."""
 
 import argparse
+import os
+import shlex
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from gspo_trainer.cli import stacks
-from gspo_trainer.cli.arguments import config_parser, parse_arguments, recipe_list
-from gspo_trainer.cli.branching import starting_over_notice
+from gspo_trainer.cli import files
 from gspo_trainer.cli.compose import Job, compose, compose_jobs
-from gspo_trainer.cli.endings import reporting_failures, warn
 from gspo_trainer.cli.files import recipes
-from gspo_trainer.cli.running import call, evaluate_jobs, train_jobs
-from gspo_trainer.config.schema import Config, LoraConfig, ModelConfig
+from gspo_trainer.cli.running import call, evaluate_jobs, reporting_failures, train_jobs, warn
+from gspo_trainer.config.schema import Config, LoraConfig, ModelConfig, settings
 from gspo_trainer.config.tasks import require_used
-from gspo_trainer.config.validation import require_training_data
+from gspo_trainer.config.validation import KEYS, key_hint, require_training_data
 from gspo_trainer.config.yaml_files import from_yaml
+from gspo_trainer.distributed.launcher import adopt_launcher_settings, launch
 from gspo_trainer.errors import UserError
-from gspo_trainer.runtime.accelerate_launch import adopt_launcher_settings
-from gspo_trainer.runtime.launcher import launch
 from gspo_trainer.storage.checksums import find_checkpoint
 from gspo_trainer.storage.formats import EXPORT_MARKER
 from gspo_trainer.storage.run_folder import RunFolder, run_around
+
+
+# MERGED: The arguments that the commands share, and their help text.
+def config_parser(command: str, description: str) -> argparse.ArgumentParser:
+    """Build the parser of a command that takes a recipe or file, overrides and Hydra's flags."""
+    parser = argparse.ArgumentParser(
+        command,
+        usage=f"{command} [RECIPE | FILE.yaml | RUN_FOLDER] [key=value ...] [flags]",
+        description=description,
+        epilog=f"{recipe_list()}\n\n{_key_list()}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("words", nargs="*", help=argparse.SUPPRESS)
+    parser.add_argument("--config-name", "-cn", metavar="NAME", help="another way to name the recipe or file")
+    parser.add_argument(
+        "--config-dir",
+        "--config-path",
+        "-cd",
+        "-cp",
+        action="append",
+        default=[],
+        type=Path,
+        metavar="DIR",
+        help="a folder that holds the file, or config groups",
+    )
+    parser.add_argument("--multirun", "-m", action="store_true", help="sweep, as in -m optim.lr=1e-6,3e-6")
+    parser.add_argument("--cfg", "-c", choices=("job", "hydra", "all"), help="print the config, and run nothing")
+    parser.add_argument("--package", "-p", metavar="SECTION", help="with --cfg, print only this section")
+    parser.add_argument("--resolve", action="store_true", help="with --cfg, resolve interpolations")
+    parser.add_argument("--info", "-i", nargs="?", const="all", help="print how Hydra composed the config")
+    return parser
+
+
+def parse_arguments(
+    parser: argparse.ArgumentParser, argv: Sequence[str], several_sources: bool = False
+) -> argparse.Namespace:
+    """Parse a command line, and sort it into `sources`, `overrides`, `folders` and `hydra_flags`."""
+    options, unknown = parser.parse_known_intermixed_args(argv)
+    if unknown:
+        name = unknown[0].lstrip("-").partition("=")[0].replace("-", "_")
+        hint = "" if name in KEYS else key_hint(name)
+        raise UserError(f"Unknown flag {unknown[0]}. A setting is written key=value, with no dashes.{hint}")
+    sources = []
+    options.overrides = []
+    for word in options.words:
+        if _is_override(word):
+            options.overrides.append(word)
+        else:
+            sources.append(word)
+    if options.config_name:
+        sources.append(options.config_name)
+    if len(sources) > 1 and not several_sources:
+        raise UserError(f"Give one recipe or file, not {' and '.join(sources)}. A setting is written key=value.")
+    options.sources = sources
+    options.source = sources[0] if sources else None
+    options.folders = [folder.expanduser() for folder in reversed(options.config_dir)]  # the later one wins
+    options.hydra_flags = _hydra_flags(options)
+    return options
+
+
+def recipe_list() -> str:
+    """List the bundled recipes, each with what it is for."""
+    lines = ["recipes:"]
+    for name, purpose in recipes().items():
+        lines.append(f"  {name:12}{purpose}")
+    return "\n".join(lines)
+
+
+def shown(value: Any) -> str:
+    """Write a default or a choice as the help text and the docs show it."""
+    if value is None:
+        return "unset"
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(value)
+
+
+def _key_list() -> str:
+    keys = list(settings(Config()))
+    width = max(len(name) for name, _, _ in keys)
+    lines = ["keys (default):"]
+    for name, value, declared in keys:
+        lines.append(f"  {name:{width}}  {declared.metadata['meaning']} ({shown(value)})")
+    return "\n".join(lines)
+
+
+def _is_override(word: str) -> bool:
+    if os.path.exists(os.path.expanduser(word)):
+        return False
+    return "=" in word or word.startswith("~")
+
+
+def _hydra_flags(options: argparse.Namespace) -> list[str]:
+    flags = []
+    for name in ("multirun", "resolve"):
+        if getattr(options, name):
+            flags.append(f"--{name}")
+    for name in ("cfg", "package", "info"):
+        if value := getattr(options, name):
+            flags.append(f"--{name}={value}")
+    return flags
 
 
 def train_command(argv: Sequence[str] | None = None) -> None:
@@ -33,12 +134,12 @@ def train_command(argv: Sequence[str] | None = None) -> None:
     )
     with reporting_failures(owns_process=argv is None):
         options = _read_command_line(parser, argv)
-        jobs = _jobs(options, stacks.stack_for_training(options.source, options.folders))
+        jobs = _jobs(options, files.stack_for_training(options.source, options.folders))
         if options.source and options.source not in recipes() and jobs:
             _tell_if_starting_over(Path(options.source), jobs[0].config, options.overrides)
         name = Path(options.source or "run").stem
         labels = [job.choices for job in jobs]
-        train_jobs([job.config for job in jobs], name, stacks.branch_at(options.source), labels=labels)
+        train_jobs([job.config for job in jobs], name, files.branch_at(options.source), labels=labels)
 
 
 def _tell_if_starting_over(source: Path, config: Config, overrides: Sequence[str]) -> None:
@@ -58,8 +159,8 @@ def eval_command(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON; the table goes to standard error")
     with reporting_failures(owns_process=argv is None):
         options = _read_command_line(parser, argv, several_sources=True)
-        first, *others = stacks.with_sweeps_opened(options.sources) or [""]
-        jobs = [job.config for job in _jobs(options, stacks.stack_for_evaluation(first, options.folders))]
+        first, *others = files.with_sweeps_opened(options.sources) or [""]
+        jobs = [job.config for job in _jobs(options, files.stack_for_evaluation(first, options.folders))]
         if others and len(jobs) > 1:
             raise UserError("Give several models or a sweep with -m, and not both.")
         if jobs:
@@ -70,13 +171,13 @@ def eval_command(argv: Sequence[str] | None = None) -> None:
 def _with_the_model_of(source: str, config: Config, options: argparse.Namespace) -> Config:
     """Another model, to be scored exactly as the config's own is."""
     lora = LoraConfig()
-    if folder := stacks.bare_folder(source, holding="config.json"):
+    if folder := files.bare_folder(source, holding="config.json"):
         model = ModelConfig(name=str(folder))
-    elif folder := stacks.bare_folder(source, holding="adapter_config.json"):
+    elif folder := files.bare_folder(source, holding="adapter_config.json"):
         run = run_around(Path(str(config.model.name)))
         model = replace(from_yaml(run.config_file).model if run else config.model, adapter=str(folder))
     else:
-        (own,) = compose(stacks.stack_for_evaluation(source, options.folders), [], [], options.folders)
+        (own,) = compose(files.stack_for_evaluation(source, options.folders), [], [], options.folders)
         model, lora = own.model, own.lora
     model = replace(model, precision=config.model.precision, trust_remote_code=config.model.trust_remote_code)
     return replace(config, model=model, lora=lora, eval=replace(config.eval))
@@ -87,7 +188,7 @@ def check_command(argv: Sequence[str] | None = None) -> None:
     parser = config_parser("gspo-check", "Try a config on this hardware without training, and say what to change.")
     with reporting_failures(owns_process=argv is None):
         options = _read_command_line(parser, argv)
-        for config, _ in _jobs(options, stacks.named_config(options.source, options.folders)):
+        for config, _ in _jobs(options, files.named_config(options.source, options.folders)):
             require_training_data(config)
             launch(partial(call, "gspo_trainer.jobs.checking:run_check"), config)
 
@@ -97,7 +198,7 @@ def score_command(argv: Sequence[str] | None = None) -> None:
     parser = config_parser("gspo-score", "Run a config's rewards on a column of text, or on a run's samples.")
     with reporting_failures(owns_process=argv is None):
         options = _read_command_line(parser, argv)
-        stack = stacks.stack_for_scoring(options.source, options.folders, options.overrides)
+        stack = files.stack_for_scoring(options.source, options.folders, options.overrides)
         jobs = _jobs(options, stack, must_use_all=False)  # here data.path may name a mixture's samples
         if len({job.config.score.output for job in jobs}) < len(jobs) and jobs[0].config.score.output:
             raise UserError("Every job of the sweep would write the same score.output. Run them one at a time.")
@@ -140,7 +241,7 @@ def _read_command_line(
     return options
 
 
-def _jobs(options: argparse.Namespace, stack: stacks.Stack, must_use_all: bool = True) -> list[Job]:
+def _jobs(options: argparse.Namespace, stack: files.Stack, must_use_all: bool = True) -> list[Job]:
     """Every job. A bare command has none."""
     if options.is_bare:
         return []
@@ -150,3 +251,32 @@ def _jobs(options: argparse.Namespace, stack: stacks.Stack, must_use_all: bool =
         if must_use_all:
             require_used(config, [word.lstrip("+").partition("=")[0] for word in options.overrides])
     return jobs
+
+
+# MERGED: Tells a user who gives a run's folder and another `output_dir` that this does not branch the run, and what does.
+def starting_over_notice(source: RunFolder, config: Config, overrides: Sequence[str]) -> str | None:
+    """The notice for a job that takes the settings of `source` but not its trained weights, or else None."""
+    newest = max(source.saved_steps(), default=0)
+    if not source.is_run or not (newest or source.final_step):
+        return None
+    target = RunFolder(Path(config.output_dir or source.path).expanduser())
+    if config.output_dir and (target.saved_steps() or target.final_step):
+        return None
+    own = from_yaml(source.config_file)
+    if (own.model.name, own.model.adapter) != (config.model.name, config.model.adapter):
+        return None
+
+    kept = [word for word in overrides if not word.startswith("output_dir=")]
+    if newest:
+        start = [str(source.saved_steps()[newest])]
+        if not config.epochs and config.steps <= newest:
+            kept = [*(word for word in kept if not word.startswith("steps=")), f"steps={newest + config.steps}"]
+    elif own.lora.rank or own.model.adapter:
+        start = [str(source.path), f"model.adapter={source.final / 'adapter'}"]
+    else:
+        start = [str(source.path), f"model.name={source.final}"]
+    command = ["gspo-train", *start, *kept, f"output_dir={target.path}-branch"]
+    return (
+        f"This starts again from the base model, with the settings of {source.path} but not its trained weights. "
+        f"To branch from those:\n  {shlex.join(command)}"
+    )

@@ -1,14 +1,19 @@
 """Finds recipes and users' YAML files, and the files that they build on."""
 
+import glob
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from gspo_trainer.config.validation import TOP_LEVEL_KEYS
+from gspo_trainer.config.schema import CODE_KEYS, NO_MODEL
+from gspo_trainer.config.validation import TOP_LEVEL_KEYS, escaped
 from gspo_trainer.config.yaml_files import load_yaml, read_yaml
 from gspo_trainer.errors import UserError, suggestion
-from gspo_trainer.storage.formats import EXPORT_MARKER
+from gspo_trainer.storage.branches import Branch
+from gspo_trainer.storage.formats import CHECKPOINT_STATE, EXPORT_MARKER
+from gspo_trainer.storage.run_folder import SAMPLES, RunFolder, run_of_samples
 
 PACKAGE = Path(__file__).parent.parent
 CONFIGS = PACKAGE / "configs"  # where a wheel puts them
@@ -128,3 +133,139 @@ def config_folders(path: Path, including: Sequence[Path] = ()) -> list[Path]:
         if included := whole_config(entry, path.parent):
             folders += config_folders(included, [*including, path.resolve()])
     return folders
+
+
+# MERGED: What the recipe, file, run or checkpoint on a command line stands for: the layers that its config is made of.
+Stack = list[Path | Layer]
+
+
+def named_config(source: str | None, folders: Sequence[Path] = ()) -> Stack:
+    """The file that the name stands for, if there is a name."""
+    return [find_config(source, folders)] if source else []
+
+
+def branch_at(source: str | None) -> Branch | None:
+    """Training from a checkpoint makes a branch."""
+    folder = _as_folder(source)
+    if folder and (folder / CHECKPOINT_STATE).exists():
+        return Branch(folder)
+    return None
+
+
+def stack_for_training(source: str | None, folders: Sequence[Path] = ()) -> Stack:
+    """A branch writes to none of the places that the first run does."""
+    if branch_at(source):
+        return [*named_config(source, folders), {"output_dir": None, "hub": {"repo": None}, "wandb": {"name": None}}]
+    return named_config(source, folders)
+
+
+def stack_for_evaluation(source: str | None, folders: Sequence[Path] = ()) -> Stack:
+    """A run, a checkpoint or a run's exported model gives the config, and is the model to score too."""
+    if folder := _as_folder(source):
+        return [*named_config(source, folders), model_layer(folder)]
+    return named_config(source, folders)
+
+
+def stack_for_scoring(source: str | None, folders: Sequence[Path], overrides: Sequence[str]) -> Stack:
+    """No model is needed. Samples bring their run's config. A run means its samples, unless a column is named."""
+    stack: Stack = [{"model": {"name": NO_MODEL}}]
+    path = Path(source or "").absolute()
+    if not any(word.startswith("score.column=") for word in overrides) and path.is_dir():
+        path /= SAMPLES
+    if source and (run := run_of_samples(path)):
+        return [*stack, run.config_file, {"data": {"path": escaped(str(path))}}]
+    return stack + named_config(source, folders)
+
+
+def model_layer(folder: Path) -> Layer:
+    """The setting that names a folder as the model."""
+    return {"model": {"name": escaped(str(folder))}}
+
+
+def bare_folder(source: str, holding: str) -> Path | None:
+    """A folder with that file, if it is no part of a run that would bring its config."""
+    folder = _as_folder(source)
+    if folder and (folder / holding).exists() and not RunFolder(folder.parent).is_run:
+        return folder
+    return None
+
+
+def with_sweeps_opened(sources: Sequence[str]) -> list[str]:
+    """A folder that holds runs stands for all of them, in the order of their numbers."""
+    opened = []
+    for source in sources:
+        runs = []
+        folder = _as_folder(source)
+        if folder and not (folder / "config.yaml").exists():
+            runs = [str(path) for path in folder.iterdir() if RunFolder(path).is_run]
+        opened += sorted(runs, key=lambda path: (len(path), path)) or [source]
+    return opened
+
+
+def _as_folder(source: str | None) -> Path | None:
+    if not source or source in recipes():
+        return None
+    folder = Path(source).expanduser().absolute()
+    return folder if folder.is_dir() else None
+
+
+# MERGED: Makes the paths in a config absolute, so that the saved config works from anywhere.
+PATH_KEYS = {"model": ("name", "adapter"), "data": ("path", "eval_path")}
+
+
+def anchor_paths(settings: dict[str, Any], folders: Sequence[Path], resolved: bool) -> None:
+    """Make each path in `settings` absolute, if it exists in one of the folders. The first folder wins.
+
+    Until the settings are `resolved`, a `${` in the name of a folder has to be escaped.
+    """
+
+    def anchored(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(anchored, value))
+        path = _find(value, folders) if isinstance(value, str) and value else None
+        if path is None:
+            return value
+        return path if resolved else escaped(path)
+
+    for section, names in PATH_KEYS.items():
+        values = settings.get(section)
+        for name in names:
+            if isinstance(values, dict) and name in values:
+                values[name] = anchored(values[name])
+    gspo = settings.get("gspo")
+    for name in ("objective", "advantage"):
+        if isinstance(gspo, dict) and name in gspo:
+            gspo[name] = _anchored_code(gspo[name], anchored)
+    for name in CODE_KEYS:
+        if name in settings:
+            settings[name] = _anchored_code(settings[name], anchored)
+    tasks = settings.get("tasks")
+    for task in tasks.values() if isinstance(tasks, dict) else []:
+        if isinstance(task, dict):
+            anchor_paths(task, folders, resolved)
+
+
+def _find(value: str, folders: Sequence[Path]) -> str | None:
+    """The absolute path or pattern. In a pattern, the folder's own name must match only itself."""
+    for folder in folders:
+        path = os.path.abspath(folder / os.path.expanduser(value))
+        if os.path.exists(path):
+            return path
+        pattern = os.path.abspath(os.path.join(glob.escape(os.path.abspath(folder)), os.path.expanduser(value)))
+        if any(glob.iglob(pattern, recursive=True)):
+            return pattern
+    return None
+
+
+def _anchored_code(value: Any, anchored: Callable[[Any], Any]) -> Any:
+    if isinstance(value, list):
+        return [_anchored_code(entry, anchored) for entry in value]
+    if isinstance(value, dict) and "fn" in value:
+        args = value.get("args")
+        if value["fn"] == "reward_model" and isinstance(args, dict) and "model" in args:
+            args["model"] = anchored(args["model"])
+        return value | {"fn": _anchored_code(value["fn"], anchored)}
+    if isinstance(value, str) and ".py:" in value:
+        file, _, function = value.rpartition(":")
+        return f"{anchored(file)}:{function}"
+    return value

@@ -7,28 +7,144 @@ Hydra's own classes, and pyproject.toml holds Hydra to one minor version.
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
+from urllib.parse import quote, unquote
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.config_repository import CachingConfigRepository, ConfigRepository, IConfigRepository
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
 from hydra.core.default_element import ResultDefault
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
+from hydra.errors import MissingConfigException
 from hydra.plugins.config_source import ConfigResult
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.errors import OmegaConfBaseException
 
-from gspo_trainer.cli.files import CONFIGS, Layer
-from gspo_trainer.cli.paths import anchor_paths
-from gspo_trainer.cli.reward_overrides import open_rewards
-from gspo_trainer.cli.source import FolderSource
+from gspo_trainer.cli.files import (
+    BASE,
+    CONFIGS,
+    Layer,
+    anchor_paths,
+    defaults_list,
+    no_such_config,
+    package_header,
+    recipes,
+    whole_config,
+)
+from gspo_trainer.config.rewards import RewardEntry, reward_entries
 from gspo_trainer.config.schema import REPLACED_BY
-from gspo_trainer.config.validation import SECTIONS, TOP_LEVEL_KEYS, check_keys
-from gspo_trainer.errors import UserError
+from gspo_trainer.config.validation import SECTIONS, TOP_LEVEL_KEYS, check_keys, escaped, explain
+from gspo_trainer.config.yaml_files import is_saved_by_a_run, load_yaml, read_yaml
+from gspo_trainer.errors import UserError, suggestion
+from gspo_trainer.storage.run_folder import RunFolder
+
+# MERGED: Serves Hydra the YAML files of a folder.
+NOT_FOR_HYDRA = ("accelerate", "data", BASE.stem)  # what lies in the bundled folder, but is no group or recipe
+FILE_NAME = re.compile(r"<([\w.~%|-]+)>")  # matches what `hydra_name` returns
+
+
+def hydra_name(path: Path) -> str:
+    """Name one exact file for Hydra, which would read a slash as a group, and take the first file of that name."""
+    return "<" + quote(bytes(path)).replace("/", "|") + ">"
+
+
+def named_file(name: str) -> Path | None:
+    """Return the file that `hydra_name` gave this name, or None for any other name."""
+    if match := FILE_NAME.fullmatch(name):
+        return Path(unquote(match[1].replace("|", "/"), errors="surrogateescape"))
+    return None
+
+
+class FolderSource(FileConfigSource):
+    """A folder on Hydra's search path, whose files may also build on recipes, runs and files anywhere."""
+
+    def available(self) -> bool:
+        """Say whether the folder exists."""
+        return Path(self.path).is_dir()
+
+    def is_group(self, config_path: str) -> bool:
+        """Say whether a subfolder is a config group. One without YAML files, such as a model's, is not."""
+        if self._is_hidden(config_path) or not super().is_group(config_path):
+            return False
+        return any(Path(self.path, config_path).rglob("*.yaml"))
+
+    def is_config(self, config_path: str) -> bool:
+        """Say whether this source can load the config."""
+        if named_file(config_path):
+            return True
+        return not self._is_hidden(config_path) and super().is_config(config_path)
+
+    def file(self, config_path: str) -> Path:
+        """Return the file that holds the config."""
+        return named_file(config_path) or Path(self.path, self._normalize_file_name(config_path))
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        """Read a file, and put its defaults list in Hydra's terms."""
+        path = self.file(config_path)
+        settings: Layer | list[Any]
+        if named_file(config_path):
+            package = None
+            settings = _whole_settings(path)
+        else:
+            package = package_header(path)
+            settings = _group_settings(path, package)
+        return ConfigResult(self.provider, self.full_path(), OmegaConf.create(settings), {"package": package})
+
+    def _is_hidden(self, config_path: str) -> bool:
+        return Path(self.path) == CONFIGS and config_path.partition("/")[0] in NOT_FOR_HYDRA
+
+
+def _whole_settings(path: Path) -> Layer:
+    settings = read_yaml(path)
+    if is_saved_by_a_run(path):
+        settings = _without_trust(settings)
+    entries = []
+    for entry in defaults_list(path, settings):
+        if included := whole_config(entry, path.parent):
+            entries.append(hydra_name(included))
+        elif entry != BASE.stem:  # every config starts from it already
+            entries.append(entry)
+    while entries.count("_self_") > 1:
+        entries.remove("_self_")  # Hydra allows only one, and the last one decides
+    settings["defaults"] = entries
+    if path.name == "config.yaml" and RunFolder(path.parent).is_run:
+        settings["output_dir"] = escaped(str(path.parent.absolute()))  # the run may have been moved
+    return settings
+
+
+def _without_trust(value: Any, section: str = "") -> Any:
+    """A folder can come from anyone. Where it asks to run a model's code, the user's own setting decides."""
+    if isinstance(value, list):
+        return list(map(_without_trust, value))
+    if not isinstance(value, dict):
+        return value
+    settings = {name: _without_trust(item, name) for name, item in value.items()}
+    if settings.get("trust_remote_code"):
+        settings["trust_remote_code"] = False if section == "model" else "${model.trust_remote_code}"
+    return settings
+
+
+def _group_settings(path: Path, package: str | None) -> Layer | list[Any]:
+    """As in Hydra, a plain name in `defaults` is a file of the same group. Failing that, it may be a recipe."""
+    settings = read_yaml(path) if package == "_global_" else load_yaml(path)
+    if isinstance(settings, list):
+        return settings
+    entries = []
+    for entry in defaults_list(path, settings):
+        if isinstance(entry, str) and entry in recipes():
+            sibling = path.with_name(f"{entry}.yaml")
+            if sibling == path or not sibling.is_file():
+                entry = f"/{hydra_name(CONFIGS / sibling.name)}@_global_"
+        entries.append(entry)
+    settings["defaults"] = entries
+    return settings
+
 
 LATE_OVERRIDE = re.compile(r"\+\+(rewards\.|tasks\.[^.=]+\.rewards\b)")
 MAX_LOADS = 200  # of one file in one composition, which loads a file about six times for each time it is listed
@@ -189,3 +305,113 @@ def _checked(settings: Layer, path: Path, package: str | None) -> Layer:
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
     return kept
+
+
+# MERGED: Overrides that reach into one entry of `rewards`, such as `rewards.1.weight=0.5` or `rewards.length.weight=0.5`.
+ENTRY_KEYS = [declared.name for declared in fields(RewardEntry)]
+
+
+def open_rewards(config: DictConfig, key: str) -> str:
+    """Prepare the rewards of the run or of a task for an override, and return the key that Hydra can set."""
+    if not key.startswith("tasks."):
+        return _open_entry(config, key)
+    _, name, inner = key.split(".", 2)
+    with open_dict(config.tasks):
+        if config.tasks.get(name) is None:
+            config.tasks[name] = {}
+    task = config.tasks[name]
+    with open_dict(task):
+        if inner == "rewards":
+            task.rewards = None  # one reward's arguments must not reach another
+            return key
+        if "rewards" not in task:
+            task.rewards = config.rewards
+        return f"tasks.{name}.{_open_entry(task, inner)}"
+
+
+def _open_entry(config: DictConfig, key: str) -> str:
+    """Put the entry that an override names into its long form, and return the key that Hydra can set in it."""
+    if config.rewards is None:  # the overrides build an entry from nothing
+        config.rewards = {}
+    rewards = OmegaConf.masked_copy(config, "rewards")
+    written: Any = OmegaConf.to_container(rewards)["rewards"]  # type: ignore[index, call-overload]
+    is_list = isinstance(written, list)
+    entries = written if is_list else [written]
+
+    selector, *inside = key.split(".")[1:]
+    if selector in ENTRY_KEYS and len(entries) == 1:
+        index, inside = 0, [selector, *inside]
+    else:
+        index = _index_of(selector, entries, key)
+    if inside and isinstance(entries[index], str):
+        entries[index] = {"fn": entries[index]}
+        config.rewards = entries if is_list else entries[0]
+    place = ["rewards", str(index)] if is_list else ["rewards"]
+    return ".".join([*place, *inside])
+
+
+def _index_of(selector: str, entries: list[Any], key: str) -> int:
+    if selector.removeprefix("-").isdecimal() and -len(entries) <= int(selector) < len(entries):
+        return int(selector) % len(entries)
+    names = [entry.name for entry in reward_entries(entries)]
+    if selector in names:
+        return names.index(selector)
+    raise UserError(
+        f"{key}: there is no reward '{selector}'.{suggestion(selector, names)} The rewards are "
+        f"{', '.join(names)}. Name one, or number it from 0, as in rewards.{names[0]}.weight=0.5"
+    )
+
+
+# MERGED: Rewrites Hydra's errors as one line that names the file and the cause.
+PLACE = re.compile(r"In '?(.+?)'?: ")  # how Hydra starts a message about one config
+
+
+def explain_hydra_error(error: Exception, loader: Loader) -> UserError:
+    """Turn an error that Hydra raised while composing into a message for the user."""
+    message = str(error)
+    path = None
+    if place := PLACE.match(message):
+        path = file_of(place[1], loader.repository)
+        message = message[place.end() :]
+    reason = _reason(error, message, loader)
+    if path:
+        return UserError(f"{path}: {reason}")
+    return UserError(reason)
+
+
+def _reason(error: Exception, message: str, loader: Loader) -> str:
+    if isinstance(error, MissingConfigException):
+        return _missing(error, loader)
+    cause: BaseException | None = error
+    while cause:
+        if isinstance(cause, OmegaConfBaseException):
+            return str(explain(cause))
+        cause = cause.__cause__ or cause.__context__
+    if "Ambiguous value" in message:
+        return f"{message.splitlines()[0]}. Add -m to sweep over the values, or write a list as [a,b]."
+    if "hydra.searchpath is only supported" in message:
+        return "hydra.searchpath cannot be set in a file. Give the folder with --config-dir."
+    message = FILE_NAME.sub(_with_path, message)
+    return " ".join(message.split())
+
+
+def _with_path(name: re.Match[str]) -> str:
+    path = named_file(name[0])
+    if path and path.is_file():
+        return str(path)
+    return name[0]
+
+
+def _missing(error: MissingConfigException, loader: Loader) -> str:
+    name = str(error.missing_cfg_file)
+    group, _, option = name.rpartition("/")
+    options = error.options
+    if group and not options:
+        options = loader.get_group_options(group)
+    if options:
+        hint = suggestion(option, options)
+        return f"The config group '{group}' has no option '{option}'.{hint} Its options are {', '.join(options)}."
+    if error.options is None:
+        return no_such_config(name)
+    folders = [source.path for source in loader.get_sources() if isinstance(source, FolderSource)]
+    return f"There is no config group '{group}': {name}.yaml is not in {' or '.join(folders)}."

@@ -8,15 +8,15 @@ from typing import Any
 from gspo_trainer.errors import UserError, suggestion
 
 BUILTIN_REWARDS = {
-    "code": "gspo_trainer.tasks.rewards.builtin.code:Code",
-    "exact_match": "gspo_trainer.tasks.rewards.builtin.text:exact_match",
-    "judge": "gspo_trainer.tasks.rewards.builtin.judge:Judge",
-    "last_number": "gspo_trainer.tasks.rewards.builtin.text:last_number",
-    "length": "gspo_trainer.tasks.rewards.builtin.text:length",
-    "math": "gspo_trainer.tasks.rewards.builtin.maths:math",
-    "regex": "gspo_trainer.tasks.rewards.builtin.text:regex",
-    "reward_model": "gspo_trainer.tasks.rewards.builtin.reward_model:RewardModel",
-    "think_format": "gspo_trainer.tasks.rewards.builtin.text:think_format",
+    "code": "gspo_trainer.rewards.builtin.code:Code",
+    "exact_match": "gspo_trainer.rewards.builtin.text:exact_match",
+    "judge": "gspo_trainer.rewards.builtin.judge:Judge",
+    "last_number": "gspo_trainer.rewards.builtin.text:last_number",
+    "length": "gspo_trainer.rewards.builtin.text:length",
+    "math": "gspo_trainer.rewards.builtin.maths:math",
+    "regex": "gspo_trainer.rewards.builtin.text:regex",
+    "reward_model": "gspo_trainer.rewards.builtin.reward_model:RewardModel",
+    "think_format": "gspo_trainer.rewards.builtin.text:think_format",
 }
 
 

@@ -9,7 +9,7 @@ ALL_LINEAR = "all-linear"
 BLANK_PROMPTS = "builtin:blank"  # the data of a run whose environment writes the whole prompt
 CODE_KEYS = ("rewards", "tools", "environment", "agent")  # each names code, as in file.py:name
 GIVEN = "<python>"  # starts the name of code that was handed to `gspo_trainer.run`
-PYTHON_TOOL = "gspo_trainer.tasks.environments.builtin:python"
+PYTHON_TOOL = "gspo_trainer.environments.tools:python"
 OTHER_CLIP_RANGES = {"grpo": (0.2, 0.27), "cispo": (math.inf, 4.0), "sapo": (math.inf, math.inf)}
 # The second of each pair takes the place of the first, unless a later file or override sets the first again.
 REPLACED_BY = {"steps": "epochs", "optim.warmup_steps": "optim.warmup_ratio"}

@@ -1,9 +1,12 @@
 """Reads and writes configs as YAML."""
 
+import re
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, cast
 
+import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
@@ -12,7 +15,6 @@ from yaml.reader import ReaderError
 from gspo_trainer.config.schema import Config
 from gspo_trainer.config.secrets import masked, with_references_as_text
 from gspo_trainer.config.validation import escaped, explain, parse_config
-from gspo_trainer.config.yaml_checks import check_yaml
 from gspo_trainer.errors import UserError
 
 
@@ -62,3 +64,78 @@ def from_yaml(path: Path) -> Config:
     """Read and check a config that `to_yaml` wrote. References to keys stay as they are, so none need be set."""
     values = OmegaConf.to_container(OmegaConf.create(with_references_as_text(read_yaml(path))), resolve=True)
     return parse_config(cast(dict[str, Any], values))
+
+
+# MERGED: Checks a user's YAML file before it is loaded: its size, and backslashes in double quotes.
+MAX_BYTES = 1 << 20
+MAX_VALUES = 20_000  # with every alias counted as what it stands for
+MAX_DEPTH = 30
+SHOWN_CHARACTERS = 120
+
+
+def check_yaml(path: Path) -> None:
+    """Refuse a file that is far larger than any config, or whose text is not what was typed."""
+    if path.stat().st_size > MAX_BYTES:
+        raise UserError(f"{path} is over {MAX_BYTES >> 20} MB, the limit for a config. Data belongs in data.path.")
+    with path.open("rb") as file:
+        root = yaml.compose(file, yaml.SafeLoader)
+    for count, node in enumerate(_nodes(root, path, depth=0)):
+        if count > MAX_VALUES:
+            raise UserError(f"{path} has more than {MAX_VALUES:,} values, the limit for a config.")
+        if isinstance(node, yaml.ScalarNode) and node.style == '"':
+            _check_backslashes(node, path)
+
+
+def _nodes(node: yaml.Node | None, path: Path, depth: int) -> Iterator[yaml.Node | None]:
+    if depth > MAX_DEPTH:
+        raise UserError(f"{path} is nested more than {MAX_DEPTH} levels deep, the limit for a config.")
+    yield node
+    children = []
+    if isinstance(node, yaml.SequenceNode):
+        children = node.value
+    elif isinstance(node, yaml.MappingNode):
+        children = [value for _, value in node.value]
+    for child in children:
+        yield from _nodes(child, path, depth + 1)
+
+
+def _check_backslashes(node: yaml.ScalarNode, path: Path) -> None:
+    command = swallowed_backslash(node.value)
+    if not command:
+        return
+    advice = f"Double the backslash, as in \\{command}"
+    if len(node.value) <= SHOWN_CHARACTERS and "\n" not in node.value:
+        advice = f"Write it in single quotes: {in_single_quotes(node.value)}"
+    raise UserError(
+        f"{path}, line {node.start_mark.line + 1}: in double quotes, YAML reads the {command[:2]} of {command} "
+        f"as a control character. {advice}\n"
+        "A run that was started from this file continues as it was with: gspo-train RUN_FOLDER"
+    )
+
+
+# MERGED: Catches LaTeX or a regular expression whose backslashes were read as escapes, as in "\\boxed" in double quotes.
+# Nobody means a backspace or a form feed in a setting. A tab or new line is suspect only if a command goes on.
+SWALLOWED = re.compile(
+    "[\0\a\b\f\v\x1b][a-z]*"
+    "|[\x85\u2028\u2029][a-z]+"
+    "|\t(?:ext(?:bf|it|rm)?|imes|heta|frac)\\b"
+    "|\r(?:ight(?:arrow)?|angle)\\b"
+    "|\n(?:eq|abla)\\b"
+)
+LETTERS = dict(zip("\0\a\b\f\v\x1b\x85\u2028\u2029\t\r\n", "0abfveNLPtrn", strict=True))
+
+
+def swallowed_backslash(text: str) -> str | None:
+    """The first command in the text whose backslash and first letter have become a control character."""
+    found = SWALLOWED.search(text)
+    return _as_typed(found) if found else None
+
+
+def in_single_quotes(text: str) -> str:
+    """The text as it was typed, in the YAML quoting that keeps its backslashes."""
+    typed = SWALLOWED.sub(_as_typed, text).replace("'", "''")
+    return f"'{typed}'"
+
+
+def _as_typed(found: re.Match[str]) -> str:
+    return f"\\{LETTERS[found[0][0]]}{found[0][1:]}"

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
-from gspo_trainer.engines.budget import Budget
-from gspo_trainer.engines.drafts import Draft, DraftKeeper
+from gspo_trainer.engines.base import Budget, Draft, DraftKeeper
 from gspo_trainer.engines.sampling import extend_drafts
 from gspo_trainer.model.policy import Policy
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gspo_trainer.engines.drafts import Draft
+from gspo_trainer.engines.base import Draft
 from gspo_trainer.types import Truncation
 
 BLOCK = 128  # divides most vocabularies, which then need no padding

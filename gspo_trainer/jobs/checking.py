@@ -8,21 +8,20 @@ from itertools import groupby
 from operator import itemgetter
 from typing import NamedTuple
 
-from gspo_trainer import build
 from gspo_trainer.config.schema import Config
 from gspo_trainer.errors import RunError
-from gspo_trainer.jobs.rank import as_rank
-from gspo_trainer.learn.exactness import gradient_error, sampler_gaps
+from gspo_trainer.jobs import build
+from gspo_trainer.jobs.build import as_rank
+from gspo_trainer.jobs.loading import Assembly
 from gspo_trainer.learn.learner import Learner
-from gspo_trainer.model.lora_targets import check_targets
+from gspo_trainer.model.lora import check_targets
 from gspo_trainer.model.source import ModelSource
-from gspo_trainer.startup.assembly import Assembly
-from gspo_trainer.startup.shortcut_probe import applicable_shortcuts
+from gspo_trainer.probes.exactness import gradient_error, sampler_gaps
+from gspo_trainer.probes.fast_paths import applicable_shortcuts
 from gspo_trainer.tracking.advice import flat_advice, noise_advice, tool_advice, truncation_advice
 from gspo_trainer.tracking.console import Display
-from gspo_trainer.tracking.samples import sample_row, training_rows
-from gspo_trainer.tracking.text import counted, figure, one_line
-from gspo_trainer.tracking.transcripts import shown_response
+from gspo_trainer.tracking.logs import sample_row, training_rows
+from gspo_trainer.tracking.text import counted, figure, one_line, shown_response
 from gspo_trainer.train import take_step
 from gspo_trainer.types import Episode, Metrics, ScoredGroup, Step
 

@@ -5,19 +5,18 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from gspo_trainer import build
 from gspo_trainer.config.schema import Config, LoraConfig
 from gspo_trainer.config.yaml_files import from_yaml
 from gspo_trainer.errors import UserError
-from gspo_trainer.jobs.rank import as_rank
+from gspo_trainer.jobs import build
+from gspo_trainer.jobs.build import as_rank
 from gspo_trainer.rollout.evaluation import Evaluation
 from gspo_trainer.storage.checkpoints import WEIGHTS, keyed, load_rows
 from gspo_trainer.storage.checksums import find_checkpoint
-from gspo_trainer.storage.evaluations import EvaluationFolder
 from gspo_trainer.storage.formats import CHECKPOINT_STATE, EXPORT_MARKER, read_record
-from gspo_trainer.storage.run_folder import RunFolder, run_around
+from gspo_trainer.storage.run_folder import EvaluationFolder, RunFolder, run_around
 from gspo_trainer.tracking.console import Display
-from gspo_trainer.tracking.samples import every_row, rewards_by_prompt
+from gspo_trainer.tracking.logs import every_row, rewards_by_prompt
 from gspo_trainer.tracking.summary import evaluation_table
 from gspo_trainer.tracking.text import counted
 

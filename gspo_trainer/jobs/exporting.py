@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from gspo_trainer.config.yaml_files import from_yaml
-from gspo_trainer.jobs.rank import quiet_libraries
+from gspo_trainer.jobs.build import quiet_libraries
 from gspo_trainer.storage.atomic import partial_path, publish
 from gspo_trainer.storage.checksums import damage, find_checkpoint
 from gspo_trainer.storage.export import RoundingCost, export

@@ -7,25 +7,24 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 
-from gspo_trainer import build
-from gspo_trainer.build import RankContext
 from gspo_trainer.config.schema import Config
+from gspo_trainer.distributed.ranks import Ranks
 from gspo_trainer.errors import StepFailed, UserError
-from gspo_trainer.inputs import Inputs
+from gspo_trainer.jobs import build
+from gspo_trainer.jobs.build import RankContext, as_rank
 from gspo_trainer.jobs.exporting import export_best, export_final
-from gspo_trainer.jobs.rank import as_rank
-from gspo_trainer.model.lora_targets import check_targets
-from gspo_trainer.runtime.ranks import Ranks
+from gspo_trainer.jobs.inputs import Inputs
+from gspo_trainer.model.lora import check_targets
 from gspo_trainer.runtime.signals import Interrupted, handling_signals
 from gspo_trainer.storage.branches import Branch
-from gspo_trainer.storage.origins import PROMPTS
+from gspo_trainer.storage.provenance import PROMPTS
 from gspo_trainer.storage.run_folder import RunFolder
-from gspo_trainer.tasks.user_code import given_code
 from gspo_trainer.tracking.journal import Journal
 from gspo_trainer.tracking.results import finished_line, starting_score
 from gspo_trainer.tracking.summary import run_result
 from gspo_trainer.train import train
 from gspo_trainer.types import Best, OnStep
+from gspo_trainer.user_code import given_code
 
 SHARED_FOLDER_SECONDS = 30  # a network file system can take a while to show a new folder
 

@@ -9,23 +9,21 @@ import torch
 from torch import nn
 
 from gspo_trainer.config.schema import GspoConfig
+from gspo_trainer.distributed.data_parallel import Holders
 from gspo_trainer.errors import RunError, StepFailed, UserError
 from gspo_trainer.gspo import Objective
 from gspo_trainer.learn.algorithm import find_objective
 from gspo_trainer.learn.batching import Minibatch
 from gspo_trainer.learn.loss import pass_loss
+from gspo_trainer.learn.metrics import Tally, churn_tally, gap_tally, total, update_metrics
 from gspo_trainer.learn.optimizer import Optimizer
 from gspo_trainer.learn.passes import PassRunner
-from gspo_trainer.learn.previous import PreviousWeights
-from gspo_trainer.learn.rate import adjusted, schedule_factor
-from gspo_trainer.learn.reference import Reference
-from gspo_trainer.learn.step_size import KlProbe
-from gspo_trainer.learn.tally import Tally, churn_tally, gap_tally, total, update_metrics
+from gspo_trainer.learn.step_size import KlProbe, adjusted, schedule_factor
+from gspo_trainer.learn.weight_copies import PreviousWeights, Reference
 from gspo_trainer.model.packing import sampler_logprobs
 from gspo_trainer.model.policy import Policy
 from gspo_trainer.model.routers import find_routers, routed_forward
 from gspo_trainer.runtime.cpu import return_freed_memory_if_tight
-from gspo_trainer.runtime.holders import Holders
 from gspo_trainer.runtime.out_of_memory import OutOfMemory
 from gspo_trainer.types import Group, Metrics, MicroBatch, StartPhase
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gspo_trainer.config.schema import GspoConfig
 from gspo_trainer.gspo import Clip, Objective, importance_weights, kl_penalty, token_mean
-from gspo_trainer.learn.tally import Tally, objective_tally
+from gspo_trainer.learn.metrics import Tally, objective_tally
 from gspo_trainer.model.packing import response_mask, sampler_logprobs
 from gspo_trainer.model.routers import Forward, balance_loss
 from gspo_trainer.types import MicroBatch

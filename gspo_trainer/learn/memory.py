@@ -5,9 +5,9 @@ They rest on a GPU's total memory and never on what is free, so that a resumed r
 
 import torch
 
+from gspo_trainer.distributed.data_parallel import local_part
 from gspo_trainer.model.head import chunk_logits
 from gspo_trainer.model.policy import Policy
-from gspo_trainer.runtime.sharding import local_part
 
 CPU_PASS_TOKENS = 1536
 FEWEST_GPU_PASS_TOKENS, MOST_GPU_PASS_TOKENS = 2048, 16384

@@ -10,10 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from gspo_trainer.config.schema import OptimConfig
+from gspo_trainer.distributed.data_parallel import Holders, local_part
 from gspo_trainer.errors import RunError
-from gspo_trainer.learn.rate import AutoRate, search
-from gspo_trainer.runtime.holders import Holders
-from gspo_trainer.runtime.sharding import local_part
+from gspo_trainer.learn.step_size import AutoRate, search
 
 T = TypeVar("T")
 INITIAL_LOSS_SCALE = 2.0**14

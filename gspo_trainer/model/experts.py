@@ -1,16 +1,166 @@
 """Runs fused experts in the compute type. Autocast does not reach transformers' own products for them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gspo_trainer.model.grouped import Assignment
-from gspo_trainer.model.kernels import Kernels
+from gspo_trainer.model.kernels import Kernel, Kernels
 from gspo_trainer.model.linear import in_compute_type
-from gspo_trainer.model.rounding import dithered_with_gradient
+from gspo_trainer.model.rounding import dithered, dithered_with_gradient
+from gspo_trainer.runtime.cpu import product
+
+# MERGED: Multiplies each row by the matrix of its own expert, in the rows' type. There are three ways, with one result.
+#
+# A CPU loops over the experts. A GPU must not, since the loop's bounds would make the host wait in every layer. It uses
+# torch's grouped kernel where that needs no host, which is in bf16 on Hopper and later, and otherwise tiles.
+# Up to here, giving every expert a row for every token costs about as much as reading the experts' weights.
+FEW_TOKENS = 512
+
+
+class Products(Protocol):
+    """Rows are sorted by expert. `weight` is [experts, a, b], and `transpose` multiplies by [b, a] instead."""
+
+    def times(self, rows: Tensor, weight: Tensor, transpose: bool) -> Tensor:
+        """Each row times the matrix of its expert."""
+
+    def outer(self, left: Tensor, right: Tensor) -> Tensor:
+        """For each expert, `left.T @ right` over its rows."""
+
+
+class Looped:
+    """One product for each expert that has rows: the plain twin."""
+
+    def __init__(self, ends: Tensor) -> None:
+        self._bounds = ends[:-1].tolist()
+
+    def times(self, rows: Tensor, weight: Tensor, transpose: bool) -> Tensor:
+        pairs = zip(rows.tensor_split(self._bounds), weight.mT if transpose else weight, strict=True)
+        return torch.cat([product(part, matrix.to(rows.dtype)) for part, matrix in pairs if len(part)])
+
+    def outer(self, left: Tensor, right: Tensor) -> Tensor:
+        pairs = zip(left.tensor_split(self._bounds), right.tensor_split(self._bounds), strict=True)
+        return torch.stack([product(one.T, other) for one, other in pairs])
+
+
+class GroupedKernel:
+    """torch's grouped product, which reads the experts' bounds on the device."""
+
+    def __init__(self, ends: Tensor) -> None:
+        self._ends = ends.int()
+
+    def times(self, rows: Tensor, weight: Tensor, transpose: bool) -> Tensor:
+        matrices = weight.to(rows.dtype)
+        return F.grouped_mm(rows, matrices.mT if transpose else matrices, offs=self._ends)
+
+    def outer(self, left: Tensor, right: Tensor) -> Tensor:
+        return F.grouped_mm(left.T, right, offs=self._ends)
+
+
+class TileForEachExpert:
+    """One batched product in which each expert has a row for every token. The weights are read where they lie."""
+
+    def __init__(self, expert: Tensor, token: Tensor, experts: int, tokens: int) -> None:
+        self._shape = experts, tokens
+        self._place = expert * tokens + token
+
+    def times(self, rows: Tensor, weight: Tensor, transpose: bool) -> Tensor:
+        return _tiled_product(rows, weight.to(rows.dtype), transpose, self._place, self._shape)
+
+    def outer(self, left: Tensor, right: Tensor) -> Tensor:
+        return _tiled(left, self._place, self._shape).mT @ _tiled(right, self._place, self._shape)
+
+
+class TilesByLoad:
+    """One batched product over tiles of the mean load. However uneven the load, twice as many as experts suffice."""
+
+    def __init__(self, expert: Tensor, ends: Tensor) -> None:
+        self._experts = len(ends)
+        size = -(-len(expert) // self._experts)
+        self._shape = len(expert) // size + self._experts, size
+        load = ends.diff(prepend=ends.new_zeros(1))
+        tiles = (load + size - 1) // size
+        tile_ends = tiles.cumsum(0)
+        shift = (tile_ends - tiles) * size - (ends - load)
+        self._place = torch.arange(len(expert), device=ends.device) + shift[expert]
+        numbers = torch.arange(self._shape[0], device=ends.device)
+        self._owner = torch.searchsorted(tile_ends, numbers, right=True).clamp_(max=self._experts - 1)
+
+    def times(self, rows: Tensor, weight: Tensor, transpose: bool) -> Tensor:
+        matrices = weight.to(rows.dtype).index_select(0, self._owner)
+        return _tiled_product(rows, matrices, transpose, self._place, self._shape)
+
+    def outer(self, left: Tensor, right: Tensor) -> Tensor:
+        by_tile = _tiled(left, self._place, self._shape).mT @ _tiled(right, self._place, self._shape)
+        return by_tile.new_zeros(self._experts, *by_tile.shape[1:]).index_add_(0, self._owner, by_tile)
+
+
+def _tiled(rows: Tensor, place: Tensor, shape: tuple[int, int]) -> Tensor:
+    return rows.new_zeros(shape[0] * shape[1], rows.shape[1]).index_copy_(0, place, rows).unflatten(0, shape)
+
+
+def _tiled_product(rows: Tensor, matrices: Tensor, transpose: bool, place: Tensor, shape: tuple[int, int]) -> Tensor:
+    products = _tiled(rows, place, shape) @ (matrices.mT if transpose else matrices)
+    return products.flatten(0, 1).index_select(0, place)
+
+
+class Assignment:
+    """The choices [tokens, experts a token] as rows that are sorted by expert. A token's choices differ."""
+
+    def __init__(self, choices: Tensor, experts: int, kernels: Kernels) -> None:
+        self.expert, self.order = choices.flatten().long().sort(stable=True)
+        self._tokens, self._choices_a_token = choices.shape
+        self._experts = experts
+        self._kernels = kernels
+
+    def project(self, rows: Tensor, weight: Tensor, transpose: bool) -> Tensor:
+        """`Products.times`, with gradients."""
+        return _Projection.apply(rows, weight, transpose, self)
+
+    def compute(self, work: Callable[[Products], Tensor]) -> Tensor:
+        """Do `work` with the grouped kernel if that is on, and otherwise in the way that suits the device."""
+        return self._kernels.run(
+            Kernel.GROUPED_PRODUCT, lambda: work(GroupedKernel(self._ends)), lambda: work(self._without_kernel)
+        )
+
+    @cached_property
+    def _ends(self) -> Tensor:
+        return torch.searchsorted(self.expert, torch.arange(self._experts, device=self.expert.device), right=True)
+
+    @cached_property
+    def _without_kernel(self) -> Products:
+        if self.expert.is_cpu:
+            return Looped(self._ends)
+        if self._tokens <= FEW_TOKENS:
+            return TileForEachExpert(self.expert, self.order // self._choices_a_token, self._experts, self._tokens)
+        return TilesByLoad(self.expert, self._ends)
+
+
+class _Projection(torch.autograd.Function):
+    """It keeps neither the tiles nor the rounded weights for the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, transpose: bool, assignment: Assignment) -> Tensor:
+        ctx.save_for_backward(rows if weight.requires_grad else None, weight)
+        ctx.transpose, ctx.assignment = transpose, assignment
+        factor = dithered(weight, rows.dtype)
+        return assignment.compute(lambda products: products.times(rows, factor, transpose))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        rows, weight = ctx.saved_tensors
+        grad = grad.contiguous()
+        grad_rows = grad_weight = None
+        if ctx.needs_input_grad[0]:
+            grad_rows = ctx.assignment.compute(lambda products: products.times(grad, weight, not ctx.transpose))
+        if ctx.needs_input_grad[1]:
+            factors = (grad, rows) if ctx.transpose else (rows, grad)
+            grad_weight = ctx.assignment.compute(lambda products: products.outer(*factors)).to(weight.dtype)
+        return grad_rows, grad_weight, None, None
 
 
 def fused_experts(model: nn.Module) -> list[Any]:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from gspo_trainer.model.kernels import Kernels
-from gspo_trainer.model.wide import Product, head_product
+from gspo_trainer.model.linear import Product, head_product
 
 FP16_GRADIENT_PEAK = 2.0**14
 CHUNK_LOGITS = 1 << 24

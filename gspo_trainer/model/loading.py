@@ -1,19 +1,24 @@
 """From a model's files to a `Policy` on its device, one layer at a time."""
 
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
-from transformers import AutoModelForCausalLM
+from transformers import AttentionInterface, AutoModelForCausalLM
 
+from gspo_trainer.distributed.data_parallel import Holders, Rounding
+from gspo_trainer.distributed.ranks import weightless
 from gspo_trainer.errors import UserError
+from gspo_trainer.model.attention import IMPLEMENTATION, hand_over
 from gspo_trainer.model.policy import Policy
 from gspo_trainer.model.rounding import dithered
 from gspo_trainer.model.source import ModelSource
-from gspo_trainer.runtime.holders import Holders, Rounding
-from gspo_trainer.runtime.ranks import weightless
+from gspo_trainer.types import Response, Subgroup
 
 
 def load_model(source: ModelSource, dtype: torch.dtype | str = "auto", **options: Any) -> Any:
@@ -88,3 +93,56 @@ def checkpoint_activations(policy: Policy) -> None:
         layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
     policy.recomputes_layers = True
     policy.kept_logits = 0
+
+
+# MERGED: What `model.precision=auto` means. docs/precision.md has the measurements behind it.
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# Other text, and training, may need more range than one prompt shows.
+FP16_SAFE_PEAK = torch.finfo(torch.float16).max / 2
+
+
+def precisions_to_try(precision: str, device: torch.device) -> list[str]:
+    """The best first. fp16 rounds eight times more finely than bf16, at the same speed, but has a narrow range."""
+    if precision != "auto":
+        return [precision]
+    if device.type == "cpu":
+        return ["fp32"]
+    if torch.cuda.is_bf16_supported(including_emulation=False):
+        return ["fp16", "bf16"]
+    return ["fp16", "fp32"]
+
+
+@torch.no_grad()
+def fits_fp16(policy: Policy, prompt_ids: Sequence[int]) -> bool:
+    """Whether every fp16 activation stays well in range on this prompt."""
+    peaks = [torch.zeros((), device=policy.device)]
+
+    def record(module: Any, inputs: Any, output: Any) -> None:
+        if isinstance(output, Tensor) and output.dtype == torch.float16 and output.numel():
+            peaks.append(output.abs().max().float())
+
+    with ExitStack() as undo:
+        for module in policy.model.modules():
+            undo.enter_context(module.register_forward_hook(record))
+        logprobs = policy([Subgroup(list(prompt_ids), [Response.all_sampled([0])])], 1.0)
+    return bool(logprobs.isfinite().all() and torch.stack(peaks).max() <= FP16_SAFE_PEAK)
+
+
+# MERGED: `model.compile`: torch.compile on each layer, so that like layers share one compilation.
+def compile_layers(policy: Policy) -> None:
+    """Compile the policy's layers, and mark it so that its decode step is compiled too."""
+    # Attention changes with every packing, so the compiled code stops on either side of it.
+    AttentionInterface.register(IMPLEMENTATION, torch.compiler.disable(hand_over))
+    # Training, scoring, prefill and decoding each need their own code, and sizes of 1 do too.
+    torch._dynamo.config.recompile_limit = 64
+    policy.use(replace(policy.shortcuts, fused_layers=False))  # the compiler fuses more
+    for layer in policy.layers:
+        # Fused experts are left alone: compiled code would skip the hooks that watch their routers.
+        if all(weight.ndim < 3 for weight in layer.parameters()):
+            layer.compile(dynamic=True)
+    policy.compiled = True
+
+
+def tolerate_later_failures() -> None:
+    """A new shape compiles again. If that fails, torch now logs why and runs that code as it is."""
+    torch._dynamo.config.suppress_errors = True

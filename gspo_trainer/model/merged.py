@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 
+from gspo_trainer.distributed.data_parallel import whole
 from gspo_trainer.model.policy import Policy
 from gspo_trainer.model.rounding import whole_and_dithered
-from gspo_trainer.runtime.sharding import whole
 
 
 # The consumer may be in inference mode, in which sharded tensors cannot be gathered.

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from gspo_trainer.model.attention import IMPLEMENTATION, Attend, PackedAttention, Segment
+from gspo_trainer.model.attention import IMPLEMENTATION, Attend, FlashAttention, PackedAttention, Segment
 from gspo_trainer.model.experts import ExpertsForward, fused_experts
-from gspo_trainer.model.flash import FlashAttention
 from gspo_trainer.model.fused import FusedLayers
 from gspo_trainer.model.head import ChunkedHead, LogitTransform, default_kept_logits, entropy
 from gspo_trainer.model.kernels import Kernel, Kernels

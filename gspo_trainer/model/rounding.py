@@ -12,7 +12,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from gspo_trainer.runtime.sharding import joined_parts, local_part, local_rows
+from gspo_trainer.distributed.data_parallel import joined_parts, local_part, local_rows
 
 DROPPED_BITS = {torch.float16: 13, torch.bfloat16: 16}
 LONGEST_INDEX = 1 << 21  # the most that a weight's dimensions may add up to

@@ -1,15 +1,18 @@
 """What can be known of a model before its weights load: config, tokenizer, context and stop ids."""
 
+import hashlib
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer, GenerationConfig
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from gspo_trainer.config.schema import ModelConfig
 from gspo_trainer.errors import UserError, summary
-from gspo_trainer.model.adapter_files import saved_file
 from gspo_trainer.model.tokens import ResponseTokens, declared_stop_ids, undeclared_end_of_turn
 
 
@@ -112,3 +115,55 @@ class ModelSource:
                 f"model.name={self.name} is a {saved_as or config.model_type}, not a causal language model. "
                 "GSPO trains models that open with AutoModelForCausalLM, such as Qwen, Llama or GPT-2."
             )
+
+
+# MERGED: What lies beside a saved adapter's weights: a tokenizer, a chat template, stop tokens or larger embeddings.
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+
+
+def saved_file(adapter: str | None, name: str, revision: str | None = None) -> str | None:
+    """The path of one of an adapter's or a model's files, or None if there is no such thing."""
+    if adapter:
+        with suppress(OSError, ValueError):
+            return cached_file(adapter, name, revision=revision)
+    return None
+
+
+def saved_embedding_rows(adapter: str, model: Any) -> int | None:
+    """The vocabulary size of the embeddings that were saved with the adapter, or None if none were."""
+    keys = []
+    for name, module in model.named_modules():
+        if module in (model.get_input_embeddings(), model.get_output_embeddings()):
+            keys += [f"base_model.model.{name}.weight", f"base_model.model.{name}.base_layer.weight"]
+    with safe_open(cached_file(adapter, ADAPTER_WEIGHTS), "pt") as file:
+        for key in set(keys).intersection(file.keys()):
+            return file.get_slice(key).get_shape()[0]
+    return None
+
+
+# MERGED: Tells one set of starting weights from another by their files, so that type and quantization play no part.
+VALUES_A_TENSOR = 64
+
+
+def fingerprints(model: ModelConfig) -> dict[str, str]:
+    """A digest of the starting weights, by the setting that names them. Call this once they have loaded."""
+    adapter = [cached_file(model.adapter, ADAPTER_WEIGHTS)] if model.adapter else []
+    return {"model.name": _digest(_weight_files(str(model.name), model.revision)), "model.adapter": _digest(adapter)}
+
+
+def _weight_files(name: str, revision: str | None) -> list[str]:
+    try:
+        return [cached_file(name, SAFE_WEIGHTS_NAME, revision=revision)]
+    except OSError:
+        index = Path(cached_file(name, SAFE_WEIGHTS_INDEX_NAME, revision=revision))
+        shards = set(json.loads(index.read_text(encoding="utf-8"))["weight_map"].values())
+        return [cached_file(name, shard, revision=revision) for shard in shards]
+
+
+def _digest(files: list[str]) -> str:
+    values = {}
+    for path in files:
+        with safe_open(path, "pt") as file:
+            for key in file.offset_keys():
+                values[key] = file.get_tensor(key).flatten()[:VALUES_A_TENSOR].float().tolist()
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()

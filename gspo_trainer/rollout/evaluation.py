@@ -7,15 +7,14 @@ from dataclasses import dataclass
 from functools import partial
 
 from gspo_trainer.config.schema import EvalConfig
+from gspo_trainer.data.prompts import Prompts
 from gspo_trainer.errors import UserError
-from gspo_trainer.rollout.draws import EVALUATION, Draw, GroupOrder, response_seeds
-from gspo_trainer.rollout.exchange import Exchange
-from gspo_trainer.rollout.metrics import dialogues_in, figure_names
+from gspo_trainer.rollout.metrics import dialogues_in, figure_names, splits
 from gspo_trainer.rollout.sampler import Sampler
+from gspo_trainer.rollout.schedule import EVALUATION, Draw, GroupOrder, response_seeds
 from gspo_trainer.rollout.scoring import Scoring
-from gspo_trainer.rollout.splits import splits
-from gspo_trainer.runtime.stopwatch import Stopwatch
-from gspo_trainer.tasks.data.prompts import Prompts
+from gspo_trainer.rollout.sharder import Exchange
+from gspo_trainer.runtime.timer import Stopwatch
 from gspo_trainer.types import Metrics, Sampling, Score, ScoredGroup, mean, standard_error
 
 TOTAL = "weighted sum"  # decides a pass where there is only one reward

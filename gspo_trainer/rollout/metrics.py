@@ -1,11 +1,13 @@
 """The figures of a rollout. docs/metrics.md defines each."""
 
 import math
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from statistics import pstdev
 
-from gspo_trainer.rollout.splits import splits
-from gspo_trainer.types import Dialogue, Group, Metrics, ScoredGroup, episodes_in, mean, responses_in
+from gspo_trainer.rewards.scorer import TRUNCATED
+from gspo_trainer.types import Dialogue, Group, Metrics, Prompt, ScoredGroup, episodes_in, mean, responses_in
 
 
 def rollout_metrics(groups: Sequence[ScoredGroup]) -> Metrics:
@@ -95,3 +97,61 @@ def _tool_metrics(dialogues: Sequence[Dialogue]) -> Metrics:
         metrics[f"tools/{name}/error_share"] = mean(use.failed for use in own)
         metrics[f"time/tools/{name}"] = mean(use.seconds for use in own)
     return metrics
+
+
+# MERGED: Splits groups by their task and by verl's `data_source`, for the figures of each.
+def splits(groups: Sequence[ScoredGroup]) -> dict[str, list[ScoredGroup]]:
+    """The groups of each task, and of each source within a task, as `TASK/SOURCE`. A plain run has none."""
+    by_name = defaultdict(list)
+    for group in groups:
+        for name in _split_names(group.prompt):
+            by_name[name].append(group)
+    return dict(sorted(by_name.items()))
+
+
+def _split_names(prompt: Prompt) -> list[str]:
+    source = prompt.row.get("data_source")
+    if not (source and isinstance(source, str)):
+        return [prompt.task] if prompt.task else []
+    if prompt.task:
+        return [prompt.task, f"{prompt.task}/{source}"]
+    return [source]
+
+
+# MERGED: Counts the responses that got no score, by cause.
+@dataclass(frozen=True)
+class UnscoredCount:
+    """How many of some responses are unscored, and why."""
+
+    responses: int
+    causes: Counter[str]
+
+    @classmethod
+    def of(cls, groups: Iterable[ScoredGroup]) -> "UnscoredCount":
+        """The count for all the responses of the groups."""
+        causes = [score.unscored_because for group in groups for score in group.scores]
+        return cls(len(causes), Counter(filter(None, causes)))
+
+    @property
+    def attempted(self) -> int:
+        """The responses that the rewards were given. Skipping a truncated one is no failure."""
+        return self.responses - self.causes[TRUNCATED]
+
+    @property
+    def failed(self) -> int:
+        """The responses that the rewards could not score."""
+        return self.causes.total() - self.causes[TRUNCATED]
+
+    def exceeds(self, max_unscored: float) -> bool:
+        """Whether the rewards failed on more than that share of what they were given."""
+        return self.failed > max_unscored * self.attempted
+
+    def commonest_causes(self) -> str:
+        """A line for each, to end a message with."""
+        return "".join(f"\n  {count} x {cause}" for cause, count in self.causes.most_common(3))
+
+
+def wholly_failed(group: ScoredGroup) -> bool:
+    """Whether the rewards scored none of the responses that they were given, which points to the prompt."""
+    count = UnscoredCount.of([group])
+    return count.failed == count.attempted > 0

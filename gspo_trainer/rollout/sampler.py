@@ -5,9 +5,9 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
 from gspo_trainer.errors import StepFailed
-from gspo_trainer.rollout.draws import Draw
-from gspo_trainer.rollout.episodes.cast import Cast
-from gspo_trainer.rollout.exchange import Exchange
+from gspo_trainer.rollout.episodes import Cast
+from gspo_trainer.rollout.schedule import Draw
+from gspo_trainer.rollout.sharder import Exchange
 from gspo_trainer.runtime.out_of_memory import OutOfMemory, on_this_rank_alone, out_of_memory_message
 from gspo_trainer.types import Engine, Group, StartPhase
 

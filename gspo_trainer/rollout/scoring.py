@@ -5,12 +5,11 @@ from dataclasses import dataclass, field
 
 from gspo_trainer.config.tasks import about_task
 from gspo_trainer.errors import ScoringFailed, UserError
-from gspo_trainer.rollout.draws import Draw
-from gspo_trainer.rollout.unscored import UnscoredCount
-from gspo_trainer.runtime.signals import StopRequest
-from gspo_trainer.runtime.watchdog import breaking_off
-from gspo_trainer.tasks.rewards.forms import RewardContext
-from gspo_trainer.tasks.rewards.scorer import Scorer
+from gspo_trainer.rewards.forms import RewardContext
+from gspo_trainer.rewards.scorer import Scorer
+from gspo_trainer.rollout.metrics import UnscoredCount
+from gspo_trainer.rollout.schedule import Draw
+from gspo_trainer.runtime.signals import StopRequest, breaking_off
 from gspo_trainer.types import Group, ScoredGroup, StartPhase
 
 MAX_CAUSES_REPORTED = 20  # a cause that quotes a server may be new every time

@@ -1,1 +1,1 @@
-"""The machine under a run: ranks, launching, signals, memory, and each device's tuning."""
+"""The machine under one rank: signals, memory, timing, and each device's tuning."""

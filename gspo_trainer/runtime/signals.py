@@ -1,9 +1,11 @@
 """SIGTERM, SIGHUP and Ctrl-C. While training they are noted, and acted on where the weights are whole."""
 
+import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -71,3 +73,77 @@ class StopRequest:
         """Raise `Interrupted` if a signal has come."""
         if interruption := self.interruption():
             raise interruption
+
+
+# MERGED: Breaks off a user's code that runs on the main thread and does not return. Imports no torch.
+# Rewards use SIGALRM themselves. A thread sends the first of these, to end a wait. The system sends the second as the
+# process computes, because a regular expression that backtracks lets no other thread run.
+WAKE_UP, TICK = signal.SIGURG, signal.SIGVTALRM
+SECONDS_BETWEEN_CHECKS = 0.5
+SECONDS_FOR_THREADS = 5
+
+Reason = Callable[[], BaseException | None]
+_reasons: list[Reason] = []  # of the open blocks, the outermost first
+
+
+@contextmanager
+def breaking_off(reason: Reason) -> Iterator[None]:
+    """Raise whatever `reason` returns inside the block, even in a sleep, and again if the block holds on.
+
+    Only the main thread can be interrupted. On any other, the block runs to its end.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    with nullcontext() if _reasons else _checking_often():
+        _reasons.append(reason)
+        try:
+            yield
+        finally:
+            _reasons.remove(reason)
+
+
+@contextmanager
+def _checking_often() -> Iterator[None]:
+    ended = threading.Event()
+    main_thread = threading.get_ident()
+
+    def watch() -> None:
+        while not ended.wait(SECONDS_BETWEEN_CHECKS):
+            if any(reason() for reason in list(_reasons)):
+                signal.pthread_kill(main_thread, WAKE_UP)
+
+    gil.restore_main_thread()  # no other may set a handler
+    # The handlers stay afterwards, when they do nothing, since a signal may still be on its way.
+    signal.signal(WAKE_UP, _raise_if_due)
+    signal.signal(TICK, _raise_if_due)
+    signal.siginterrupt(TICK, False)
+    signal.setitimer(signal.ITIMER_VIRTUAL, SECONDS_BETWEEN_CHECKS, SECONDS_BETWEEN_CHECKS)
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        ended.set()
+
+
+def _raise_if_due(number: int, frame: Any) -> None:
+    for reason in _reasons:
+        if error := reason():
+            raise error
+
+
+def exit_despite_stuck_threads(status: int) -> None:
+    """Call this as the process ends. Python would wait for ever for a thread that a reward left hanging."""
+    if all(thread.daemon or thread is threading.main_thread() for thread in threading.enumerate()):
+        return
+
+    def exit_now() -> None:
+        try:
+            sys.stdout.flush()
+        finally:
+            os._exit(status)
+
+    timer = threading.Timer(SECONDS_FOR_THREADS, exit_now)
+    timer.daemon = True
+    timer.start()

@@ -9,9 +9,8 @@ from gspo_trainer.config.yaml_files import from_yaml, to_yaml
 from gspo_trainer.errors import UserError
 from gspo_trainer.storage.atomic import copy_checkpoint, flush_to_disk, partial_path, publish, write_atomically
 from gspo_trainer.storage.checksums import find_checkpoint
-from gspo_trainer.storage.formats import CHECKPOINT_STATE, RUN_MARKER, Record, read_record, record
-from gspo_trainer.storage.origins import Origins
-from gspo_trainer.storage.progress import checkpoint_progress
+from gspo_trainer.storage.formats import CHECKPOINT_STATE, RUN_MARKER, Record, checkpoint_progress, read_record, record
+from gspo_trainer.storage.provenance import Origins
 from gspo_trainer.storage.run_folder import LOGS, RunFolder
 
 SHAPE_THE_WEIGHTS = ("model.name", "model.revision", "model.adapter", "lora.")

@@ -12,18 +12,17 @@ from torch import Tensor
 
 from gspo_trainer.config.schema import CheckpointConfig
 from gspo_trainer.config.yaml_files import from_yaml
+from gspo_trainer.distributed.communicator import Team
+from gspo_trainer.distributed.data_parallel import Holders
+from gspo_trainer.distributed.tensor_files import Rows, read_rows, stored_shapes, write_rows
 from gspo_trainer.errors import RunError, UserError
 from gspo_trainer.learn.optimizer import Optimizer, OptimizerCounters
-from gspo_trainer.learn.previous import PreviousWeights
-from gspo_trainer.learn.rate import AutoRate
-from gspo_trainer.runtime.holders import Holders
-from gspo_trainer.runtime.team import Team
-from gspo_trainer.runtime.tensor_files import Rows, read_rows, stored_shapes, write_rows
+from gspo_trainer.learn.step_size import AutoRate
+from gspo_trainer.learn.weight_copies import PreviousWeights
 from gspo_trainer.storage.atomic import copy_checkpoint, partial_path, publish, write_atomically
 from gspo_trainer.storage.checksums import checksum, damage, newest_sound
-from gspo_trainer.storage.formats import CHECKPOINT_STATE, Record, read_record, record
-from gspo_trainer.storage.origins import Origins
-from gspo_trainer.storage.progress import Progress, checkpoint_progress
+from gspo_trainer.storage.formats import CHECKPOINT_STATE, Progress, Record, checkpoint_progress, read_record, record
+from gspo_trainer.storage.provenance import Origins
 from gspo_trainer.storage.run_folder import RunFolder
 
 WEIGHTS, PREVIOUS = "weights", "previous"

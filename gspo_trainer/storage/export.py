@@ -13,12 +13,9 @@ from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoModelForImage
 from gspo_trainer.config.validation import uses_chat
 from gspo_trainer.config.yaml_files import from_yaml
 from gspo_trainer.errors import RunError, UserError
-from gspo_trainer.model.adapter_files import saved_file
-from gspo_trainer.model.fingerprint import fingerprints
-from gspo_trainer.model.loading import load_model
+from gspo_trainer.model.loading import DTYPES, load_model
 from gspo_trainer.model.lora import add_adapter, fit_embeddings
-from gspo_trainer.model.precision import DTYPES
-from gspo_trainer.model.source import ModelSource
+from gspo_trainer.model.source import ModelSource, fingerprints, saved_file
 from gspo_trainer.model.tokens import declared_stop_ids
 from gspo_trainer.storage.atomic import partial_path, publish
 from gspo_trainer.storage.checkpoints import WEIGHTS, keyed, load_rows

@@ -6,10 +6,14 @@ tests/released. Files are migrated as they are read, and never rewritten.
 
 import json
 from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from gspo_trainer.config.tasks import drawn_before, task_shares, task_weights
+from gspo_trainer.config.yaml_files import from_yaml
 from gspo_trainer.errors import UserError
+from gspo_trainer.types import Best, Metrics
 
 FORMAT_VERSION = 3
 RUN_MARKER, CHECKPOINT_STATE, EXPORT_MARKER = "run.json", "state.json", "gspo.json"
@@ -65,3 +69,27 @@ def read_record(path: Path) -> Record:
     for older in range(int(version), FORMAT_VERSION):
         values = MIGRATIONS[older](path.name, values)
     return values
+
+
+# MERGED: How far a run is, as its checkpoints record it. Imports no torch.
+@dataclass(frozen=True)
+class Progress:
+    """Every random number follows from the step."""
+
+    step: int = 0
+    # The step's metrics, until its evaluation is over and its row is written.
+    unlogged: Metrics | None = field(default_factory=dict)
+    best: Best | None = None
+    drawn: dict[str, int] = field(default_factory=dict)  # each task's place in its data
+    kept: list[int] = field(default_factory=list)  # the steps of checkpoints that earlier settings kept
+
+
+def checkpoint_progress(checkpoint: Path) -> Progress:
+    """Before format 3 the place in the data was one number, under the checkpoint's settings."""
+    values = read_record(checkpoint / CHECKPOINT_STATE)["progress"]
+    if "drawn" not in values:
+        config = from_yaml(checkpoint / "config.yaml")
+        position = values.pop("data_offset", 0) + values["step"] * config.rollout.prompts
+        values["drawn"] = drawn_before(task_shares(task_weights(config)), position)
+    progress = Progress(**values)
+    return replace(progress, best=Best(*progress.best)) if progress.best else progress

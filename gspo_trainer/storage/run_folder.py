@@ -5,7 +5,7 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import datetime
@@ -22,6 +22,7 @@ from gspo_trainer.config.yaml_files import from_yaml, to_yaml
 from gspo_trainer.errors import UserError
 from gspo_trainer.storage.atomic import PARTIAL, flush_to_disk, write_atomically
 from gspo_trainer.storage.formats import CHECKPOINT_STATE, EXPORT_MARKER, RUN_MARKER, DamagedRecord, read_record, record
+from gspo_trainer.types import SampleRow
 
 LOCK = ".lock"
 SEARCH_BYTES = 1 << 16
@@ -256,3 +257,37 @@ def _cut_to_whole_lines(log: Path, size: int) -> int:
 def may_change(name: str, allowed: Sequence[str]) -> bool:
     """Whether `checkpoint.allow_changes` lists the key or its section."""
     return name in allowed or name.partition(".")[0] in allowed
+
+
+# MERGED: The folder that `gspo-eval` writes for one model: every response, and the figures. Imports no torch.
+class EvaluationFolder:
+    """A path that holds one evaluation, or is to hold one."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self.responses = self.path / "responses.jsonl"
+        self._figures = self.path / "figures.json"
+        self._rewards = self.path / "rewards.json"
+
+    def require_new(self) -> None:
+        """Refuse a folder that holds anything, or that cannot be made."""
+        if self.path.exists() and (not self.path.is_dir() or any(self.path.iterdir())):
+            raise UserError(f"eval.output={self.path} exists already. Choose a new folder.")
+        existing = next(path for path in (self.path, *self.path.parents) if path.exists())
+        if not (existing.is_dir() and os.access(existing, os.W_OK)):
+            raise UserError(f"Cannot write to {existing}. Set eval.output to a new folder elsewhere.")
+
+    def write(self, responses: Iterable[SampleRow], figures: dict[str, Any], rewards: dict[str, float]) -> None:
+        """`rewards` has each prompt's mean, by which two evaluations are paired."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        write_atomically(self.responses, "".join(json.dumps(row, default=str) + "\n" for row in responses))
+        write_atomically(self._rewards, json.dumps(rewards) + "\n")
+        write_atomically(self._figures, json.dumps(figures, indent=2) + "\n")
+
+    def figures(self) -> dict[str, Any]:
+        """What `gspo-eval --json` prints."""
+        return json.loads(self._figures.read_text(encoding="utf-8"))
+
+    def rewards(self) -> dict[str, float]:
+        """Each prompt's mean reward."""
+        return json.loads(self._rewards.read_text(encoding="utf-8"))

@@ -14,9 +14,8 @@ from rich.live import Live
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TaskProgressColumn, TextColumn
 from rich.text import Text
 
-from gspo_trainer.tracking.parts import reward_names, split_names
-from gspo_trainer.tracking.text import discard_output, figure, inert, one_line, with_error
-from gspo_trainer.tracking.transcripts import shown_response
+from gspo_trainer.tracking.results import reward_names, split_names
+from gspo_trainer.tracking.text import discard_output, figure, inert, one_line, shown_response, with_error
 from gspo_trainer.types import Metrics, SampleRow, Tracker
 
 BARS = "▁▂▃▄▅▆▇█"

@@ -6,13 +6,12 @@ from dataclasses import dataclass, replace
 
 from gspo_trainer.errors import CallbackFailed, ScoringFailed, StepFailed, UserError, suggestion
 from gspo_trainer.rollout.evaluation import Evaluator
-from gspo_trainer.runtime.signals import Interrupted
-from gspo_trainer.runtime.watchdog import breaking_off
+from gspo_trainer.runtime.signals import Interrupted, breaking_off
 from gspo_trainer.storage.checkpoints import Checkpoints
-from gspo_trainer.storage.progress import Progress
-from gspo_trainer.tasks.user_code import users_traceback
-from gspo_trainer.tracking.samples import held_out_rows, rewards_by_prompt, training_rows
+from gspo_trainer.storage.formats import Progress
+from gspo_trainer.tracking.logs import held_out_rows, rewards_by_prompt, training_rows
 from gspo_trainer.types import Best, Metrics, OnStep, Step, Tracker
+from gspo_trainer.user_code import users_traceback
 
 
 @dataclass

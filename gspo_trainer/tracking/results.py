@@ -1,6 +1,7 @@
 """What a run has reached, read from its logs, so that it covers the whole of a resumed run."""
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 from gspo_trainer.storage.run_folder import HELD_OUT, HELD_OUT_REWARDS, METRICS, RunFolder
@@ -62,3 +63,22 @@ def _task_of(row: SampleRow) -> str:
     if "messages" in row:
         return f"{row['group']} {row['prompt']}"
     return f"{row.get('task')} {row['prompt']}"
+
+
+# MERGED: Finds the rewards and the tasks among the names of metrics, so that each can have a curve of its own.
+def reward_names(metrics: Collection[str], prefix: str = "") -> list[str]:
+    """Those under the prefix, without the further figures that they report. One alone is the total, and is left out."""
+    start = f"{prefix}rewards/"
+    names = [name.removeprefix(start) for name in metrics if name.startswith(start)]
+    names = [name for name in names if "/" not in name]
+    return names if len(names) > 1 else []
+
+
+def split_names(metrics: Collection[str], section: str) -> list[str]:
+    """The tasks and the data sources under `task` or `eval`."""
+    names = []
+    for name in metrics:
+        stem = name.removesuffix("/prompts")
+        if name.startswith(f"{section}/") and stem != name and f"{stem}/reward" in metrics:
+            names.append(stem.removeprefix(f"{section}/"))
+    return names

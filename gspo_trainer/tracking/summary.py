@@ -9,17 +9,16 @@ from rich.table import Table
 from rich.text import Text
 
 from gspo_trainer.config.schema import Config, EvalConfig, GspoConfig
+from gspo_trainer.distributed.ranks import Ranks
+from gspo_trainer.jobs.loading import Assembly
 from gspo_trainer.learn.batching import minibatch_ranges
 from gspo_trainer.model.policy import Policy
 from gspo_trainer.model.source import ModelSource
 from gspo_trainer.rollout.evaluation import TOTAL
-from gspo_trainer.runtime.ranks import Ranks
-from gspo_trainer.startup.assembly import Assembly
 from gspo_trainer.storage.run_folder import RunFolder, exported_step
 from gspo_trainer.tracking.comparison import paired_difference
 from gspo_trainer.tracking.results import before_and_after, evaluations, held_out_rewards
-from gspo_trainer.tracking.text import counted, figure, inert, one_line, with_error
-from gspo_trainer.tracking.transcripts import shown_prompt, shown_response
+from gspo_trainer.tracking.text import counted, figure, inert, one_line, shown_prompt, shown_response, with_error
 from gspo_trainer.tracking.verdict import change_of_the_best, verdict
 from gspo_trainer.types import Best, Metrics, SampleRow, Truncation
 

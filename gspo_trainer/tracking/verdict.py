@@ -9,8 +9,7 @@ from gspo_trainer.config.yaml_files import from_yaml
 from gspo_trainer.storage.run_folder import HELD_OUT_REWARDS, METRICS, RunFolder
 from gspo_trainer.tracking.advice import MOSTLY_FLAT, MOSTLY_TRUNCATED, step_size_advice
 from gspo_trainer.tracking.comparison import Difference, paired_difference
-from gspo_trainer.tracking.parts import reward_names
-from gspo_trainer.tracking.results import evaluations, held_out_rewards
+from gspo_trainer.tracking.results import evaluations, held_out_rewards, reward_names
 from gspo_trainer.tracking.text import counted, with_error
 from gspo_trainer.types import mean
 

@@ -8,8 +8,8 @@ import wandb
 
 from gspo_trainer.config.schema import WandbConfig
 from gspo_trainer.storage.run_folder import RunFolder
-from gspo_trainer.tracking.jsonl import logged_groups
-from gspo_trainer.tracking.transcripts import shown_prompt, shown_response
+from gspo_trainer.tracking.logs import logged_groups
+from gspo_trainer.tracking.text import shown_prompt, shown_response
 from gspo_trainer.types import Metrics, SampleRow, Tracker
 
 CONNECT_SECONDS = 30

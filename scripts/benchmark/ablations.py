@@ -10,14 +10,14 @@ from unittest.mock import patch
 import torch
 
 from gspo_trainer.engines import sampling
-from gspo_trainer.engines.native.blocks import Blocks
 from gspo_trainer.engines.native.engine import NativeEngine
+from gspo_trainer.engines.native.scheduler import Blocks
 from gspo_trainer.learn.learner import Learner
 from gspo_trainer.learn.loss import PassLoss, pass_loss
 from gspo_trainer.model.kernels import Kernel
-from gspo_trainer.rollout.draws import Rollout
+from gspo_trainer.rollout.schedule import Rollout
 from gspo_trainer.runtime import cpu
-from gspo_trainer.runtime.stopwatch import Stopwatch
+from gspo_trainer.runtime.timer import Stopwatch
 from gspo_trainer.train import Stages
 from gspo_trainer.types import Request, Sampling
 

@@ -7,7 +7,7 @@ import torch
 from workloads import Job
 
 from gspo_trainer.learn.learner import Learner
-from gspo_trainer.model.precision import DTYPES
+from gspo_trainer.model.loading import DTYPES
 from gspo_trainer.runtime.cpu import frozen_product, keep_freed_memory, product
 from gspo_trainer.types import Metrics, ScoredGroup
 

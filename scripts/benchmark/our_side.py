@@ -8,9 +8,9 @@ from ablations import ablate
 from floor import step_work
 from workloads import GROUP_SIZE, LEARNING_RATE, MINIBATCHES, Job
 
-from gspo_trainer import build
 from gspo_trainer.cli.compose import compose
-from gspo_trainer.jobs.rank import as_rank
+from gspo_trainer.jobs import build
+from gspo_trainer.jobs.build import as_rank
 from gspo_trainer.train import take_step
 
 

@@ -13,9 +13,9 @@ from trl import GRPOConfig, GRPOTrainer
 from workloads import GROUP_SIZE, LEARNING_RATE, MINIBATCHES, Job
 
 from gspo_trainer.config.schema import DistributedConfig
+from gspo_trainer.distributed.ranks import Ranks
 from gspo_trainer.runtime.cpu import keep_freed_memory
-from gspo_trainer.runtime.ranks import Ranks
-from gspo_trainer.runtime.stopwatch import Stopwatch
+from gspo_trainer.runtime.timer import Stopwatch
 
 RANKS = Ranks(DistributedConfig())
 DEVICE = RANKS.device

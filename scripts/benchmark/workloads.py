@@ -10,7 +10,7 @@ from string import ascii_letters
 import torch
 from transformers import AutoModelForCausalLM, Qwen2Config, Qwen2Tokenizer
 
-from gspo_trainer.tasks.rewards.builtin.text import last_number
+from gspo_trainer.rewards.builtin.text import last_number
 
 GROUP_SIZE, MINIBATCHES, LEARNING_RATE = 8, 4, 1e-6
 SOLVED_EXAMPLES, RANDOM_PROMPT_TOKENS = 4, 128

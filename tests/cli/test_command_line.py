@@ -12,7 +12,7 @@ from gspo_trainer.cli.compose import compose
 from gspo_trainer.cli.files import find_config, recipes
 from gspo_trainer.config.rewards import reward_entries
 from gspo_trainer.config.yaml_files import from_yaml, to_yaml
-from gspo_trainer.runtime.accelerate_launch import adopt_launcher_settings
+from gspo_trainer.distributed.launcher import adopt_launcher_settings
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,7 @@ import pytest
 
 import gspo_trainer
 from gspo_trainer import api
-from gspo_trainer.cli import commands, loader, source
+from gspo_trainer.cli import commands, loader
 from gspo_trainer.cli.files import CONFIGS
 from gspo_trainer.config.yaml_files import to_yaml
 
@@ -153,7 +153,7 @@ def test_a_file_brings_its_groups_to_a_file_that_builds_on_it(job):
 def test_bundled_groups_are_found_after_the_users(job, monkeypatch, tmp_path):
     shutil.copytree(CONFIGS, "bundled")
     monkeypatch.setattr(loader, "CONFIGS", tmp_path / "bundled")
-    monkeypatch.setattr(source, "CONFIGS", tmp_path / "bundled")
+    monkeypatch.setattr(loader, "CONFIGS", tmp_path / "bundled")
     write(
         {"bundled/preset/a.yaml": "# @package _global_\nseed: 1", "conf/preset/a.yaml": "# @package _global_\nseed: 2"}
     )

@@ -8,7 +8,7 @@ from pathlib import Path
 import talker
 import zoo
 
-from gspo_trainer.tasks.rewards.builtin.code_tests import SETUP_COLUMNS, TEST_COLUMNS
+from gspo_trainer.rewards.builtin.code_tests import SETUP_COLUMNS, TEST_COLUMNS
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]

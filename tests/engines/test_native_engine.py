@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 from parity import MANY, assert_logprobs_match, ids, responses
 from rig import DEVICE, ROOMY, TEMPERATURE, Rig, generate, requests, weights
 
-from gspo_trainer.engines import generation
-from gspo_trainer.engines.budget import Budget
-from gspo_trainer.engines.drafts import NonFiniteLogits
+from gspo_trainer.engines import base
+from gspo_trainer.engines.base import Budget, NonFiniteLogits
 from gspo_trainer.engines.native.engine import NativeEngine
 from gspo_trainer.engines.sampling import BLOCK, inverse_cdf
 from gspo_trainer.types import Sampling
@@ -62,7 +61,7 @@ def test_the_cache_grows_with_its_use_and_keeps_to_its_budget(zoo_folder):
     for cache_bytes in (1 << 30, 50_000):
         engine = NativeEngine(rig.snapshot, ROOMY._replace(cache_bytes=cache_bytes, block_size=4))
         engine.load(0)
-        generation.generate(engine, MANY, Sampling(16, 1.0, frozenset()))
+        base.generate(engine, MANY, Sampling(16, 1.0, frozenset()))
         sizes.append(sum(stored.nbytes for pages in engine.decoder.cache.pages.values() for stored in pages))
     unshared_tokens = sum(3 * (len(request.prompt_ids) + 16) for request in MANY)
     assert sizes[0] < unshared_tokens * engine.decoder.cache.block_bytes / 4 * 1.5

@@ -6,11 +6,8 @@ from collections import Counter
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from gspo_trainer.engines.budget import Budget
-from gspo_trainer.engines.drafts import DraftKeeper
-from gspo_trainer.engines.generation import generate
-from gspo_trainer.engines.native.blocks import SCRATCH, Blocks
-from gspo_trainer.engines.native.scheduler import Prefill, Scheduler
+from gspo_trainer.engines.base import Budget, DraftKeeper, generate
+from gspo_trainer.engines.native.scheduler import SCRATCH, Blocks, Prefill, Scheduler
 from gspo_trainer.types import Request, Sampling
 
 STOP = 0

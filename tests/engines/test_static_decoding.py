@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from parity import MANY, assert_logprobs_match, ids
 from rig import ROOMY, Rig, requests, tokens
 
-from gspo_trainer.engines.budget import Budget
+from gspo_trainer.engines.base import Budget
 from gspo_trainer.engines.native import decoder
 from gspo_trainer.types import Request
 

@@ -5,7 +5,7 @@ import pytest
 import talker
 import trl
 
-from gspo_trainer.tasks.user_code import find_callable
+from gspo_trainer.user_code import find_callable
 
 # By the start of a template's name: the tokens that its models stop at, and their other control tokens.
 CONTROL_TOKENS = {

@@ -13,8 +13,8 @@ from talker import Stage, call, results
 
 from gspo_trainer.config.rewards import reward_entries
 from gspo_trainer.errors import UserError
-from gspo_trainer.tasks.rewards.builtin.answers import text_to_rate
-from gspo_trainer.tasks.rewards.forms import Attempt, Reward, RewardContext
+from gspo_trainer.rewards.builtin.answers import text_to_rate
+from gspo_trainer.rewards.forms import Attempt, Reward, RewardContext
 
 TAGGED = '<tool_call>\n{"name": "add", "arguments": {"a": 1, "b": 2}}\n</tool_call>'
 BARE = '{"name": "add", "parameters": {"a": 1, "b": 2}}'

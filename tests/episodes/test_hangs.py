@@ -9,12 +9,12 @@ import talker
 from talker import Reciter, Stage, call, results
 
 from gspo_trainer.cli.commands import check_command, eval_command
+from gspo_trainer.environments import instances
 from gspo_trainer.errors import EpisodeFailed
-from gspo_trainer.rollout.episodes.cast import Cast
-from gspo_trainer.rollout.episodes.driver import play_alone
+from gspo_trainer.rollout.driver import play_alone
+from gspo_trainer.rollout.episodes import Cast
 from gspo_trainer.runtime.signals import Interrupted, handling_signals
-from gspo_trainer.tasks.environments import instances
-from gspo_trainer.tasks.user_code import find_callable
+from gspo_trainer.user_code import find_callable
 
 TASKS = str(Path(__file__).with_name("hanging_tasks.py"))
 SIGNALLING = [f"environment={TASKS}:Signalling", "rewards=null", "rollout.prompts=4", "rollout.group_size=2"]

@@ -4,9 +4,9 @@ import pytest
 from rig import Rig
 from talker import Reciter, Stage, call, results
 
+from gspo_trainer.data.columns import BadRow
 from gspo_trainer.errors import EpisodeFailed, UserError
 from gspo_trainer.rollout.metrics import rollout_metrics
-from gspo_trainer.tasks.data.columns import BadRow
 from gspo_trainer.types import Prompt, Score, ScoredGroup
 
 

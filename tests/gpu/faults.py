@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pytest
 from simulated_gpu.work import Launch
 
-from gspo_trainer.engines.native.reading import TAKES_BLOCK_TABLE
+from gspo_trainer.engines.native.cache import TAKES_BLOCK_TABLE
 from gspo_trainer.model.kernels import Kernel
 
 KERNELS = set(Kernel) if TAKES_BLOCK_TABLE else set(Kernel) - {Kernel.PAGED_ATTENTION}  # that this torch has

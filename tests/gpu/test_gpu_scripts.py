@@ -13,7 +13,7 @@ import torch
 from faults import needs_paging
 from projects import output_of
 
-from gspo_trainer.model.precision import precisions_to_try
+from gspo_trainer.model.loading import precisions_to_try
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 gpu_check = SimpleNamespace(**runpy.run_path(str(SCRIPTS / "gpu_check.py")))

@@ -7,8 +7,8 @@ import torch
 from parity import MANY
 from rig import ROOMY, TEMPERATURE, Rig, generate, requests
 
+from gspo_trainer.engines.native.decoder import GraphRecorder
 from gspo_trainer.engines.native.engine import NativeEngine
-from gspo_trainer.engines.native.graphs import GraphRecorder
 from gspo_trainer.model.kernels import Kernel
 from gspo_trainer.types import Sampling
 

@@ -9,12 +9,12 @@ from faults import KERNELS, needs_paging, refusing, unexpected
 from parity import MANY, UNEVEN
 from rig import DEVICE, ROOMY, TEMPERATURE, Rig, closed_form_update, generate, requests, rows
 
-from gspo_trainer.engines.native import graphs, reading
+from gspo_trainer.engines.native import cache, decoder
 from gspo_trainer.engines.native.engine import NativeEngine
-from gspo_trainer.model import flash
+from gspo_trainer.model import attention
 from gspo_trainer.model.attention import AttentionOptions
 from gspo_trainer.model.kernels import Kernel
-from gspo_trainer.startup import kernel_probe
+from gspo_trainer.probes import kernels
 from gspo_trainer.types import Sampling
 
 DENSE_KERNELS = KERNELS - {Kernel.GROUPED_PRODUCT}
@@ -83,13 +83,13 @@ def test_paged_attention_follows_rows_that_share_blocks_outgrow_them_and_wait_fo
 
 
 def test_the_start_up_comparison_names_a_kernel_that_differs(zoo_folder, monkeypatch):
-    rig, wide = Rig(zoo_folder("mistral"), "fp16"), kernel_probe.wide_product
-    monkeypatch.setattr(flash, "_window", lambda options: (-1, 0))
-    monkeypatch.setattr(reading.PagedAttention, "by_flash", lambda self, query, *others: query)
-    monkeypatch.setattr(kernel_probe, "wide_product", lambda *factors: wide(*factors).half())
-    monkeypatch.setattr(kernel_probe, "add_wide_product", lambda *given: None)
-    monkeypatch.setattr(graphs.GraphRecorder, "__call__", lambda self, step: step() or (lambda: None))
-    faults = kernel_probe.probe_kernels(rig.snapshot)
+    rig, wide = Rig(zoo_folder("mistral"), "fp16"), kernels.wide_product
+    monkeypatch.setattr(attention, "_window", lambda options: (-1, 0))
+    monkeypatch.setattr(cache.PagedAttention, "by_flash", lambda self, query, *others: query)
+    monkeypatch.setattr(kernels, "wide_product", lambda *factors: wide(*factors).half())
+    monkeypatch.setattr(kernels, "add_wide_product", lambda *given: None)
+    monkeypatch.setattr(decoder.GraphRecorder, "__call__", lambda self, step: step() or (lambda: None))
+    faults = kernels.probe_kernels(rig.snapshot)
     assert rig.kernels.enabled == set()
     assert {fault.partition(" differs from the plain path by ")[0] for fault in faults} == {
         kernel.value for kernel in DENSE_KERNELS | FLASH
@@ -111,6 +111,6 @@ def test_a_gpu_older_than_ampere_does_without_flash_attention(zoo_folder, gpu, m
 def test_on_a_gpu_a_step_that_waits_for_the_host_is_refused_before_it_is_recorded():
     value = torch.ones(1, device=DEVICE)
     with pytest.raises(RuntimeError, match="synchroniz"):
-        graphs.GraphRecorder()(value.item)
-    graphs.GraphRecorder()(lambda: value.add_(1))()
+        decoder.GraphRecorder()(value.item)
+    decoder.GraphRecorder()(lambda: value.add_(1))()
     assert value.item() == 3

@@ -9,7 +9,7 @@ from faults import KERNELS, needs_paging, refusing
 from parity import MANY, ids
 from rig import RANKS, ROOMY, Rig, closed_form_update, rows
 
-from gspo_trainer.engines.native import reading
+from gspo_trainer.engines.native import cache
 from gspo_trainer.model.kernels import Kernel
 
 BURSTS = ROOMY._replace(burst=4)
@@ -80,7 +80,7 @@ def test_the_twin_of_paged_attention_outlives_its_own_kernel(zoo_folder, gpu, no
 
 
 def test_a_sync_that_only_many_rows_trigger_costs_the_graphs_and_no_sample(zoo_folder, monkeypatch, notices):
-    rig, bias = Rig(zoo_folder("llama")), reading.visibility_bias
+    rig, bias = Rig(zoo_folder("llama")), cache.visibility_bias
     expected = rig.sample(MANY, 12, budget=BURSTS)
 
     def waits_if_large(positions, *others):
@@ -88,7 +88,7 @@ def test_a_sync_that_only_many_rows_trigger_costs_the_graphs_and_no_sample(zoo_f
             positions.sum().item()
         return bias(positions, *others)
 
-    monkeypatch.setattr(reading, "visibility_bias", waits_if_large)
+    monkeypatch.setattr(cache, "visibility_bias", waits_if_large)
     rig = Rig(zoo_folder("llama"))
     assert Kernel.CUDA_GRAPHS in rig.kernels
     assert [ids(rig.sample(MANY, 12, budget=BURSTS)) for _ in range(2)] == [ids(expected)] * 2

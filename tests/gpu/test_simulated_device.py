@@ -8,7 +8,7 @@ from rig import DEVICE, ROOMY, Rig, generate
 from simulated_gpu.graphs import FreedMemory
 
 from gspo_trainer.engines import snapshot
-from gspo_trainer.engines.native import reading
+from gspo_trainer.engines.native import cache
 from gspo_trainer.engines.native.engine import NativeEngine
 from gspo_trainer.types import Sampling
 
@@ -48,8 +48,8 @@ def test_mixed_devices_and_a_cpu_generator_are_refused():
 
 
 def test_a_cpu_tensor_planted_in_the_decode_step_is_caught(zoo_folder, monkeypatch):
-    rig, bias = Rig(zoo_folder("llama")), reading.visibility_bias
-    monkeypatch.setattr(reading, "visibility_bias", lambda *given: bias(*given).cpu())
+    rig, bias = Rig(zoo_folder("llama")), cache.visibility_bias
+    monkeypatch.setattr(cache, "visibility_bias", lambda *given: bias(*given).cpu())
     with pytest.raises(RuntimeError, match="same device, but found cpu and cuda:0"):
         rig.sample()
 

@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from gspo_trainer.cli.commands import check_command, eval_command
-from gspo_trainer.model.precision import DTYPES
+from gspo_trainer.model.loading import DTYPES
 
 NOISE = {"fp16": 2**-11, "bf16": 2**-8}
 LEARNING_RATE, KL_COEF = 0.02, 0.5

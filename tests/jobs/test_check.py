@@ -4,9 +4,9 @@ import pytest
 import zoo
 from transformers import AutoModelForCausalLM
 
-from gspo_trainer import build
 from gspo_trainer.cli.commands import check_command
 from gspo_trainer.engines.native.decoder import Burst
+from gspo_trainer.jobs import build
 from gspo_trainer.model import head
 from gspo_trainer.model.head import LogitTransform
 

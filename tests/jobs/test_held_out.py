@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 
 from gspo_trainer.cli.commands import eval_command, train_command
 from gspo_trainer.cli.compose import compose
+from gspo_trainer.data.identity import Past, key_of
 from gspo_trainer.errors import UserError
-from gspo_trainer.inputs import read_inputs
+from gspo_trainer.jobs.inputs import read_inputs
 from gspo_trainer.rollout.evaluation import TOTAL, summarize
-from gspo_trainer.tasks.data.identity import Past, key_of
 from gspo_trainer.types import Episode, Prompt, Response, Score, ScoredGroup
 
 AGENT = "def play(base_url, api_key, prompt, answer): return 0"

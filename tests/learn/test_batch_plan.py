@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from rig import group, made_up
 
 from gspo_trainer.learn.batching import Batcher
-from gspo_trainer.learn.dealing import packed, unpacked
+from gspo_trainer.learn.passes import packed, unpacked
 
 RESPONSE = st.tuples(st.integers(1, 30), st.sampled_from([0.0, 0.0, 1.5, -0.5]))
 GROUP = st.tuples(st.integers(1, 30), st.lists(RESPONSE, min_size=2, max_size=5))

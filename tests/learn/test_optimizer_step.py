@@ -9,7 +9,7 @@ from torch.optim.lr_scheduler import ConstantLR, CosineAnnealingLR, LinearLR
 
 from gspo_trainer.config.schema import OptimConfig
 from gspo_trainer.learn.optimizer import INITIAL_LOSS_SCALE, LOSS_SCALE_GROWTH_INTERVAL, Optimizer
-from gspo_trainer.learn.rate import schedule_factor
+from gspo_trainer.learn.step_size import schedule_factor
 
 
 def layer():

@@ -9,7 +9,7 @@ from rig import DEVICE, group
 from gspo_trainer.config.schema import GspoConfig
 from gspo_trainer.gspo import Clip, gspo
 from gspo_trainer.learn.batching import Minibatch
-from gspo_trainer.learn.tally import Tally, objective_tally, total, update_metrics
+from gspo_trainer.learn.metrics import Tally, objective_tally, total, update_metrics
 from gspo_trainer.rollout.metrics import rollout_metrics
 from gspo_trainer.types import Response, Score, ScoredGroup
 

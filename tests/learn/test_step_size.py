@@ -14,7 +14,7 @@ from projects import assert_identical
 from rig import TEMPERATURE, Rig, change, group, made_up, requests, tokens, weights
 
 from gspo_trainer.learn import step_size
-from gspo_trainer.learn.rate import MOST_RISE, AutoRate, adjusted, search
+from gspo_trainer.learn.step_size import MOST_RISE, AutoRate, adjusted, search
 
 ADVANTAGES = [[1.0, -0.5, -0.5], [0.0, 0.0, 0.0], [-1.0, 0.0, 1.0], [0.5, 0.5, -1.0]]
 AUTO = "optim.name=adamw", "optim.lr=auto", "rewards=rewards.py:vowels", "eval.max_prompts=0"

@@ -8,10 +8,10 @@ import pytest
 import torch
 from rig import RANKS, TEMPERATURE, Rig, change, closed_form_update, group, tokens, weights
 
-from gspo_trainer.engines.freshness import STALE_GAPS, FreshnessCheck
+from gspo_trainer.engines.weight_sync import STALE_GAPS, FreshnessCheck
 from gspo_trainer.rollout.evaluation import summarize
 from gspo_trainer.rollout.metrics import rollout_metrics
-from gspo_trainer.tracking.samples import training_rows
+from gspo_trainer.tracking.logs import training_rows
 from gspo_trainer.types import Response, Score, ScoredGroup, Step, Subgroup, responses_in
 
 pytestmark = pytest.mark.gpu

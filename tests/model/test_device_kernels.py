@@ -10,11 +10,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from gspo_trainer.errors import UserError
 from gspo_trainer.model import head
-from gspo_trainer.model.attention import AttentionOptions, Segment
-from gspo_trainer.model.flash import FlashAttention
+from gspo_trainer.model.attention import AttentionOptions, FlashAttention, Segment
 from gspo_trainer.model.kernels import Kernel, Kernels
+from gspo_trainer.probes.fast_paths import compile_and_compare
 from gspo_trainer.runtime import cpu
-from gspo_trainer.startup.compile_probe import compile_and_compare
 
 needs_cpu = pytest.mark.skipif(DEVICE.type != "cpu", reason="is about a CPU")
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import zoo
 from rig import DEVICE, Rig
 
-from gspo_trainer.engines.projections import sibling_sets
+from gspo_trainer.engines.snapshot import sibling_sets
 from gspo_trainer.model.fused import FusedLayers
 from gspo_trainer.runtime import cpu
 

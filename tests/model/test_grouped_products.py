@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rig import DEVICE
 
-from gspo_trainer.model.grouped import Assignment, Looped, TileForEachExpert, TilesByLoad
+from gspo_trainer.model.experts import Assignment, Looped, TileForEachExpert, TilesByLoad
 from gspo_trainer.model.kernels import Kernels
 
 WAYS = {

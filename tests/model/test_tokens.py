@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from gspo_trainer.config.schema import LoraConfig, ModelConfig
 from gspo_trainer.errors import UserError
-from gspo_trainer.model.lora_targets import check_targets
+from gspo_trainer.model.lora import check_targets
 from gspo_trainer.model.source import ModelSource
 
 SPECIAL = ["<|im_end|>", "<think>", "</think>"]

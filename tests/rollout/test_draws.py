@@ -4,7 +4,7 @@ import torch
 from projects import assert_identical
 
 from gspo_trainer.engines.native.engine import NativeEngine
-from gspo_trainer.rollout.episodes.cast import Cast
+from gspo_trainer.rollout.episodes import Cast
 
 
 def test_the_engine_gets_each_version_of_the_weights_once_and_responses_name_it(project, monkeypatch):

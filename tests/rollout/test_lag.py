@@ -11,9 +11,9 @@ from projects import assert_identical, grouped, output_of
 
 from gspo_trainer.cli.commands import train_command
 from gspo_trainer.config.schema import DistributedConfig
-from gspo_trainer.runtime.device_turns import DeviceTurns
-from gspo_trainer.runtime.ranks import Ranks
-from gspo_trainer.runtime.stopwatch import Stopwatch
+from gspo_trainer.distributed.ranks import Ranks
+from gspo_trainer.runtime.device_lock import DeviceTurns
+from gspo_trainer.runtime.timer import Stopwatch
 
 LAG = ["rollout.lag=1", "optim.name=adamw", "optim.lr=3e-3", "steps=5"]
 # It can only return once the update before it has taken a whole optimizer step.

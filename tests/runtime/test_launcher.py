@@ -4,8 +4,8 @@ import threading
 import pytest
 
 from gspo_trainer.config.schema import Config, DistributedConfig
+from gspo_trainer.distributed import launcher
 from gspo_trainer.errors import RankLost
-from gspo_trainer.runtime import launcher
 
 
 def hang_on_the_last_rank(config):

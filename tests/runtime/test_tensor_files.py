@@ -5,9 +5,9 @@ import torch
 import torch.distributed.checkpoint as dcp  # noqa: TID251
 from safetensors import safe_open
 
-from gspo_trainer.runtime import tensor_files
-from gspo_trainer.runtime.team import Team
-from gspo_trainer.runtime.tensor_files import Rows, write_rows
+from gspo_trainer.distributed import tensor_files
+from gspo_trainer.distributed.communicator import Team
+from gspo_trainer.distributed.tensor_files import Rows, write_rows
 
 
 def contents(folder):

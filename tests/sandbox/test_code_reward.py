@@ -17,10 +17,10 @@ from hypothesis import strategies as st
 
 from gspo_trainer import UserError, run_python, run_tests
 from gspo_trainer.config.schema import SandboxConfig
+from gspo_trainer.data.columns import BadRow, Unscorable
+from gspo_trainer.rewards.builtin.code import Code, program_in, same_output
 from gspo_trainer.sandbox.plain import Channel
 from gspo_trainer.sandbox.running import configured
-from gspo_trainer.tasks.data.columns import BadRow, Unscorable
-from gspo_trainer.tasks.rewards.builtin.code import Code, program_in, same_output
 
 DOUBLE = "def double(x):\n    return 2 * x\n"
 START = 'import math\n\ndef helper(x):\n    return x + x\n\ndef double(x):\n    """Twice x."""\n'

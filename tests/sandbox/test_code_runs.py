@@ -7,7 +7,7 @@ import talker
 from projects import Project
 
 from gspo_trainer.cli.commands import score_command
-from gspo_trainer.tasks.data.sources.exercises import exercise_rows
+from gspo_trainer.data.sources.builtin import exercise_rows
 
 PROGRAMS = ["```python\ndef f(): return 1\n```", "```python\ndef f(): return 2\n```", "```python\nf(\n```"]
 OWN_REWARD = """

@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from gspo_trainer.tasks.rewards.builtin.code import Code
+from gspo_trainer.rewards.builtin.code import Code
 
 HEADER = "import collections, datetime\nclass Refused(ValueError): pass\n"
 HELPER = "def helper(a):\n    return sorted(a)\n"

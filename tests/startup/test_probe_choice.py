@@ -10,8 +10,8 @@ import zoo
 from rig import Rig, closed_form_update, rows
 from transformers import AutoConfig
 
-from gspo_trainer.engines import plain, projections
-from gspo_trainer.engines.native import cache, reading
+from gspo_trainer.engines import plain, snapshot
+from gspo_trainer.engines.native import cache
 from gspo_trainer.errors import UserError
 from gspo_trainer.model import attention, experts, fused, head
 from gspo_trainer.model.policy import Shortcuts
@@ -45,8 +45,8 @@ def test_attention_that_misses_a_window_far_longer_than_the_trial_is_caught(tmp_
 
 
 def test_a_cache_that_shows_its_padding_is_caught(zoo_folder, monkeypatch):
-    bias = reading.visibility_bias
-    monkeypatch.setattr(reading, "visibility_bias", lambda positions, *others: bias(positions + 1, *others))
+    bias = cache.visibility_bias
+    monkeypatch.setattr(cache, "visibility_bias", lambda positions, *others: bias(positions + 1, *others))
     assert_falls_back(Rig(zoo_folder("llama")), HEAD_ONLY, "the shared key/value cache differs")
 
 
@@ -81,8 +81,8 @@ def test_a_fused_norm_that_differs_in_the_model_is_caught(zoo_folder, monkeypatc
 
 
 def test_projections_that_cannot_be_joined_are_caught(zoo_folder, monkeypatch):
-    part = projections._SharedProduct.part
-    monkeypatch.setattr(projections._SharedProduct, "part", lambda *given: part(*given) * 1.01)
+    part = snapshot._SharedProduct.part
+    monkeypatch.setattr(snapshot._SharedProduct, "part", lambda *given: part(*given) * 1.01)
     assert_falls_back(Rig(zoo_folder("llama")), replace(DENSE, joined_projections=False), "joining projections differs")
 
 

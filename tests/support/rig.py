@@ -9,7 +9,6 @@ import peft
 import tiny
 import torch
 
-from gspo_trainer.build import build_learner
 from gspo_trainer.config.schema import (
     Config,
     DistributedConfig,
@@ -19,12 +18,13 @@ from gspo_trainer.config.schema import (
     OptimConfig,
     RolloutConfig,
 )
-from gspo_trainer.engines import generation
-from gspo_trainer.engines.budget import Budget, default_block_size
+from gspo_trainer.distributed.ranks import Ranks
+from gspo_trainer.engines import base
+from gspo_trainer.engines.base import Budget, default_block_size
 from gspo_trainer.engines.native.engine import NativeEngine
+from gspo_trainer.jobs.build import build_learner
+from gspo_trainer.jobs.loading import assemble
 from gspo_trainer.model.source import ModelSource
-from gspo_trainer.runtime.ranks import Ranks
-from gspo_trainer.startup.assembly import assemble
 from gspo_trainer.types import Episode, Group, Prompt, Request, Response, Sampling, Subgroup
 
 RANKS = Ranks(DistributedConfig())
@@ -64,7 +64,7 @@ def generate(engine, *rollout):
     """One rollout, from the weights as they are now."""
     engine.load(0)
     try:
-        return generation.generate(engine, *rollout)
+        return base.generate(engine, *rollout)
     finally:
         engine.unload()
 

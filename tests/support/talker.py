@@ -11,13 +11,12 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from gspo_trainer.config.schema import PYTHON_TOOL, DataConfig, ModelConfig, RolloutConfig
-from gspo_trainer.engines.drafts import DraftKeeper
+from gspo_trainer.data.rows import RowReader
+from gspo_trainer.engines.base import DraftKeeper
+from gspo_trainer.environments.task import Task
 from gspo_trainer.model.source import ModelSource
-from gspo_trainer.rollout.draws import GroupOrder
-from gspo_trainer.rollout.episodes.cast import Cast
-from gspo_trainer.rollout.episodes.player import Player
-from gspo_trainer.tasks.data.rows import RowReader
-from gspo_trainer.tasks.environments.task import Task
+from gspo_trainer.rollout.episodes import Cast, Player
+from gspo_trainer.rollout.schedule import GroupOrder
 from gspo_trainer.types import Sampling
 
 TASKS = str(Path(__file__).with_name("example_tasks.py"))

@@ -11,9 +11,9 @@ from rig import RANKS, TEMPERATURE, requests
 from turns import assert_turns_match, converse
 from vllm_rig import VllmRig, save
 
-from gspo_trainer.engines.freshness import STALE_GAPS, FreshnessCheck
+from gspo_trainer.engines.weight_sync import STALE_GAPS, FreshnessCheck
 from gspo_trainer.errors import StepFailed, UserError
-from gspo_trainer.rollout.episodes.driver import Turns, play_all
+from gspo_trainer.rollout.driver import Turns, play_all
 from gspo_trainer.runtime.signals import Interrupted
 from gspo_trainer.types import Request, Sampling, waited
 

@@ -15,7 +15,7 @@ VLLM = ["rollout.engine=vllm", "rollout.cache_gb=0.1", "rollout.max_rows=32"]
 TWO_RANKS = ["distributed.processes=2"]
 WITHOUT_LATER_TRANSFERS = """
 from gspo_trainer.cli.commands import train_command
-from gspo_trainer.engines.vllm.engine import VllmEngine
+from gspo_trainer.engines.vllm import VllmEngine
 
 def only_once(engine, send=VllmEngine.send_weights):
     send(engine)

@@ -8,9 +8,8 @@ import zoo
 from rig import RANKS, TEMPERATURE, Rig, generate, group, requests
 
 from gspo_trainer.config.schema import VllmConfig
-from gspo_trainer.engines.budget import Budget
-from gspo_trainer.engines.vllm.engine import VllmEngine
-from gspo_trainer.engines.vllm.setup import require_vllm, start_vllm
+from gspo_trainer.engines.base import Budget
+from gspo_trainer.engines.vllm import VllmEngine, require_vllm, start_vllm
 from gspo_trainer.types import Sampling
 
 WIDE = {"hidden_size": 128, "intermediate_size": 128, "initializer_range": 0.05}

@@ -7,8 +7,8 @@ import pytest
 import tiny
 
 from gspo_trainer.config.schema import DataConfig
-from gspo_trainer.tasks.data.prompts import load_prompts
-from gspo_trainer.tasks.data.rows import RowReader
+from gspo_trainer.data.prompts import load_prompts
+from gspo_trainer.data.rows import RowReader
 
 TOKENIZER = tiny.tokenizer()
 

@@ -4,9 +4,9 @@ import pytest
 from data_setup import TOKENIZER, chat, load, pairs, private_cache, write_jsonl  # noqa: F401
 
 from gspo_trainer.config.schema import DataConfig
+from gspo_trainer.data.columns import BadRow
+from gspo_trainer.data.rows import RowReader
 from gspo_trainer.errors import UserError
-from gspo_trainer.tasks.data.columns import BadRow
-from gspo_trainer.tasks.data.rows import RowReader
 
 
 def ending_with(text, **columns):

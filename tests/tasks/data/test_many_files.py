@@ -11,8 +11,8 @@ import pytest
 from data_setup import private_cache  # noqa: F401
 from datasets import Dataset
 
+from gspo_trainer.data.sources.tables import open_table
 from gspo_trainer.errors import UserError
-from gspo_trainer.tasks.data.sources.tables import open_table
 
 
 @pytest.fixture(autouse=True)

@@ -10,10 +10,10 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from gspo_trainer.config.schema import DataConfig
+from gspo_trainer.data.columns import BadRow, Unscorable
+from gspo_trainer.data.rows import MAX_PROMPT_BYTES, RowReader
+from gspo_trainer.data.scan import scan_table
 from gspo_trainer.errors import UserError
-from gspo_trainer.tasks.data.columns import BadRow, Unscorable
-from gspo_trainer.tasks.data.rows import MAX_PROMPT_BYTES, RowReader
-from gspo_trainer.tasks.data.scan import scan_table
 
 TEMPLATE_TOKENS = 1 + len("user: \nassistant: ")
 

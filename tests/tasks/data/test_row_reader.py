@@ -5,9 +5,9 @@ import tiny
 from tokenizers import processors
 
 from gspo_trainer.config.schema import DataConfig
+from gspo_trainer.data.columns import BadRow
+from gspo_trainer.data.rows import RowReader
 from gspo_trainer.errors import UserError
-from gspo_trainer.tasks.data.columns import BadRow
-from gspo_trainer.tasks.data.rows import RowReader
 
 CHAT = [{"role": "user", "content": "hi"}]
 NO_BOS_TEMPLATE = tiny.CHAT_TEMPLATE.replace("{{ bos_token }}", "")

@@ -6,9 +6,9 @@ import pandas
 import pytest
 from data_setup import private_cache  # noqa: F401
 
+from gspo_trainer.data.sources import reading
+from gspo_trainer.data.sources.tables import open_table
 from gspo_trainer.errors import UserError
-from gspo_trainer.tasks.data.sources import limits
-from gspo_trainer.tasks.data.sources.tables import open_table
 
 WRITERS = {
     "jsonl": lambda frame, path: frame.to_json(path, orient="records", lines=True),
@@ -35,13 +35,13 @@ def test_a_test_suite_of_21_megabytes_is_read(tmp_path, suffix):
 )
 @pytest.mark.parametrize("text", ["xx", "x\n"])
 def test_a_row_over_the_limit_is_refused_with_its_place(tmp_path, monkeypatch, suffix, place, text):
-    monkeypatch.setattr(limits, "MAX_ROW_SIZE", 200_000)
+    monkeypatch.setattr(reading, "MAX_ROW_SIZE", 200_000)
     with pytest.raises(UserError, match=f"a.{suffix}, {place}: the row is over the limit of 200,000"):
         list(open_table(write(tmp_path, suffix, text * 100_001), None))
 
 
 def test_a_line_over_the_limit_is_not_read_to_its_end(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_ROW_SIZE", 200_000)
+    monkeypatch.setattr(reading, "MAX_ROW_SIZE", 200_000)
     path = write(tmp_path, "jsonl", "x" * 20_000_000)
     tracemalloc.start()
     try:

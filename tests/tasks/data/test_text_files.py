@@ -10,8 +10,8 @@ from data_setup import contents, load, pairs, private_cache, write_jsonl  # noqa
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gspo_trainer.data.sources.text_files import read_rows
 from gspo_trainer.errors import UserError
-from gspo_trainer.tasks.data.sources.text_files import read_rows
 
 CLEAN = [("3 + 4, then?", "7"), ("Café agent; which?", "007"), ('Say "half"', "1/2")]
 OBJECTS = [{"prompt": prompt, "answer": answer} for prompt, answer in CLEAN]

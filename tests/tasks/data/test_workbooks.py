@@ -6,8 +6,8 @@ import openpyxl
 import pytest
 from data_setup import private_cache  # noqa: F401
 
+from gspo_trainer.data.sources.tables import open_table
 from gspo_trainer.errors import UserError
-from gspo_trainer.tasks.data.sources.tables import open_table
 
 HEADER = ["prompt", "answer"]
 

@@ -4,8 +4,8 @@ from contextlib import closing, contextmanager
 
 from gspo_trainer.config.rewards import reward_entries
 from gspo_trainer.config.schema import ScoringConfig
-from gspo_trainer.tasks.rewards.forms import RewardContext
-from gspo_trainer.tasks.rewards.scorer import Scorer
+from gspo_trainer.rewards.forms import RewardContext
+from gspo_trainer.rewards.scorer import Scorer
 from gspo_trainer.types import Episode, Group, Prompt, Response
 
 CONTEXT = RewardContext(step=3, steps=10, max_new_tokens=20)

@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from reward_setup import group, totals
 
-from gspo_trainer.tasks.rewards.builtin.maths import math
-from gspo_trainer.tasks.rewards.builtin.text import exact_match, last_number, regex, think_format
+from gspo_trainer.rewards.builtin.maths import math
+from gspo_trainer.rewards.builtin.text import exact_match, last_number, regex, think_format
 
 OPENED = "user: hi\nassistant: <think>\n"
 ANSWER_REWARDS = [math, last_number, exact_match]

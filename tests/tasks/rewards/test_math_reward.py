@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from reward_setup import group, running, totals
 
-from gspo_trainer.tasks.data.columns import Unscorable
-from gspo_trainer.tasks.rewards.builtin import maths_parsing
-from gspo_trainer.tasks.rewards.builtin.maths import math
+from gspo_trainer.data.columns import Unscorable
+from gspo_trainer.rewards.builtin import maths_parsing
+from gspo_trainer.rewards.builtin.maths import math
 
 GSM8K_STYLE = "Each of the 4 boxes holds 300, so 4 * 300 = <<4*300=1200>>1,200 pens.\n#### 1,200"
 

@@ -9,10 +9,10 @@ import trl.rewards
 from reward_setup import group, ours, running, scores, totals
 
 from gspo_trainer.config.schema import DataConfig
+from gspo_trainer.data.columns import BadRow
+from gspo_trainer.data.prompts import load_prompts
+from gspo_trainer.data.rows import RowReader
 from gspo_trainer.errors import UserError
-from gspo_trainer.tasks.data.columns import BadRow
-from gspo_trainer.tasks.data.prompts import load_prompts
-from gspo_trainer.tasks.data.rows import RowReader
 from gspo_trainer.types import Group
 
 CHAT = [{"role": "user", "content": "question"}]

@@ -11,7 +11,7 @@ from reward_setup import CONTEXT, group, ours, running, scores, totals
 
 from gspo_trainer.baselines import ADVANTAGES
 from gspo_trainer.errors import UserError
-from gspo_trainer.learn.advantages import Advantages
+from gspo_trainer.learn.algorithm import Advantages
 from gspo_trainer.rollout.scoring import Scoring
 from gspo_trainer.runtime.signals import StopRequest
 

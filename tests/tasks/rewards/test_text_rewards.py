@@ -3,7 +3,7 @@
 import pytest
 from reward_setup import group, running, totals
 
-from gspo_trainer.tasks.data.columns import Unscorable
+from gspo_trainer.data.columns import Unscorable
 
 
 def test_exact_match():

@@ -1,0 +1,283 @@
+"""Turns a row of the data into a prompt: its content, its gold answer, and the tokens that the model gets."""
+
+import json
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from gspo_trainer.config.schema import DataConfig
+from gspo_trainer.data.chat_template import ChatTemplate
+from gspo_trainer.data.columns import (
+    BadRow,
+    OnRemark,
+    Remark,
+    Row,
+    Tools,
+    find_column,
+    ignore,
+    missing_column,
+    read_tools,
+    required_cell,
+    verl_ground_truth,
+)
+from gspo_trainer.data.messages import MESSAGES_AS_TEXT, gives_the_answer_away, read_messages
+from gspo_trainer.data.prompt_template import PromptTemplate
+from gspo_trainer.types import Messages, Prompt
+
+# About half a million tokens. A tokenizer needs a few hundred times a text's size in memory.
+MAX_PROMPT_BYTES = 2_000_000
+SYSTEM_COLUMNS, OPTIONS_COLUMN = ("system", "system_prompt"), "chat_template_kwargs"
+ABSENT = object()  # None will not do, because a cell can hold it
+
+RESPELLED = Remark(correction="roles are respelled in <rows>")
+NOT_TOOLS = Remark(note="The 'tools' column is not a list of tool definitions in <rows>, so only rewards get it.")
+TURN_REMOVED = Remark(correction="the last assistant message is out of the prompt in <rows>")
+TURN_UNUSED = Remark(note="The answer comes from its column, and not from the last assistant message, in <rows>.")
+ANSWER_REMOVED = Remark(
+    note="The last assistant message gives the answer away in <rows>, so it is taken out of the prompt.",
+    correction=TURN_REMOVED.correction,
+)
+SYSTEM_USED = Remark(correction="the system column is in the prompt in <rows>")
+OPTIONS_USED = Remark(correction="the chat_template_kwargs column reaches the chat template in <rows>")
+NO_TURN = Remark(note="data.last_turn=answer finds no last assistant message in <rows>.")
+NO_PROMPT = Remark(note="There is no prompt column in <rows>, so the environment or the agent writes the whole prompt.")
+TOOLS_REPLACED = Remark(note="The model is shown the tools that it can call, and not the 'tools' column of <rows>.")
+
+
+@dataclass(frozen=True)
+class RowUse:
+    """What tools, an environment or an agent change about how rows are read."""
+
+    tools: Callable[[Row], Tools] | None = None  # those that the model can call in an episode of the row
+    prompt_is_optional: bool = False
+    whole_row_is_the_task: bool = False  # so rows with one prompt are no copies of each other
+    reads: Callable[[Collection[str]], Collection[str]] = tuple  # which of these columns make an episode what it is
+    has_turns: bool = False
+
+
+PROMPT_ALONE = RowUse()
+
+
+class RowReader:
+    """Reads rows as the `data` settings say, and prepares their prompts for one tokenizer."""
+
+    def __init__(self, config: DataConfig, tokenizer: Any, use: RowUse = PROMPT_ALONE) -> None:
+        self.config = config
+        self.use = use
+        self.tokenizer = tokenizer
+        self.template = ChatTemplate(config, tokenizer)
+        self._prompt_template = PromptTemplate(config.prompt_template) if config.prompt_template else None
+        self._turn_is_answer = config.last_turn == "answer"
+        self._answer_is_in_place = config.answer_column == "answer" and not self._turn_is_answer
+        self._start_ids = _start_ids(tokenizer)
+
+    def content(self, row: Row, remark: OnRemark = ignore) -> str | Messages:
+        """Read the row's prompt, as text or as chat messages."""
+        cell: Any
+        if self._prompt_template:
+            cell = self._prompt_template.fill(row, remark)
+        else:
+            cell = row.get(self.config.prompt_column)
+            if cell is None:
+                cell = self._other_prompt_cell(row, remark)
+
+        if isinstance(cell, str):
+            if not cell or cell.isspace():
+                if self.use.prompt_is_optional:
+                    return ""
+                raise BadRow("the prompt is empty.")
+            if cell[0] == "[" and MESSAGES_AS_TEXT.match(cell):
+                raise BadRow("the prompt is chat messages written as text. Save them as a list, in JSONL or parquet.")
+            if self._turn_is_answer:
+                remark(NO_TURN)
+            return cell
+        messages = read_messages(cell, self._respell, remark)
+        if self._turn_is_answer:
+            return self._without_last_turn(messages, row, remark)
+        last = messages[-1]
+        if self.config.last_turn == "auto" and last["role"] == "assistant" and len(messages) > 1:
+            answered = self._with_answer_column(row)
+            if _has_answer(answered) and gives_the_answer_away(last["content"], answered["answer"]):
+                remark(ANSWER_REMOVED)
+                return messages[:-1]
+        return messages
+
+    def with_own_system(self, content: str | Messages, row: Row, remark: OnRemark = ignore) -> str | Messages:
+        """Put the text of the row's system column first, unless the prompt has that already."""
+        system = next(filter(None, (self._own_setting(name, row) for name in SYSTEM_COLUMNS)), None)
+        if system is None:
+            return content
+        if not isinstance(system, str):
+            raise BadRow(f"the system column must hold text, not {system!r:.60}.")
+        messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
+        if messages[0]["role"] == "system":
+            if messages[0]["content"].strip() != system.strip():
+                raise BadRow("the prompt has a system message, and the system column has another. Remove one.")
+            return content
+        remark(SYSTEM_USED)
+        return [{"role": "system", "content": system}, *messages]
+
+    def own_options(self, row: Row, remark: OnRemark = ignore) -> Row | None:
+        """Read the row's own options for the chat template. Parquet fills in those that only other rows have."""
+        cell = self._own_setting(OPTIONS_COLUMN, row)
+        with suppress(ValueError):
+            cell = json.loads(cell) if isinstance(cell, str) else cell
+        if not isinstance(cell or {}, dict):
+            raise BadRow(f"{OPTIONS_COLUMN} must hold a mapping, not {cell!r:.60}.")
+        options = {name: value for name, value in (cell or {}).items() if value is not None}
+        if options and (self.use.has_turns or "chat_template" in options):
+            raise BadRow(
+                f"a row's {OPTIONS_COLUMN} cannot serve episodes or name a template. Set data.{OPTIONS_COLUMN}."
+            )
+        if options:
+            remark(OPTIONS_USED)
+        return options or None
+
+    def _own_setting(self, name: str, row: Row) -> Any:
+        column = find_column(name, row)
+        return row[column] or None if column and column not in self.prompt_columns(row) else None
+
+    def with_answer(self, row: Row) -> Row:
+        """Return the row with its gold answer under `answer`, wherever the data's layout keeps it."""
+        if self._answer_is_in_place and "answer" in row:  # the usual case, kept quick
+            return row
+        answered = self._with_answer_column(row)
+        if self._turn_is_answer and not _has_answer(answered):
+            turn = self._last_turn(row)
+            if turn:
+                return row | {"answer": turn["content"] or turn.get("tool_calls")}
+        return answered
+
+    def tools(self, row: Row, remark: OnRemark = ignore) -> Tools | None:
+        """Read the tools that the row offers the model, unless the settings already say what it sees of tools."""
+        column = find_column("tools", row)
+        if self.use.tools and (callable_tools := self.use.tools(row)):
+            if column and read_tools(row[column]):
+                remark(TOOLS_REPLACED)
+            return callable_tools
+        if column is None or "tools" in self.template.options or column in self.prompt_columns(row):
+            return None
+        tools = read_tools(row[column])
+        if tools is None:
+            remark(NOT_TOOLS)
+        return tools or None  # given an empty list, Llama's template still explains how to call tools
+
+    def prompt_columns(self, columns: Collection[str]) -> list[str | None]:
+        """Find those of a row's columns that its prompt is made from."""
+        if self._prompt_template:
+            return [find_column(name, columns) for name in self._prompt_template.columns]
+        return [find_column(self.config.prompt_column, columns)]
+
+    def messages(self, content: str | Messages) -> Messages:
+        """Make a conversation of a prompt, with `data.system_prompt` first unless it has its own."""
+        messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
+        if self.config.system_prompt and messages[0]["role"] != "system":
+            return [{"role": "system", "content": self.config.system_prompt}, *messages]
+        return messages
+
+    def render(self, content: str | Messages, tools: Tools | None = None, options: Row | None = None) -> str:
+        """Write a prompt as the model sees it, with the system prompt and the chat template applied."""
+        return self.template.render(self.messages(content), tools, **options or {})
+
+    def tokenize(self, texts: list[str]) -> list[list[int]]:
+        """Tokenize rendered prompts. If the tokenizer uses a BOS token, it is added wherever the text lacks it."""
+        # `add_special_tokens` could also append an EOS, which would end the prompt.
+        encoded = self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
+        prompts = []
+        for ids in encoded["input_ids"]:
+            if ids[:1] != self._start_ids:
+                ids = self._start_ids + ids
+            prompts.append(ids)
+        return prompts
+
+    def prompt(self, row: Row) -> Prompt:
+        """Make a row ready for the model and the rewards."""
+        content = self.content(row)
+        with_system = self.with_own_system(content, row)
+        text = self.render(with_system, self.tools(row), self.own_options(row))
+        if len(text.encode(errors="replace")) > MAX_PROMPT_BYTES:
+            raise BadRow(f"the prompt is over the limit of {MAX_PROMPT_BYTES:,} bytes.")
+        messages = None
+        if isinstance(content, list) or self.config.chat is True:
+            messages = self.messages(with_system)
+        ids = self.tokenize([text])[0]
+        return Prompt(ids, content, text, messages, self.with_answer(row))
+
+    def _other_prompt_cell(self, row: Row, remark: OnRemark) -> Any:
+        """Read the prompt from a column that is spelled a little differently, or do without one where that works."""
+        if not self.use.prompt_is_optional:
+            return required_cell(row, self.config.prompt_column, "data.prompt_column")
+        column = find_column(self.config.prompt_column, row)
+        if column is None:
+            remark(NO_PROMPT)
+            return ""
+        return row[column] or ""
+
+    def _respell(self, spelling: str, remark: OnRemark) -> str:
+        role = self.template.role_for(spelling)
+        # Raw text shows no roles, but a row's own system message still displaces `data.system_prompt`.
+        is_visible = self.template.is_applied or (role == "system" and self.config.system_prompt)
+        if role != spelling and is_visible:
+            remark(RESPELLED)
+        return role
+
+    def _with_answer_column(self, row: Row) -> Row:
+        name = self.config.answer_column
+        column, fallback = _answer_columns(name, tuple(row))
+        if column:
+            return row | {"answer": row[column]}
+        if name != "answer":
+            raise BadRow(f"{missing_column(name, row)} Set data.answer_column.")
+
+        # The user named no column, so try the other common layouts.
+        gold = verl_ground_truth(row, ABSENT)
+        if gold is not ABSENT:
+            return row | {"answer": gold}
+        if fallback:
+            return row | {"answer": row[fallback]}
+        return row
+
+    def _last_turn(self, row: Row) -> dict[str, Any] | None:
+        """Find the assistant's message that the row's prompt cell ends with."""
+        column = find_column(self.config.prompt_column, row)
+        if self._prompt_template or column is None or not isinstance(row[column], list):
+            return None
+        last = read_messages(row[column], self._respell, ignore)[-1]
+        if last["role"] == "assistant":
+            return last
+        return None
+
+    def _without_last_turn(self, messages: Messages, row: Row, remark: OnRemark) -> Messages:
+        if messages[-1]["role"] != "assistant":
+            remark(NO_TURN)
+            return messages
+        if not any(message["content"].strip() for message in messages[:-1]):
+            raise BadRow("the prompt is empty once data.last_turn=answer takes the assistant's message out.")
+        remark(TURN_REMOVED)
+        if _has_answer(self._with_answer_column(row)):
+            remark(TURN_UNUSED)
+        return messages[:-1]
+
+
+def _has_answer(row: Row) -> bool:
+    answer = row.get("answer")
+    if isinstance(answer, str):
+        return bool(answer.strip())
+    return answer is not None and answer == answer  # NaN is not equal to itself
+
+
+@lru_cache(maxsize=256)  # every row asks the same question
+def _answer_columns(name: str, columns: tuple[str, ...]) -> tuple[str | None, str | None]:
+    """Find the answer's column, and the one that stands in for it in other common layouts."""
+    fallback = find_column("solution", columns) or find_column("ground_truth", columns)
+    return find_column(name, columns), fallback
+
+
+def _start_ids(tokenizer: Any) -> list[int]:
+    """Return the BOS token in a list if the tokenizer puts one before every text, and an empty list otherwise."""
+    bos = tokenizer.bos_token_id
+    if bos is not None and tokenizer("a")["input_ids"][:1] == [bos]:
+        return [bos]
+    return []

@@ -1,0 +1,196 @@
+"""Responses while they are being sampled, and the bookkeeping that every engine does for them. No tensors."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from gspo_trainer.errors import StepFailed
+from gspo_trainer.types import FinishReason, Request, Response, Sampling, Sequences
+
+
+class NonFiniteLogits(StepFailed):
+    """The model gave logits that no token can be drawn from."""
+
+    ADVICE = (
+        "The model's logits are not finite. In fp16 the model may overflow: set model.precision=bf16 or fp32. "
+        "Otherwise its weights are broken or training has diverged: lower optim.lr."
+    )
+
+    def __init__(self, message: str = ADVICE) -> None:
+        super().__init__(message)
+
+
+@dataclass(eq=False)
+class Draft:
+    """A prompt and what follows it so far. Its nth sampled token takes the nth random number of its seed."""
+
+    number: int  # in the order of submission
+    prompt_ids: list[int]
+    seed: int
+    sampling: Sampling
+    ids: list[int] = field(default_factory=list)
+    sampled: list[bool] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    ending: FinishReason | None = None  # of the turn, once it is over
+    _turn: list[int] = field(default_factory=list)
+    _unused_uniforms: list[float] = field(default_factory=list)
+
+    @property
+    def turn_over(self) -> bool:
+        """Whether the model has ended its turn, or has run out of room."""
+        return self.ending is not None
+
+    @property
+    def tokens(self) -> list[int]:
+        """All that the model sees."""
+        return self.prompt_ids + self.ids
+
+    @property
+    def length(self) -> int:
+        """The number of those tokens."""
+        return len(self.prompt_ids) + len(self.ids)
+
+    @property
+    def turn_start(self) -> int:
+        """How many of `ids` came before the newest turn."""
+        return len(self.ids) - len(self._turn)
+
+    @property
+    def room(self) -> int:
+        """How many more tokens the length limit allows."""
+        return self.sampling.max_new_tokens - len(self.ids)
+
+    def uniforms(self, steps: int) -> list[float]:
+        """The random numbers for the next tokens. Only a token that is accepted uses its number up."""
+        missing = max(0, steps - len(self._unused_uniforms))
+        self._unused_uniforms += self._random.random(missing).tolist()
+        return self._unused_uniforms[:steps]
+
+    def accept(self, tokens: Sequence[int], logprobs: Sequence[float]) -> None:
+        """Take sampled tokens, up to the end of the turn."""
+        for token, logprob in zip(tokens, logprobs, strict=True):
+            if not math.isfinite(logprob):
+                raise NonFiniteLogits
+            self.ids.append(token)
+            self.sampled.append(True)
+            self.logprobs.append(logprob)
+            del self._unused_uniforms[:1]
+            self._turn.append(token)
+            self.ending = self._ending_after(token)
+            if self.ending:
+                return
+
+    def supply(self, tokens: Sequence[int]) -> None:
+        """Take tokens that the model did not sample, and start its next turn."""
+        if not self.turn_over:
+            raise ValueError(f"Sequence {self.number} is in the middle of a turn.")
+        if len(tokens) >= self.room:
+            raise ValueError(f"Sequence {self.number} has room for {self.room} tokens, and one must be left to sample.")
+        self.ids += tokens
+        self.sampled += [False] * len(tokens)
+        self.ending = None
+        self._turn = []
+
+    def response(self, weights_step: int) -> Response:
+        """The draft at the end of a turn. Later turns leave this record alone."""
+        assert self.ending
+        return Response(list(self.ids), list(self.sampled), list(self.logprobs), self.ending, weights_step)
+
+    def _ending_after(self, token: int) -> FinishReason | None:
+        ends_turn = self.sampling.ends_turn
+        if token in self.sampling.stop_ids or (ends_turn and ends_turn(self._turn)):
+            return "stop"
+        if self.room == 0:
+            return "length"
+        return None
+
+    @cached_property
+    def _random(self) -> np.random.Generator:
+        return np.random.default_rng(self.seed)
+
+
+class DraftKeeper(ABC):
+    """Meets the protocol `Sequences`, given a way to queue drafts, to drop them, and to work on them."""
+
+    def __init__(self, weights_step: int = 0) -> None:
+        self.weights_step = weights_step
+        self.drafts: dict[int, Draft] = {}
+        self._numbers = count()
+
+    def submit(self, request: Request, sampling: Sampling) -> list[int]:
+        group = [Draft(next(self._numbers), request.prompt_ids, seed, sampling) for seed in request.seeds]
+        self.enqueue(group)
+        self.drafts |= {draft.number: draft for draft in group}
+        return [draft.number for draft in group]
+
+    def extend(self, sequence: int, supplied: Sequence[int]) -> None:
+        self.drafts[sequence].supply(supplied)
+        self.enqueue([self.drafts[sequence]])
+
+    def poll(self) -> dict[int, Response] | None:
+        worked_on = self.step()
+        if worked_on is None:
+            return None
+        return {draft.number: draft.response(self.weights_step) for draft in worked_on if draft.turn_over}
+
+    def release(self, sequence: int) -> None:
+        self.withdraw(self.drafts.pop(sequence))
+
+    @abstractmethod
+    def enqueue(self, group: list[Draft]) -> None:
+        """Queue a turn for each of these drafts, which hold the same tokens."""
+
+    @abstractmethod
+    def withdraw(self, draft: Draft) -> None:
+        """Forget the draft, whatever its state."""
+
+    @abstractmethod
+    def step(self) -> Sequence[Draft] | None:
+        """Do a little work, and return the drafts that got tokens. None means that no turn is queued or under way."""
+
+
+# MERGED: How much an engine may hold and do at once.
+class Budget(NamedTuple):
+    """The limits of an engine on one rank."""
+
+    rows: int  # responses that are decoded at once
+    cache_bytes: int
+    prefill_tokens: int
+    burst: int = 1  # decode steps between two looks at the tokens
+    block_size: int = 32  # tokens per block of the cache
+
+
+def default_cache_bytes(device: torch.device) -> int:
+    """A quarter of a GPU's total and not of what is free, so that a resumed run batches as the first one did."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory // 4
+    return 1 << 30
+
+
+def default_burst(device: torch.device) -> int:
+    """Decode steps between two looks. A GPU idles while the host looks, where a CPU minds a spare row more."""
+    return 16 if device.type == "cuda" else 1
+
+
+def default_block_size(device: torch.device) -> int:
+    """The least that the flash kernel takes. A CPU reads whole blocks, so it does less with small ones."""
+    return 256 if device.type == "cuda" else 32
+
+
+# MERGED: The simplest use of an engine: one turn for each seed. Start-up trials and scripts sample this way.
+def generate(engine: Sequences, requests: Sequence[Request], sampling: Sampling) -> list[list[Response]]:
+    """The responses to each request."""
+    groups = [engine.submit(request, sampling) for request in requests]
+    responses: dict[int, Response] = {}
+    while (finished := engine.poll()) is not None:
+        responses |= finished
+        for sequence in finished:
+            engine.release(sequence)
+    return [[responses[sequence] for sequence in group] for group in groups]

@@ -1,0 +1,256 @@
+"""`rollout.engine=vllm`: wake vLLM, give it the policy's weights, sample, and put it back to sleep."""
+
+import gc
+import os
+import sys
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from packaging.specifiers import SpecifierSet
+
+from gspo_trainer.config.schema import VllmConfig
+from gspo_trainer.distributed.communicator import Team
+from gspo_trainer.distributed.ranks import Ranks
+from gspo_trainer.engines.base import Budget, Draft, DraftKeeper
+from gspo_trainer.errors import UserError
+from gspo_trainer.model.merged import head_is_tied, merged_weights
+from gspo_trainer.model.policy import Policy
+from gspo_trainer.model.source import ModelSource
+from gspo_trainer.types import Sampling
+
+MOST_STEPS_IN_A_POLL = 16  # each poll costs the parallel group an exchange
+
+
+class _Turn(NamedTuple):
+    """A turn as vLLM gets it. Its prefix cache finds what earlier turns have computed."""
+
+    name: str
+    tokens: list[int]
+    room: int
+    seed: int
+    sampling: Sampling  # without `ends_turn`, which only the rank that owns the draft needs
+    is_streamed: bool  # so that its owner can end it at a stop string
+
+
+class VllmEngine(DraftKeeper):
+    """The `Engine` that hands the work to vLLM."""
+
+    def __init__(self, vllm: Any, policy: Policy, parallel_group: Team) -> None:
+        """`vllm` is its `LLMEngine`. The ranks of the parallel group hold one tensor-parallel copy of the model."""
+        super().__init__()
+        self.vllm = vllm
+        self.policy = policy
+        self.parallel_group = parallel_group
+        self._under_way: dict[str, Draft] = {}
+        self._unsent: list[_Turn] = []
+        self._withdrawn: list[str] = []
+
+    def load(self, weights_step: int) -> None:
+        # The cache wakes last, so that the transfer has its memory to work in.
+        torch.cuda.empty_cache()
+        self.vllm.wake_up(["weights"])
+        self.send_weights()
+        torch.cuda.empty_cache()
+        self.vllm.wake_up()
+        self.vllm.reset_prefix_cache()
+        self.weights_step = weights_step
+
+    def enqueue(self, group: list[Draft]) -> None:
+        needed = group[0].length + group[0].room
+        limit = self.vllm.model_config.max_model_len
+        if needed > limit:
+            raise UserError(f"vLLM can hold {limit:,} tokens per sequence, not {needed:,}. Raise rollout.cache_gb.")
+        for draft in group:
+            name = self._name(draft)
+            self._under_way[name] = draft
+            sampling = replace(draft.sampling, ends_turn=None)
+            is_streamed = draft.sampling.ends_turn is not None
+            self._unsent.append(_Turn(name, draft.tokens, draft.room, _turn_seed(draft), sampling, is_streamed))
+
+    def withdraw(self, draft: Draft) -> None:
+        if self._under_way.pop(self._name(draft), None):
+            self._withdrawn.append(self._name(draft))
+
+    def step(self) -> list[Draft] | None:
+        self._send_changes()
+        if not self.vllm.has_unfinished_requests():
+            return None
+        for _ in range(MOST_STEPS_IN_A_POLL):
+            if ended := self.vllm.step():
+                break
+        drafts = []
+        for request in ended:
+            if draft := self._under_way.get(request.request_id):  # the others are other members'
+                (output,) = request.outputs
+                pairs = zip(output.token_ids, output.logprobs, strict=True)
+                draft.accept(output.token_ids, [choices[token].logprob for token, choices in pairs])
+                drafts.append(draft)
+                if request.finished:
+                    del self._under_way[request.request_id]
+                elif draft.turn_over:
+                    self.withdraw(draft)
+        return drafts
+
+    def anyone_expects_work(self, expects_work: bool) -> bool:
+        return any(self.parallel_group.gather(expects_work))
+
+    def unload(self) -> None:
+        for sequence in list(self.drafts):
+            self.release(sequence)
+        self._send_changes()
+        self.vllm.sleep(level=2)  # which frees the weights and the cache
+
+    def release_kept_memory(self) -> bool:
+        return False
+
+    def send_weights(self) -> None:
+        """Replace vLLM's weights with the policy's, one tensor at a time."""
+        self.vllm.collective_rpc("reload_weights", kwargs={"weights_iterator": merged_weights(self.policy)})
+        if self.policy.device.type == "cpu":
+            self.vllm.apply_model(_repack)
+
+    def close(self) -> None:
+        """Shut vLLM down piece by piece: its full shutdown would end the trainer's process group."""
+        from vllm.distributed import destroy_model_parallel
+
+        self.vllm.engine_core._finalizer.detach()
+        self.vllm.model_executor.shutdown()
+        destroy_model_parallel()  # or the next run of a sweep would inherit this one's layout
+        gc.unfreeze()  # vLLM froze all that was alive at its start, our model too
+
+    def _name(self, draft: Draft) -> str:
+        return f"{self.parallel_group.rank} {draft.number} {draft.turn_start}"
+
+    def _send_changes(self) -> None:
+        """Every member of a parallel group must give its vLLM the same requests in the same order."""
+        for turns, withdrawn in self.parallel_group.gather((self._unsent, self._withdrawn)):
+            for turn in turns:
+                self.vllm.add_request(turn.name, {"type": "token", "prompt_token_ids": turn.tokens}, _settings(turn))
+            if withdrawn:
+                self.vllm.abort_request(withdrawn)
+        self._unsent = []
+        self._withdrawn = []
+
+
+def _turn_seed(draft: Draft) -> int:
+    """vLLM starts a new stream of random numbers for each turn, so each needs a seed of its own."""
+    if not draft.ids:
+        return draft.seed % 2**63
+    return int(np.random.default_rng([draft.seed, len(draft.logprobs)]).integers(2**63))
+
+
+def _settings(turn: _Turn) -> Any:
+    from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+    return SamplingParams(
+        max_tokens=turn.room,
+        temperature=turn.sampling.temperature,
+        top_k=turn.sampling.truncation.top_k or 0,
+        top_p=turn.sampling.truncation.top_p or 1.0,
+        seed=turn.seed,
+        stop_token_ids=sorted(turn.sampling.stop_ids),
+        ignore_eos=True,  # or vLLM would add stop ids of its own
+        logprobs=0,
+        detokenize=False,
+        output_kind=RequestOutputKind.DELTA if turn.is_streamed else RequestOutputKind.FINAL_ONLY,
+    )
+
+
+def _repack(model: Any) -> None:
+    """On a CPU the head and the experts multiply by packed weights, which a reload does not pack again."""
+    for name, module in model.named_modules():
+        if name.endswith("lm_head"):
+            module.quant_method.process_weights_after_loading(module)
+        elif hasattr(module, "w13_weight"):
+            module.quant_method.moe_kernel.fused_experts.process_weights_after_loading(module)
+
+
+# MERGED: Finding vLLM, and starting it inside this rank with no weights of its own.
+SUPPORTED = ">=0.32,<0.36"  # as the `vllm` extra has it
+INSTALL = f"pip install 'vllm{SUPPORTED}'"
+
+
+def require_vllm(settings: VllmConfig, ranks: Ranks) -> None:
+    """Import vLLM with our settings, or say what to install."""
+    for count, what in ((ranks.count, "the rank count"), (ranks.samplers.count, "distributed.samplers")):
+        if count % settings.tensor_parallel:
+            raise UserError(f"vllm.tensor_parallel={settings.tensor_parallel} must divide {what}, {count}.")
+    _set_environment(ranks)
+    try:
+        import vllm
+    except ImportError as error:
+        raise UserError(f"rollout.engine=vllm cannot import vLLM ({error}). Install it with: {INSTALL}") from None
+    if not SpecifierSet(SUPPORTED).contains(vllm.__version__, prereleases=True):
+        raise UserError(f"vLLM {vllm.__version__} is not supported. Install another with: {INSTALL}")
+
+
+def _set_environment(ranks: Ranks) -> None:
+    """vLLM reads some of these as it is imported."""
+    os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_ENABLE_V1_MULTIPROCESSING="0")
+    defaults = {"VLLM_LOGGING_LEVEL": "ERROR", "VLLM_LOGGING_STREAM": "ext://sys.stderr"}
+    if ranks.on_one_machine:
+        defaults["VLLM_HOST_IP"] = "127.0.0.1"
+        if sys.platform == "linux":
+            defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    for name, value in defaults.items():
+        os.environ.setdefault(name, value)
+
+
+def start_vllm(settings: VllmConfig, source: ModelSource, policy: Policy, budget: Budget, ranks: Ranks) -> Any:
+    """vLLM's `LLMEngine`, asleep. All ranks call this together."""
+    on_gpu = policy.device.type == "cuda"
+    overrides: dict[str, Any] = {"head_dtype": "float32"}
+    if not head_is_tied(policy):
+        overrides["tie_word_embeddings"] = False
+    if len(policy.head.weight) != source.config.get_text_config().vocab_size:
+        raise UserError("model.adapter changes the size of the vocabulary, so it needs rollout.engine=native.")
+    arguments = {
+        **source.options,
+        "dtype": policy.compute_dtype,
+        "hf_overrides": overrides,
+        "load_format": "dummy",
+        "skip_tokenizer_init": True,
+        "generation_config": "vllm",
+        "logprobs_mode": "processed_logprobs",  # at the sampling temperature
+        "distributed_executor_backend": "external_launcher" if ranks.count > 1 else "uni",
+        "tensor_parallel_size": settings.tensor_parallel,
+        "enable_prefix_caching": True,
+        "enable_sleep_mode": on_gpu,
+        "enforce_eager": not on_gpu,
+        "max_num_seqs": budget.rows,
+        "max_model_len": -1,  # as long as the cache can hold
+        "kv_cache_memory_bytes": budget.cache_bytes,  # this also turns off the extensible cache of 0.34 and later
+        "gpu_memory_utilization": 0.01,  # with the cache's size given, this is only the least that must be free
+    }
+    torch.cuda.empty_cache()
+    try:
+        engine = _start(source.name, arguments | settings.args)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # vLLM refuses a model, a device or an argument in many ways
+        reason = " ".join(str(error).split())[:500]
+        raise UserError(
+            f"vLLM cannot start ({type(error).__name__}: {reason}). "
+            "VLLM_LOGGING_LEVEL=INFO shows more; rollout.engine=native does without it."
+        ) from None
+    engine.sleep(level=2)
+    return engine
+
+
+def _start(name: str, arguments: dict[str, Any]) -> Any:
+    """vLLM has its own list of families that it refuses in fp16, and checks it before it builds anything."""
+    import vllm
+
+    try:
+        return vllm.LLM(name, **arguments).llm_engine
+    except ValueError as error:
+        if arguments["dtype"] != torch.float16 or "does not support float16" not in str(error):
+            raise
+    return vllm.LLM(name, **arguments | {"dtype": torch.bfloat16}).llm_engine
+
+
+def samples_in_bf16(engine: Any) -> bool:
+    """Whether vLLM computes in bf16, as it does for a family that it refuses in fp16."""
+    return engine.model_config.dtype == torch.bfloat16

@@ -1,1 +1,0 @@
-"""vLLM as the engine, inside the trainer's ranks."""

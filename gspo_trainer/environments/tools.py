@@ -1,0 +1,99 @@
+"""The functions that the model can call: their schemas, and what it reads after calling one."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from functools import partial
+from typing import Any
+
+from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
+
+from gspo_trainer.config.schema import RolloutConfig
+from gspo_trainer.data.columns import Tools
+from gspo_trainer.environments.threads import Outcome, UserThread
+from gspo_trainer.errors import EpisodeFailed, RunError, UserError, summary
+from gspo_trainer.sandbox.running import run_python
+from gspo_trainer.types import Play, ToolUse
+
+Function = Callable[..., Any]
+
+
+def schemas_of(functions: Sequence[Function]) -> Tools:
+    """What the model is told of each function, from its name, its type hints and its docstring."""
+    schemas = list(map(_schema, functions))
+    names = [function.__name__ for function in functions]
+    for name in names:
+        if names.count(name) > 1:
+            raise UserError(f"Two tools are called '{name}'. The model calls a tool by its name, so rename one.")
+    return schemas
+
+
+def _schema(function: Function) -> dict[str, Any]:
+    if not hasattr(function, "__name__") or isinstance(function, type):
+        raise UserError(f"A tool must be a function, not {function!r:.80}. For a class, set environment.")
+    try:
+        return get_json_schema(function)
+    except (DocstringParsingException, TypeHintParsingException, NameError) as error:
+        why = "In TRL's form, every public method is a tool. " if inspect.ismethod(function) else ""
+        raise UserError(
+            f"{why}The tool '{function.__qualname__}' needs a type hint for each argument, "
+            f"and a docstring that describes each under 'Args:'. {error}"
+        ) from None
+
+
+class Toolbox:
+    """The tools of one episode."""
+
+    def __init__(
+        self, functions: Sequence[Function], schemas: Tools, thread: UserThread, limits: RolloutConfig
+    ) -> None:
+        self.schemas = schemas
+        self._functions = {function.__name__: function for function in functions}
+        self._thread = thread
+        self._limits = limits
+
+    def run(self, call: dict[str, Any]) -> Play[tuple[dict[str, Any], ToolUse]]:
+        """The message that answers one of a reply's `tool_calls`, and the record of it."""
+        name = call["function"]["name"]
+        if name not in self._functions:
+            return self._message(name, _error_text(f"Tool {name} not found.")), ToolUse(None, failed=True)
+        function = self._functions[name]
+        # The sandbox keeps its own time, which leaves out the wait for a core.
+        seconds = None if function is python else self._limits.tool_timeout
+        arguments = deepcopy(call["function"]["arguments"])
+        outcome = yield from self._thread.run(partial(function, **arguments), seconds)
+        text, failed = _result_text(outcome)
+        return self._message(name, text), ToolUse(name, failed, outcome.seconds)
+
+    def _message(self, name: str, text: str) -> dict[str, Any]:
+        limit = self._limits.max_result_chars
+        if len(text) > limit:
+            text = f"{text[:limit]}\n[{len(text) - limit} more characters were cut]"
+        return {"role": "tool", "name": name, "content": text}
+
+
+def _result_text(outcome: Outcome) -> tuple[str, bool]:
+    """What the model reads, and whether that is an error."""
+    if isinstance(outcome.error, RunError):  # as from a sandbox that is out of order, which is not the model's doing
+        raise EpisodeFailed(str(outcome.error))
+    try:
+        if outcome.error is not None:
+            return _error_text(str(outcome.error)), True
+        return str(outcome.value), False
+    except Exception as error:  # as for a number with too many digits
+        return _error_text(summary(error)), True
+
+
+def _error_text(reason: str) -> str:
+    return str({"error": reason})
+
+
+# MERGED: The built-in tools. A docstring here is what the model reads.
+def python(code: str) -> str:
+    """Run a Python program, and get what it prints. Each call starts afresh, with no network and no files.
+
+    Args:
+        code: The program.
+    """
+    execution = run_python(code, shows_last_value=True)
+    return (execution.stdout + execution.stderr).rstrip() or "The program printed nothing."

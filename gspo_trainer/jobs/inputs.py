@@ -1,0 +1,258 @@
+"""Loads the user's code, the tokenizer and the data of every task, so that a mistake in any shows within seconds."""
+
+import hashlib
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from gspo_trainer.config.rewards import RewardEntry, correctness_reward, reward_entries
+from gspo_trainer.config.schema import PYTHON_TOOL, Config, share_of
+from gspo_trainer.config.secrets import masked
+from gspo_trainer.config.tasks import MAIN_TASK, about_task, naming_the_task, task_weights, unused_keys
+from gspo_trainer.config.validation import task_configs, uses_chat
+from gspo_trainer.data.columns import Row, Unscorable, find_column
+from gspo_trainer.data.held_out import seeded_sample, separated
+from gspo_trainer.data.identity import Past, marks_of
+from gspo_trainer.data.prompts import Mixture, Prompts, Purpose, load_prompts
+from gspo_trainer.data.rows import RowReader
+from gspo_trainer.environments.task import Task
+from gspo_trainer.errors import UserError
+from gspo_trainer.model.lora import check_adapter
+from gspo_trainer.model.source import ModelSource
+from gspo_trainer.model.tokens import ResponseTokens
+from gspo_trainer.rewards.scorer import Scorer
+from gspo_trainer.rollout.episodes import Player
+from gspo_trainer.rollout.evaluation import TOTAL
+from gspo_trainer.sandbox.running import configured
+from gspo_trainer.storage.provenance import PROMPTS, ROWS, Origins
+from gspo_trainer.types import ONLY_TASK, SampleRow
+from gspo_trainer.user_code import file_digest, named_parameters, require_distinct_imports
+
+Warn = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class TaskInputs:
+    """What one task is made of."""
+
+    config: Config  # as if the run had only this task
+    weight: float
+    player: Player
+    scorer: Scorer
+    training: Prompts
+    held_out: Prompts
+    as_read: Prompts  # the training prompts with any that are held out elsewhere, which may change on a resume
+
+    @property
+    def pass_reward(self) -> str | None:
+        """What decides a pass for pass@k, if that is known."""
+        names = self.scorer.names
+        chosen = self.config.eval.pass_reward
+        if chosen and (chosen in names or chosen.partition("/")[0] in names):
+            return chosen
+        if len(names) == 1:
+            return TOTAL
+        entries = reward_entries(self.config.rewards)
+        return correctness_reward(entries + [RewardEntry(name, name) for name in names[len(entries) :]])
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """All that can be loaded and checked before the model's weights are."""
+
+    source: ModelSource
+    tokens: ResponseTokens
+    tasks: dict[str, TaskInputs]
+
+    @property
+    def training(self) -> Mixture:
+        """The prompts of the tasks that are trained on."""
+        weights = {name: task.weight for name, task in self.tasks.items() if task.weight}
+        return Mixture({name: self.tasks[name].training for name in weights}, weights)
+
+    @property
+    def held_out(self) -> list[Prompts]:
+        """Those of each task that has any."""
+        return [task.held_out for task in self.tasks.values() if len(task.held_out)]
+
+    @property
+    def trial_prompt(self) -> list[int]:
+        """The ids of a real prompt, to try the model on."""
+        trained = [task.training for task in self.tasks.values() if len(task.training)]
+        return [*trained, *self.held_out][0][0].ids
+
+    def steps_for(self, epochs: float, prompts_per_step: int) -> int:
+        """How many steps draw that many times as many prompts as the trained tasks have."""
+        return max(share_of(len(self.training) / prompts_per_step, epochs), 1)
+
+    def evaluation_digest(self) -> str:
+        """Of all that the held-out figures depend on, apart from the weights."""
+        return _joined(_evaluation_digest(task) for _, task in sorted(self.tasks.items()))
+
+    def origins(self, weights: dict[str, str]) -> Origins:
+        """What a checkpoint records of these inputs, beside the fingerprints of the starting `weights`."""
+        training = [task.as_read for _, task in sorted(self.tasks.items()) if task.weight]
+        fingerprints = {
+            PROMPTS: _joined(prompts.fingerprint() for prompts in training),
+            ROWS: _joined(prompts.rows_fingerprint() for prompts in training),
+        }
+        code: dict[str, tuple[str, str]] = {}
+        for name, task in self.tasks.items():
+            prefix = "" if name in (ONLY_TASK, MAIN_TASK) else f"{name}/"
+            code |= {prefix + label: entry for label, entry in _code_digests(task).items() if task.weight}
+        corrections = [phrase for prompts in training for phrase in prompts.corrections]
+        evaluation = self.evaluation_digest()
+        format_1_tokens = self.source.format_1_tokens
+        return Origins(weights | fingerprints, code, corrections, format_1_tokens, evaluation)
+
+    def marks_of(self, rows: Sequence[SampleRow]) -> list[int]:
+        """By which the prompts of these training samples are known in any task, spelling or later run."""
+        keys = []
+        for task, row in {(row.get("task", ONLY_TASK), row["row"]) for row in rows}:
+            prompts = self.tasks[task].training
+            keys.append(prompts.keys[prompts.rows.searchsorted(row)])
+        return marks_of(np.stack(keys)).tolist()
+
+
+def read_inputs(
+    config: Config, cleanup: ExitStack, warn: Warn, format_1_tokens: bool, purpose: Purpose, past: Past
+) -> Inputs:
+    """All tasks' code comes before any data, which takes longer. `cleanup` gets what must be closed."""
+    cleanup.enter_context(configured(config.sandbox))
+    configs = task_configs(config)
+    require_distinct_imports(name for own in configs.values() for name in _code_names(own))
+    code = {}
+    for name, own in configs.items():
+        with naming_the_task(name):
+            code[name] = _load_code(own, cleanup)
+    if config.model.adapter:
+        check_adapter(config.model.adapter, config.lora)
+    source = ModelSource(config.model, uses_chat(config), format_1_tokens)
+    tokens = replace(source.response_tokens, stop_strings=config.rollout.stop)
+
+    for note in unused_keys(config).values():
+        warn(note)
+    loader = _TaskLoader(source, tokens, warn, purpose)
+    tasks = {}
+    for name, weight in task_weights(config).items():
+        with naming_the_task(name):
+            tasks[name] = loader.load(name, configs[name], weight, *code[name])
+    splits = separated({name: (task.training, task.held_out) for name, task in tasks.items()}, past, warn)
+    for name, (training, held_out) in splits.items():
+        tasks[name] = replace(tasks[name], training=training, held_out=seeded_sample(held_out, config.eval.max_prompts))
+    return Inputs(source, tokens, tasks)
+
+
+def _code_names(config: Config) -> dict[str, tuple[str, str]]:
+    """By each `file.py:name` or `module:name` of the user's: the setting that holds it, and what to call it."""
+    named = [("tools", name) for name in config.tool_names() if name != PYTHON_TOOL]
+    named += [("environment", config.environment or ""), ("agent", config.agent or "")]
+    named += [("gspo.objective", config.gspo.objective), ("gspo.advantage", config.gspo.advantage)]
+    names = {name: (setting, name.rpartition(":")[2]) for setting, name in named if ":" in name}
+    return names | {entry.fn: ("rewards", entry.name) for entry in reward_entries(config.rewards) if ":" in entry.fn}
+
+
+def _code_digests(task: TaskInputs) -> dict[str, tuple[str, str]]:
+    named = _code_names(task.config).items()
+    return {label: (setting, digest) for name, (setting, label) in named if (digest := file_digest(name))}
+
+
+def _columns_read(task: Task, columns: Collection[str]) -> Collection[str]:
+    """Those that an episode gets. If it gets nothing, it makes up its own task, and no two rows are the same."""
+    blank = dict.fromkeys(columns)
+    if task.agent:
+        asked = task.agent.arguments.of(blank)
+        return _found(asked, columns) if asked or task.agent.reads_prompt else columns
+    factories = task.environments.factories.values() if task.environments else []
+    asked = {name: None for factory in factories for name in factory.arguments.of(blank)}
+    return _found([*asked, "environment"], columns) if asked else columns
+
+
+def _found(names: Iterable[str], columns: Collection[str]) -> list[str]:
+    return [column for name in names if (column := find_column(name, columns))]
+
+
+def _load_code(config: Config, cleanup: ExitStack) -> tuple[Task, Scorer]:
+    task = Task(config.tool_names(), config.environment, config.agent, config.rollout)
+    cleanup.callback(task.close)
+    entries = reward_entries(config.rewards)
+    if not (entries or task.pays):
+        raise UserError("The environment has no get_reward method, so rewards is required, as in rewards=my.py:score")
+    episode_fields = []
+    if task.has_turns:
+        episode_fields.append("messages")
+    if task.environments:
+        episode_fields.append("environment")
+    scorer = Scorer(entries, config.scoring, tuple(episode_fields), config.payer() if task.pays else None)
+    cleanup.callback(scorer.close)
+    return task, scorer
+
+
+@dataclass(frozen=True)
+class _TaskLoader:
+    source: ModelSource
+    tokens: ResponseTokens
+    warn: Warn
+    purpose: Purpose
+
+    def load(self, name: str, config: Config, weight: float, task: Task, scorer: Scorer) -> TaskInputs:
+        use = replace(task.row_use(), reads=partial(_columns_read, task), has_turns=task.has_turns)
+        reader = RowReader(config.data, self.source.tokenizer, use)
+        player = Player(task, self.tokens, reader, self.source.context_length)
+        # Built-in rewards check their own answers. `"" in completion` would reward anything.
+        own = [reward for reward in scorer.rewards if ":" in reward.entry.fn]
+        needs_answer = any({"answer", "ground_truth"} & named_parameters(each.function).keys() for each in own)
+
+        def check_row(row: Row) -> None:
+            task.check_row(row)
+            scorer.check_scorable(row)
+            if needs_answer and isinstance(row.get("answer"), str) and not row["answer"].strip():
+                raise Unscorable("its answer is empty.")
+
+        training, held_out = load_prompts(
+            reader,
+            self._prompt_token_limit(config),
+            check_row,
+            lambda note: self.warn(about_task(name, note)),
+            config.scoring.max_unscored,
+            scorer.columns(),
+            self.purpose if weight else "evaluation only",
+        )
+        for reward in scorer.rewards:
+            reward.require_answer()
+        scorer.start_workers()
+        training = replace(training, task=name)
+        return TaskInputs(config, weight, player, scorer, training, replace(held_out, task=name), as_read=training)
+
+    def _prompt_token_limit(self, config: Config) -> int | None:
+        context = self.source.context_length
+        if not context:
+            return config.data.max_prompt_tokens
+        for section, limit in (("rollout", config.rollout.max_new_tokens), ("eval", config.eval.max_new_tokens)):
+            if limit and limit >= context:
+                raise UserError(
+                    f"{section}.max_new_tokens={limit} leaves no room for a prompt: the context is {context}."
+                )
+        return min(context - config.rollout.max_new_tokens, config.data.max_prompt_tokens or context)
+
+
+def _evaluation_digest(task: TaskInputs) -> str:
+    config = task.config
+    rewards = [
+        (entry.name, entry.weight, masked({"args": entry.args})["args"]) for entry in reward_entries(config.rewards)
+    ]
+    held_out = task.held_out.fingerprint(), task.held_out.rows_fingerprint()
+    limit = config.eval.max_new_tokens or config.rollout.max_new_tokens
+    settings = replace(config.eval, every=0, max_prompts=None, max_new_tokens=limit, output=None)
+    parts: tuple[object, ...] = rewards, task.scorer.code_digests(), held_out, settings
+    parts += config.data.system_prompt, config.rollout.stop
+    if task.player.task.has_turns:
+        parts += task.player.task.code_digests(), config.rollout.max_turns, config.rollout.max_result_chars
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def _joined(digests: Iterable[str]) -> str:
+    return " ".join(digests)

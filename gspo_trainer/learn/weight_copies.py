@@ -1,0 +1,75 @@
+"""The weights as they were a step ago, which `rollout.lag=1` samples from."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+
+from torch import Tensor
+
+from gspo_trainer.distributed.data_parallel import local_part
+from gspo_trainer.distributed.tensor_files import Rows
+
+
+# MERGED: The starting policy, for the KL term.
+class Reference:
+    """A copy of the trained weights as they were at the start: just the adapter under LoRA, a shard under FSDP."""
+
+    def __init__(self, trained_weights: Iterable[Tensor]) -> None:
+        self._pairs = [(weight, local_part(weight).clone()) for weight in trained_weights]
+
+    @contextmanager
+    def swapped_in(self) -> Iterator[None]:
+        """Inside this context, the policy is the starting policy."""
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        for weight, other in self._pairs:
+            current = local_part(weight).clone()
+            local_part(weight).copy_(other)
+            other.copy_(current)
+
+
+class PreviousWeights:
+    """A copy of this rank's part of the trained weights, in the host's memory.
+
+    The engine usually has them still. It needs them again after an evaluation, and when a run resumes.
+    """
+
+    def __init__(self, weights: Mapping[str, Tensor]) -> None:
+        self._weights = weights
+        self.step: int | None = None  # after which the copy was taken
+        self.rows: dict[str, Rows] = {}
+
+    @contextmanager
+    def moving_on_from(self, step: int) -> Iterator[None]:
+        """Wrap the update that follows `step`. If it fails, the older copy stays, for the checkpoint that follows."""
+        rows = self._copy()
+        yield
+        self.step, self.rows = step, rows
+
+    def make_room_for(self, step: int) -> None:
+        """Before a checkpoint's are read into `rows`."""
+        self.step, self.rows = step, self._copy()
+
+    @contextmanager
+    def as_after(self, step: int) -> Iterator[None]:
+        """Inside this context the policy has the weights after that step, which is the newest or the one before."""
+        if step != self.step:
+            yield
+            return
+        newest = self._copy()
+        self._put(self.rows)
+        try:
+            yield
+        finally:
+            self._put(newest)
+
+    def _copy(self) -> dict[str, Rows]:
+        return {name: Rows.held_of(weight).copied_to_the_host() for name, weight in self._weights.items()}
+
+    def _put(self, rows: Mapping[str, Rows]) -> None:
+        for name, weight in self._weights.items():
+            Rows.held_of(weight).values.copy_(rows[name].values)

@@ -1,0 +1,1 @@
+"""Checks of the fast paths: each is tried against its fallback, on the loaded model."""

@@ -1,0 +1,100 @@
+"""On the user's own model and responses: the gradient against the closed form, and the sampler against the trainer."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import cycle, islice
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from gspo_trainer.config.schema import GspoConfig
+from gspo_trainer.learn.learner import Learner
+from gspo_trainer.learn.metrics import Tally, gap_metrics, gap_tally, total
+from gspo_trainer.model.policy import Shortcuts
+from gspo_trainer.types import Group, Metrics, MicroBatch, Subgroup, responses_in
+
+# Wide, so that rounding cannot decide a clip.
+CLIP = 0.2
+
+
+class _Case(NamedTuple):
+    advantage: float
+    log_ratio: float
+
+    @property
+    def closed_form_weight(self) -> float:
+        """C A s."""
+        ratio = math.exp(self.log_ratio)
+        unclipped = ratio <= 1 + CLIP if self.advantage > 0 else ratio >= 1 - CLIP
+        return unclipped * self.advantage * ratio
+
+
+# The second and the fifth are clipped.
+CASES = [_Case(1.0, 0.0), _Case(0.7, 0.5), _Case(-0.5, 0.5), _Case(0.4, -0.5), _Case(-0.8, -0.5), _Case(-0.3, 0.1)]
+
+
+def gradient_error(learner: Learner, groups: Sequence[Group]) -> float:
+    """|fast - closed form| / |closed form| over all trained weights. All ranks call this with the same groups.
+
+    The advantages and old log-probs are made up, so that it works on flat groups and covers both clips.
+    """
+    subgroups = [_first_few(group) for group in groups[:2]]
+    cases = list(islice(cycle(CASES), len(responses_in(subgroups))))
+    weight = min(learner.optimizer.counters.loss_scale, 256.0) / len(cases)
+
+    old_logprobs = _add_closed_form_gradient(learner, subgroups, cases, weight)
+    expected = _gradient_norm(learner)
+
+    # The learner descends on -J, so what it adds cancels dJ. No second copy of the gradient is needed.
+    advantages = [case.advantage for case in cases]
+    ones = [1.0] * len(cases)
+    batch = MicroBatch(subgroups, advantages, ones, ones, old_logprobs=old_logprobs)
+    objective_alone = replace(learner, config=GspoConfig(clip_low=CLIP, clip_high=CLIP))
+    objective_alone.train_on(batch, weight)
+    error = _gradient_norm(learner) / expected
+    learner.policy.zero_grad()
+    return error
+
+
+def _first_few(group: Group) -> Subgroup:
+    """Up to three of the group's responses that have the same prompt."""
+    segments = [episode.segments[0] for episode in group.episodes]
+    prompt_ids = segments[0].prompt_ids
+    responses = [segment.response for segment in segments if segment.prompt_ids == prompt_ids]
+    return Subgroup(prompt_ids, responses[:3])
+
+
+def _add_closed_form_gradient(learner: Learner, subgroups: list[Subgroup], cases: list[_Case], weight: float) -> Tensor:
+    """One response at a time, through the model's own forward. Returns the old log-probs that the cases imply."""
+    policy = learner.policy
+    singles = [Subgroup(subgroup.prompt_ids, [response]) for subgroup in subgroups for response in subgroup.responses]
+    old_logprobs = []
+    fast = policy.shortcuts
+    policy.use(Shortcuts())
+    try:
+        for single, case in zip(singles, cases, strict=True):
+            logprobs = policy([single], learner.temperature)[0]
+            old_logprobs.append(logprobs.detach() - case.log_ratio)
+            (case.closed_form_weight * logprobs.mean() * weight).backward()
+    finally:
+        policy.use(fast)
+    return pad_sequence(old_logprobs, batch_first=True)
+
+
+def _gradient_norm(learner: Learner) -> float:
+    weights = learner.optimizer.weights.values()
+    return learner.ranks.norm([weight.grad for weight in weights if weight.grad is not None])
+
+
+@torch.no_grad()
+def sampler_gaps(learner: Learner, groups: Sequence[Group]) -> Metrics:
+    """The sampler's gap over every response, where a step measures only some of those that get a pass."""
+
+    def gap_of(batch: MicroBatch) -> Tally:
+        return gap_tally(replace(batch, old_logprobs=learner.policy(batch.subgroups, learner.temperature)))
+
+    own = total(learner.passes.run(learner.passes.planned_as_one(groups), gap_of))
+    return gap_metrics(total(learner.ranks.gather(own)))

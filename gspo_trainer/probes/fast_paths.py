@@ -1,0 +1,202 @@
+"""Chooses the fast paths by trying each against the model's own forward, on a few tokens in fp32."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from gspo_trainer.engines.base import default_burst
+from gspo_trainer.engines.snapshot import Snapshot, joined_for_a_trial
+from gspo_trainer.errors import UserError, summary
+from gspo_trainer.model.experts import fused_experts
+from gspo_trainer.model.linear import Linear
+from gspo_trainer.model.loading import compile_layers, tolerate_later_failures
+from gspo_trainer.model.packing import response_mask, sampler_logprobs
+from gspo_trainer.model.policy import Policy, Shortcuts
+from gspo_trainer.probes.trials import TEMPERATURE, narrow_windows, relative_distance, trial_samples, trial_subgroups
+from gspo_trainer.runtime.out_of_memory import is_out_of_memory
+from gspo_trainer.types import Response, Subgroup, responses_in
+
+# A fault shows on any tokens. Rounding can tip a near tie between two experts on some, so a miss is tried again.
+TRIALS = 3
+# The largest error allowed in a log-probability, as a share of their spread.
+TOLERANCE, QUANTIZED_TOLERANCE = 1e-3, 0.1
+
+
+class Choice(NamedTuple):
+    """The shortcuts that hold for a model."""
+
+    shortcuts: Shortcuts
+    failure: str | None  # why the shortcuts that are off do not hold
+
+
+def probe(snapshot: Snapshot) -> Choice:
+    """Find the shortcuts that hold for this model. All ranks call this together."""
+    with snapshot.taken() as policy, _in_fp32(policy), narrow_windows(policy):
+        try:
+            return _best_shortcuts(policy)
+        finally:
+            policy.use(Shortcuts())
+
+
+def _best_shortcuts(policy: Policy) -> Choice:
+    trials = [trial_subgroups(policy, seed) for seed in range(TRIALS)]
+    expected = _logprobs(policy, Shortcuts(), trials[0])
+    if not expected.isfinite().all():
+        raise UserError("The model's own forward gives logits that are not finite in fp32: its weights are broken.")
+    quantized = getattr(policy.model, "is_quantized", False)
+    limit = (QUANTIZED_TOLERANCE if quantized else TOLERANCE) * expected.std().item() + 1e-5
+    if all(_lookahead(policy, subgroups) > limit for subgroups in trials):
+        raise UserError("The model is not a causal language model: its predictions depend on later tokens.")
+    # All hold for most models, which two trials can show.
+    everything = Shortcuts(True, True, True, bool(fused_experts(policy)), fused_layers=True, joined_projections=True)
+    in_training = replace(everything, shared_cache=False)
+    if type(policy.head) is Linear and not any(
+        _fault(policy, each, trials[:1], limit) for each in (in_training, everything)
+    ):
+        return Choice(everything, None)
+    return _one_by_one(policy, partial(_fault, policy, trials=trials, limit=limit))
+
+
+def _one_by_one(policy: Policy, fault_of: Callable[[Shortcuts], str | None]) -> Choice:
+    shortcuts, failure = _best_chain(policy, fault_of)
+    failures = [failure] if failure else []
+    if fused_experts(policy):
+        if fault := fault_of(Shortcuts(grouped_experts=True)):
+            failures.append(f"the grouped pass through the experts {fault}")
+        shortcuts = replace(shortcuts, grouped_experts=not fault)
+    if shortcuts.shared_cache:
+        for field, name in [
+            ("fused_layers", "fusing norms and rotations"),
+            ("joined_projections", "joining projections"),
+        ]:
+            with_it = replace(shortcuts, **{field: True})
+            if fault := fault_of(with_it):
+                failures.append(f"{name} {fault}")
+            else:
+                shortcuts = with_it
+    else:
+        if fault := fault_of(Shortcuts(padded_prompts=True)):
+            failures.append(f"sampling with padded prompts {fault}")
+        shortcuts = replace(shortcuts, padded_prompts=not fault)
+    return Choice(shortcuts, "; ".join(failures) or None)
+
+
+def applicable_shortcuts(policy: Policy) -> dict[str, bool]:
+    """Whether each is on, leaving out those that this model has no use for."""
+    shortcuts = asdict(policy.shortcuts)
+    if not fused_experts(policy):
+        del shortcuts["grouped_experts"]
+    if policy.shortcuts.shared_cache:
+        del shortcuts["padded_prompts"]
+    if policy.compiled:
+        del shortcuts["fused_layers"]
+    return shortcuts
+
+
+def _best_chain(policy: Policy, fault_of: Callable[[Shortcuts], str | None]) -> Choice:
+    """The three shortcuts of which each needs the one before."""
+    # A new adapter on the head changes nothing yet, so no trial would show that it is left out.
+    if type(policy.head) is not Linear:
+        return Choice(Shortcuts(), "the chunked head needs a plain linear output layer, with no adapter")
+
+    head_only = Shortcuts(chunked_head=True)
+    everything = Shortcuts(chunked_head=True, shared_prompt=True, shared_cache=True)
+    # The plain sampler needs the model's own attention, so the last two stand or fall together.
+    for name, shortcuts, fallback in [
+        ("the chunked head", head_only, Shortcuts()),
+        ("the shared-prompt pass", Shortcuts(chunked_head=True, shared_prompt=True), head_only),
+        ("the shared key/value cache", everything, head_only),
+    ]:
+        if fault := fault_of(shortcuts):
+            return Choice(fallback, f"{name} {fault}")
+    return Choice(everything, None)
+
+
+def _fault(policy: Policy, shortcuts: Shortcuts, trials: list[list[Subgroup]], limit: float) -> str | None:
+    measure = _sampling_error if shortcuts.shared_cache or shortcuts.padded_prompts else _scoring_error
+    for subgroups in trials:
+        try:
+            error = measure(policy, shortcuts, subgroups)
+        except Exception as failure:  # a model can refuse a shortcut in any way at all
+            if is_out_of_memory(failure):
+                raise
+            return f"does not run on this model ({summary(failure)})"
+        if error <= limit:
+            return None
+    return f"differs from the model's own forward by {error:.1e} in log-probability"
+
+
+def _lookahead(policy: Policy, subgroups: list[Subgroup]) -> float:
+    """How far the tokens that follow a response's start move its log-probs."""
+    start = subgroups[0].responses[0].ids
+    continued = [Response.all_sampled(start + subgroup.prompt_ids[:3]) for subgroup in subgroups]
+    one, other = _logprobs(policy, Shortcuts(), [Subgroup(subgroups[0].prompt_ids, continued)]).view(2, -1)
+    return (one - other)[: len(start)].abs().max().item()
+
+
+def _scoring_error(policy: Policy, shortcuts: Shortcuts, subgroups: list[Subgroup]) -> float:
+    return (_logprobs(policy, shortcuts, subgroups) - _logprobs(policy, Shortcuts(), subgroups)).abs().max().item()
+
+
+def _logprobs(policy: Policy, shortcuts: Shortcuts, subgroups: list[Subgroup]) -> Tensor:
+    policy.use(shortcuts)
+    responses = responses_in(subgroups)
+    return policy(subgroups, TEMPERATURE)[response_mask(responses, policy.device)]
+
+
+def _sampling_error(policy: Policy, shortcuts: Shortcuts, subgroups: list[Subgroup]) -> float:
+    policy.use(shortcuts)
+    with joined_for_a_trial(policy) if shortcuts.joined_projections else nullcontext():
+        sampled = trial_samples(policy, subgroups, tokens=4, burst=default_burst(policy.device))
+    claimed = sampler_logprobs(responses_in(sampled), policy.device)
+    return (claimed.flatten() - _logprobs(policy, Shortcuts(), sampled)).abs().max().item()
+
+
+@contextmanager
+def _in_fp32(policy: Policy) -> Iterator[None]:
+    """Half-precision noise would hide a small fault. One layer at a time is widened, to spare memory."""
+    narrow: dict[nn.Parameter, Tensor] = {}
+
+    def widen(layer: nn.Module, *_: Any) -> None:
+        for weight in layer.parameters():
+            if weight.is_floating_point():
+                narrow.setdefault(weight, weight.data)
+                weight.data = weight.data.float()
+
+    def restore(*_: Any) -> None:
+        while narrow:
+            weight, data = narrow.popitem()
+            weight.data = data
+
+    with ExitStack() as undo:
+        undo.callback(setattr, policy, "compute_dtype", policy.compute_dtype)
+        policy.compute_dtype = torch.float32
+        for layer in policy.layers:
+            undo.enter_context(layer.register_forward_pre_hook(widen))
+            undo.enter_context(layer.register_forward_hook(restore, always_call=True))
+        yield
+
+
+# MERGED: `model.compile`: compiles the layers, and compares the result with the plain model before it is used.
+def compile_and_compare(trained: Policy, snapshot: Snapshot) -> None:
+    """Compile the policy and its snapshot, and refuse if that changes the log-probs. All ranks call this together."""
+    with snapshot.taken() as policy:
+        if not policy.shortcuts.shared_cache:
+            raise UserError("model.compile needs the fast paths, which are off for this run. Leave model.compile out.")
+        subgroups = trial_subgroups(policy, seed=0)
+        expected = policy(subgroups, TEMPERATURE)
+        compile_layers(trained)
+        compile_layers(policy)
+        try:
+            error = relative_distance(policy(subgroups, TEMPERATURE), expected)
+        except torch._dynamo.exc.TorchDynamoException as failure:
+            reason = " ".join(str(failure).splitlines()[:2])
+            raise UserError(f"model.compile fails here: {reason} Leave model.compile out.") from None
+    if error > max(1e-4, 8 * torch.finfo(policy.compute_dtype).eps):
+        raise UserError(f"model.compile changes this model's log-probs by {error:.1e}. Leave model.compile out.")
+    tolerate_later_failures()

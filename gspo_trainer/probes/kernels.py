@@ -1,0 +1,197 @@
+"""Chooses the GPU's kernels by trying each against its plain twin, on this model and in the run's precision."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from gspo_trainer.engines.base import default_block_size
+from gspo_trainer.engines.native.cache import PagedAttention, Pages
+from gspo_trainer.engines.native.decoder import run_without_syncs
+from gspo_trainer.engines.snapshot import Snapshot
+from gspo_trainer.model.attention import AttentionOptions, PackedAttention
+from gspo_trainer.model.experts import GroupedKernel, Looped, Products, fused_experts
+from gspo_trainer.model.kernels import Kernel
+from gspo_trainer.model.linear import add_wide_product, wide_product, widened_product
+from gspo_trainer.model.packing import packed_layout
+from gspo_trainer.model.policy import Policy
+from gspo_trainer.probes.trials import narrow_windows, relative_distance, trial_samples, trial_subgroups
+from gspo_trainer.types import Subgroup, responses_in
+
+
+class _Trial(NamedTuple):
+    error: Callable[[Policy], float]
+    limit: float
+
+
+def probe_kernels(snapshot: Snapshot) -> list[str]:
+    """Turn on the kernels that hold, and return why any others do not. All ranks call this together."""
+    faults: list[str] = []
+    with snapshot.taken() as policy:
+        kernels = policy.kernels
+        kernels.enabled = set()
+        kernels.on_failure = faults.append
+        trials = _trials(policy.compute_dtype)
+        for kernel in kernels_to_try(policy, decodes=not isinstance(snapshot, LayerwiseSnapshot)):
+            kernels.enabled.add(kernel)
+            error = kernels.run(kernel, partial(trials[kernel].error, policy), lambda: 0.0)
+            if kernel in kernels and error > trials[kernel].limit:
+                kernels.enabled.remove(kernel)
+                faults.append(f"{kernel.value} differs from the plain path by {error:.1e}")
+    return faults
+
+
+def kernels_to_try(policy: Policy, decodes: bool = True) -> list[Kernel]:
+    """Those that could serve this run. The graph comes last, so that it records the others."""
+    half = policy.compute_dtype != torch.float32
+    shortcuts = policy.shortcuts
+    hopper_or_blackwell = torch.cuda.get_device_capability(policy.device)[0] in (9, 10)
+    groups_on_the_gpu = policy.compute_dtype == torch.bfloat16 and hopper_or_blackwell
+    applies = {
+        Kernel.WIDE_HEAD: half,
+        Kernel.WIDE_GRADIENT: half,
+        Kernel.WIDE_SCORES: half and shortcuts.shared_cache,
+        Kernel.FLASH_ATTENTION: half and shortcuts.shared_prompt,
+        Kernel.PAGED_ATTENTION: half and decodes and shortcuts.shared_cache,
+        Kernel.GROUPED_PRODUCT: groups_on_the_gpu and shortcuts.grouped_experts,
+        Kernel.CUDA_GRAPHS: decodes and shortcuts.shared_cache,
+    }
+    return [kernel for kernel in applies if applies[kernel]]
+
+
+def _trials(dtype: torch.dtype) -> dict[Kernel, _Trial]:
+    rounding = 8 * torch.finfo(dtype).eps
+    return {
+        Kernel.WIDE_HEAD: _Trial(_head_error, 1e-4),
+        Kernel.WIDE_GRADIENT: _Trial(_gradient_error, 1e-5),
+        Kernel.WIDE_SCORES: _Trial(_scores_error, 1e-5),
+        Kernel.FLASH_ATTENTION: _Trial(_flash_error, rounding),
+        Kernel.PAGED_ATTENTION: _Trial(_paged_error, rounding),
+        Kernel.GROUPED_PRODUCT: _Trial(_grouped_error, rounding),
+        Kernel.CUDA_GRAPHS: _Trial(_graph_error, 1e-3),
+    }
+
+
+def _random(*shape: int, like: Policy) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(like.device)
+
+
+def _scores_error(policy: Policy) -> float:
+    queries, keys = _random(2, 3, 2, 40, 64, like=policy).to(policy.compute_dtype)[:, :, :, :24]
+    return relative_distance(wide_product(queries, keys.mT), widened_product(queries, keys.mT))
+
+
+def _head_error(policy: Policy) -> float:
+    weight = policy.head.weight.to(policy.compute_dtype)
+    hidden = _random(8, weight.shape[1], like=policy).to(weight.dtype)
+    return relative_distance(wide_product(hidden, weight.T), widened_product(hidden, weight.T))
+
+
+def _gradient_error(policy: Policy) -> float:
+    grad, x = _random(2, 21, 64, like=policy).to(policy.compute_dtype)
+    total = wide_product(grad.T, x)
+    add_wide_product(total, grad.T, x)
+    return relative_distance(total, 2 * widened_product(grad.T, x))
+
+
+def _grouped_error(policy: Policy) -> float:
+    """A pass's three products, with the shape of this model's experts. The second of four gets no rows."""
+    shape = fused_experts(policy)[0].down_proj.shape[1:] or (64, 64)  # a snapshot by layer holds no weights here
+    weight = _random(4, *shape, like=policy).to(policy.compute_dtype)
+    left, right = (_random(21, width, like=policy).to(weight.dtype) for width in shape)
+    ends = torch.tensor([3, 3, 20, 21], device=policy.device)
+
+    def results(products: Products) -> list[Tensor]:
+        return [products.times(left, weight, False), products.times(right, weight, True), products.outer(left, right)]
+
+    run_without_syncs(lambda: results(GroupedKernel(ends)))
+    return max(map(relative_distance, results(GroupedKernel(ends)), results(Looped(ends))))
+
+
+def _flash_error(policy: Policy) -> float:
+    """Outputs and gradients in every layer, with its shapes and options. Random states hide no token."""
+    subgroups = trial_subgroups(policy, seed=0)
+    inputs = packed_layout(subgroups, policy.device, partial(PackedAttention, device=policy.device)).inputs
+    plain = inputs["attend"]
+    flash = policy.layout(subgroups).inputs["attend"]
+    errors: list[float] = []
+
+    @torch.enable_grad()
+    def compare(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        states = []
+        for index, real in enumerate((query, key, value)):
+            states.append(_random(3, *real.shape, like=policy)[index].to(real.dtype).requires_grad_())
+        q, k, v = states
+        results = []
+        for attention in (flash, plain):
+            out = attention(layer, q, k, v, options)
+            results.append([out, *torch.autograd.grad(out, states, _random(*out.shape, like=policy).to(out.dtype))])
+        errors.extend(map(relative_distance, *results))
+        return plain(layer, query, key, value, options)
+
+    with narrow_windows(policy):
+        policy.hidden_states(**inputs | {"attend": compare})
+    return max(errors)
+
+
+def _paged_error(policy: Policy) -> float:
+    """In every layer, with its shapes and options: uneven rows over shuffled blocks, one of them shared."""
+    size = default_block_size(policy.device)
+    table = torch.tensor([[3, 1, 4], [3, 0, 3], [2, 2, 2]], dtype=torch.int32, device=policy.device)
+    positions = torch.tensor([2 * size + 9, size, 2], device=policy.device)
+    attention = PagedAttention(table, positions, size, policy.kernels)
+    errors: dict[tuple[object, ...], float] = {}
+
+    def compare(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        kind = query.shape, key.shape, value.shape, options
+        if kind not in errors:
+            queries = _random(len(table), *query[0, :, 0].shape, like=policy).to(query.dtype)
+            keys = _random(5, size, *key[0, :, 0].shape, like=policy)
+            values = _random(5, size, *value[0, :, 0].shape, like=policy).flip(1)
+            arguments = queries, Pages(keys.to(key.dtype), values.to(key.dtype)), options
+            errors[kind] = relative_distance(attention.by_flash(*arguments), attention.by_gathering(*arguments))
+        return value.new_zeros(1, 1, query.shape[1], value.shape[-1])
+
+    with narrow_windows(policy):
+        policy.hidden_states(**policy.layout([Subgroup([0], [])]).inputs | {"attend": compare})
+    return max(errors.values())
+
+
+def _graph_error(policy: Policy) -> float:
+    def logprobs() -> Tensor:
+        # Only in a burst does a shape recur, and get recorded.
+        sampled = trial_samples(policy, trial_subgroups(policy, seed=0), tokens=8, burst=8)
+        return torch.tensor([response.sampler_logprobs for response in responses_in(sampled)])
+
+    replayed = logprobs()
+    enabled = policy.kernels.enabled
+    policy.kernels.enabled = enabled - {Kernel.CUDA_GRAPHS}
+    try:
+        return relative_distance(replayed, logprobs())
+    finally:
+        policy.kernels.enabled = enabled
+
+
+# MERGED: A snapshot for the start-up probes on a model that no single device can hold.
+class LayerwiseSnapshot(Snapshot):
+    """Holds only the layer that is running, so all ranks must run the same passes. It cannot serve an engine."""
+
+    @contextmanager
+    def taken(self) -> Iterator[Policy]:
+        old = self.old_policy
+        in_layers = {weight for layer in old.layers for weight in layer.parameters()}
+        with torch.no_grad(), ExitStack() as undo:
+            undo.callback(self.free)
+            self.fill(only=set(old.parameters()) - in_layers)
+            for layer in old.layers:
+                undo.enter_context(layer.register_forward_pre_hook(partial(self._swap_in, in_layers)))
+            yield old
+
+    @torch.compiler.disable
+    def _swap_in(self, in_layers: set[nn.Parameter], layer: nn.Module, inputs: Any) -> None:
+        for weight in in_layers:
+            weight.data = torch.empty(0)
+        self.fill(only=set(layer.parameters()))

@@ -1,0 +1,287 @@
+"""Has the episodes of a draw played over one engine, each by the player of its task."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import Any
+
+from gspo_trainer.data.chat_template import ChatTemplate
+from gspo_trainer.data.columns import BadRow, function_name
+from gspo_trainer.data.rows import RowReader
+from gspo_trainer.environments.agent import Agent, Call, Line
+from gspo_trainer.environments.chat_api import Body, Reply, read_options, read_request
+from gspo_trainer.environments.history import History
+from gspo_trainer.environments.instances import Environments, Instance
+from gspo_trainer.environments.replies import ReplyParser
+from gspo_trainer.environments.task import Task
+from gspo_trainer.environments.threads import Outcome, UserThread
+from gspo_trainer.environments.tools import Toolbox
+from gspo_trainer.errors import EpisodeFailed, UserError, summary
+from gspo_trainer.model.tokens import ResponseTokens
+from gspo_trainer.rewards.calls import Unscored, plain_result
+from gspo_trainer.rollout.driver import Turns, play_all, play_alone
+from gspo_trainer.rollout.schedule import GroupOrder
+from gspo_trainer.rollout.trajectory import Conversation, Recording, before_reply
+from gspo_trainer.runtime.signals import StopRequest
+from gspo_trainer.types import Advance, Engine, Episode, Group, Messages, Play, Prompt, Sampling, ToolUse, waited
+
+
+@dataclass(frozen=True)
+class Cast:
+    """The players of a run, by the name of their task."""
+
+    players: Mapping[str, Player]
+    stop: StopRequest = field(default_factory=StopRequest)
+
+    def play(
+        self, engine: Engine, orders: Sequence[GroupOrder], sampling: Sampling, on_finished: Advance
+    ) -> list[Group]:
+        """A group for each order. Call this inside `tidying_up`."""
+        turns = Turns(engine)
+        with turns.given_up_on_failure():
+            prompts = [order.read_prompt() for order in orders]
+            plays = []
+            # One at a time and before any episode starts, because a reset may draw from the global `random`.
+            for prompt, order in zip(prompts, orders, strict=True):
+                for seed in order.seeds:
+                    set_up = self.players[prompt.task].set_up(prompt, order, seed, turns, sampling)
+                    plays.append(play_alone(set_up, on_finished))
+            episodes = iter(play_all(plays, turns, self._most_at_once() or len(plays), on_finished))
+        groups = []
+        for prompt, order in zip(prompts, orders, strict=True):
+            tool_timeout = self.players[prompt.task].task.limits.tool_timeout
+            groups.append(Group(prompt, without_late_rewards(list(islice(episodes, len(order.seeds))), tool_timeout)))
+        return groups
+
+    @contextmanager
+    def tidying_up(self) -> Iterator[None]:
+        """Close the environments of the episodes that are played in the block. A signal waits for no `close`."""
+        try:
+            try:
+                yield
+            finally:
+                for player in self.players.values():
+                    player.tidy_up()
+        except Exception:
+            for environments in self._environments():
+                environments.end_idle_threads()  # saving needs a thread, and there may be no more
+                with suppress(EpisodeFailed):  # the first failure is the one to report
+                    play_alone(environments.closed(), lambda _: self.stop.honour())
+            raise
+        for environments in self._environments():
+            play_alone(environments.closed(), lambda _: self.stop.honour())
+
+    def _most_at_once(self) -> int | None:
+        """Each agent holds sockets, of which a process gets only so many."""
+        for player in self.players.values():
+            if player.task.agent:
+                return player.task.limits.max_rows
+        return None
+
+    def _environments(self) -> list[Environments]:
+        return [player.task.environments for player in self.players.values() if player.task.environments]
+
+
+# MERGED: Sets up a task's episodes, each with the script that the task calls for.
+class Player:
+    """Plays a task's episodes with one model. Building it checks that the model's chat format suits the task."""
+
+    def __init__(self, task: Task, tokens: ResponseTokens, reader: RowReader, context_length: int | None) -> None:
+        self.task = task
+        self._tokens = tokens
+        self._context_length = context_length
+        self._reader = reader
+        self._tool_threads: list[UserThread] = []
+        if not task.has_turns:
+            return
+        if not reader.template.is_applied:
+            raise UserError(
+                "Tools, environments and agents need a chat template, which marks the turns. Use a model that has one, "
+                "and leave data.chat=false out."
+            )
+        stop_texts = [tokens.tokenizer.decode([token]) for token in sorted(tokens.stop_ids)]
+        stop_texts = list(filter(None, stop_texts))
+        self._parser = ReplyParser(reader.template, tokens.tokenizer, reader.config.response_template, stop_texts)
+        self._history = History(reader, stop_texts, self._parser.shows_content_after_calls)
+        if task.tool_names:
+            self._parser.require_tool_calls()
+
+    def tidy_up(self) -> None:
+        """Close the environments and end the threads of the episodes that have been played."""
+        while self._tool_threads:
+            self._tool_threads.pop().stop()
+        if self.task.environments:
+            self.task.environments.put_away()
+
+    def set_up(
+        self, prompt: Prompt, order: GroupOrder, seed: int, turns: Turns, sampling: Sampling
+    ) -> Play[Play[Episode]]:
+        """Reset the environment of one of the order's episodes, if it has one, and give its script."""
+        recording = Recording(turns, self._tokens, self._context_length, sampling, order.position, seed)
+        task = self.task
+        if not task.has_turns:
+            return one_response(prompt, recording)
+        messages = self._reader.messages(self._reader.with_own_system(prompt.content, prompt.row))
+        conversation = Conversation(recording, self._history, self._parser, task.limits.max_turns, prompt.row_index)
+        if task.agent:
+            server = AgentServer(task.agent, self._reader.template, task.limits.environment_timeout)
+            return server.serve(prompt, messages, conversation)
+
+        instance = None
+        if task.environments:
+            instance, text = yield from task.environments.open(prompt.row, order.group_seed)
+            messages = _joined(messages, text)
+        return with_tools(messages, self._toolbox(prompt, instance), instance, conversation)
+
+    def _toolbox(self, prompt: Prompt, instance: Instance | None) -> Toolbox:
+        task = self.task
+        schemas = task.schemas_for(prompt.row)
+        if instance and instance.tools:
+            return Toolbox([*task.tools, *instance.tools], schemas, instance.thread, task.limits)
+        self._tool_threads.append(UserThread(task.loop))
+        return Toolbox(task.tools, schemas, self._tool_threads[-1], task.limits)
+
+
+def _joined(messages: Messages, text: str) -> Messages:
+    """As in TRL, an environment's text joins the last message with nothing in between."""
+    *earlier, last = messages
+    if not (last["content"] + text).strip():
+        raise EpisodeFailed("An episode has no prompt: its row has none, and the environment's reset returned no text.")
+    return [*earlier, last | {"content": last["content"] + text}]
+
+
+# MERGED: What happens in an episode: one response, or a loop over tools and an environment.
+def one_response(prompt: Prompt, recording: Recording) -> Play[Episode]:
+    """An episode of one turn."""
+    yield from recording.start(prompt.ids)
+    return recording.finish()
+
+
+def with_tools(
+    messages: Messages, toolbox: Toolbox, instance: Instance | None, conversation: Conversation
+) -> Play[Episode]:
+    """A reply with calls goes to the tools, and any other to an environment that talks. Otherwise it is the last."""
+    pay: Any = 0.0
+    while reply := (yield from _reply(conversation, messages, toolbox)):
+        messages = [*before_reply(messages), reply.message]
+        if "tool_calls" in reply.message:
+            if not conversation.may_go_on():
+                break
+            for call in reply.message["tool_calls"]:
+                result, use = yield from toolbox.run(call)
+                messages.append(result)
+                conversation.tool_uses.append(use)
+        elif instance and instance.talks:
+            turn = yield from instance.step(reply.message["content"])
+            pay += turn.reward
+            if turn.done or not conversation.may_go_on():
+                break
+            messages.append({"role": "user", "content": turn.text})
+        else:
+            break
+    if instance is None:
+        return conversation.finish()
+    if not instance.talks:
+        pay = yield from instance.final_reward()
+    return conversation.finish(pay, instance.value)
+
+
+def without_late_rewards(group: list[Episode], tool_timeout: float) -> list[Episode]:
+    """A late tool may take effect though the model read an error, so that episode gets no more than any other, or 0."""
+    rewards = [_environment_reward(episode) for episode in group]
+    lowest = min([0.0, *(reward for reward in rewards if reward is not None)])
+    episodes = []
+    for episode, reward in zip(group, rewards, strict=True):
+        dialogue = episode.dialogue
+        late = dialogue and any(use.failed and (use.seconds or 0) >= tool_timeout for use in dialogue.tool_uses)
+        if dialogue and late and reward is not None:
+            pay = dialogue.pay | {"score": lowest} if isinstance(dialogue.pay, dict) else lowest
+            episode = replace(episode, dialogue=replace(dialogue, pay=pay))
+        episodes.append(episode)
+    return episodes
+
+
+def _environment_reward(episode: Episode) -> float | None:
+    pay = episode.dialogue and episode.dialogue.pay
+    score = pay["score"] if isinstance(pay, dict) else pay
+    return score if isinstance(score, float) and math.isfinite(score) else None
+
+
+def _reply(conversation: Conversation, messages: Messages, toolbox: Toolbox) -> Play[Reply | None]:
+    try:
+        return (yield from conversation.reply(messages, toolbox.schemas))
+    except BadRow as error:
+        raise EpisodeFailed(f"In an episode, {error}\nThe last messages: {messages[-2:]!r:.1000}") from None
+
+
+# MERGED: An episode that the user's agent leads: the model answers its calls until it returns.
+MAX_FRUITLESS_CALLS = 100
+STILL_CALLING = Unscored(f"it was stopped after {MAX_FRUITLESS_CALLS} calls that were refused or past a limit")
+# Past a limit an agent gets this, so that it can end in its own way and still return a reward.
+NOTHING = Reply({"role": "assistant", "content": ""}, is_cut_off=True)
+
+
+@dataclass(frozen=True)
+class AgentServer:
+    """Turns an agent's calls into turns of a conversation."""
+
+    agent: Agent
+    template: ChatTemplate
+    seconds: float  # that the agent may take between two calls
+
+    def serve(self, prompt: Prompt, messages: Messages, conversation: Conversation) -> Play[Episode]:
+        """Run the agent on one episode."""
+        answers: list[Reply | str] = []
+        pay: Any = STILL_CALLING
+        with self.agent.running(prompt, messages) as (line, returned):
+            while len(answers) < conversation.turns + MAX_FRUITLESS_CALLS:
+                call = yield from self._next_call(line)
+                if call is None:
+                    cuts = [answer.is_cut_off for answer in answers if isinstance(answer, Reply)]
+                    pay = self._pay(returned.result(), is_past_a_limit=NOTHING in answers or any(cuts[-1:]))
+                    break
+                answers.append((yield from self._answer(call.body, conversation)))
+                call.answer.set_result(answers[-1])
+        if not conversation.turns:
+            refusal = f" Its call was refused: {answers[0]}" if answers else ""
+            raise EpisodeFailed(f"{self.agent.title} got no reply from the model at base_url.{refusal}")
+        return conversation.finish(pay)
+
+    def _next_call(self, line: Line) -> Play[Call | None]:
+        try:
+            return (yield from waited(line.next_call(self.seconds)))
+        except TimeoutError:
+            raise EpisodeFailed(
+                f"{self.agent.title} neither called the model nor returned "
+                f"within rollout.environment_timeout={self.seconds:g} seconds."
+            ) from None
+
+    def _answer(self, request: Body, conversation: Conversation) -> Play[Reply | str]:
+        """The reply to a request, or the reason to refuse it."""
+        try:
+            messages, tools = read_request(request, self.template)
+            options = read_options(request)
+            if tools:
+                conversation.parser.require_tool_calls()
+            if not conversation.may_go_on():
+                return NOTHING
+            reply = yield from conversation.reply(messages, tools, options)
+        except BadRow as error:
+            return str(error)
+        except UserError as error:
+            raise EpisodeFailed(str(error)) from None
+        if reply is None:
+            return NOTHING
+        offered = list(map(function_name, tools or []))
+        for call in reply.message.get("tool_calls", []):
+            name = call["function"]["name"]
+            conversation.tool_uses.append(ToolUse(name if name in offered else None))
+        return reply
+
+    def _pay(self, outcome: Outcome, is_past_a_limit: bool) -> Any:
+        """Some clients raise on a reply that is empty or cut off. That would stop nearly every run."""
+        if outcome.error is not None and is_past_a_limit:
+            return Unscored(f"past a limit it got a cut-off or empty reply, and raised {summary(outcome.error)}")
+        return plain_result(outcome.required(self.agent.title))

@@ -1,1 +1,0 @@
-"""Playing episodes: a script says what happens in one, and the driver runs many over one engine."""

@@ -1,1 +1,0 @@
-"""What to learn: the data that prompts come from, and the rewards that score responses."""

@@ -1,0 +1,162 @@
+"""Scored groups as rows of samples.jsonl and eval_samples.jsonl."""
+
+import hashlib
+import json
+import math
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import zip_longest
+from typing import Any
+
+from gspo_trainer.config.secrets import without_secrets
+from gspo_trainer.learn.batching import minibatch_ranges
+from gspo_trainer.rollout.evaluation import counted_scores
+from gspo_trainer.storage.run_folder import HELD_OUT, HELD_OUT_REWARDS, METRICS, SAMPLES, TRAINED, WARNINGS, RunFolder
+from gspo_trainer.types import Metrics, SampleRow, ScoredGroup, Segment, Step, Tracker, mean
+
+HELD_OUT_PROMPTS_SHOWN = 16
+
+
+def training_rows(step: Step, minibatches: int) -> list[SampleRow]:
+    """A row for each response that the step trained on."""
+    rows = []
+    for minibatch, members in enumerate(minibatch_ranges(len(step.groups), minibatches)):
+        for index in members:
+            place = {"group": index, "minibatch": minibatch}
+            weights_step = step.groups[index].responses[0].weights_step
+            for sample, advantage in enumerate(step.advantages[index]):
+                row = sample_row(step.groups[index], sample)
+                rows.append({**place, **row, "advantage": advantage, "weights_step": weights_step})
+    return rows
+
+
+def held_out_rows(groups: Sequence[ScoredGroup]) -> list[SampleRow]:
+    """A row for the first response to each of the first few held-out prompts. Several tasks share those evenly."""
+    tasks = {group.prompt.task for group in groups}
+    each = max(HELD_OUT_PROMPTS_SHOWN // len(tasks), 1)
+    seen: Counter[str] = Counter()
+    rows = []
+    for index, group in enumerate(groups):
+        seen[group.prompt.task] += 1
+        if seen[group.prompt.task] <= each:
+            rows.append({"group": index, **sample_row(group, 0)})
+    return rows
+
+
+def every_row(groups: Sequence[ScoredGroup]) -> Iterator[SampleRow]:
+    """A row for each response of an evaluation."""
+    for index, group in enumerate(groups):
+        for sample in range(len(group.episodes)):
+            yield {"group": index, "sample": sample, **sample_row(group, sample)}
+
+
+def rewards_by_prompt(groups: Sequence[ScoredGroup]) -> dict[str, float]:
+    """Each prompt's mean reward, under `TASK:DIGEST`. The digest is its row's, so two runs can be paired."""
+    rewards = {}
+    seen: Counter[str] = Counter()
+    for group, scores in zip(groups, counted_scores(groups), strict=True):
+        row = json.dumps([group.prompt.task, group.prompt.row], default=str)
+        seen[row] += 1  # for an environment, equal rows are different tasks
+        digest = hashlib.sha256(f"{seen[row]} {row}".encode()).hexdigest()[:12]
+        rewards[f"{group.prompt.task}:{digest}"] = mean(score.total for score in scores) or 0.0
+    return rewards
+
+
+def sample_row(group: ScoredGroup, sample: int) -> SampleRow:
+    """What every log has of one of the group's episodes."""
+    episode = group.episodes[sample]
+    score = group.scores[sample]
+    first, *later = episode.segments
+    row: SampleRow = {
+        "row": group.prompt.row_index,
+        "prompt": group.prompt.content,
+        "answer": group.prompt.row.get("answer"),
+        "completion": episode.completion,
+        "prompt_ids": first.prompt_ids,
+        "completion_ids": first.response.ids,
+        "finish_reason": "length" if episode.truncated else "stop",
+        "reward": score.total,
+        "rewards": score.parts,
+    }
+    if group.prompt.task:
+        row["task"] = group.prompt.task
+    if score.extras:
+        row["extras"] = score.extras
+    if score.unscored_because:
+        row["unscored_because"] = score.unscored_because
+    if score.outcomes:
+        row["outcomes"] = score.outcomes
+    if episode.dialogue or not all(first.response.sampled):
+        row |= _sequence(first)
+    if episode.dialogue:
+        row |= {"messages": episode.dialogue.messages, "prompt_messages": episode.dialogue.opening}
+    if later:
+        row["later_sequences"] = list(map(_sequence, later))
+    return row
+
+
+def _sequence(segment: Segment) -> SampleRow:
+    sampled = list(map(int, segment.response.sampled))
+    return {"prompt_ids": segment.prompt_ids, "completion_ids": segment.response.ids, "sampled": sampled}
+
+
+# MERGED: The run folder's logs, one JSON object per line.
+def logged_groups(step: int, rows: Sequence[SampleRow], sample_groups: int) -> list[SampleRow]:
+    """Keep the rows of `sample_groups` groups, for which the tasks take turns. A negative number keeps them all."""
+    if sample_groups < 0:
+        return list(rows)
+    by_task: dict[str, list[int]] = {}
+    for group, task in {row["group"]: row.get("task", "") for row in rows}.items():
+        by_task.setdefault(task, []).append(group)
+    queues = deque(by_task[task] for task in sorted(by_task))
+    queues.rotate(-(step - 1) * sample_groups)
+    in_turn = [group for groups in zip_longest(*queues) for group in groups if group is not None]
+    return [row for row in rows if row["group"] in in_turn[:sample_groups]]
+
+
+@dataclass
+class JsonlLogs(Tracker):
+    """Appends each step's metrics, samples and held-out responses to the run folder's logs. A failure only warns."""
+
+    folder: RunFolder
+    sample_groups: int
+    setup: str  # a digest of all that held-out figures depend on, apart from the weights
+    marks_of: Callable[[Sequence[SampleRow]], list[int]]  # by which those prompts are known later
+    warn: Callable[[str], None]
+    _failed: set[str] = field(default_factory=set)
+
+    def log_samples(self, step: int, rows: Sequence[SampleRow]) -> None:
+        self._append(SAMPLES, step, logged_groups(step, rows, self.sample_groups))
+        self._append(TRAINED, step, [{"marks": self.marks_of(rows)}])
+
+    def log_held_out(self, step: int, rows: Sequence[SampleRow]) -> None:
+        self._append(HELD_OUT, step, rows)
+
+    def log_held_out_rewards(self, step: int, rewards: dict[str, float]) -> None:
+        self._append(HELD_OUT_REWARDS, step, [{"setup": self.setup, "rewards": rewards}])
+
+    def log_metrics(self, step: int, metrics: Metrics) -> None:
+        finite = dict(metrics)
+        for name, value in metrics.items():
+            if value is not None and not math.isfinite(value):
+                finite[name] = None  # JSON has no NaN or infinity
+        self._append(METRICS, step, [finite])
+
+    def log_warning(self, text: str) -> None:
+        """Store a warning under the newest step that has a row. A resumed run does not repeat one."""
+        if all(row.get("warning") != without_secrets(text) for row in self.folder.rows(WARNINGS)):
+            step = max((row["step"] for row in self.folder.rows(METRICS)), default=0)
+            self._append(WARNINGS, step, [{"warning": text}])
+
+    def _append(self, log: str, step: int, rows: Iterable[dict[str, Any]]) -> None:
+        path = self.folder.path / log
+        try:
+            with path.open("a", encoding="utf-8") as file:
+                for row in rows:
+                    line = json.dumps({"step": step, **row}, default=str)
+                    file.write(without_secrets(line) + "\n")
+        except OSError as error:
+            if log not in self._failed:
+                self._failed.add(log)
+                self.warn(f"Cannot write {path}: {error.strerror}. The run goes on, and this log will lack rows.")
