@@ -16,7 +16,7 @@ from gspo_trainer.config.tasks import require_used
 from gspo_trainer.config.validation import check_keys, escaped
 from gspo_trainer.config.yaml_files import swallowed_backslash
 from gspo_trainer.data.sources.given_rows import holds_rows, saved_rows
-from gspo_trainer.distributed.launcher import adopt_launcher_settings
+from gspo_trainer.distributed.launcher import with_launcher_settings
 from gspo_trainer.errors import UserError, explaining_system_errors
 from gspo_trainer.storage.run_folder import METRICS, EvaluationFolder, RunFolder
 from gspo_trainer.types import OnStep
@@ -64,7 +64,7 @@ def run(
         if on_step and config.distributed.processes not in ("auto", 1) and "WORLD_SIZE" not in os.environ:
             raise UserError("on_step cannot be sent to other ranks. Leave distributed.processes out, or use torchrun.")
         branches = [branch_at(name) for name in _names(configs)]
-        train_jobs([config], _run_name(configs), branches[-1] if branches else None, on_step)
+        (config,) = train_jobs([config], _run_name(configs), branches[-1] if branches else None, on_step)
     folder = RunFolder(str(config.output_dir))
     return Result(folder.path, folder.final, folder.report, list(folder.rows(METRICS)))
 
@@ -74,7 +74,7 @@ def evaluate(*configs: Source, rewards: Any = None, data: Any = None) -> Scores:
     if sum(map(os.path.isdir, _names(configs))) > 1:
         raise UserError("evaluate scores one model. Call it for each, or compare them with gspo-eval.")
     with _composed(configs, {"rewards": rewards, "data.eval_path": data}, stack_for_evaluation) as config:
-        evaluate_jobs([config], _run_name(configs), must_save=True)
+        (config,) = evaluate_jobs([config], _run_name(configs), must_save=True)
     folder = EvaluationFolder(str(config.eval.output))
     if not is_main():
         return Scores(folder.path, {}, [])
@@ -93,9 +93,9 @@ def _composed(configs: Sequence[Source], given: Layer, stack_for: Callable[[str]
                 stack += [_layer(source)] if isinstance(source, Mapping) else stack_for(_name(source))
             (config,) = compose(stack, [], [])
             require_used(config, given)
-            adopt_launcher_settings(config)
+            config = with_launcher_settings(config)
             if "WORLD_SIZE" not in os.environ:
-                _choose_processes(config)
+                config = _with_processes(config)
             yield config
     finally:
         given_code.clear()
@@ -112,13 +112,14 @@ def _layer(settings: Mapping[str, Any]) -> Layer:
     return layer
 
 
-def _choose_processes(config: Config) -> None:
+def _with_processes(config: Config) -> Config:
     """From Python, a run stays in the calling process unless it asks for more."""
     if config.distributed.processes == "auto":
-        config.distributed.processes = 1
+        config = config.changed({"distributed.processes": 1})
     has_functions = any(GIVEN in str(getattr(config, key)) for key in (*CODE_KEYS, "tasks"))
     if config.distributed.processes > 1 and has_functions:
         raise UserError("A function cannot be sent to other ranks. Name it as file.py:function.")
+    return config
 
 
 def _name(source: Any) -> str:

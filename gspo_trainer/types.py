@@ -7,7 +7,7 @@ Records are frozen: a stage returns its result, and fills in no argument.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from itertools import compress
@@ -30,10 +30,10 @@ OnStep = Callable[[dict[str, Any]], object]
 T = TypeVar("T")
 ONLY_TASK = ""  # the name of the task of a run that has no mixture
 # Work that yields a future whenever it has to wait, and is resumed when that is done. Meanwhile other work runs.
-Play = Generator[Future[Any], None, T]
+Routine = Generator[Future[Any], None, T]
 
 
-def waited(future: Future[T]) -> Play[T]:
+def waited(future: Future[T]) -> Routine[T]:
     """The future's result, as in `result = yield from waited(future)`."""
     yield future
     return future.result()
@@ -54,16 +54,32 @@ def standard_error(values: Iterable[float | None]) -> float | None:
 
 
 @dataclass(frozen=True)
+class ModelInput:
+    """All that the model reads before a response. Work is shared only between inputs with equal `media_key`."""
+
+    ids: list[int]
+    media_key: str = ""  # a digest of whatever the model reads beside the ids
+
+    def __hash__(self) -> int:
+        return hash((tuple(self.ids), self.media_key))
+
+
+@dataclass(frozen=True)
 class Prompt:
     """A row of the data, made ready for the model."""
 
-    ids: list[int]
+    input: ModelInput
     content: str | Messages  # as the data gives it, after `data.prompt_template`
     text: str  # as the model sees it, after the chat template
     messages: Messages | None  # set where the data is conversational in TRL's sense
     row: dict[str, Any]
     row_index: int | None = None  # in its data, from 0
     task: str = ONLY_TASK
+
+    @property
+    def ids(self) -> list[int]:
+        """Its tokens."""
+        return self.input.ids
 
 
 def prompt_text(prompt: str | Messages) -> str:
@@ -73,7 +89,7 @@ def prompt_text(prompt: str | Messages) -> str:
     return "\n".join(f"{message['role']}: {message['content']}" for message in prompt)
 
 
-class Truncation(NamedTuple):
+class TopKTopP(NamedTuple):
     """Which of the likeliest tokens may be drawn: the first `top_k`, and of those the fewest that hold `top_p`."""
 
     top_k: int | None = None
@@ -86,18 +102,18 @@ class Truncation(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     """How an engine draws tokens, and when it stops."""
 
     max_new_tokens: int
     temperature: float  # 0 is greedy
     stop_ids: frozenset[int]
-    truncation: Truncation = field(default_factory=Truncation)
+    truncation: TopKTopP = field(default_factory=TopKTopP)
     # Given the ids of a turn so far, whether the newest one completes a stop string.
     ends_turn: Callable[[Sequence[int]], bool] | None = None
 
     @property
-    def distribution(self) -> tuple[float, Truncation]:
+    def distribution(self) -> tuple[float, TopKTopP]:
         """Rows can be decoded together only if they agree in this."""
         return self.temperature, self.truncation
 
@@ -106,7 +122,7 @@ class Sampling:
 class Request:
     """Asks an engine for one response per seed."""
 
-    prompt_ids: list[int]
+    prompt: ModelInput
     seeds: list[int]
 
 
@@ -159,7 +175,7 @@ class Response:
 class Segment:
     """One token sequence of an episode: exactly what the model saw, and what followed."""
 
-    prompt_ids: list[int]
+    prompt: ModelInput
     response: Response
 
 
@@ -180,7 +196,7 @@ class Dialogue:
     opening: int  # how many of the messages are the prompt. The model wrote every assistant's message after those.
     out_of_turns: bool = False
     tool_uses: Sequence[ToolUse] = ()
-    pay: Any = None  # what the environment or the agent paid, as a reward would return it
+    env_reward: Any = None  # what the environment or the agent paid, as a reward would return it
     environment: Any = None  # for the rewards to look at. It is gone once the episode is scored.
     last_prompt_text: str | None = None  # what the last reply followed, which may have opened its thinking
 
@@ -205,9 +221,9 @@ class Episode:
     dialogue: Dialogue | None = None
 
     @classmethod
-    def of_one_turn(cls, prompt_ids: list[int], response: Response, completion: str = "") -> Episode:
+    def of_one_turn(cls, prompt: ModelInput, response: Response, completion: str = "") -> Episode:
         """A plain response to a prompt."""
-        return cls([Segment(prompt_ids, response)], completion, response.truncated)
+        return cls([Segment(prompt, response)], completion, response.truncated)
 
     @property
     def sampled_count(self) -> int:
@@ -238,7 +254,7 @@ class Score:
     extras: dict[str, float] = field(default_factory=dict)  # other figures that a reward reported
     outcomes: dict[str, str] = field(default_factory=dict)  # a reward's word on what happened, by its name
 
-    def figure(self, name: str) -> float | None:
+    def metric(self, name: str) -> float | None:
         """One reward, or a figure that one reported, unweighted."""
         return self.parts.get(name, self.extras.get(name))
 
@@ -263,7 +279,7 @@ class ScoredGroup(Group):
 class Subgroup:
     """A prompt with those of its responses that share a pass."""
 
-    prompt_ids: list[int]
+    prompt: ModelInput
     responses: list[Response]
 
 
@@ -279,22 +295,25 @@ def episodes_in(groups: Iterable[Group]) -> list[Episode]:
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """What one forward pass holds. Log-probs are [responses, most sampled tokens], with 0 past a response's last."""
+    """What one forward pass holds. Tensors are [responses, most sampled tokens, ...], with 0 past a last token."""
 
     subgroups: list[Subgroup]
     advantages: list[float]
     shares: list[float]  # of each response in its episode's sampled tokens: 1, unless the history was rewritten
     weights: list[float]  # in the objective: its share, times what `gspo.weighting` gives the episode
     filler: bool = False  # only keeps this rank in step with the others
-    old_logprobs: Tensor | None = None  # None: the policy has not changed yet, so the pass itself gives them
-    reference_logprobs: Tensor | None = None
-    # For each router, the old policy's experts as [sampled tokens, experts per token]. Only where churn is measured.
-    old_choices: Sequence[Tensor] = ()
+    # What the loss holds constant, by name: "old_logprobs", "reference_logprobs" and "old_experts/ROUTER".
+    # With no "old_logprobs" the policy has not changed yet, so the pass itself gives them.
+    per_token: Mapping[str, Tensor] = field(default_factory=dict)
 
     @property
     def responses(self) -> list[Response]:
         """In the order of the log-probs' rows."""
         return responses_in(self.subgroups)
+
+    def holding(self, **tensors: Tensor) -> MicroBatch:
+        """The batch with these among its per-token tensors."""
+        return replace(self, per_token={**self.per_token, **tensors})
 
 
 @dataclass(frozen=True)
@@ -324,7 +343,7 @@ class Best(NamedTuple):
 class Sequences(Protocol):
     """Takes sampling work as it comes. A sequence is a prompt and the turns that follow it, known by a number."""
 
-    def submit(self, request: Request, sampling: Sampling) -> list[int]:
+    def submit(self, request: Request, sampling: SamplingParams) -> list[int]:
         """Start a sequence for each seed, and queue its first turn."""
 
     def extend(self, sequence: int, supplied: Sequence[int]) -> None:

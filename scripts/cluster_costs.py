@@ -9,6 +9,7 @@ Tensors have no values, and the other ranks do not exist. docs/scaling.md has th
 import argparse
 import gc
 import os
+import pickle
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -30,13 +31,13 @@ from gspo_trainer.cli.compose import compose
 from gspo_trainer.cli.files import find_config
 from gspo_trainer.config.schema import Config
 from gspo_trainer.distributed import data_parallel, ranks
-from gspo_trainer.distributed.communicator import Team
+from gspo_trainer.distributed.communicator import Communicator
 from gspo_trainer.engines.base import generate
 from gspo_trainer.engines.native.engine import NativeEngine, PagedSampler
+from gspo_trainer.engines.snapshot import LoadedModel
 from gspo_trainer.jobs.build import build_learner, sizes_for
-from gspo_trainer.jobs.loading import Assembly
 from gspo_trainer.learn.learner import Learner
-from gspo_trainer.types import Request, Sampling
+from gspo_trainer.types import ModelInput, Request, SamplingParams
 
 SEVEN_B = "qwen2", (152_064, 28, 3584, 18_944, 28, 4, 128), {}
 PLAIN_PASS_TOKENS = 2139  # what fills a fifth of an H100 without checkpointing
@@ -49,9 +50,13 @@ def first_rank_of(count: int) -> Iterator[None]:
     dist.init_process_group("fake", FakeStore(), rank=0, world_size=count)
     with ExitStack() as patches:
         patches.enter_context(patch.object(ranks, "_join", lambda *_: 0))
-        patches.enter_context(patch.object(Team, "gather", lambda team, value: [value] * team.count))
-        patches.enter_context(patch.object(Team, "scatter", lambda team, vectors: max(vectors, key=len)))
+        patches.enter_context(patch.object(Communicator, "all_gather", lambda team, value: [value] * team.count))
+        patches.enter_context(patch.object(Communicator, "scatter_objects", lambda _, parts: max(parts, key=_size)))
         yield
+
+
+def _size(part: Any) -> int:
+    return len(pickle.dumps(part))
 
 
 @contextmanager
@@ -81,8 +86,8 @@ def set_up(model: tuple, config: Config) -> tuple[NativeEngine, Learner]:
     gc.collect()
     memory.total = H100_BYTES  # so that a step which does not fit fails
     engine = NativeEngine(snapshot, sizes_for(config, policy, job).budget, update_bytes=sys.maxsize)
-    assembly = Assembly(policy, snapshot, chosen.precision, plain_because=None)
-    return engine, build_learner(config, assembly, job, engine, lambda *_: lambda _: None)
+    loaded = LoadedModel(policy, snapshot, chosen.precision, plain_because=None)
+    return engine, build_learner(config, loaded, job, engine, lambda *_: lambda _: None)
 
 
 def update(learner: Learner, prompts: int, config: Config) -> int:
@@ -135,11 +140,11 @@ def paper(overrides: Sequence[str]) -> None:
         engine.load(0)
         prompts = config.rollout.prompts // count
         seeds = list(range(config.rollout.group_size))
-        requests = [Request([number] * config.data.max_prompt_tokens, seeds) for number in range(prompts)]
-        generate(engine, requests, Sampling(3, 1.0, frozenset()))
+        requests = [Request(ModelInput([number] * config.data.max_prompt_tokens), seeds) for number in range(prompts)]
+        generate(engine, requests, SamplingParams(3, 1.0, frozenset()))
         limit = PagedSampler(engine.decoder, engine.budget).scheduler.blocks.limit
         engine.decoder.make_room(limit, limit)
-        generate(engine, requests, Sampling(3, 1.0, frozenset()))
+        generate(engine, requests, SamplingParams(3, 1.0, frozenset()))
         engine.unload()
         print(f"Sampling: a peak of {peak_gb()} GB, with a full cache of {engine.budget.cache_bytes / GB:.1f} GB")
         tokens = update(learner, config.rollout.prompts, config)

@@ -27,25 +27,24 @@ if not find_spec("simulated_gpu"):
 
 import simulated_gpu
 import torch
-from simulated_gpu.work import Launch, Tally
+from simulated_gpu.work import Launch, MetricSums
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from gspo_trainer.config.schema import Config, DistributedConfig, GspoConfig, OptimConfig, RolloutConfig
 from gspo_trainer.distributed.ranks import Ranks
-from gspo_trainer.engines.base import Budget, Draft, default_block_size, default_burst, default_cache_bytes
+from gspo_trainer.engines.base import Budget, SequenceState, default_block_size, default_burst, default_cache_bytes
 from gspo_trainer.engines.native.decoder import Burst, Decoder
 from gspo_trainer.engines.native.engine import NativeEngine, PagedSampler, shape_for
-from gspo_trainer.engines.native.scheduler import Blocks, Decode, Scheduler
-from gspo_trainer.engines.snapshot import Snapshot
+from gspo_trainer.engines.native.scheduler import BlockManager, Decode, Scheduler
+from gspo_trainer.engines.snapshot import LoadedModel, Snapshot
 from gspo_trainer.jobs.build import build_learner
-from gspo_trainer.jobs.loading import Assembly
 from gspo_trainer.learn.learner import Learner
 from gspo_trainer.learn.memory import default_micro_batch_tokens
 from gspo_trainer.model.experts import fused_experts
 from gspo_trainer.model.loading import DTYPES, checkpoint_activations, place
-from gspo_trainer.model.policy import Policy, Shortcuts
+from gspo_trainer.model.policy import FastPaths, Policy
 from gspo_trainer.probes.kernels import kernels_to_try
-from gspo_trainer.types import Episode, Group, Prompt, Response, Sampling
+from gspo_trainer.types import Episode, Group, ModelInput, Prompt, Response, SamplingParams
 
 HALF_FLOP_PER_SECOND, FP32_FLOP_PER_SECOND, BYTES_PER_SECOND = 800e12, 60e12, 3e12
 STOP = 0
@@ -63,7 +62,7 @@ MODELS = {
 
 class Cost(NamedTuple):
     work: str
-    tally: Tally
+    tally: MetricSums
     peak_bytes: int
     least_flop: float
     launches_per_layer: int | None = None
@@ -93,17 +92,17 @@ def build(description: tuple, chosen: argparse.Namespace, ranks: Ranks) -> tuple
     with ranks.device:
         policy = Policy(AutoModelForCausalLM.from_config(config), DTYPES[chosen.precision], ranks.device)
     snapshot = Snapshot(policy)
-    place(policy, ranks.holders)
+    place(policy, ranks.data_parallel)
     if chosen.checkpointing:
         checkpoint_activations(policy)
     experts = bool(fused_experts(policy))
-    snapshot.use(Shortcuts(True, True, True, experts, fused_layers=True, joined_projections=True))
+    snapshot.use(FastPaths(True, True, True, experts, fused_layers=True, joined_projections=True))
     policy.kernels.enabled = set(kernels_to_try(policy))
     policy.kernels.on_failure = sys.exit
     return policy, snapshot
 
 
-def counted(work: Callable[[], Any]) -> tuple[Tally, int]:
+def counted(work: Callable[[], Any]) -> tuple[MetricSums, int]:
     """Of a second run, in which gradients add up as they do in most passes."""
     work()
     gc.collect()
@@ -125,21 +124,21 @@ def forward_flop(policy: Policy, tokens: int, predictions: int, keys_seen: float
 
 def scheduled(scheduler: Scheduler, prompt_tokens: int, limit: int, lengths: Sequence[int]) -> Iterator[Decode]:
     """The bursts of a rollout whose responses have these lengths, from the real scheduler and with no model."""
-    sampling = Sampling(limit, 1.0, frozenset({STOP}))
+    sampling = SamplingParams(limit, 1.0, frozenset({STOP}))
     for first in range(0, len(lengths), GROUP_SIZE):
         prompt = [first] * prompt_tokens
-        scheduler.enqueue([Draft(number, prompt, 0, sampling) for number in range(first, first + GROUP_SIZE)])
+        scheduler.enqueue([SequenceState(number, prompt, 0, sampling) for number in range(first, first + GROUP_SIZE)])
     while work := scheduler.next_work():
         if isinstance(work, Decode):
             yield work
         rows, steps = work if isinstance(work, Decode) else (list(chain(*work.cohorts)), 1)
-        for draft in (row.draft for row in rows):
-            tokens = [STOP + 1] * min(steps, lengths[draft.number] - len(draft.ids) - 1) + [STOP]
-            draft.accept(tokens[:steps], [0.0] * len(tokens[:steps]))
+        for seq in (row.seq for row in rows):
+            tokens = [STOP + 1] * min(steps, lengths[seq.number] - len(seq.ids) - 1) + [STOP]
+            seq.accept(tokens[:steps], [0.0] * len(tokens[:steps]))
         scheduler.settle()
         for row in rows:
-            if row.draft.turn_over:
-                scheduler.withdraw(row.draft)
+            if row.seq.turn_over:
+                scheduler.withdraw(row.seq)
 
 
 def decode_cost(trained: Policy, snapshot: Snapshot, chosen: argparse.Namespace, budget: Budget) -> Cost:
@@ -149,7 +148,7 @@ def decode_cost(trained: Policy, snapshot: Snapshot, chosen: argparse.Namespace,
         decoder = Decoder(policy, budget.block_size)
         scheduler = PagedSampler(decoder, budget).scheduler
         bursts = scheduled(scheduler, chosen.prompt_tokens, chosen.new_tokens, [chosen.new_tokens] * budget.rows)
-        rows = next(burst.rows for burst in bursts if len(burst.rows[0].draft.ids) >= offset)
+        rows = next(burst.rows for burst in bursts if len(burst.rows[0].seq.ids) >= offset)
         decoder.make_room(scheduler.blocks.highest, scheduler.blocks.limit)
         burst = Burst(shape_for(rows, budget), policy.device)
         tally, peak = counted(lambda: decoder.step(burst))
@@ -172,7 +171,7 @@ def launches_in(layer: torch.nn.Module, work: Callable[[], Any]) -> int:
 def rows_at_once(snapshot: Snapshot, chosen: argparse.Namespace, budget: Budget) -> str:
     """For 1,024 responses with log-normal lengths, against a cache that reserves the limit for each row."""
     with snapshot.taken() as policy:
-        blocks: Blocks = PagedSampler(Decoder(policy, budget.block_size), budget).scheduler.blocks
+        blocks: BlockManager = PagedSampler(Decoder(policy, budget.block_size), budget).scheduler.blocks
     spread = 0.8
     draw = random.Random(0).lognormvariate
     lengths = [math.ceil(draw(math.log(chosen.mean_length) - spread**2 / 2, spread)) for _ in range(1024)]
@@ -188,8 +187,10 @@ def rows_at_once(snapshot: Snapshot, chosen: argparse.Namespace, budget: Budget)
 
 def pass_cost(learner: Learner, chosen: argparse.Namespace) -> Cost:
     prompt, length = chosen.prompt_tokens, chosen.new_tokens
-    episodes = [Episode.of_one_turn([0] * prompt, Response.all_sampled([0] * length, [0.0] * length))] * GROUP_SIZE
-    groups = [Group(Prompt([0] * prompt, "", "", None, {}), episodes)] * 64
+    episodes = [
+        Episode.of_one_turn(ModelInput([0] * prompt), Response.all_sampled([0] * length, [0.0] * length))
+    ] * GROUP_SIZE
+    groups = [Group(Prompt(ModelInput([0] * prompt), "", "", None, {}), episodes)] * 64
     (minibatch,) = learner.passes.planned(groups, [[1.0] * GROUP_SIZE] * len(groups))
     batch = minibatch.micro_batches[0]
     with learner.policy.rounded.unchanged():  # as in every pass of a minibatch but its first
@@ -220,8 +221,8 @@ def costs(name: str, chosen: argparse.Namespace) -> list[Cost]:
         print(f"{name}: {rows_at_once(snapshot, chosen, budget)}")
         return []
     config = Config(gspo=GspoConfig(minibatches=1), optim=OptimConfig(micro_batch_tokens=pass_tokens))
-    assembly = Assembly(policy, snapshot, chosen.precision, plain_because=None)
-    learner = build_learner(config, assembly, ranks, NativeEngine(snapshot, budget), lambda *_: lambda _: None)
+    loaded = LoadedModel(policy, snapshot, chosen.precision, plain_because=None)
+    learner = build_learner(config, loaded, ranks, NativeEngine(snapshot, budget), lambda *_: lambda _: None)
     return [decode_cost(policy, snapshot, chosen, budget), pass_cost(learner, chosen)]
 
 

@@ -29,43 +29,44 @@ from gspo_trainer.data.rows import RowReader
 from gspo_trainer.distributed.ranks import Ranks
 from gspo_trainer.engines.base import Budget, default_block_size, generate
 from gspo_trainer.engines.native.engine import NativeEngine
+from gspo_trainer.engines.snapshot import LoadedModel
 from gspo_trainer.gspo import Clip, clipped_surrogate
 from gspo_trainer.jobs.build import build_learner, quiet_libraries
-from gspo_trainer.jobs.loading import Assembly, assemble
+from gspo_trainer.jobs.loading import load_in
 from gspo_trainer.model.linear import head_product
 from gspo_trainer.model.loading import DTYPES
 from gspo_trainer.model.policy import Policy
 from gspo_trainer.model.rounding import dithered
 from gspo_trainer.model.source import ModelSource
 from gspo_trainer.runtime.cpu import keep_freed_memory
-from gspo_trainer.types import Episode, Group, Request, Sampling, Subgroup
+from gspo_trainer.types import Episode, Group, Request, SamplingParams, Subgroup
 
 Variant = tuple[str, str, str, str]  # the type of the products, the residual stream, the head's factors and the logits
 CLIP = Clip(*GspoConfig().clip_range())
 
 
-def sample(assembly: Assembly, source: ModelSource, data: str, rows: range, sampling: Sampling) -> list[Group]:
+def sample(loaded: LoadedModel, source: ModelSource, data: str, rows: range, sampling: SamplingParams) -> list[Group]:
     reader = RowReader(DataConfig(prompt_column="question"), source.tokenizer)
     with open(data, encoding="utf-8") as file:
         prompts = [reader.prompt(json.loads(line)) for line in islice(file, rows.start, rows.stop)]
-    requests = [Request(each.ids, list(range(8 * row, 8 * row + 8))) for row, each in zip(rows, prompts, strict=True)]
+    requests = [Request(each.input, list(range(8 * row, 8 * row + 8))) for row, each in zip(rows, prompts, strict=True)]
     engine = NativeEngine(
-        assembly.snapshot, Budget(256, 4 << 30, 2048, block_size=default_block_size(assembly.policy.device))
+        loaded.snapshot, Budget(256, 4 << 30, 2048, block_size=default_block_size(loaded.policy.device))
     )
     engine.load(0)
     sampled = generate(engine, requests, sampling)
     engine.unload()
     engine.release_kept_memory()
     return [
-        Group(prompt, [Episode.of_one_turn(prompt.ids, response) for response in responses])
+        Group(prompt, [Episode.of_one_turn(prompt.input, response) for response in responses])
         for prompt, responses in zip(prompts, sampled, strict=True)
     ]
 
 
-def update(assembly: Assembly, groups: list[Group], ranks: Ranks) -> None:
+def update(loaded: LoadedModel, groups: list[Group], ranks: Ranks) -> None:
     config = Config(steps=1, gspo=GspoConfig(minibatches=1), optim=OptimConfig(micro_batch_tokens=2048))
-    engine = NativeEngine(assembly.snapshot, Budget(1, 0, 0))
-    learner = build_learner(config, assembly, ranks, engine, lambda name, total: lambda count: None)
+    engine = NativeEngine(loaded.snapshot, Budget(1, 0, 0))
+    learner = build_learner(config, loaded, ranks, engine, lambda name, total: lambda count: None)
     learner.update(1, groups, [[1.0, -1.0] * 4])
 
 
@@ -87,7 +88,7 @@ def mean_logprobs(exact: Policy, groups: list[Group]) -> Iterator[tuple[Variant,
         for weight in policy.parameters():
             weight.data = dithered(weight, DTYPES[stream])
         start = time.perf_counter()
-        layouts = [policy.layout([Subgroup(group.prompt.ids, group.responses)]) for group in groups]
+        layouts = [policy.layout([Subgroup(group.prompt.input, group.responses)]) for group in groups]
         hidden = torch.cat([policy.hidden_states(**layout.inputs)[layout.predictors] for layout in layouts]).float()
         hidden.sum().item()  # waits for a GPU
         body_seconds = time.perf_counter() - start
@@ -114,19 +115,19 @@ def main() -> None:
     ranks, settings = Ranks(DistributedConfig()), ModelConfig(name=options.model)
     keep_freed_memory(ranks.device)
     source = ModelSource(settings)
-    assembly = assemble(source, settings, LoraConfig(), 0, ranks.trainers, "fp32")
+    loaded = load_in(source, settings, LoraConfig(), 0, ranks.trainers, "fp32")
     if options.off_grid:
-        move_off_grid(assembly.policy)
-    sampling = Sampling(options.tokens, 1.0, frozenset() if options.never_stop else source.stop_ids)
-    groups = sample(assembly, source, options.data, range(options.prompts), sampling)
+        move_off_grid(loaded.policy)
+    sampling = SamplingParams(options.tokens, 1.0, frozenset() if options.never_stop else source.stop_ids)
+    groups = sample(loaded, source, options.data, range(options.prompts), sampling)
     other_row = range(options.prompts, options.prompts + 1)
-    earlier = sample(assembly, source, options.data, other_row, Sampling(64, 1.0, source.stop_ids))
-    matrices = [(weight, weight.detach().clone()) for weight in assembly.policy.compute_weights()]
-    before = {variant: values for variant, values, _ in mean_logprobs(assembly.policy, groups)}
-    update(assembly, earlier, ranks)
+    earlier = sample(loaded, source, options.data, other_row, SamplingParams(64, 1.0, source.stop_ids))
+    matrices = [(weight, weight.detach().clone()) for weight in loaded.policy.compute_weights()]
+    before = {variant: values for variant, values, _ in mean_logprobs(loaded.policy, groups)}
+    update(loaded, earlier, ranks)
     after = {
         variant: (values - before[variant], seconds)
-        for variant, values, seconds in mean_logprobs(assembly.policy, groups)
+        for variant, values, seconds in mean_logprobs(loaded.policy, groups)
     }
 
     truth, _ = after["fp32", "fp32", "fp32", "fp32"]

@@ -14,9 +14,8 @@ from itertools import product
 from unittest.mock import patch
 
 from gspo_trainer.learn.batching import Batcher, Minibatch
-from gspo_trainer.learn.passes import packed, unpacked
-from gspo_trainer.rollout.sharder import _outline
-from gspo_trainer.types import Episode, Group, MicroBatch, Prompt, Response, Score, ScoredGroup
+from gspo_trainer.rollout.sampler import _outline
+from gspo_trainer.types import Episode, Group, MicroBatch, ModelInput, Prompt, Response, Score, ScoredGroup
 
 GROUP_SIZE, PROMPT_TOKENS, MINIBATCHES, PASS_TOKENS = 8, 128, 4, 16_384
 ATTENTION_SPANS = {"Qwen2.5-7B": 35_200, "Qwen3-30B-A3B": 7_700}  # as `balance.attention_span` gives them
@@ -32,9 +31,9 @@ def long_tailed_groups(prompts: int, limit: int, seed: int = 0) -> tuple[list[Gr
     for _ in range(prompts):
         typical = math.log(limit / 4) - spread**2 / 2 + chance.gauss(0, spread / 2**0.5)
         lengths = [min(math.ceil(chance.lognormvariate(typical, spread / 2**0.5)), limit) for _ in range(GROUP_SIZE)]
-        prompt = Prompt([1] * PROMPT_TOKENS, "", "", None, {})
+        prompt = Prompt(ModelInput([1] * PROMPT_TOKENS), "", "", None, {})
         responses = [Response.all_sampled([1] * length, [0.0] * length) for length in lengths]
-        groups.append(Group(prompt, [Episode.of_one_turn(prompt.ids, response) for response in responses]))
+        groups.append(Group(prompt, [Episode.of_one_turn(prompt.input, response) for response in responses]))
     return groups, [[1.0] * GROUP_SIZE] * prompts
 
 
@@ -42,7 +41,7 @@ def cost(span: float, batch: MicroBatch) -> float:
     """Worked out here again, and not taken from the planner."""
     total = 0.0
     for subgroup in [] if batch.filler else batch.subgroups:
-        prompt = len(subgroup.prompt_ids)
+        prompt = len(subgroup.prompt.ids)
         total += prompt + prompt**2 / 2 / span
         for response in subgroup.responses:
             total += len(response.ids) * (1 + (prompt + len(response.ids) / 2) / span)
@@ -88,19 +87,19 @@ def print_host_memory(ranks: int = 64, prompts: int = 128, length: int = 32_768)
     chance = random.Random(0)
     ids = [chance.randrange(1000, 150_000) for _ in range(length)]
     response = Response.all_sampled(ids, [-chance.random() for _ in range(length)])
-    prompt = Prompt(ids[:PROMPT_TOKENS], "", "", None, {})
+    prompt = Prompt(ModelInput(ids[:PROMPT_TOKENS]), "", "", None, {})
     scores = [Score(1.0, {"math": 1.0}) for _ in range(GROUP_SIZE)]
-    group = ScoredGroup(prompt, [Episode.of_one_turn(prompt.ids, response, "word " * length)] * GROUP_SIZE, scores)
+    group = ScoredGroup(prompt, [Episode.of_one_turn(prompt.input, response, "word " * length)] * GROUP_SIZE, scores)
     plans = Batcher(MINIBATCHES, PASS_TOKENS, True, True, ranks, True).plan([group] * prompts, [[1.0] * 8] * prompts)
-    vectors = [max((packed(part) for part in by_rank), key=len) for by_rank in plans]
+    messages = [max(map(pickle.dumps, by_rank), key=len) for by_rank in plans]
     episode = pickle.dumps(group.episodes[0])
 
     tracemalloc.start()
     held = [pickle.loads(episode) for _ in range(prompts * GROUP_SIZE // ranks)]
     pickle.dumps(held)  # as they are sent to rank 0
     held += [pickle.loads(pickle.dumps(_outline(group))) for _ in range(prompts)]
-    held += list(map(unpacked, vectors))
-    peak = tracemalloc.get_traced_memory()[1] + sum(vector.nbytes for vector in vectors)
+    held += list(map(pickle.loads, messages))
+    peak = tracemalloc.get_traced_memory()[1] + sum(map(len, messages))
     print(f"\n{prompts * GROUP_SIZE:,} responses of {length:,} tokens on {ranks} ranks: {peak / 1e6:.0f} MB on a rank")
 
 

@@ -106,9 +106,9 @@ def our_side(task: dict) -> dict:
     curve = Curve(task)
     with as_rank(config, stderr=True) as context:
         inputs = build.load_inputs(config, context)
-        assembly = build.load_policy(config, inputs, context)
-        stages = build.build_stages(config, inputs, assembly, context)
-        evaluator = build.build_evaluator(config, inputs, stages)
+        loaded = build.load_policy(config, inputs, context)
+        stages = build.build_stages(config, inputs, loaded, context)
+        evaluator = build.build_evaluator(config, inputs, stages.sampler, stages.scoring)
 
         def evaluate(step: int) -> float:
             score = evaluator.evaluate(step).metrics["eval/reward"]
@@ -121,9 +121,9 @@ def our_side(task: dict) -> dict:
                 break
             curve.add_step(take_step(number, stages).metrics["time/step"])
 
-        draws = [stages.schedule.next_draw(number, Rollout()) for number in range(1, config.steps + SIZING_STEPS)]
+        draws = [stages.schedule.next_request(number, Rollout()) for number in range(1, config.steps + SIZING_STEPS)]
         with open(task["data"], "w", encoding="utf-8") as file:
-            for prompt in (order.read_prompt() for draw in draws for order in draw.orders):
+            for prompt in (order.read_prompt() for draw in draws for order in draw.groups):
                 is_chat = prompt.text != prompt.content
                 content = [{"role": "user", "content": prompt.content}] if is_chat else prompt.content
                 print(json.dumps({"prompt": content, "answer": prompt.row["answer"]}), file=file)
@@ -134,7 +134,7 @@ def our_side(task: dict) -> dict:
         "model": config.model.name,
         "prompts": config.rollout.prompts,
         "new_tokens": config.rollout.max_new_tokens,
-        "precision": assembly.precision,
+        "precision": loaded.precision,
     }
     cpu = f"{torch.get_num_threads()} of {os.cpu_count()} CPU threads ({torch.backends.cpu.get_cpu_capability()})"
     return curve.result() | {"job": job, "device": torch.cuda.get_device_name() if torch.cuda.is_available() else cpu}

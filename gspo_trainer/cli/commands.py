@@ -18,7 +18,7 @@ from gspo_trainer.config.schema import Config, LoraConfig, ModelConfig, settings
 from gspo_trainer.config.tasks import require_used
 from gspo_trainer.config.validation import KEYS, key_hint, require_training_data
 from gspo_trainer.config.yaml_files import from_yaml
-from gspo_trainer.distributed.launcher import adopt_launcher_settings, launch
+from gspo_trainer.distributed.launcher import launch, with_launcher_settings
 from gspo_trainer.errors import UserError
 from gspo_trainer.storage.checksums import find_checkpoint
 from gspo_trainer.storage.formats import EXPORT_MARKER
@@ -246,14 +246,14 @@ def _jobs(options: argparse.Namespace, stack: files.Stack, must_use_all: bool = 
     if options.is_bare:
         return []
     jobs = compose_jobs(stack, options.overrides, options.hydra_flags, options.folders)
+    jobs = [job._replace(config=with_launcher_settings(job.config)) for job in jobs]
     for config, _ in jobs:
-        adopt_launcher_settings(config)
         if must_use_all:
             require_used(config, [word.lstrip("+").partition("=")[0] for word in options.overrides])
     return jobs
 
 
-# MERGED: Tells a user who gives a run's folder and another `output_dir` that this does not branch the run, and what does.
+# MERGED: Tells a user who gives a run's folder and another `output_dir` that this does not branch the run, an
 def starting_over_notice(source: RunFolder, config: Config, overrides: Sequence[str]) -> str | None:
     """The notice for a job that takes the settings of `source` but not its trained weights, or else None."""
     newest = max(source.saved_steps(), default=0)

@@ -135,7 +135,7 @@ def config_folders(path: Path, including: Sequence[Path] = ()) -> list[Path]:
     return folders
 
 
-# MERGED: What the recipe, file, run or checkpoint on a command line stands for: the layers that its config is made of.
+# MERGED: What the recipe, file, run or checkpoint on a command line stands for: the layers that its config is
 Stack = list[Path | Layer]
 
 

@@ -307,7 +307,7 @@ def _checked(settings: Layer, path: Path, package: str | None) -> Layer:
     return kept
 
 
-# MERGED: Overrides that reach into one entry of `rewards`, such as `rewards.1.weight=0.5` or `rewards.length.weight=0.5`.
+# MERGED: Overrides that reach into one entry of `rewards`, such as `rewards.1.weight=0.5` or `rewards.length.
 ENTRY_KEYS = [declared.name for declared in fields(RewardEntry)]
 
 

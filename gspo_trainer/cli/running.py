@@ -43,13 +43,13 @@ def train_jobs(
     branch: Branch | None = None,
     on_step: OnStep | None = None,
     labels: Sequence[str] = (),
-) -> None:
-    """Train each job in turn, after checking the folders of all. A new run folder is named after `name`.
+) -> list[Config]:
+    """Train each job in turn, after checking the folders of all, and return them. A new folder is named after `name`.
 
     `labels` has, for each job of a sweep, the options of config groups that it was given.
     """
-    for config, path in zip(jobs, _folders([config.output_dir for config in jobs], name), strict=True):
-        config.output_dir = path
+    folders = _folders([config.output_dir for config in jobs], name)
+    jobs = [config.changed({"output_dir": path}) for config, path in zip(jobs, folders, strict=True)]
     repos = [config.hub.repo for config in jobs if config.hub.repo]
     if len(set(repos)) < len(repos):
         raise UserError(
@@ -70,6 +70,7 @@ def train_jobs(
             print(f"Uploaded to {push(config.hub, folder.final)}")
     if is_sweep:
         compare_sweep(jobs, labels)
+    return jobs
 
 
 def _needs_training(config: Config, branch: Branch | None) -> bool:
@@ -84,22 +85,23 @@ def _needs_training(config: Config, branch: Branch | None) -> bool:
     return folder.needs_training(config)
 
 
-def evaluate_jobs(jobs: Sequence[Config], name: str, as_json: bool = False, must_save: bool = False) -> None:
-    """Score each job's model in turn. A new folder for the responses is named after `name`."""
-    for config, path in zip(jobs, _folders([config.eval.output for config in jobs], f"eval-{name}"), strict=True):
-        is_optional = not (config.eval.output or must_save)
-        config.eval.output = path
+def evaluate_jobs(asked: Sequence[Config], name: str, as_json: bool = False, must_save: bool = False) -> list[Config]:
+    """Score each job's model in turn, and return the jobs. A new folder for the responses is named after `name`."""
+    jobs = []
+    for config, path in zip(asked, _folders([config.eval.output for config in asked], f"eval-{name}"), strict=True):
         try:
             EvaluationFolder(path).require_new()
+            config = config.changed({"eval.output": path})
         except UserError as error:
-            if not is_optional:
+            if config.eval.output or must_save:
                 raise
-            config.eval.output = None
             warn(f"The responses will not be saved. {error}")
+        jobs.append(config)
     for config in jobs:
         launch(partial(call, "gspo_trainer.jobs.evaluation:run_evaluation", as_json=as_json), config)
     if len(jobs) > 1 and is_main() and all(config.eval.output for config in jobs):
         compare_evaluations(jobs, sys.stderr if as_json else sys.stdout)
+    return jobs
 
 
 def _folders(asked: Sequence[str | None], name: str) -> list[str]:
@@ -174,7 +176,7 @@ def _exit(message: str, status: int) -> NoReturn:
     sys.exit(status)
 
 
-# MERGED: What a command with several jobs prints and writes: which folder got which values, and how the models compare.
+# MERGED: What a command with several jobs prints and writes: which folder got which values, and how the model
 PAGE = "comparison.html"
 LIMITS = ("rollout.max_new_tokens", "rollout.max_turns", "rollout.stop")
 DECIDE_THE_SCORE = (*CODE_KEYS, "tasks", "data", "eval", "sandbox", *LIMITS)

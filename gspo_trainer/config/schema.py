@@ -1,7 +1,7 @@
 """The config schema: every key with its type, default, limits and meaning. Imports no torch."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import Field, dataclass, field, fields, is_dataclass, replace
 from typing import Any
 
@@ -30,7 +30,7 @@ def key(default: Any, meaning: str, **rules: Any) -> Any:
     return field(default=default, metadata=metadata)
 
 
-@dataclass
+@dataclass(frozen=True)
 class ModelConfig:
     """Which model to train, and how to run it."""
 
@@ -55,7 +55,7 @@ class ModelConfig:
     activation_checkpointing: bool = key(False, "Save memory by recomputing each layer in the backward pass", free=True)
 
 
-@dataclass
+@dataclass(frozen=True)
 class LoraConfig:
     """Whether to train a LoRA adapter in place of all weights, and its shape."""
 
@@ -69,7 +69,7 @@ class LoraConfig:
     quantize: bool = key(False, "Keep the frozen base model in 4-bit NF4, as QLoRA does. This needs the `qlora` extra")
 
 
-@dataclass
+@dataclass(frozen=True)
 class DataConfig:
     """Where the prompts come from, and how they are formatted."""
 
@@ -122,7 +122,7 @@ class DataConfig:
     )
 
 
-@dataclass
+@dataclass(frozen=True)
 class RolloutConfig:
     """How many responses each step samples, and how."""
 
@@ -169,7 +169,7 @@ class RolloutConfig:
     )
 
 
-@dataclass
+@dataclass(frozen=True)
 class VllmConfig:
     """How vLLM runs, when it is the engine."""
 
@@ -184,7 +184,7 @@ class VllmConfig:
     args: dict[str, Any] = key({}, "Extra arguments for `vllm.LLM`, such as `enforce_eager`", free=True)
 
 
-@dataclass
+@dataclass(frozen=True)
 class ScoringConfig:
     """How reward functions are run, and what happens when they fail."""
 
@@ -218,7 +218,7 @@ class ScoringConfig:
     )
 
 
-@dataclass
+@dataclass(frozen=True)
 class SandboxConfig:
     """Where the model's programs run, and how much each may use."""
 
@@ -229,7 +229,7 @@ class SandboxConfig:
     )
 
 
-@dataclass
+@dataclass(frozen=True)
 class GspoConfig:
     """The objective, and how a rollout is split into updates."""
 
@@ -287,7 +287,7 @@ class GspoConfig:
         return bool(self.kl_coef or self.entropy_coef or self.router_coef) or ":" in self.objective
 
 
-@dataclass
+@dataclass(frozen=True)
 class OptimConfig:
     """The optimizer and its learning rate schedule."""
 
@@ -322,7 +322,7 @@ class OptimConfig:
     )
 
 
-@dataclass
+@dataclass(frozen=True)
 class EvalConfig:
     """When and how the model is scored on held-out prompts."""
 
@@ -363,7 +363,7 @@ class EvalConfig:
     )
 
 
-@dataclass
+@dataclass(frozen=True)
 class ScoreConfig:
     """Which responses `gspo-score` reads, and where it writes their scores."""
 
@@ -371,7 +371,7 @@ class ScoreConfig:
     output: str | None = key(None, "For `gspo-score`: a JSONL file to write each row's scores to", free=True)
 
 
-@dataclass
+@dataclass(frozen=True)
 class CheckpointConfig:
     """When checkpoints are saved, and what may change when a run resumes."""
 
@@ -401,7 +401,7 @@ class CheckpointConfig:
         return "eval/reward" if self.best == "auto" else self.best
 
 
-@dataclass
+@dataclass(frozen=True)
 class DistributedConfig:
     """How many ranks train, and how they share the model."""
 
@@ -436,7 +436,7 @@ class DistributedConfig:
         return self.strategy == "fsdp" or (self.strategy == "auto" and self.shard_size is not None)
 
 
-@dataclass
+@dataclass(frozen=True)
 class LogConfig:
     """What the run folder records besides the metrics."""
 
@@ -449,7 +449,7 @@ class LogConfig:
     )
 
 
-@dataclass
+@dataclass(frozen=True)
 class WandbConfig:
     """Whether and where the run is logged to Weights & Biases."""
 
@@ -463,7 +463,7 @@ class WandbConfig:
     )
 
 
-@dataclass
+@dataclass(frozen=True)
 class HubConfig:
     """Whether and where the final model is uploaded."""
 
@@ -473,7 +473,7 @@ class HubConfig:
     private: bool = key(True, "Make a new repository private, and refuse one that is public", free=True)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Config:
     """All the settings of a run."""
 
@@ -523,6 +523,14 @@ class Config:
     wandb: WandbConfig = field(default_factory=WandbConfig)
     hub: HubConfig = field(default_factory=HubConfig)
 
+    def changed(self, values: Mapping[str, Any]) -> "Config":
+        """A copy with other values for these dotted keys."""
+        config = self
+        for name, value in values.items():
+            section, _, leaf = name.partition(".")
+            config = replace(config, **{section: replace(getattr(config, section), **{leaf: value}) if leaf else value})
+        return config
+
     def tool_names(self) -> list[str]:
         """`tools` as a list, with the full name of each built-in one."""
         names = [self.tools] if isinstance(self.tools, str) else self.tools or []
@@ -542,9 +550,9 @@ class Config:
 
     def without_overlap(self) -> "Config":
         """For a command that takes no second step: every rank samples, from the weights as they are."""
-        return replace(self, rollout=replace(self.rollout, lag=0), distributed=replace(self.distributed, samplers=0))
+        return self.changed({"rollout.lag": 0, "distributed.samplers": 0})
 
-    def payer(self) -> str | None:
+    def env_reward_name(self) -> str | None:
         """The name under which the pay of the agent or the environment counts as a reward."""
         if self.agent:
             return "agent"

@@ -35,7 +35,7 @@ def parse_config(values: Mapping[str, Any]) -> Config:
     if not config.model.name:
         raise UserError("model.name is required, as in model.name=Qwen/Qwen3-0.6B")
     if not config.tasks:
-        _complete_task(config)
+        config = _completed_task(config)
     rewards = [name for task in task_configs(config).values() for name in _reward_names(task)]
     _check_pass_reward(config.eval.pass_reward, list(dict.fromkeys(rewards)))
     check_combinations(config)
@@ -52,7 +52,7 @@ def task_configs(config: Config) -> dict[str, Config]:
             configs[name] = _typed(task_settings(config, name))
             if not (configs[name].data.path or configs[name].data.eval_path or configs[name].environment):
                 raise UserError(f"{NO_DATA}.{suggestion(name, config.tasks.keys() - {name})}")
-            _complete_task(configs[name])
+            configs[name] = _completed_task(configs[name])
     return configs
 
 
@@ -72,13 +72,14 @@ def require_training_data(config: Config) -> None:
                 raise UserError(NO_DATA)
 
 
-def _complete_task(config: Config) -> None:
+def _completed_task(config: Config) -> Config:
     if config.environment and not config.data.path:
-        config.data.path = BLANK_PROMPTS
+        config = config.changed({"data.path": BLANK_PROMPTS})
     if not (config.data.path or config.data.eval_path):
         raise UserError(NO_DATA)
     _check_episodes(config)
     _reward_names(config)
+    return config
 
 
 def _typed(values: Mapping[str, Any]) -> Config:
@@ -90,7 +91,7 @@ def _typed(values: Mapping[str, Any]) -> Config:
     except OmegaConfBaseException as error:
         raise explain(error) from None
     _check_text_or_list(config)
-    config.optim.lr = _rate(config.optim.lr)
+    config = config.changed({"optim.lr": _rate(config.optim.lr)})
     for name, value, declared in settings(config):
         _check_value(name, value, declared.metadata)
     return config
@@ -230,10 +231,10 @@ def _check_episodes(config: Config) -> None:
 def _reward_names(config: Config) -> list[str]:
     """Refuses a run that has no reward, or two of one name."""
     names = [entry.name for entry in reward_entries(config.rewards)]
-    if payer := config.payer():
-        if payer in names:
-            raise UserError(f"What the {payer} pays is logged as '{payer}'. Give the reward of that name another.")
-        names.append(payer)
+    if own := config.env_reward_name():
+        if own in names:
+            raise UserError(f"The {own}'s reward is logged as '{own}'. Give the reward of that name another.")
+        names.append(own)
     if not names:
         raise UserError("rewards is required, as in rewards=my.py:score")
     return names

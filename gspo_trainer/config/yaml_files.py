@@ -113,7 +113,7 @@ def _check_backslashes(node: yaml.ScalarNode, path: Path) -> None:
     )
 
 
-# MERGED: Catches LaTeX or a regular expression whose backslashes were read as escapes, as in "\\boxed" in double quotes.
+# MERGED: Catches LaTeX or a regular expression whose backslashes were read as escapes, as in "\\boxed" in dou
 # Nobody means a backspace or a form feed in a setting. A tab or new line is suspect only if a command goes on.
 SWALLOWED = re.compile(
     "[\0\a\b\f\v\x1b][a-z]*"

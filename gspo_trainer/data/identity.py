@@ -68,7 +68,7 @@ def joined_marks(parts: Iterable[np.ndarray]) -> np.ndarray:
     return np.concatenate([np.empty(0, np.uint64), *parts])
 
 
-# MERGED: Checksums of a row's cells, by which a resumed run tells that an answer or another column has changed.
+# MERGED: Checksums of a row's cells, by which a resumed run tells that an answer or another column has change
 def _stand_in(value: Any) -> str:
     """Describe a value that JSON has no form for. Most objects' text holds an address, which differs by process."""
     if isinstance(value, bytes | numbers.Number | datetime.date | datetime.time | datetime.timedelta):

@@ -254,7 +254,7 @@ def _holdout_rows(hashes: np.ndarray, config: DataConfig) -> np.ndarray:
     return first_rows[:count]
 
 
-# MERGED: Which task each training prompt comes from. Like the order within a task, it follows from the position alone.
+# MERGED: Which task each training prompt comes from. Like the order within a task, it follows from the positi
 @dataclass(frozen=True)
 class Mixture:
     """Interleaves the tasks evenly, so that every step holds each in its share, to within a prompt or two."""

@@ -24,7 +24,7 @@ from gspo_trainer.data.columns import (
 )
 from gspo_trainer.data.messages import MESSAGES_AS_TEXT, gives_the_answer_away, read_messages
 from gspo_trainer.data.prompt_template import PromptTemplate
-from gspo_trainer.types import Messages, Prompt
+from gspo_trainer.types import Messages, ModelInput, Prompt
 
 # About half a million tokens. A tokenizer needs a few hundred times a text's size in memory.
 MAX_PROMPT_BYTES = 2_000_000
@@ -203,7 +203,7 @@ class RowReader:
         if isinstance(content, list) or self.config.chat is True:
             messages = self.messages(with_system)
         ids = self.tokenize([text])[0]
-        return Prompt(ids, content, text, messages, self.with_answer(row))
+        return Prompt(ModelInput(ids), content, text, messages, self.with_answer(row))
 
     def _other_prompt_cell(self, row: Row, remark: OnRemark) -> Any:
         """Read the prompt from a column that is spelled a little differently, or do without one where that works."""

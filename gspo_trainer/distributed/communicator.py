@@ -3,12 +3,11 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from gspo_trainer.errors import RankLost
 
@@ -17,27 +16,27 @@ BUCKET_BYTES = 64 << 20
 WATCHDOG_MARGIN = timedelta(minutes=2)  # NCCL's watchdog ends the process, so our own wait must run out first
 
 
-class Team:
+class Communicator:
     """With one member, every method is the identity. Otherwise all members call each method together."""
 
     def __init__(
         self, members: Sequence[int], own_rank: int, device: torch.device, timeout: timedelta, purpose: str = ""
     ) -> None:
-        """Every rank of the job builds every team, in the same order. Threads need teams of different `purpose`."""
+        """Every rank of the job builds each one, in the same order. Threads need ones of different `purpose`."""
         self.members = list(members)
         self.count = len(members)
         self.is_member = own_rank in members
         self.rank = self.members.index(own_rank) if self.is_member else -1
         self.device = device
         self.timeout = timeout
-        self.group: Any = _group(tuple(members), device.type, timeout, purpose) if self.count > 1 else None
+        self.group: Any = process_group(tuple(members), device.type, timeout, purpose) if self.count > 1 else None
 
     @property
     def is_main(self) -> bool:
         """Whether this is the first member. That of the whole job alone prints and writes the logs."""
         return self.rank == 0
 
-    def gather(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         """Every member's value, on every member."""
         values: list[Any] = [value] * self.count
         if self.count > 1:
@@ -45,7 +44,7 @@ class Team:
             dist.all_gather_object(values, value, self.group)
         return values
 
-    def collect(self, value: T, receiver: int = 0) -> list[T]:
+    def gather(self, value: T, receiver: int = 0) -> list[T]:
         """Every member's value on one of them, and an empty list on the others."""
         values: list[Any] = [value] * self.count if self.rank == receiver else []
         if self.count > 1:
@@ -53,30 +52,32 @@ class Team:
             dist.gather_object(value, values or None, self.members[receiver], self.group)
         return values
 
-    def from_main(self, compute: Callable[[], T]) -> T:
-        """What the first member computes, on every member."""
-        box: list[Any] = [compute() if self.is_main else None]
+    def broadcast_object(self, value: T) -> T:
+        """The first member's value, on every member."""
+        box = [value]
         if self.count > 1:
             self._wait_for_all()
             dist.broadcast_object_list(box, self.members[0], self.group)
         return box[0]
 
-    def scatter(self, vectors: Sequence[Tensor]) -> Tensor:
-        """Give each member one of the first member's int32 vectors, on the host. The others pass none."""
-        lengths = self.from_main(lambda: [len(vector) for vector in vectors])
-        own = torch.empty(max(*lengths, 1), dtype=torch.int32, device=self.device)
-        rows = None
-        if self.is_main:
-            padded = pad_sequence([*vectors, torch.empty(len(own), dtype=torch.int32)], batch_first=True)
-            rows = list(padded[:-1].to(self.device))
-        dist.scatter(own, rows, self.members[0], self.group)
-        return own.cpu()[: lengths[self.rank]]
+    def broadcast_result(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Only the first member calls the function, and every member gets its result."""
+        return self.broadcast_object(cast(T, function(*arguments) if self.is_main else None))
+
+    def scatter_objects(self, values: Sequence[T]) -> T:
+        """Each member's own one of the first member's values. The others pass none."""
+        if self.count == 1:
+            return values[0]
+        box: list[Any] = [None]
+        self._wait_for_all()
+        dist.scatter_object_list(box, list(values) if self.is_main else None, self.members[0], self.group)
+        return box[0]
 
     def broadcast(self, tensor: Tensor) -> None:
         """Overwrite every member's tensor with the first member's."""
         dist.broadcast(tensor, self.members[0], self.group)
 
-    def add_up(self, tensors: Sequence[Tensor]) -> None:
+    def all_reduce(self, tensors: Sequence[Tensor]) -> None:
         """Replace each tensor with its sum over the members."""
         if self.count == 1:
             return
@@ -88,7 +89,7 @@ class Team:
 
     def barrier(self) -> None:
         """Wait for all members."""
-        self.gather(None)
+        self.all_gather(None)
 
     def _wait_for_all(self) -> None:
         """Only a wait with a time limit makes NCCL raise an error, which we can explain."""
@@ -100,7 +101,8 @@ class Team:
 
 
 @cache  # the runs of a sweep share them
-def _group(members: tuple[int, ...], device_type: str, timeout: timedelta, purpose: str) -> Any:
+def process_group(members: tuple[int, ...], device_type: str, timeout: timedelta, purpose: str) -> Any:
+    """Every rank of the job asks for every group, in the same order."""
     if device_type == "cpu":
         return dist.new_group(members, timeout, backend="gloo")
     return dist.new_group(members, timeout + WATCHDOG_MARGIN)

@@ -6,20 +6,23 @@ from datetime import timedelta
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
 
-from gspo_trainer.distributed.communicator import Team
+from gspo_trainer.distributed.communicator import Communicator, process_group
 
 # Given a shard and the index of its first row, the shard in a narrower type.
 Rounding = Callable[[Tensor, int], Tensor]
 
 
-class Holders(Team):
+class DataParallelGroup(Communicator):
     """Each run of `shard_size` members holds one copy of the model."""
+
+    mesh: DeviceMesh  # ("replicate", "shard"), if there are several members
 
     def __init__(
         self,
@@ -35,16 +38,19 @@ class Holders(Team):
         self.sharded = shard_size > 1
         self.copies = self.count // shard_size
         self.tell = tell  # passes a notice to the user
-        if not self.sharded:
+        if self.count == 1:
             return
+        # From our own groups, because those that a mesh makes itself have torch's short time limit.
         grid = torch.tensor(self.members).view(self.copies, shard_size)
-        of_one_copy = [Team(row, own_rank, device, timeout) for row in grid.tolist()]
-        of_one_shard = [Team(column, own_rank, device, timeout) for column in grid.T.tolist()]
-        if self.is_member:
-            self._own_copy = of_one_copy[self.rank // shard_size]
-            self._mesh = _mesh(grid, of_one_shard[self.rank % shard_size], self._own_copy)
-            for team in (self._own_copy, of_one_shard[self.rank % shard_size]):
-                team.barrier()  # NCCL takes its memory at first use, which would be at the peak of a pass
+        rows = [process_group(tuple(row), device.type, timeout, "") for row in grid.tolist()]
+        columns = [process_group(tuple(column), device.type, timeout, "") for column in grid.T.tolist()]
+        if not self.is_member:
+            return
+        groups = [columns[self.rank % shard_size], rows[self.rank // shard_size]]
+        self.mesh = DeviceMesh.from_group(groups, device.type, grid, mesh_dim_names=("replicate", "shard"))
+        for group in groups:
+            if group.size() > 1:  # NCCL takes its memory at first use, which would be at the peak of a pass
+                dist.all_reduce(torch.zeros(1, device=device), group=group)
 
     def shard(self, module: nn.Module, roundings: Mapping[Tensor, Rounding]) -> None:
         """Under FSDP, spread over the ranks those of the module's weights that are not spread yet.
@@ -55,7 +61,7 @@ class Holders(Team):
             return
         by_name = {name: roundings[weight] for name, weight in module.named_parameters() if weight in roundings}
         # The root too, or it would keep a stale whole copy after a pass without gradients.
-        fully_shard(module, mesh=self._mesh, reshard_after_forward=True)
+        fully_shard(module, mesh=self.mesh if self.copies > 1 else self.mesh["shard"], reshard_after_forward=True)
         _send_rounded(module, {module.get_parameter(name): rounding for name, rounding in by_name.items()})
 
     def gather_weights_for(self, module: nn.Module, method: str) -> None:
@@ -80,23 +86,14 @@ class Holders(Team):
         flat or clipped never runs.
         """
         if not self.sharded:
-            self.add_up(gradients)
+            self.all_reduce(gradients)
 
     def norm(self, tensors: Sequence[Tensor]) -> float:
         """The Euclidean norm of whole tensors, whether or not they are sharded."""
         square = torch.nn.utils.get_total_norm([local_part(tensor) for tensor in tensors]).double().square()
         if self.sharded:
-            self._own_copy.add_up([square])
+            dist.all_reduce(square, group=self.mesh.get_group("shard"))
         return square.sqrt().item()
-
-
-def _mesh(grid: Tensor, of_one_shard: Team, of_one_copy: Team) -> DeviceMesh:
-    """From our own groups, because those that a mesh makes itself have torch's short time limit."""
-    device_type = of_one_copy.device.type
-    if of_one_shard.count == 1:
-        return DeviceMesh.from_group(of_one_copy.group, device_type)
-    groups = [of_one_shard.group, of_one_copy.group]
-    return DeviceMesh.from_group(groups, device_type, grid, mesh_dim_names=("replicate", "shard"))
 
 
 def _send_rounded(module: Any, roundings: Mapping[Tensor, Rounding]) -> None:

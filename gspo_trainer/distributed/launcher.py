@@ -175,7 +175,7 @@ def _die_with_supervisor() -> None:
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-# MERGED: Fits in with `accelerate launch` and torchrun, which pass their settings in the environment. Imports no torch.
+# MERGED: Fits in with `accelerate launch` and torchrun, which pass their settings in the environment. Imports
 # What `accelerate launch` can ask for and we would not do, with what to use instead.
 NOT_HONOURED = {
     "ACCELERATE_USE_DEEPSPEED": ("DeepSpeed", "distributed.strategy=fsdp"),
@@ -187,18 +187,25 @@ NOT_HONOURED = {
 }
 
 
-def adopt_launcher_settings(config: Config) -> None:
-    """Take over what `accelerate launch` was told, or refuse it."""
+def with_launcher_settings(config: Config) -> Config:
+    """The config with what `accelerate launch` was told, which may be refused."""
     asked = {name: value.lower() for name, value in os.environ.items()}
     _refuse_what_we_would_ignore(asked)
-    _adopt_precision(config, asked.get("ACCELERATE_MIXED_PRECISION", "no"))
+    precision = asked.get("ACCELERATE_MIXED_PRECISION", "no")
+    if precision != "no":  # Accelerate says that when nothing is set too
+        if precision not in ("bf16", "fp16") or config.model.precision not in ("auto", precision):
+            raise UserError(
+                f"Accelerate is set to {precision}. Set its mixed_precision to no, and use model.precision."
+            )
+        config = config.changed({"model.precision": precision})
     if asked.get("ACCELERATE_USE_FSDP") == "true":
-        _adopt_sharding(config, asked)
+        config = _with_sharding(config, asked)
     if "WORLD_SIZE" in asked and config.distributed.processes not in ("auto", int(asked["WORLD_SIZE"])):
         raise UserError(
             f"distributed.processes={config.distributed.processes}, but the launcher started {asked['WORLD_SIZE']}. "
             "Set distributed.processes=auto."
         )
+    return config
 
 
 def _refuse_what_we_would_ignore(asked: dict[str, str]) -> None:
@@ -208,26 +215,19 @@ def _refuse_what_we_would_ignore(asked: dict[str, str]) -> None:
             raise UserError(f"Accelerate is set to use {what} ({name}), which gspo-train does not. Use {instead}.")
 
 
-def _adopt_precision(config: Config, precision: str) -> None:
-    if precision == "no":  # Accelerate says that when nothing is set too
-        return
-    if precision not in ("bf16", "fp16") or config.model.precision not in ("auto", precision):
-        raise UserError(f"Accelerate is set to {precision}. Set its mixed_precision to no, and use model.precision.")
-    config.model.precision = precision
-
-
-def _adopt_sharding(config: Config, asked: dict[str, str]) -> None:
+def _with_sharding(config: Config, asked: dict[str, str]) -> Config:
     if config.distributed.strategy == "ddp":
         raise UserError("Accelerate is set to use FSDP, but distributed.strategy is ddp. Change one of them.")
     if "hybrid_shard" in (asked.get("FSDP_SHARDING_STRATEGY"), asked.get("FSDP_RESHARD_AFTER_FORWARD")):
-        config.distributed.shard_size = config.distributed.shard_size or "machine"
+        config = config.changed({"distributed.shard_size": config.distributed.shard_size or "machine"})
     elif not _shards_fully(asked):
         raise UserError(
             "gspo-train shards fully, with FSDP2. Set fsdp_version: 2 and fsdp_reshard_after_forward: true."
         )
-    config.distributed.strategy = "fsdp"
-    config.model.activation_checkpointing |= asked.get("FSDP_ACTIVATION_CHECKPOINTING") == "true"
+    checkpointing = config.model.activation_checkpointing or asked.get("FSDP_ACTIVATION_CHECKPOINTING") == "true"
+    config = config.changed({"distributed.strategy": "fsdp", "model.activation_checkpointing": checkpointing})
     check_combinations(config)
+    return config
 
 
 def _shards_fully(asked: dict[str, str]) -> bool:

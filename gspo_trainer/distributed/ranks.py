@@ -12,8 +12,8 @@ import torch.distributed as dist
 from accelerate import PartialState, init_empty_weights
 
 from gspo_trainer.config.schema import DistributedConfig
-from gspo_trainer.distributed.communicator import WATCHDOG_MARGIN, Team, is_lost_contact, lost_contact
-from gspo_trainer.distributed.data_parallel import Holders
+from gspo_trainer.distributed.communicator import WATCHDOG_MARGIN, Communicator, is_lost_contact, lost_contact
+from gspo_trainer.distributed.data_parallel import DataParallelGroup
 from gspo_trainer.errors import UserError
 from gspo_trainer.runtime.gpus import require_working, usable_gpus
 
@@ -22,7 +22,7 @@ HOST = torch.device("cpu")
 LONGEST_WAIT_MINUTES = 20 * 24 * 60  # the backends count milliseconds in 32 bits
 
 
-class Ranks(Team):
+class Ranks(Communicator):
     """All the ranks of the job. The last `distributed.samplers` of them only sample; with none, all do both."""
 
     def __init__(self, config: DistributedConfig, samplers_may_shard: bool = False) -> None:
@@ -51,13 +51,15 @@ class Ranks(Team):
             is_sharded = samplers_may_shard and config.shards
             self.samplers = self._holders(range(len(training), count), config.samplers if is_sharded else 1)
 
-    def team(self, members: Sequence[int], device: torch.device | None = None, purpose: str = "") -> Team:
+    def communicator(
+        self, members: Sequence[int], device: torch.device | None = None, purpose: str = ""
+    ) -> Communicator:
         """A team of these ranks, which talks through the device unless another is given. All ranks call this."""
-        return Team(members, self.rank, device or self.device, self.timeout, purpose)
+        return Communicator(members, self.rank, device or self.device, self.timeout, purpose)
 
-    def in_blocks_of(self, size: int) -> Team:
+    def in_blocks_of(self, size: int) -> Communicator:
         """This rank's team of consecutive ranks, which talks through the host. All ranks call this together."""
-        teams = [self.team(range(first, first + size), HOST, "blocks") for first in range(0, self.count, size)]
+        teams = [self.communicator(range(first, first + size), HOST, "blocks") for first in range(0, self.count, size)]
         return teams[self.rank // size]
 
     @property
@@ -66,20 +68,20 @@ class Ranks(Team):
         return self.samplers is not self.trainers
 
     @property
-    def holders(self) -> Holders:
+    def data_parallel(self) -> DataParallelGroup:
         """The ranks with which this one shares its model."""
         return self.trainers if self.trainers.is_member else self.samplers
 
-    def gather(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         """Notices travel with the values."""
         own_notices, self._notices = self._notices, []
-        gathered = super().gather((value, own_notices))
+        gathered = super().all_gather((value, own_notices))
         for _, notices in gathered:
             self._hear(notices)
         return [value for value, _ in gathered]
 
     def tell(self, text: str) -> None:
-        """Pass a notice to every rank's `on_notice`, at the next `gather`. However many send it, it is heard once."""
+        """Pass a notice to every rank's `on_notice`, at the next `all_gather`. Equal ones are heard once."""
         self._notices.append(text)
 
     def _hear(self, notices: Sequence[str]) -> None:
@@ -88,8 +90,8 @@ class Ranks(Team):
                 self._heard.add(text)
                 self.on_notice(text)
 
-    def _holders(self, members: range, shard_size: int) -> Holders:
-        return Holders(members, self.rank, self.device, self.timeout, shard_size, self.tell)
+    def _holders(self, members: range, shard_size: int) -> DataParallelGroup:
+        return DataParallelGroup(members, self.rank, self.device, self.timeout, shard_size, self.tell)
 
 
 def _join(count: int, on_gpu: bool, timeout: timedelta) -> int:

@@ -17,7 +17,7 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 from torch.futures import Future
 
-from gspo_trainer.distributed.communicator import Team
+from gspo_trainer.distributed.communicator import Communicator
 from gspo_trainer.distributed.data_parallel import local_part, local_rows
 
 FILE_BYTES = 256 << 20  # of one rank; a file's tensors are on the host together
@@ -25,7 +25,7 @@ FILE_NAME = "shard-{:05}-model-{:05}-of-{:05}.safetensors"
 
 
 @dataclass(frozen=True)
-class Rows:
+class Shard:
     """Consecutive rows of a tensor, which is too large for one rank to hold or to write."""
 
     values: Tensor
@@ -33,18 +33,18 @@ class Rows:
     whole_shape: torch.Size
 
     @classmethod
-    def held_of(cls, tensor: Tensor) -> "Rows":
+    def held_of(cls, tensor: Tensor) -> "Shard":
         """Those that this rank holds. They share the tensor's memory."""
         return cls(local_part(tensor), local_rows(tensor).start or 0, tensor.shape)
 
-    def share(self, index: int, count: int) -> "Rows":
+    def share(self, index: int, count: int) -> "Shard":
         """One of `count` parts, for as many ranks that hold the same rows."""
         if not self.whole_shape:
             return self if index == 0 else replace(self, values=self.values.new_empty(0))
         start, stop = (len(self.values) * each // count for each in (index, index + 1))
         return replace(self, values=self.values[start:stop], first=self.first + start)
 
-    def copied_to_the_host(self) -> "Rows":
+    def copied_to_the_host(self) -> "Shard":
         """A copy that later updates leave alone."""
         return replace(self, values=self.values.to("cpu", copy=True))
 
@@ -55,7 +55,7 @@ class Rows:
         return ChunkStorageMetadata(torch.Size(offsets), self.values.shape)
 
 
-def write_rows(folder: Path, rows: Mapping[str, Rows], writers: Team) -> list[Path]:
+def write_rows(folder: Path, rows: Mapping[str, Shard], writers: Communicator) -> list[Path]:
     """Returns this rank's files. The writers call this together, with rows that cover each tensor once."""
     writer = _Writer(folder, _file_names(rows, writers))
     options = {"process_group": writers.group, "no_dist": writers.count == 1}
@@ -69,7 +69,7 @@ def stored_shapes(folder: Path) -> dict[str, torch.Size]:
     return {key: description.size for key, description in stored.items()}
 
 
-def read_rows(folder: Path, rows: Mapping[str, Rows]) -> None:
+def read_rows(folder: Path, rows: Mapping[str, Shard]) -> None:
     """Fill the rows in place, however the files split them. A file that records no place holds whole tensors."""
     reader = dcp.HuggingFaceStorageReader(str(folder))
     _with_first_cause(dcp.load, storage_reader=reader, planner=_ReadPlanner(rows), no_dist=True)
@@ -83,7 +83,7 @@ def _with_first_cause(save_or_load: Any, **options: Any) -> None:
         raise cause from None
 
 
-def _file_names(rows: Mapping[str, Rows], writers: Team) -> dict[str, str]:
+def _file_names(rows: Mapping[str, Shard], writers: Communicator) -> dict[str, str]:
     """The file that gets this rank's rows of each tensor."""
     numbers = {}
     filled = 0
@@ -121,7 +121,7 @@ class _Writer(dcp.HuggingFaceStorageWriter):
 
 
 class _WritePlanner(dcp.DefaultSavePlanner):
-    def __init__(self, rows: Mapping[str, Rows]) -> None:
+    def __init__(self, rows: Mapping[str, Shard]) -> None:
         super().__init__(flatten_state_dict=False)
         self._rows = {key: own for key, own in rows.items() if own.values.numel()}
 
@@ -137,7 +137,7 @@ class _WritePlanner(dcp.DefaultSavePlanner):
 
 
 class _ReadPlanner(dcp.DefaultLoadPlanner):
-    def __init__(self, rows: Mapping[str, Rows]) -> None:
+    def __init__(self, rows: Mapping[str, Shard]) -> None:
         super().__init__(flatten_state_dict=False)
         self._rows = {key: own for key, own in rows.items() if own.values.numel()}
 

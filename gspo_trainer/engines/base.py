@@ -12,7 +12,8 @@ import numpy as np
 import torch
 
 from gspo_trainer.errors import StepFailed
-from gspo_trainer.types import FinishReason, Request, Response, Sampling, Sequences
+from gspo_trainer.runtime.device_lock import DeviceLock
+from gspo_trainer.types import Engine, FinishReason, ModelInput, Request, Response, SamplingParams, Sequences
 
 
 class NonFiniteLogits(StepFailed):
@@ -28,13 +29,13 @@ class NonFiniteLogits(StepFailed):
 
 
 @dataclass(eq=False)
-class Draft:
+class SequenceState:
     """A prompt and what follows it so far. Its nth sampled token takes the nth random number of its seed."""
 
     number: int  # in the order of submission
-    prompt_ids: list[int]
+    prompt: ModelInput
     seed: int
-    sampling: Sampling
+    sampling: SamplingParams
     ids: list[int] = field(default_factory=list)
     sampled: list[bool] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
@@ -50,12 +51,12 @@ class Draft:
     @property
     def tokens(self) -> list[int]:
         """All that the model sees."""
-        return self.prompt_ids + self.ids
+        return self.prompt.ids + self.ids
 
     @property
     def length(self) -> int:
         """The number of those tokens."""
-        return len(self.prompt_ids) + len(self.ids)
+        return len(self.prompt.ids) + len(self.ids)
 
     @property
     def turn_start(self) -> int:
@@ -116,43 +117,43 @@ class Draft:
         return np.random.default_rng(self.seed)
 
 
-class DraftKeeper(ABC):
+class BaseEngine(ABC):
     """Meets the protocol `Sequences`, given a way to queue drafts, to drop them, and to work on them."""
 
     def __init__(self, weights_step: int = 0) -> None:
         self.weights_step = weights_step
-        self.drafts: dict[int, Draft] = {}
+        self.seqs: dict[int, SequenceState] = {}
         self._numbers = count()
 
-    def submit(self, request: Request, sampling: Sampling) -> list[int]:
-        group = [Draft(next(self._numbers), request.prompt_ids, seed, sampling) for seed in request.seeds]
+    def submit(self, request: Request, sampling: SamplingParams) -> list[int]:
+        group = [SequenceState(next(self._numbers), request.prompt, seed, sampling) for seed in request.seeds]
         self.enqueue(group)
-        self.drafts |= {draft.number: draft for draft in group}
-        return [draft.number for draft in group]
+        self.seqs |= {seq.number: seq for seq in group}
+        return [seq.number for seq in group]
 
     def extend(self, sequence: int, supplied: Sequence[int]) -> None:
-        self.drafts[sequence].supply(supplied)
-        self.enqueue([self.drafts[sequence]])
+        self.seqs[sequence].supply(supplied)
+        self.enqueue([self.seqs[sequence]])
 
     def poll(self) -> dict[int, Response] | None:
         worked_on = self.step()
         if worked_on is None:
             return None
-        return {draft.number: draft.response(self.weights_step) for draft in worked_on if draft.turn_over}
+        return {seq.number: seq.response(self.weights_step) for seq in worked_on if seq.turn_over}
 
     def release(self, sequence: int) -> None:
-        self.withdraw(self.drafts.pop(sequence))
+        self.withdraw(self.seqs.pop(sequence))
 
     @abstractmethod
-    def enqueue(self, group: list[Draft]) -> None:
+    def enqueue(self, group: list[SequenceState]) -> None:
         """Queue a turn for each of these drafts, which hold the same tokens."""
 
     @abstractmethod
-    def withdraw(self, draft: Draft) -> None:
+    def withdraw(self, seq: SequenceState) -> None:
         """Forget the draft, whatever its state."""
 
     @abstractmethod
-    def step(self) -> Sequence[Draft] | None:
+    def step(self) -> Sequence[SequenceState] | None:
         """Do a little work, and return the drafts that got tokens. None means that no turn is queued or under way."""
 
 
@@ -185,7 +186,7 @@ def default_block_size(device: torch.device) -> int:
 
 
 # MERGED: The simplest use of an engine: one turn for each seed. Start-up trials and scripts sample this way.
-def generate(engine: Sequences, requests: Sequence[Request], sampling: Sampling) -> list[list[Response]]:
+def generate(engine: Sequences, requests: Sequence[Request], sampling: SamplingParams) -> list[list[Response]]:
     """The responses to each request."""
     groups = [engine.submit(request, sampling) for request in requests]
     responses: dict[int, Response] = {}
@@ -194,3 +195,44 @@ def generate(engine: Sequences, requests: Sequence[Request], sampling: Sampling)
         for sequence in finished:
             engine.release(sequence)
     return [[responses[sequence] for sequence in group] for group in groups]
+
+
+@dataclass(frozen=True)
+class ColocatedEngine:
+    """An engine that shares its device with an update. It holds the lock from when work comes until none is left."""
+
+    engine: Engine
+    lock: DeviceLock
+
+    def load(self, weights_step: int) -> None:
+        self.engine.load(weights_step)
+
+    def submit(self, request: Request, sampling: SamplingParams) -> list[int]:
+        self.lock.claim()
+        return self.engine.submit(request, sampling)
+
+    def extend(self, sequence: int, supplied: Sequence[int]) -> None:
+        self.lock.claim()
+        self.engine.extend(sequence, supplied)
+
+    def release(self, sequence: int) -> None:
+        self.lock.claim()
+        self.engine.release(sequence)
+
+    def poll(self) -> dict[int, Response] | None:
+        if not self.lock.sampler_wants_it:
+            return None
+        ended = self.engine.poll()
+        if ended is None:
+            self.lock.give_up()
+        return ended
+
+    def anyone_expects_work(self, expects_work: bool) -> bool:
+        return self.engine.anyone_expects_work(expects_work)
+
+    def unload(self) -> None:
+        self.engine.unload()
+
+    def release_kept_memory(self) -> bool:
+        """It samples during the updates, so it has nothing to spare."""
+        return False

@@ -7,70 +7,70 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
-from gspo_trainer.engines.base import Budget, Draft, DraftKeeper
-from gspo_trainer.engines.sampling import extend_drafts
+from gspo_trainer.engines.base import BaseEngine, Budget, SequenceState
+from gspo_trainer.engines.sampling import extend_sequences
 from gspo_trainer.model.policy import Policy
 
 
-class PlainSampler(DraftKeeper):
+class PlainSampler(BaseEngine):
     """Runs one batch to the end of its turns before it starts the next. A later turn is computed from its start."""
 
     def __init__(self, policy: Policy, budget: Budget, weights_step: int = 0) -> None:
         super().__init__(weights_step)
         self._policy = policy
         self._budget = budget
-        self._waiting: list[Draft] = []
+        self._waiting: list[SequenceState] = []
         self._batch: _Batch | None = None
 
-    def enqueue(self, group: list[Draft]) -> None:
+    def enqueue(self, group: list[SequenceState]) -> None:
         self._waiting += group
 
-    def withdraw(self, draft: Draft) -> None:
-        if draft in self._waiting:
-            self._waiting.remove(draft)
-        elif self._batch and draft in self._batch.drafts:
-            self._batch = self._batch.without([draft])
+    def withdraw(self, seq: SequenceState) -> None:
+        if seq in self._waiting:
+            self._waiting.remove(seq)
+        elif self._batch and seq in self._batch.seqs:
+            self._batch = self._batch.without([seq])
 
-    def step(self) -> list[Draft] | None:
+    def step(self) -> list[SequenceState] | None:
         if not (self._batch or self._waiting):
             return None
         batch = self._batch or _Batch(self._policy, self._take_batch())
-        drafts = batch.drafts
+        seqs = batch.seqs
         batch.step()
-        self._batch = batch.without([draft for draft in drafts if draft.turn_over])
-        return drafts
+        self._batch = batch.without([seq for seq in seqs if seq.turn_over])
+        return seqs
 
-    def _take_batch(self) -> list[Draft]:
+    def _take_batch(self) -> list[SequenceState]:
         """Shorter rows join the longest only if the model ignores padding, which not every kind of layer can."""
-        self._waiting.sort(key=lambda draft: -draft.length)
+        self._waiting.sort(key=lambda seq: -seq.length)
         longest = self._waiting[0]
         fitting = self._budget.cache_bytes // _row_bytes(self._policy, longest)
-        batch: list[Draft] = []
-        for draft in self._waiting[: self._budget.rows]:
-            may_be_padded = self._policy.shortcuts.padded_prompts and len(batch) < fitting
-            same_draw = draft.sampling.distribution == longest.sampling.distribution
-            if not (same_draw and (draft.length == longest.length or may_be_padded)):
+        batch: list[SequenceState] = []
+        for seq in self._waiting[: self._budget.rows]:
+            may_be_padded = self._policy.fast_paths.padded_prompts and len(batch) < fitting
+            same_draw = seq.sampling.distribution == longest.sampling.distribution
+            if not (same_draw and (seq.length == longest.length or may_be_padded)):
                 break
-            batch.append(draft)
+            batch.append(seq)
         del self._waiting[: len(batch)]
         return batch
 
 
-def _row_bytes(policy: Policy, draft: Draft) -> int:
+def _row_bytes(policy: Policy, seq: SequenceState) -> int:
     """A generous guess, since the model's cache is its own: keys and values of full width, and one layer's prefill."""
-    cached = 2 * len(policy.layers) * (draft.length + draft.room)
-    return (cached + 40 * draft.length) * policy.width * policy.compute_dtype.itemsize
+    cached = 2 * len(policy.layers) * (seq.length + seq.room)
+    return (cached + 40 * seq.length) * policy.width * policy.compute_dtype.itemsize
 
 
 class _Batch:
     """Rows that are padded on the left to the length of the first, with the model's cache for them."""
 
-    def __init__(self, policy: Policy, drafts: list[Draft]) -> None:
-        self.drafts = drafts
+    def __init__(self, policy: Policy, seqs: list[SequenceState]) -> None:
+        self.seqs = seqs
         self._policy = policy
-        self._length = drafts[0].length
-        padding = [self._length - draft.length for draft in drafts]
-        padded = [[0] * pad + draft.tokens for pad, draft in zip(padding, drafts, strict=True)]
+        self._length = seqs[0].length
+        padding = [self._length - seq.length for seq in seqs]
+        padded = [[0] * pad + seq.tokens for pad, seq in zip(padding, seqs, strict=True)]
         self._ids = torch.tensor(padded, device=policy.device)
         self._starts = torch.tensor(padding, device=policy.device)[:, None]
         self._is_padded = any(padding)
@@ -87,19 +87,19 @@ class _Batch:
             output = self._policy.model(input_ids=self._ids, use_cache=True, **self._caches, **inputs)
         # The argument's name varies with the model and the library's version, but matches the output's.
         self._caches = {name: value for name, value in output.items() if isinstance(value, Cache)}
-        extend_drafts(self.drafts, output.logits[:, -1])
-        newest = torch.tensor([draft.ids[-1:] for draft in self.drafts], device=self._policy.device)
+        extend_sequences(self.seqs, output.logits[:, -1])
+        newest = torch.tensor([seq.ids[-1:] for seq in self.seqs], device=self._policy.device)
         self._ids = newest if self._caches else torch.cat([self._ids, newest], dim=1)
         self._length += 1
 
-    def without(self, leaving: list[Draft]) -> "_Batch | None":
+    def without(self, leaving: list[SequenceState]) -> "_Batch | None":
         """This batch, once those rows have left it, or None if no row stays."""
-        staying = [row for row, draft in enumerate(self.drafts) if draft not in leaving]
+        staying = [row for row, seq in enumerate(self.seqs) if seq not in leaving]
         if not staying:
             return None
         if leaving:
             kept = torch.tensor(staying, device=self._policy.device)
-            self.drafts = [self.drafts[row] for row in staying]
+            self.seqs = [self.seqs[row] for row in staying]
             self._ids = self._ids[kept]
             self._starts = self._starts[kept]
             for cache in self._caches.values():

@@ -6,13 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gspo_trainer.engines.base import Draft
-from gspo_trainer.types import Truncation
+from gspo_trainer.engines.base import SequenceState
+from gspo_trainer.types import TopKTopP
 
 BLOCK = 128  # divides most vocabularies, which then need no padding
 
 
-def draw(logits: Tensor, uniforms: Tensor, temperature: float, truncation: Truncation) -> tuple[Tensor, Tensor]:
+def draw(logits: Tensor, uniforms: Tensor, temperature: float, truncation: TopKTopP) -> tuple[Tensor, Tensor]:
     """A token for each row, and its log-probability under the policy: that of the whole softmax, not truncated."""
     logits = logits.float()
     if temperature not in (0, 1):
@@ -29,7 +29,7 @@ def draw(logits: Tensor, uniforms: Tensor, temperature: float, truncation: Trunc
     return tokens, probabilities.gather(1, tokens[:, None]).squeeze(1).log()
 
 
-def likeliest(probabilities: Tensor, truncation: Truncation) -> tuple[Tensor, Tensor]:
+def likeliest(probabilities: Tensor, truncation: TopKTopP) -> tuple[Tensor, Tensor]:
     """Each row's probabilities in falling order, with 0 for those that may not be drawn, and their tokens."""
     vocabulary = probabilities.shape[1]
     masses, tokens = probabilities.topk(min(truncation.top_k or vocabulary, vocabulary))
@@ -63,9 +63,9 @@ def _locate(masses: Tensor, fraction: Tensor) -> tuple[Tensor, Tensor]:
     return index, 1 - (ends.gather(1, index) - point) / masses.gather(1, index)
 
 
-def extend_drafts(drafts: Sequence[Draft], logits: Tensor) -> None:
+def extend_sequences(seqs: Sequence[SequenceState], logits: Tensor) -> None:
     """Add a token to each draft, from its row of logits. All draw from the same kind of distribution."""
-    uniforms = torch.tensor([draft.uniforms(1)[0] for draft in drafts], dtype=torch.float64, device=logits.device)
-    tokens, logprobs = draw(logits, uniforms, *drafts[0].sampling.distribution)
-    for draft, token, logprob in zip(drafts, tokens.tolist(), logprobs.tolist(), strict=True):
-        draft.accept([token], [logprob])
+    uniforms = torch.tensor([seq.uniforms(1)[0] for seq in seqs], dtype=torch.float64, device=logits.device)
+    tokens, logprobs = draw(logits, uniforms, *seqs[0].sampling.distribution)
+    for seq, token, logprob in zip(seqs, tokens.tolist(), logprobs.tolist(), strict=True):
+        seq.accept([token], [logprob])

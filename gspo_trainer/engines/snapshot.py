@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from gspo_trainer.distributed.data_parallel import local_part, whole
 from gspo_trainer.model.linear import Linear, frozen_head_product
-from gspo_trainer.model.policy import Policy, Shortcuts
+from gspo_trainer.model.policy import FastPaths, Policy
 from gspo_trainer.model.rounding import dithered, whole_and_dithered
 from gspo_trainer.runtime.cpu import frozen_product
 
@@ -22,7 +22,6 @@ class Snapshot:
 
     def __init__(self, policy: Policy) -> None:
         self._source = policy
-        self.outlives_updates = False
         self._slots: dict[str, _Slot] = {}
         stand_ins: dict[int, Any] = {id(buffer): buffer for buffer in policy.buffers()}
         compute_weights = policy.compute_weights()
@@ -40,13 +39,13 @@ class Snapshot:
         self._rounded_head = torch.empty(0)  # beside the head's own weight, which may be the embedding too
         self._tensors: list[Tensor] = [self._rounded_head, *(slot.weight for slot in self._slots.values())]
 
-    def use(self, shortcuts: Shortcuts) -> None:
+    def use(self, fast_paths: FastPaths) -> None:
         """Give the policy and its copy the same fast paths."""
-        self._source.use(shortcuts)
-        self.old_policy.use(shortcuts)
+        self._source.use(fast_paths)
+        self.old_policy.use(fast_paths)
 
     @torch.no_grad()
-    def fill(self, only: Collection[nn.Parameter] | None = None) -> None:
+    def fill(self, only: Collection[nn.Parameter] | None = None, outlives_updates: bool = False) -> None:
         """Copy the policy's weights in, to where any earlier ones lie. All ranks call this together.
 
         Unless it `outlives_updates`, a weight that is already whole and of the right type is shared, not copied.
@@ -57,7 +56,7 @@ class Snapshot:
             if slot and (only is None or slot.weight in only):
                 fresh = self.gathered(name)
                 is_shared = weight.requires_grad and fresh.data_ptr() == local_part(weight).data_ptr()
-                refresh(slot.weight, fresh.clone() if is_shared and self.outlives_updates else fresh)
+                refresh(slot.weight, fresh.clone() if is_shared and outlives_updates else fresh)
 
     def gathered(self, name: str) -> Tensor:
         """One of the policy's weights, whole and in the type that samples. All ranks call this together."""
@@ -86,7 +85,7 @@ class Snapshot:
                 shared.add(self._slots[name].weight)
         alone = dict.fromkeys(layer for layer in self._linear_layers() if layer.weight.dtype == old.compute_dtype)
         joined = []
-        for layers in sibling_sets(old) if old.shortcuts.joined_projections else []:
+        for layers in sibling_sets(old) if old.fast_paths.joined_projections else []:
             costs_memory = any(layer.weight.is_cuda and layer.weight in shared for layer in layers)
             if not costs_memory and all(layer in alone for layer in layers):
                 joined.append(layers)
@@ -126,13 +125,24 @@ class Snapshot:
         return [module for module in self.old_policy.modules() if isinstance(module, Linear)]
 
 
+class LoadedModel(NamedTuple):
+    """A model that is ready to train, and what was chosen for it."""
+
+    policy: Policy
+    snapshot: Snapshot
+    precision: str
+    plain_because: str | None  # why a fast path that was asked for is off
+    kernel_faults: Sequence[str] = ()
+    overflows_fp16: bool = False
+
+
 class _Slot(NamedTuple):
     weight: nn.Parameter
     dtype: torch.dtype
     dithered: bool
 
 
-# MERGED: A snapshot's linear layers, made ready for decoding. Those that read the same input share one product.
+# MERGED: A snapshot's linear layers, made ready for decoding. Those that read the same input share one produc
 SIBLINGS = [("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")]
 
 

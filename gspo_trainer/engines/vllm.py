@@ -11,14 +11,14 @@ import torch
 from packaging.specifiers import SpecifierSet
 
 from gspo_trainer.config.schema import VllmConfig
-from gspo_trainer.distributed.communicator import Team
+from gspo_trainer.distributed.communicator import Communicator
 from gspo_trainer.distributed.ranks import Ranks
-from gspo_trainer.engines.base import Budget, Draft, DraftKeeper
+from gspo_trainer.engines.base import BaseEngine, Budget, SequenceState
 from gspo_trainer.errors import UserError
 from gspo_trainer.model.merged import head_is_tied, merged_weights
 from gspo_trainer.model.policy import Policy
 from gspo_trainer.model.source import ModelSource
-from gspo_trainer.types import Sampling
+from gspo_trainer.types import SamplingParams
 
 MOST_STEPS_IN_A_POLL = 16  # each poll costs the parallel group an exchange
 
@@ -30,20 +30,20 @@ class _Turn(NamedTuple):
     tokens: list[int]
     room: int
     seed: int
-    sampling: Sampling  # without `ends_turn`, which only the rank that owns the draft needs
+    sampling: SamplingParams  # without `ends_turn`, which only the rank that owns the draft needs
     is_streamed: bool  # so that its owner can end it at a stop string
 
 
-class VllmEngine(DraftKeeper):
+class VllmEngine(BaseEngine):
     """The `Engine` that hands the work to vLLM."""
 
-    def __init__(self, vllm: Any, policy: Policy, parallel_group: Team) -> None:
+    def __init__(self, vllm: Any, policy: Policy, parallel_group: Communicator) -> None:
         """`vllm` is its `LLMEngine`. The ranks of the parallel group hold one tensor-parallel copy of the model."""
         super().__init__()
         self.vllm = vllm
         self.policy = policy
         self.parallel_group = parallel_group
-        self._under_way: dict[str, Draft] = {}
+        self._under_way: dict[str, SequenceState] = {}
         self._unsent: list[_Turn] = []
         self._withdrawn: list[str] = []
 
@@ -57,47 +57,47 @@ class VllmEngine(DraftKeeper):
         self.vllm.reset_prefix_cache()
         self.weights_step = weights_step
 
-    def enqueue(self, group: list[Draft]) -> None:
+    def enqueue(self, group: list[SequenceState]) -> None:
         needed = group[0].length + group[0].room
         limit = self.vllm.model_config.max_model_len
         if needed > limit:
             raise UserError(f"vLLM can hold {limit:,} tokens per sequence, not {needed:,}. Raise rollout.cache_gb.")
-        for draft in group:
-            name = self._name(draft)
-            self._under_way[name] = draft
-            sampling = replace(draft.sampling, ends_turn=None)
-            is_streamed = draft.sampling.ends_turn is not None
-            self._unsent.append(_Turn(name, draft.tokens, draft.room, _turn_seed(draft), sampling, is_streamed))
+        for seq in group:
+            name = self._name(seq)
+            self._under_way[name] = seq
+            sampling = replace(seq.sampling, ends_turn=None)
+            is_streamed = seq.sampling.ends_turn is not None
+            self._unsent.append(_Turn(name, seq.tokens, seq.room, _turn_seed(seq), sampling, is_streamed))
 
-    def withdraw(self, draft: Draft) -> None:
-        if self._under_way.pop(self._name(draft), None):
-            self._withdrawn.append(self._name(draft))
+    def withdraw(self, seq: SequenceState) -> None:
+        if self._under_way.pop(self._name(seq), None):
+            self._withdrawn.append(self._name(seq))
 
-    def step(self) -> list[Draft] | None:
+    def step(self) -> list[SequenceState] | None:
         self._send_changes()
         if not self.vllm.has_unfinished_requests():
             return None
         for _ in range(MOST_STEPS_IN_A_POLL):
             if ended := self.vllm.step():
                 break
-        drafts = []
+        seqs = []
         for request in ended:
-            if draft := self._under_way.get(request.request_id):  # the others are other members'
+            if seq := self._under_way.get(request.request_id):  # the others are other members'
                 (output,) = request.outputs
                 pairs = zip(output.token_ids, output.logprobs, strict=True)
-                draft.accept(output.token_ids, [choices[token].logprob for token, choices in pairs])
-                drafts.append(draft)
+                seq.accept(output.token_ids, [choices[token].logprob for token, choices in pairs])
+                seqs.append(seq)
                 if request.finished:
                     del self._under_way[request.request_id]
-                elif draft.turn_over:
-                    self.withdraw(draft)
-        return drafts
+                elif seq.turn_over:
+                    self.withdraw(seq)
+        return seqs
 
     def anyone_expects_work(self, expects_work: bool) -> bool:
-        return any(self.parallel_group.gather(expects_work))
+        return any(self.parallel_group.all_gather(expects_work))
 
     def unload(self) -> None:
-        for sequence in list(self.drafts):
+        for sequence in list(self.seqs):
             self.release(sequence)
         self._send_changes()
         self.vllm.sleep(level=2)  # which frees the weights and the cache
@@ -120,12 +120,12 @@ class VllmEngine(DraftKeeper):
         destroy_model_parallel()  # or the next run of a sweep would inherit this one's layout
         gc.unfreeze()  # vLLM froze all that was alive at its start, our model too
 
-    def _name(self, draft: Draft) -> str:
-        return f"{self.parallel_group.rank} {draft.number} {draft.turn_start}"
+    def _name(self, seq: SequenceState) -> str:
+        return f"{self.parallel_group.rank} {seq.number} {seq.turn_start}"
 
     def _send_changes(self) -> None:
         """Every member of a parallel group must give its vLLM the same requests in the same order."""
-        for turns, withdrawn in self.parallel_group.gather((self._unsent, self._withdrawn)):
+        for turns, withdrawn in self.parallel_group.all_gather((self._unsent, self._withdrawn)):
             for turn in turns:
                 self.vllm.add_request(turn.name, {"type": "token", "prompt_token_ids": turn.tokens}, _settings(turn))
             if withdrawn:
@@ -134,17 +134,17 @@ class VllmEngine(DraftKeeper):
         self._withdrawn = []
 
 
-def _turn_seed(draft: Draft) -> int:
+def _turn_seed(seq: SequenceState) -> int:
     """vLLM starts a new stream of random numbers for each turn, so each needs a seed of its own."""
-    if not draft.ids:
-        return draft.seed % 2**63
-    return int(np.random.default_rng([draft.seed, len(draft.logprobs)]).integers(2**63))
+    if not seq.ids:
+        return seq.seed % 2**63
+    return int(np.random.default_rng([seq.seed, len(seq.logprobs)]).integers(2**63))
 
 
 def _settings(turn: _Turn) -> Any:
-    from vllm.sampling_params import RequestOutputKind, SamplingParams
+    from vllm import sampling_params as vllm
 
-    return SamplingParams(
+    return vllm.SamplingParams(
         max_tokens=turn.room,
         temperature=turn.sampling.temperature,
         top_k=turn.sampling.truncation.top_k or 0,
@@ -154,7 +154,7 @@ def _settings(turn: _Turn) -> Any:
         ignore_eos=True,  # or vLLM would add stop ids of its own
         logprobs=0,
         detokenize=False,
-        output_kind=RequestOutputKind.DELTA if turn.is_streamed else RequestOutputKind.FINAL_ONLY,
+        output_kind=vllm.RequestOutputKind.DELTA if turn.is_streamed else vllm.RequestOutputKind.FINAL_ONLY,
     )
 
 

@@ -20,7 +20,7 @@ from gspo_trainer.errors import UserError
 from gspo_trainer.types import Messages, Prompt
 from gspo_trainer.user_code import find_callable, takes_any_keyword
 
-# MERGED: The OpenAI-compatible server that agents call. It listens on loopback, and knows each episode by its key.
+# MERGED: The OpenAI-compatible server that agents call. It listens on loopback, and knows each episode by its
 HOST = "127.0.0.1"
 MAX_REQUEST_BYTES = 64 << 20
 BACKLOG = 1024  # every agent of a draw connects at the same moment

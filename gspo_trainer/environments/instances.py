@@ -19,7 +19,7 @@ from gspo_trainer.environments.threads import BackgroundLoop, Outcome, UserThrea
 from gspo_trainer.environments.tools import Function, schemas_of
 from gspo_trainer.errors import EpisodeFailed, UserError
 from gspo_trainer.rewards.calls import Broken, as_float, plain_result
-from gspo_trainer.types import Play
+from gspo_trainer.types import Routine
 from gspo_trainer.user_code import find_callable, named_parameters, takes_any_keyword
 
 
@@ -78,7 +78,7 @@ class Instance:
         names = [name for name, _ in inspect.getmembers(type(self.value), inspect.isroutine)]
         return [getattr(self.value, name) for name in names if not name.startswith("_") and name not in NOT_TOOLS]
 
-    def reset(self, arguments: dict[str, Any]) -> Play[str]:
+    def reset(self, arguments: dict[str, Any]) -> Routine[str]:
         """The text that joins the prompt."""
         text = yield from self._call("reset", **arguments)
         if isinstance(text, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in text):
@@ -87,7 +87,7 @@ class Instance:
             raise EpisodeFailed(f"{self.name_of('reset')} returned {text!r:.80}. It must return text or None.")
         return text or ""
 
-    def step(self, reply: str) -> Play[Turn]:
+    def step(self, reply: str) -> Routine[Turn]:
         """Its answer to the model's reply, with a float for the reward."""
         turn = yield from self._call("step", reply)
         reward = as_float(turn.reward) if isinstance(turn, Turn) else None
@@ -98,7 +98,7 @@ class Instance:
             )
         return Turn(turn.text, reward, bool(turn.done))
 
-    def final_reward(self) -> Play[Any]:
+    def final_reward(self) -> Routine[Any]:
         """What `get_reward` gives, if there is such a method."""
         if not hasattr(self.value, "get_reward"):
             return None
@@ -120,7 +120,7 @@ class Instance:
         """The method as an error message calls it."""
         return f"The environment's {type(self.value).__name__}.{method}"
 
-    def _call(self, method: str, /, *args: Any, **kwargs: Any) -> Play[Any]:
+    def _call(self, method: str, /, *args: Any, **kwargs: Any) -> Routine[Any]:
         function = partial(getattr(self.value, method), *args, **kwargs)
         outcome = yield from self.thread.run(function, self.seconds)
         return outcome.required(self.name_of(method))
@@ -148,11 +148,11 @@ class Factory:
             raise UserError(f"The environment '{title}' has a step method, so make it a gspo_trainer.Environment.")
         if sample.talks and hasattr(sample.value, "get_reward"):
             raise UserError(f"The environment '{title}' pays through the Turn that step returns, so drop get_reward.")
-        self.pays = sample.talks or hasattr(sample.value, "get_reward")
+        self.gives_reward = sample.talks or hasattr(sample.value, "get_reward")
         self.arguments = Arguments(sample.value.reset, f"the environment's {type(sample.value).__name__}.reset")
         self.schemas = schemas_of([*plain_tools, *sample.tools])
 
-    def take(self) -> Play[Instance]:
+    def take(self) -> Routine[Instance]:
         """An instance that no other episode is using."""
         if self._idle:
             return self._idle.pop()
@@ -196,7 +196,7 @@ class Environments:
             raise BadRow(f"there is no environment {key!r:.60}. The environments are {', '.join(self.factories)}.")
         return self.factories[key]
 
-    def open(self, row: Row, seed: int) -> Play[tuple[Instance, str]]:
+    def open(self, row: Row, seed: int) -> Routine[tuple[Instance, str]]:
         """An instance that has been reset for the row, and its text. No other user code may run meanwhile."""
         factory = self.factory_for(row)
         with _seeded(seed):
@@ -214,7 +214,7 @@ class Environments:
             self._in_use[factory] = []
             self._closings += factory.put_away(instances)
 
-    def closed(self) -> Play[None]:
+    def closed(self) -> Routine[None]:
         """Wait until those that were put away have closed."""
         yield from self._closings
         closings, self._closings = self._closings, []

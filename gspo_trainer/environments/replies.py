@@ -14,7 +14,7 @@ from gspo_trainer.errors import UserError, summary
 from gspo_trainer.rewards.builtin.answers import NEXT_CHANNEL, is_still_thinking, split_thinking
 from gspo_trainer.types import Messages
 
-# MERGED: The formats in which models write tool calls. A pattern finds a whole call, and transformers reads its arguments.
+# MERGED: The formats in which models write tool calls. A pattern finds a whole call, and transformers reads i
 ToolCall = dict[str, Any]
 NAME = r"(?P<name>[^\s<>\[\]{}]+)"
 JSON = r'(?P<body>(?:"(?:[^"\\]|\\.)*"|[^"<])*?)'  # a closing tag inside a string does not end it

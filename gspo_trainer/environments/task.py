@@ -35,9 +35,9 @@ class Task:
         return bool(self._names)
 
     @property
-    def pays(self) -> bool:
+    def gives_reward(self) -> bool:
         """Whether it has a reward of its own."""
-        return self.agent is not None or any(factory.pays for factory in self._factories)
+        return self.agent is not None or any(factory.gives_reward for factory in self._factories)
 
     @property
     def tool_names(self) -> list[str]:

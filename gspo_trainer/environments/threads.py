@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from gspo_trainer.errors import EpisodeFailed
 from gspo_trainer.runtime import gil
-from gspo_trainer.types import Play, waited
+from gspo_trainer.types import Routine, waited
 from gspo_trainer.user_code import users_traceback
 
 T = TypeVar("T")
@@ -93,7 +93,7 @@ class UserThread:
         """Whether a call that nobody waits for any more may still be running, or has left its work half done."""
         return self._had_a_late_call or not self._newest_call_ended.is_set()
 
-    def run(self, function: Callable[[], Any], seconds: float | None) -> Play[Outcome]:
+    def run(self, function: Callable[[], Any], seconds: float | None) -> Routine[Outcome]:
         """Make a call and wait for it. If the episode is given up meanwhile, so is the call."""
         future = self.call(function, seconds)
         try:

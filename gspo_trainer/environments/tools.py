@@ -13,7 +13,7 @@ from gspo_trainer.data.columns import Tools
 from gspo_trainer.environments.threads import Outcome, UserThread
 from gspo_trainer.errors import EpisodeFailed, RunError, UserError, summary
 from gspo_trainer.sandbox.running import run_python
-from gspo_trainer.types import Play, ToolUse
+from gspo_trainer.types import Routine, ToolUse
 
 Function = Callable[..., Any]
 
@@ -52,7 +52,7 @@ class Toolbox:
         self._thread = thread
         self._limits = limits
 
-    def run(self, call: dict[str, Any]) -> Play[tuple[dict[str, Any], ToolUse]]:
+    def run(self, call: dict[str, Any]) -> Routine[tuple[dict[str, Any], ToolUse]]:
         """The message that answers one of a reply's `tool_calls`, and the record of it."""
         name = call["function"]["name"]
         if name not in self._functions:

@@ -2,26 +2,24 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from datetime import timedelta
 from itertools import groupby
 from operator import itemgetter
 from typing import NamedTuple
 
 from gspo_trainer.config.schema import Config
+from gspo_trainer.engines.snapshot import LoadedModel
 from gspo_trainer.errors import RunError
 from gspo_trainer.jobs import build
 from gspo_trainer.jobs.build import as_rank
-from gspo_trainer.jobs.loading import Assembly
-from gspo_trainer.learn.learner import Learner
 from gspo_trainer.model.lora import check_targets
 from gspo_trainer.model.source import ModelSource
 from gspo_trainer.probes.exactness import gradient_error, sampler_gaps
-from gspo_trainer.probes.fast_paths import applicable_shortcuts
+from gspo_trainer.probes.fast_paths import applicable_fast_paths
 from gspo_trainer.tracking.advice import flat_advice, noise_advice, tool_advice, truncation_advice
 from gspo_trainer.tracking.console import Display
 from gspo_trainer.tracking.logs import sample_row, training_rows
-from gspo_trainer.tracking.text import counted, figure, one_line, shown_response
+from gspo_trainer.tracking.text import counted, format_number, one_line, shown_response
 from gspo_trainer.train import take_step
 from gspo_trainer.types import Episode, Metrics, ScoredGroup, Step
 
@@ -44,28 +42,29 @@ class Finding(NamedTuple):
 def run_check(config: Config) -> None:
     """This rank's part of the trial step. Raises if it finds a fault."""
     has_overlap = config != config.without_overlap()
-    config = replace(config.without_overlap(), optim=replace(config.optim, lr=0.0))
+    config = config.without_overlap().changed({"optim.lr": 0.0})
     with as_rank(config) as context:
         display = context.display
         inputs = build.load_inputs(config, context)
+        config = build.with_steps(config, inputs)
         check_targets(config.lora, inputs.source)
-        assembly = build.load_policy(config, inputs, context)
-        stages = build.build_stages(config, inputs, assembly, context)
-        assert isinstance(stages.learner, Learner)
+        loaded = build.load_policy(config, inputs, context)
+        stages = build.build_stages(config, inputs, loaded, context)
+        assert stages.learner
         step = take_step(1, stages)
-        first_groups = context.ranks.from_main(lambda: step.groups[:2])
+        first_groups = context.ranks.broadcast_object(step.groups[:2])
         _show_group(first_groups[0], inputs.source, display)
         display.start_phase("comparing with the closed form", 0)
         metrics = step.metrics | sampler_gaps(stages.learner, step.groups)
-        rounding = "bf16" if config.lora.quantize else assembly.precision  # 4-bit kernels round as coarsely
+        rounding = "bf16" if config.lora.quantize else loaded.precision  # 4-bit kernels round as coarsely
         findings = [
             _rewards(metrics),
             _length(config, metrics),
-            *context.ranks.from_main(lambda: list(_turns(step))),
-            _fast_paths(assembly),
+            *context.ranks.broadcast_result(list, _turns(step)),
+            _fast_paths(loaded),
             _gradient(gradient_error(stages.learner, first_groups), rounding),
             _sampler(config, metrics, rounding),
-            _rounding(config, metrics, assembly.precision),
+            _rounding(config, metrics, loaded.precision),
             _cost(config, metrics),
         ]
         for finding in findings:
@@ -86,11 +85,11 @@ def _show_group(group: ScoredGroup, source: ModelSource, display: Display) -> No
     display.say("\nResponses to it:", "bold")
     for sample, episode in enumerate(group.episodes[:RESPONSES_SHOWN]):
         score = group.scores[sample]
-        parts = ", ".join(f"{name} {figure(value, '.3g')}" for name, value in score.parts.items())
+        parts = ", ".join(f"{name} {format_number(value, '.3g')}" for name, value in score.parts.items())
         parts += "".join(f", {one_line(outcome, 60)}" for outcome in score.outcomes.values())
         ending = "cut off" if episode.truncated else "stopped"
         length = counted(sum(len(segment.response.ids) for segment in episode.segments), "token")
-        display.say(f"  reward {figure(score.total, '.3g')} ({parts}), {ending} at {length}")
+        display.say(f"  reward {format_number(score.total, '.3g')} ({parts}), {ending} at {length}")
         display.say(f"  | {one_line(shown_response(sample_row(group, sample)), 400)}")
     display.say("")
 
@@ -101,8 +100,8 @@ def _show_episode(episode: Episode, source: ModelSource, display: Display) -> No
     for number, segment in enumerate(episode.segments):
         if number:
             display.say("Here the history was rewritten, so a new sequence starts:", "bold")
-        ids = segment.prompt_ids + segment.response.ids
-        sampled = [False] * len(segment.prompt_ids) + segment.response.sampled
+        ids = segment.prompt.ids + segment.response.ids
+        sampled = [False] * len(segment.prompt.ids) + segment.response.sampled
         for is_sampled, stretch in groupby(zip(ids, sampled, strict=True), key=itemgetter(1)):
             text = source.tokenizer.decode([token for token, _ in stretch], clean_up_tokenization_spaces=False)
             _quote(text, ">" if is_sampled else "|", display)
@@ -128,7 +127,9 @@ def _show_finding(finding: Finding, display: Display) -> None:
 def _rewards(metrics: Metrics) -> Finding:
     flat = metrics["reward/flat_share"] or 0.0
     unscored = metrics["reward/unscored_share"] or 0.0
-    fact = f"mean {figure(metrics['reward/mean'])}, {flat:.0%} of groups flat, {unscored:.0%} of responses unscored"
+    fact = (
+        f"mean {format_number(metrics['reward/mean'])}, {flat:.0%} of groups flat, {unscored:.0%} of responses unscored"
+    )
     return Finding("rewards", fact, flat_advice(flat))
 
 
@@ -149,13 +150,13 @@ def _turns(step: Step) -> Iterator[Finding]:
         yield Finding("turns", fact, tool_advice(failing, training_rows(step, minibatches=1)))
 
 
-def _fast_paths(assembly: Assembly) -> Finding:
+def _fast_paths(loaded: LoadedModel) -> Finding:
     states = []
-    for name, is_on in applicable_shortcuts(assembly.policy).items():
+    for name, is_on in applicable_fast_paths(loaded.policy).items():
         states.append(f"{name.replace('_', ' ')} {'on' if is_on else 'off'}")
     advice = None
-    if assembly.plain_because:
-        advice = f"Exact but slower, because {assembly.plain_because}. No setting changes that."
+    if loaded.plain_because:
+        advice = f"Exact but slower, because {loaded.plain_because}. No setting changes that."
     return Finding("fast paths", ", ".join(states), advice)
 
 

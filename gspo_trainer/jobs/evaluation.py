@@ -33,14 +33,14 @@ def run_evaluation(config: Config, as_json: bool) -> None:
             raise UserError("There are no held-out prompts. Set data.eval_path, data.eval_split or data.holdout.")
         for note in notes:
             display.warn(note)
-        assembly = build.load_policy(config, inputs, context, trainable=checkpoint is not None)
+        loaded = build.load_policy(config, inputs, context, trainable=checkpoint is not None)
         if checkpoint:
             display.say(f"Weights  {checkpoint}")
-            load_rows(checkpoint, keyed(WEIGHTS, assembly.policy.trained_weights()))
-        stages = build.build_rollout_stages(config, inputs, assembly, context)
-        evaluator = build.build_evaluator(config, inputs, stages)
+            load_rows(checkpoint, keyed(WEIGHTS, loaded.policy.trained_weights()))
+        sampler = build.build_sampler(config, inputs, loaded, context)
+        evaluator = build.build_evaluator(config, inputs, sampler, build.build_scoring(config, inputs, context))
         evaluation = evaluator.evaluate(0)
-        stages.sampler.unload()
+        sampler.unload()
         if not context.ranks.is_main:
             return
         _show(evaluation, config, display)
@@ -74,7 +74,7 @@ def _show(evaluation: Evaluation, config: Config, display: Display) -> None:
 def _model_to_score(config: Config, warn: Callable[[str], None]) -> tuple[Config, Path | None]:
     """The config without what only training needs, and the checkpoint to load over its model, if any."""
     if config.rollout.engine == "native":  # it samples from a whole copy, so shards would only add to that
-        config = replace(config, distributed=replace(config.distributed, strategy="ddp"))
+        config = config.changed({"distributed.strategy": "ddp"})
     model = config.model
     path = Path(str(model.name))
     if _is_scored_by_its_export(RunFolder(path)):

@@ -1,4 +1,4 @@
-"""Loads the user's code, the tokenizer and the data of every task, so that a mistake in any shows within seconds."""
+"""Start-up, the inputs: every task's code, tokenizer and data, so that a mistake in any shows within seconds."""
 
 import hashlib
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -24,11 +24,11 @@ from gspo_trainer.model.lora import check_adapter
 from gspo_trainer.model.source import ModelSource
 from gspo_trainer.model.tokens import ResponseTokens
 from gspo_trainer.rewards.scorer import Scorer
-from gspo_trainer.rollout.episodes import Player
+from gspo_trainer.rollout.episodes import EpisodeRunner
 from gspo_trainer.rollout.evaluation import TOTAL
 from gspo_trainer.sandbox.running import configured
-from gspo_trainer.storage.provenance import PROMPTS, ROWS, Origins
-from gspo_trainer.types import ONLY_TASK, SampleRow
+from gspo_trainer.storage.provenance import PROMPTS, ROWS, Provenance
+from gspo_trainer.types import ONLY_TASK, ModelInput, SampleRow
 from gspo_trainer.user_code import file_digest, named_parameters, require_distinct_imports
 
 Warn = Callable[[str], None]
@@ -40,7 +40,7 @@ class TaskInputs:
 
     config: Config  # as if the run had only this task
     weight: float
-    player: Player
+    runner: EpisodeRunner
     scorer: Scorer
     training: Prompts
     held_out: Prompts
@@ -79,10 +79,10 @@ class Inputs:
         return [task.held_out for task in self.tasks.values() if len(task.held_out)]
 
     @property
-    def trial_prompt(self) -> list[int]:
-        """The ids of a real prompt, to try the model on."""
+    def trial_prompt(self) -> ModelInput:
+        """A real prompt, to try the model on."""
         trained = [task.training for task in self.tasks.values() if len(task.training)]
-        return [*trained, *self.held_out][0][0].ids
+        return [*trained, *self.held_out][0][0].input
 
     def steps_for(self, epochs: float, prompts_per_step: int) -> int:
         """How many steps draw that many times as many prompts as the trained tasks have."""
@@ -92,7 +92,7 @@ class Inputs:
         """Of all that the held-out figures depend on, apart from the weights."""
         return _joined(_evaluation_digest(task) for _, task in sorted(self.tasks.items()))
 
-    def origins(self, weights: dict[str, str]) -> Origins:
+    def provenance(self, weights: dict[str, str]) -> Provenance:
         """What a checkpoint records of these inputs, beside the fingerprints of the starting `weights`."""
         training = [task.as_read for _, task in sorted(self.tasks.items()) if task.weight]
         fingerprints = {
@@ -106,7 +106,7 @@ class Inputs:
         corrections = [phrase for prompts in training for phrase in prompts.corrections]
         evaluation = self.evaluation_digest()
         format_1_tokens = self.source.format_1_tokens
-        return Origins(weights | fingerprints, code, corrections, format_1_tokens, evaluation)
+        return Provenance(weights | fingerprints, code, corrections, format_1_tokens, evaluation)
 
     def marks_of(self, rows: Sequence[SampleRow]) -> list[int]:
         """By which the prompts of these training samples are known in any task, spelling or later run."""
@@ -179,14 +179,16 @@ def _load_code(config: Config, cleanup: ExitStack) -> tuple[Task, Scorer]:
     task = Task(config.tool_names(), config.environment, config.agent, config.rollout)
     cleanup.callback(task.close)
     entries = reward_entries(config.rewards)
-    if not (entries or task.pays):
+    if not (entries or task.gives_reward):
         raise UserError("The environment has no get_reward method, so rewards is required, as in rewards=my.py:score")
     episode_fields = []
     if task.has_turns:
         episode_fields.append("messages")
     if task.environments:
         episode_fields.append("environment")
-    scorer = Scorer(entries, config.scoring, tuple(episode_fields), config.payer() if task.pays else None)
+    scorer = Scorer(
+        entries, config.scoring, tuple(episode_fields), config.env_reward_name() if task.gives_reward else None
+    )
     cleanup.callback(scorer.close)
     return task, scorer
 
@@ -201,7 +203,7 @@ class _TaskLoader:
     def load(self, name: str, config: Config, weight: float, task: Task, scorer: Scorer) -> TaskInputs:
         use = replace(task.row_use(), reads=partial(_columns_read, task), has_turns=task.has_turns)
         reader = RowReader(config.data, self.source.tokenizer, use)
-        player = Player(task, self.tokens, reader, self.source.context_length)
+        runner = EpisodeRunner(task, self.tokens, reader, self.source.context_length)
         # Built-in rewards check their own answers. `"" in completion` would reward anything.
         own = [reward for reward in scorer.rewards if ":" in reward.entry.fn]
         needs_answer = any({"answer", "ground_truth"} & named_parameters(each.function).keys() for each in own)
@@ -225,7 +227,7 @@ class _TaskLoader:
             reward.require_answer()
         scorer.start_workers()
         training = replace(training, task=name)
-        return TaskInputs(config, weight, player, scorer, training, replace(held_out, task=name), as_read=training)
+        return TaskInputs(config, weight, runner, scorer, training, replace(held_out, task=name), as_read=training)
 
     def _prompt_token_limit(self, config: Config) -> int | None:
         context = self.source.context_length
@@ -249,8 +251,8 @@ def _evaluation_digest(task: TaskInputs) -> str:
     settings = replace(config.eval, every=0, max_prompts=None, max_new_tokens=limit, output=None)
     parts: tuple[object, ...] = rewards, task.scorer.code_digests(), held_out, settings
     parts += config.data.system_prompt, config.rollout.stop
-    if task.player.task.has_turns:
-        parts += task.player.task.code_digests(), config.rollout.max_turns, config.rollout.max_result_chars
+    if task.runner.task.has_turns:
+        parts += task.runner.task.code_digests(), config.rollout.max_turns, config.rollout.max_result_chars
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 

@@ -1,42 +1,33 @@
-"""Puts a model together, in the one order that works: load, adapt, snapshot, place, probe."""
+"""Start-up, the model: load, adapt, snapshot, place and probe it, in the one order that works."""
 
 import gc
-from collections.abc import Callable, Sequence
 from dataclasses import astuple
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
-from gspo_trainer.config.schema import LoraConfig, ModelConfig
-from gspo_trainer.distributed.data_parallel import Holders
+from gspo_trainer.config.schema import Config, LoraConfig, ModelConfig
+from gspo_trainer.distributed.data_parallel import DataParallelGroup
 from gspo_trainer.distributed.ranks import Ranks
-from gspo_trainer.engines.snapshot import Snapshot
-from gspo_trainer.model.loading import DTYPES, checkpoint_activations, fits_fp16, load_model, place
+from gspo_trainer.engines.snapshot import LoadedModel, Snapshot
+from gspo_trainer.model.loading import DTYPES, checkpoint_activations, fits_fp16, load_model, place, precisions_to_try
 from gspo_trainer.model.lora import add_adapter, fit_embeddings, prepare_quantized, quantization_options
 from gspo_trainer.model.policy import Policy
 from gspo_trainer.model.source import ModelSource
 from gspo_trainer.probes.fast_paths import probe
 from gspo_trainer.probes.kernels import LayerwiseSnapshot, probe_kernels
+from gspo_trainer.types import ModelInput
 
 
-class Assembly(NamedTuple):
-    """A model that is ready to train, and what was chosen for it."""
-
-    policy: Policy
-    snapshot: Snapshot
-    precision: str
-    plain_because: str | None  # why a fast path that was asked for is off
-    kernel_faults: Sequence[str] = ()
-
-
-def assemble(
+def load_in(
     source: ModelSource,
     settings: ModelConfig,
     lora: LoraConfig,
     seed: int,
-    ranks: Holders,
+    ranks: DataParallelGroup,
     precision: str,
     trainable: bool = True,
     by_layer: bool = False,
-) -> Assembly:
+) -> LoadedModel:
     """Load the model in one precision, and turn on the fast paths that hold for it. All ranks call this together."""
     options: dict[str, Any] = quantization_options(DTYPES[precision], ranks.device) if lora.quantize else {}
     model = load_model(source, **options)
@@ -59,29 +50,33 @@ def assemble(
     faults = []
     if settings.fast_paths:
         # Ranks must agree, because the path decides how they split a minibatch.
-        shortcuts, failure = min(ranks.gather(probe(snapshot)), key=lambda found: astuple(found.shortcuts))
-        snapshot.use(shortcuts)
+        fast_paths, failure = min(ranks.all_gather(probe(snapshot)), key=lambda found: astuple(found.fast_paths))
+        snapshot.use(fast_paths)
     if ranks.device.type == "cuda" and settings.gpu_kernels:
         faults = probe_kernels(snapshot)
     policy.kernels.on_failure = lambda fault: ranks.tell(
         f"Leaving out a GPU kernel from now on, which costs only speed: {fault}."
     )
-    return Assembly(policy, snapshot, precision, failure, faults)
+    return LoadedModel(policy, snapshot, precision, failure, faults)
 
 
-def first_that_fits(
-    precisions: Sequence[str], assemble_in: Callable[[str], Assembly], prompt_ids: Sequence[int], ranks: Ranks
-) -> Assembly:
-    """The model in the first precision that it does not overflow.
+def load_first_that_fits(
+    config: Config, source: ModelSource, prompt: ModelInput, ranks: Ranks, trainable: bool
+) -> LoadedModel:
+    """The model in the first precision that it does not overflow on the prompt.
 
     One that overflows is loaded afresh, because its frozen weights are already rounded to fp16.
     """
-    for precision in precisions[:-1]:
-        assembly = assemble_in(precision)
-        with assembly.snapshot.taken() as sampler:
-            fits = fits_fp16(sampler, prompt_ids)
-        if all(ranks.gather(fits)):
-            return assembly
-        del assembly, sampler
+    holders = ranks.data_parallel
+    by_layer = holders.sharded and (config.rollout.engine == "vllm" or ranks.has_own_samplers)
+    load = partial(load_in, source, config.model, config.lora, config.seed, holders)
+    *preferred, widest = precisions_to_try(config.model.precision, ranks.device)
+    for precision in preferred:
+        loaded = load(precision, trainable, by_layer)
+        with loaded.snapshot.taken() as sampler:
+            fits = fits_fp16(sampler, prompt.ids)
+        if all(ranks.all_gather(fits)):
+            return loaded
+        del loaded, sampler
         gc.collect()
-    return assemble_in(precisions[-1])
+    return load(widest, trainable, by_layer)._replace(overflows_fp16=bool(preferred))

@@ -21,9 +21,9 @@ from gspo_trainer.model.source import ModelSource
 from gspo_trainer.rewards.builtin.answers import is_still_thinking, prompt_opens_thinking
 from gspo_trainer.rewards.scorer import Scorer
 from gspo_trainer.storage.run_folder import run_of_samples
-from gspo_trainer.types import ONLY_TASK, Dialogue, Episode, Group, Prompt, Response
+from gspo_trainer.types import ONLY_TASK, Dialogue, Episode, Group, ModelInput, Prompt, Response
 
-# MERGED: Reads responses that already exist, for `gspo-score`: a column of the data, or a run's logged samples.
+# MERGED: Reads responses that already exist, for `gspo-score`: a column of the data, or a run's logged sample
 RowsByPrompt = dict[str, dict[int, Row]]  # and then by the row's index
 
 
@@ -128,7 +128,7 @@ def given_groups(config: Config, task: str, scorer: Scorer, warn: Warn) -> list[
     if run:
         table = open_table(data.path, data.split)
         trained = task_configs(from_yaml(run.config_file))[task]
-        reader = RowReader(trained.data, tokenizer, RowUse(prompt_is_optional=trained.payer() is not None))
+        reader = RowReader(trained.data, tokenizer, RowUse(prompt_is_optional=trained.env_reward_name() is not None))
         responses = _joined_with_the_data(table, config.score.column, reader, task, warn)
     else:
         table = open_table(data.path or data.eval_path, data.split, data.subset, data.revision)
@@ -190,12 +190,12 @@ def _prompt(given: GivenResponse, reader: RowReader, scorer: Scorer) -> Prompt:
     except MissingColumn:
         if scorer.first_asking_for("prompt") or scorer.first_asking_for("prompts"):
             raise
-        return Prompt([], "", "", None, reader.with_answer(given.row))
-    return replace(prompt, ids=[])  # no reward gets them, and every row is kept in memory
+        return Prompt(ModelInput([]), "", "", None, reader.with_answer(given.row))
+    return replace(prompt, input=ModelInput([]))  # no reward gets them, and every row is kept in memory
 
 
 def _episode(given: GivenResponse, tokenizer: Any) -> Episode:
-    episode = Episode.of_one_turn([], _response(given, tokenizer), given.text)
+    episode = Episode.of_one_turn(ModelInput([]), _response(given, tokenizer), given.text)
     if given.logged.get("messages"):
         return replace(episode, dialogue=Dialogue(given.logged["messages"], given.logged["prompt_messages"]))
     return episode

@@ -28,7 +28,7 @@ from gspo_trainer.sandbox.running import configured
 from gspo_trainer.storage.atomic import partial_path, publish
 from gspo_trainer.storage.run_folder import RunFolder, run_of_samples
 from gspo_trainer.tracking.console import Display
-from gspo_trainer.tracking.text import counted, figure, one_line
+from gspo_trainer.tracking.text import counted, format_number, one_line
 from gspo_trainer.types import Group, ScoredGroup, mean
 
 BATCH_RESPONSES = 256
@@ -44,7 +44,7 @@ def run_scoring(config: Config) -> None:
     tasks = _tasks_of_samples(config, run, display) if run else task_configs(config)
     for name, task in tasks.items():
         if not task.rewards and any(other.rewards for other in tasks.values()):
-            display.say(f"\nTask {name} is passed over: only its {task.payer()} scores it.")
+            display.say(f"\nTask {name} is passed over: only its {task.env_reward_name()} scores it.")
             continue
         with quiet_libraries(), configured(config.sandbox), naming_the_task(name), display.live():
             scored = _score_task(task, name, display)
@@ -92,9 +92,11 @@ def _score_task(config: Config, name: str, display: Display) -> dict[int, Scored
 def _scorer(config: Config) -> Scorer:
     """The rewards alone: no environment or agent runs here. A run's samples have their messages."""
     if not config.rewards:
-        raise UserError(f"gspo-score runs rewards, and this config has only the {config.payer()}'s. Set rewards.")
+        raise UserError(
+            f"gspo-score runs rewards, and this config has only the {config.env_reward_name()}'s. Set rewards."
+        )
     is_samples = isinstance(config.data.path, str) and run_of_samples(Path(config.data.path))
-    has_messages = is_samples and (config.tools or config.payer())
+    has_messages = is_samples and (config.tools or config.env_reward_name())
     scorer = Scorer(reward_entries(config.rewards), config.scoring, ("messages",) if has_messages else ())
     name = scorer.first_asking_for("environment") or scorer.first_asking_for("environments")
     if name and config.environment:
@@ -197,7 +199,7 @@ def _part_lines(groups: list[ScoredGroup]) -> Iterator[str]:
     names = dict.fromkeys(name for each in figures for name in each)
     if len(names) > 1:
         for name in names:
-            yield f"  {name}: mean {figure(mean(each.get(name) for each in figures))}"
+            yield f"  {name}: mean {format_number(mean(each.get(name) for each in figures))}"
 
 
 def _histogram(values: list[float]) -> Iterator[str]:
@@ -214,7 +216,7 @@ def _histogram(values: list[float]) -> Iterator[str]:
 
 
 def _example(row: int, group: ScoredGroup) -> Iterator[str]:
-    line = f"  row {row}, reward {figure(group.scores[0].total, '.3g')}"
+    line = f"  row {row}, reward {format_number(group.scores[0].total, '.3g')}"
     for name, outcome in group.scores[0].outcomes.items():
         line += f", {name}: {one_line(outcome, 60)}"
     if "answer" in group.prompt.row:

@@ -12,7 +12,7 @@ ROUNDS_TO_TRY = 3  # beyond the fewest that could hold the tokens
 ROUND_COST = 256  # in tokens: FSDP gathers the whole model for each round, however small
 
 
-class Job(NamedTuple):
+class WorkItem(NamedTuple):
     """A sequence to train on. Its prompt is computed once for all those of a pass that have the same `prompt`."""
 
     prompt: Hashable
@@ -38,7 +38,7 @@ def attention_span(policy: Policy) -> float:
 class _Load:
     """What one rank has been given."""
 
-    jobs: list[int] = field(default_factory=list)
+    items: list[int] = field(default_factory=list)
     prompts: set[Hashable] = field(default_factory=set)
     tokens: int = 0
     cost: float = 0.0
@@ -48,7 +48,7 @@ class _Load:
 class Balancer:
     """Costs are in tokens without attention. In lockstep, the ranks' nth passes are a round that the slowest ends."""
 
-    jobs: Sequence[Job]
+    items: Sequence[WorkItem]
     ranks: int
     span: float
 
@@ -69,11 +69,11 @@ class Balancer:
     def shares(self) -> list[list[int]]:
         """For ranks that meet only at the end: the costliest job first, each to the rank that it leaves least busy."""
         loads, _ = self._round(self._costliest_first(), math.inf, math.inf)
-        return [sorted(load.jobs) for load in loads]
+        return [sorted(load.items) for load in loads]
 
     def plans_in_rounds(self, budget: int) -> list[Plan]:
         """For ranks in lockstep: a few plans to choose from, with different numbers of rounds."""
-        tokens = sum(min(job.tokens, budget) for job in self.jobs)
+        tokens = sum(min(item.tokens, budget) for item in self.items)
         fewest = max(math.ceil(tokens / (budget * self.ranks)), 1)
         return [self._in_rounds(fewest + more, budget) for more in range(ROUNDS_TO_TRY)]
 
@@ -88,10 +88,10 @@ class Balancer:
                 even_share = sum(self.cost([index]) for index in left) / (rounds_left * self.ranks)
                 length = max(self.cost(left[:1]), even_share)
             # What one rank must hold for its longest job, the others can hold too.
-            longest = self.jobs[left[0]].prompt_tokens + self.jobs[left[0]].tokens
+            longest = self.items[left[0]].prompt_tokens + self.items[left[0]].tokens
             loads, left = self._round(left, length, max(budget, longest))
             for passes, load in zip(plan, loads, strict=True):
-                passes.append(sorted(load.jobs))
+                passes.append(sorted(load.items))
         return plan
 
     def _round(self, indices: Sequence[int], length: float, budget: float) -> tuple[list[_Load], list[int]]:
@@ -102,7 +102,7 @@ class Balancer:
             best, lowest = None, math.inf
             for load in loads:
                 tokens, cost = self._size_with(index, load)
-                if cost < lowest and (not load.jobs or (tokens <= budget and cost <= length)):
+                if cost < lowest and (not load.items or (tokens <= budget and cost <= length)):
                     best, lowest = load, cost
             if best:
                 self._add(index, best)
@@ -111,16 +111,16 @@ class Balancer:
         return loads, left
 
     def _costliest_first(self) -> list[int]:
-        return sorted(range(len(self.jobs)), key=lambda index: -self.cost([index]))
+        return sorted(range(len(self.items)), key=lambda index: -self.cost([index]))
 
     def _size_with(self, index: int, load: _Load) -> tuple[int, float]:
-        job = self.jobs[index]
-        first = job.prompt_tokens if job.prompt in load.prompts else 0
-        end = job.prompt_tokens + job.tokens
+        item = self.items[index]
+        first = item.prompt_tokens if item.prompt in load.prompts else 0
+        end = item.prompt_tokens + item.tokens
         keys_seen = (end**2 - first**2) / 2
         return load.tokens + end - first, load.cost + end - first + keys_seen / self.span
 
     def _add(self, index: int, load: _Load) -> None:
         load.tokens, load.cost = self._size_with(index, load)
-        load.jobs.append(index)
-        load.prompts.add(self.jobs[index].prompt)
+        load.items.append(index)
+        load.prompts.add(self.items[index].prompt)

@@ -2,19 +2,19 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple
 
-from torch import Tensor
-
 from gspo_trainer.baselines import response_weights
-from gspo_trainer.learn.balance import Balancer, Job, Plan
+from gspo_trainer.learn.balance import Balancer, Plan, WorkItem
 from gspo_trainer.model.packing import shared_opening
-from gspo_trainer.types import Group, MicroBatch, Response, Subgroup, episodes_in
+from gspo_trainer.types import Group, MicroBatch, ModelInput, Response, Subgroup, episodes_in
 
 SHARED_TOKENS_PER_TOKEN = 8  # a shared opening is computed once, but attention copies its keys for each response
-FILLER = MicroBatch([Subgroup([0], [Response.all_sampled([0, 0], [0.0, 0.0])])], [0.0], [1.0], [1.0], filler=True)
+FILLER = MicroBatch(
+    [Subgroup(ModelInput([0]), [Response.all_sampled([0, 0], [0.0, 0.0])])], [0.0], [1.0], [1.0], filler=True
+)
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Minibatch:
 
 class _Item(NamedTuple):
     group: tuple[int, int]  # equal for the items that may share their prompt
-    prompt_ids: list[int]
+    prompt: ModelInput
     response: Response
     advantage: float
     share: float
@@ -86,14 +86,14 @@ class Batcher:
             items = [item for item in items if item.advantage != 0]
         plan = self._in_passes(items, self._consecutive_shares(items))
         if self.ranks > 1 and items:
-            balancer = Balancer(list(map(self._job, items, range(len(items)))), self.ranks, self.attention_span)
+            balancer = Balancer(list(map(self._work_item, items, range(len(items)))), self.ranks, self.attention_span)
             # Balancing splits groups, and so repeats their prompts. With long prompts the consecutive plan may win.
             plans = [plan, *self._balanced_plans(items, balancer)]
             plan = min(plans, key=lambda each: balancer.time(each, self.in_lockstep))
         return [[_micro_batch(items, run) if run else FILLER for run in runs] for runs in plan]
 
-    def _job(self, item: _Item, index: int) -> Job:
-        return Job(item.group if self.shared_prompt else index, len(item.prompt_ids), len(item.response.ids))
+    def _work_item(self, item: _Item, index: int) -> WorkItem:
+        return WorkItem(item.group if self.shared_prompt else index, len(item.prompt.ids), len(item.response.ids))
 
     def _balanced_plans(self, items: list[_Item], balancer: Balancer) -> list[Plan]:
         plans = [self._in_passes(items, balancer.shares())]
@@ -128,11 +128,11 @@ class Batcher:
 
     def _cost(self, item: _Item, before: _Item | None) -> int:
         if not self.shared_prompt or before is None:
-            return len(item.prompt_ids) + len(item.response.ids)
+            return len(item.prompt.ids) + len(item.response.ids)
         if before.group == item.group:
             return len(item.response.ids)
-        shared = shared_opening(before.prompt_ids, item.prompt_ids)
-        return len(item.prompt_ids) - shared + shared // SHARED_TOKENS_PER_TOKEN + len(item.response.ids)
+        shared = shared_opening(before.prompt, item.prompt)
+        return len(item.prompt.ids) - shared + shared // SHARED_TOKENS_PER_TOKEN + len(item.response.ids)
 
     def _runs(self, items: list[_Item], indices: Sequence[int]) -> list[list[int]]:
         """Fill each pass up to the budget. A sequence that exceeds the budget by itself gets a pass of its own."""
@@ -158,13 +158,13 @@ class Batcher:
 def _group_items(index: int, group: Group, advantages: Sequence[float], weights: Iterator[float]) -> list[_Item]:
     """An item for each segment, with those that have the same prompt side by side."""
     items = []
-    prompts: dict[tuple[int, ...], int] = {}
+    prompts: dict[ModelInput, int] = {}
     for episode, advantage in zip(group.episodes, advantages, strict=True):
         weight = next(weights)
         for segment in episode.segments:
-            prompt = prompts.setdefault(tuple(segment.prompt_ids), len(prompts))
+            prompt = prompts.setdefault(segment.prompt, len(prompts))
             share = segment.response.sampled_count / episode.sampled_count
-            items.append(_Item((index, prompt), segment.prompt_ids, segment.response, advantage, share, share * weight))
+            items.append(_Item((index, prompt), segment.prompt, segment.response, advantage, share, share * weight))
     return sorted(items, key=lambda item: item.group)
 
 
@@ -173,7 +173,7 @@ def _micro_batch(all_items: list[_Item], indices: Sequence[int]) -> MicroBatch:
     subgroups = []
     for _, grouped in groupby(items, key=lambda item: item.group):
         members = list(grouped)
-        subgroups.append(Subgroup(members[0].prompt_ids, [item.response for item in members]))
+        subgroups.append(Subgroup(members[0].prompt, [item.response for item in members]))
     advantages = [item.advantage for item in items]
     return MicroBatch(subgroups, advantages, [item.share for item in items], [item.weight for item in items])
 
@@ -185,22 +185,11 @@ def _items(batch: MicroBatch) -> list[_Item]:
         for response in subgroup.responses:
             row = len(items)
             figures = batch.advantages[row], batch.shares[row], batch.weights[row]
-            items.append(_Item((index, 0), subgroup.prompt_ids, response, *figures))
+            items.append(_Item((index, 0), subgroup.prompt, response, *figures))
     return items
 
 
 def _with_share_of(batch: MicroBatch, part: MicroBatch, first_row: int) -> MicroBatch:
-    lengths = [response.sampled_count for response in part.responses]
-    first_token = sum(response.sampled_count for response in batch.responses[:first_row])
-
-    def own_rows(logprobs: Tensor | None) -> Tensor | None:
-        if logprobs is None:
-            return None
-        return logprobs[first_row : first_row + len(lengths), : max(lengths)]
-
-    return replace(
-        part,
-        old_logprobs=own_rows(batch.old_logprobs),
-        reference_logprobs=own_rows(batch.reference_logprobs),
-        old_choices=[choices[first_token : first_token + sum(lengths)] for choices in batch.old_choices],
-    )
+    rows = slice(first_row, first_row + len(part.responses))
+    longest = max(response.sampled_count for response in part.responses)
+    return part.holding(**{name: tensor[rows, :longest] for name, tensor in batch.per_token.items()})

@@ -9,18 +9,18 @@ import torch
 from torch import nn
 
 from gspo_trainer.config.schema import GspoConfig
-from gspo_trainer.distributed.data_parallel import Holders
+from gspo_trainer.distributed.data_parallel import DataParallelGroup
 from gspo_trainer.errors import RunError, StepFailed, UserError
 from gspo_trainer.gspo import Objective
 from gspo_trainer.learn.algorithm import find_objective
 from gspo_trainer.learn.batching import Minibatch
 from gspo_trainer.learn.loss import pass_loss
-from gspo_trainer.learn.metrics import Tally, churn_tally, gap_tally, total, update_metrics
+from gspo_trainer.learn.metrics import MetricSums, churn_sums, gap_sums, total, update_metrics
 from gspo_trainer.learn.optimizer import Optimizer
 from gspo_trainer.learn.passes import PassRunner
 from gspo_trainer.learn.step_size import KlProbe, adjusted, schedule_factor
 from gspo_trainer.learn.weight_copies import PreviousWeights, Reference
-from gspo_trainer.model.packing import sampler_logprobs
+from gspo_trainer.model.packing import by_response, sampler_logprobs
 from gspo_trainer.model.policy import Policy
 from gspo_trainer.model.routers import find_routers, routed_forward
 from gspo_trainer.runtime.cpu import return_freed_memory_if_tight
@@ -33,7 +33,7 @@ class TrainedPass:
     """What is left of a training pass once its gradient has been added to the weights'."""
 
     batch: MicroBatch  # with its old log-probs, if the pass gave them
-    tally: Tally
+    sums: MetricSums
 
 
 @dataclass
@@ -45,7 +45,7 @@ class Learner:
     reference: Reference | None
     optimizer: Optimizer
     passes: PassRunner
-    ranks: Holders
+    ranks: DataParallelGroup
     temperature: float
     steps: int
     # Only the native sampler in fp32 agrees with the trainer to well within the clip range.
@@ -82,18 +82,20 @@ class Learner:
         minibatches = self._with_constants(self.passes.planned(groups, advantages))
         probe = KlProbe(self.policy, self.passes, self.temperature, groups)
         factor = schedule_factor(self.optimizer.config, step, self.steps)
-        tally = Tally()
+        sums = MetricSums()
         norms = []
         for number in range(updates):
             index = number % len(minibatches)
             accumulate = partial(self._accumulate, minibatches[index], with_churn=number == updates - 1)
             norm, trained = self.optimizer.step(accumulate, factor, probe.kl, updates)
             minibatches[index] = replace(minibatches[index], micro_batches=[each.batch for each in trained])
-            tally += total(each.tally for each in trained)
+            sums += total(each.sums for each in trained)
             norms.append(norm)
             advance(1)
-        tally += self._gap_to_the_sampler(minibatches)
-        metrics = update_metrics(total(self.ranks.gather(tally)), minibatches, self.config, norms, bool(self.routers))
+        sums += self._gap_to_the_sampler(minibatches)
+        metrics = update_metrics(
+            total(self.ranks.all_gather(sums)), minibatches, self.config, norms, bool(self.routers)
+        )
         optimizer = self.optimizer
         kl = probe.kl()
         metrics |= {"optim/lr": optimizer.peak_lr * factor, "optim/loss_scale": optimizer.counters.loss_scale}
@@ -121,15 +123,16 @@ class Learner:
 
     def _with_old_logprobs(self, batch: MicroBatch) -> MicroBatch:
         if self.recompute_old_logprobs:
-            return replace(batch, old_logprobs=self.policy(batch.subgroups, self.temperature))
-        return replace(batch, old_logprobs=sampler_logprobs(batch.responses, self.policy.device))
+            return batch.holding(old_logprobs=self.policy(batch.subgroups, self.temperature))
+        return batch.holding(old_logprobs=sampler_logprobs(batch.responses, self.policy.device))
 
     def _with_reference_logprobs(self, batch: MicroBatch) -> MicroBatch:
-        return replace(batch, reference_logprobs=self.policy(batch.subgroups, self.temperature))
+        return batch.holding(reference_logprobs=self.policy(batch.subgroups, self.temperature))
 
     def _with_old_choices(self, batch: MicroBatch) -> MicroBatch:
         routings = routed_forward(self.policy, self.routers, batch.subgroups, 1.0).routings
-        return replace(batch, old_choices=[routing.choices.short() for routing in routings])
+        choices = [by_response(routing.choices.short(), batch.responses) for routing in routings]
+        return batch.holding(**{f"old_experts/{router}": each for router, each in enumerate(choices)})
 
     def _accumulate(self, minibatch: Minibatch, loss_scale: float, with_churn: bool) -> list[TrainedPass]:
         """Add this rank's part of the minibatch's gradient to the weights' `grad`."""
@@ -153,26 +156,18 @@ class Learner:
         logprobs = forward.logprobs
         if batch.filler:
             (logprobs.sum() * 0).backward()
-            return TrainedPass(batch, Tally())
-        if batch.old_logprobs is None:
-            batch = replace(batch, old_logprobs=logprobs.detach())
+            return TrainedPass(batch, MetricSums())
+        if "old_logprobs" not in batch.per_token:
+            batch = batch.holding(old_logprobs=logprobs.detach())
         loss = pass_loss(self.config, self.objective, batch, forward)
-        tally = loss.tally
-        if with_churn and batch.old_choices:
-            tally += churn_tally(forward.routings, batch.old_choices)
+        sums = loss.sums
+        if with_churn and "old_experts/0" in batch.per_token:
+            sums += churn_sums(forward.routings, batch)
         if loss.has_gradient or self.ranks.sharded:  # under FSDP the other ranks wait for this one's part
             (loss.surrogate * weight).backward()
-        return TrainedPass(batch, tally)
+        return TrainedPass(batch, sums)
 
-    def _gap_to_the_sampler(self, minibatches: Sequence[Minibatch]) -> Tally:
+    def _gap_to_the_sampler(self, minibatches: Sequence[Minibatch]) -> MetricSums:
         """Over the minibatches whose old log-probs are the trainer's own."""
         compared = minibatches if self.recompute_old_logprobs else minibatches[:1]
-        return total(gap_tally(batch) for minibatch in compared for batch in minibatch.micro_batches)
-
-
-class NoLearner:
-    """Stands in on a rank that only samples."""
-
-    def update(self, step: int, groups: Sequence[Group], advantages: Sequence[Sequence[float]]) -> Metrics:
-        """The trainers make the updates, and have their figures."""
-        return {}
+        return total(gap_sums(batch) for minibatch in compared for batch in minibatch.micro_batches)

@@ -10,34 +10,34 @@ from torch import Tensor
 from gspo_trainer.config.schema import GspoConfig
 from gspo_trainer.gspo import Terms, bounded_exp, token_mean
 from gspo_trainer.learn.batching import Minibatch
-from gspo_trainer.model.packing import sampler_logprobs
+from gspo_trainer.model.packing import by_response, sampler_logprobs
 from gspo_trainer.model.routers import Routing, changed_choices
 from gspo_trainer.types import Metrics, MicroBatch, mean
 
 
 @dataclass(frozen=True)
-class Tally:
+class MetricSums:
     """Sums and maxima over passes. They add up to the same figures however the work was split."""
 
-    sums: Mapping[str, float] = field(default_factory=dict)
+    totals: Mapping[str, float] = field(default_factory=dict)
     maxima: Mapping[str, float] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, **amounts: Tensor | float) -> "Tally":
+    def of(cls, **amounts: Tensor | float) -> "MetricSums":
         """A tally of sums alone."""
         return cls({name: _number(amount) for name, amount in amounts.items()})
 
-    def __add__(self, other: "Tally") -> "Tally":
-        sums = dict(self.sums)
-        for name, amount in other.sums.items():
-            sums[name] = sums.get(name, 0.0) + amount
+    def __add__(self, other: "MetricSums") -> "MetricSums":
+        totals = dict(self.totals)
+        for name, amount in other.totals.items():
+            totals[name] = totals.get(name, 0.0) + amount
         maxima = dict(self.maxima)
         for name, value in other.maxima.items():
             maxima[name] = max(maxima.get(name, -math.inf), value)
-        return Tally(sums, maxima)
+        return MetricSums(totals, maxima)
 
     def __getitem__(self, name: str) -> float:
-        return self.sums.get(name, 0.0)
+        return self.totals.get(name, 0.0)
 
     def per(self, amount: str, count: str) -> float | None:
         """One sum divided by another, or None if nothing was counted."""
@@ -49,9 +49,9 @@ class Tally:
         return None if mean_square is None else math.sqrt(mean_square)
 
 
-def total(tallies: Iterable[Tally]) -> Tally:
+def total(parts: Iterable[MetricSums]) -> MetricSums:
     """All the tallies as one."""
-    return sum(tallies, Tally())
+    return sum(parts, MetricSums())
 
 
 def _number(amount: Tensor | float) -> float:
@@ -59,11 +59,11 @@ def _number(amount: Tensor | float) -> float:
 
 
 @torch.no_grad()
-def objective_tally(loss: Tensor, terms: Terms, token_log_ratios: Tensor, mask: Tensor, shares: Tensor) -> Tally:
+def objective_sums(loss: Tensor, terms: Terms, token_log_ratios: Tensor, mask: Tensor, shares: Tensor) -> MetricSums:
     """The loss, the ratios and the clipping of one pass."""
     log_ratios = token_mean(token_log_ratios, mask).double()
     ratios = bounded_exp(log_ratios)
-    sums = Tally.of(
+    totals = MetricSums.of(
         loss=loss,
         responses=len(mask),
         tokens=mask.sum(),
@@ -73,67 +73,74 @@ def objective_tally(loss: Tensor, terms: Terms, token_log_ratios: Tensor, mask: 
         ratio=ratios.sum(),
         log_ratio_squared=log_ratios.square().sum(),
     )
-    return sums + Tally(maxima={"ratio": ratios.max().item(), "negated_ratio": -ratios.min().item()})
+    return totals + MetricSums(maxima={"ratio": ratios.max().item(), "negated_ratio": -ratios.min().item()})
 
 
-def gap_tally(batch: MicroBatch) -> Tally:
+def gap_sums(batch: MicroBatch) -> MetricSums:
     """How far the sampler's log-probs are from the trainer's old ones."""
-    if batch.old_logprobs is None or batch.filler:
-        return Tally()
-    gaps = batch.old_logprobs - sampler_logprobs(batch.responses, batch.old_logprobs.device)
+    old_logprobs = batch.per_token.get("old_logprobs")
+    if old_logprobs is None or batch.filler:
+        return MetricSums()
+    gaps = old_logprobs - sampler_logprobs(batch.responses, old_logprobs.device)
     lengths = gaps.new_tensor([response.sampled_count for response in batch.responses])
-    sums = Tally.of(
+    totals = MetricSums.of(
         gap=gaps.abs().sum(),
         gap_tokens=lengths.sum(),
         sequence_gap_squared=(gaps.sum(1) / lengths).square().sum(),
         gap_responses=len(lengths),
     )
-    return sums + Tally(maxima={"gap": gaps.abs().max().item()})
+    return totals + MetricSums(maxima={"gap": gaps.abs().max().item()})
 
 
-def churn_tally(routings: Sequence[Routing], old_choices: Sequence[Tensor]) -> Tally:
+def churn_sums(routings: Sequence[Routing], batch: MicroBatch) -> MetricSums:
     """How many of a pass's choices of experts the old policy did not make."""
-    pairs = zip(routings, old_choices, strict=True)
-    changed = torch.cat([changed_choices(routing.choices, old).flatten() for routing, old in pairs])
-    return Tally.of(changed_choices=changed.sum(), choices=len(changed))
+    changed = [
+        changed_choices(by_response(routing.choices, batch.responses), batch.per_token[f"old_experts/{router}"]).sum()
+        for router, routing in enumerate(routings)
+    ]
+    return MetricSums.of(changed_choices=sum(changed), choices=sum(routing.choices.numel() for routing in routings))
 
 
-def gap_metrics(tally: Tally) -> Metrics:
-    """The figures of `gap_tally`."""
+def gap_metrics(sums: MetricSums) -> Metrics:
+    """The figures of `gap_sums`."""
     return {
-        "sampler/gap": tally.per("gap", "gap_tokens"),
-        "sampler/gap_max": tally.maxima.get("gap"),
-        "sampler/sequence_gap": tally.root_mean("sequence_gap_squared", "gap_responses"),
+        "sampler/gap": sums.per("gap", "gap_tokens"),
+        "sampler/gap_max": sums.maxima.get("gap"),
+        "sampler/sequence_gap": sums.root_mean("sequence_gap_squared", "gap_responses"),
     }
 
 
 def update_metrics(
-    tally: Tally, minibatches: Sequence[Minibatch], config: GspoConfig, norms: Sequence[float | None], has_experts: bool
+    sums: MetricSums,
+    minibatches: Sequence[Minibatch],
+    config: GspoConfig,
+    norms: Sequence[float | None],
+    has_experts: bool,
 ) -> Metrics:
     """The figures of a step's updates. Shares are of all responses, whether or not they needed a pass."""
     responses = sum(minibatch.size for minibatch in minibatches) * config.epochs
     tokens = sum(minibatch.tokens for minibatch in minibatches) * config.epochs
-    negated_ratio = tally.maxima.get("negated_ratio")
+    negated_ratio = sums.maxima.get("negated_ratio")
     metrics: Metrics = {
-        "loss": tally["loss"] / responses,
-        "clip/low": tally["clipped_low"] / responses,
-        "clip/high": tally["clipped_high"] / responses,
-        "clip/tokens": tally["clipped_tokens"] / tokens,
-        "ratio/mean": tally.per("ratio", "responses"),
+        "loss": sums["loss"] / responses,
+        "clip/low": sums["clipped_low"] / responses,
+        "clip/high": sums["clipped_high"] / responses,
+        "clip/tokens": sums["clipped_tokens"] / tokens,
+        "ratio/mean": sums.per("ratio", "responses"),
         "ratio/min": None if negated_ratio is None else -negated_ratio,
-        "ratio/max": tally.maxima.get("ratio"),
-        "ratio/log_rms": tally.root_mean("log_ratio_squared", "responses"),
-        **gap_metrics(tally),
+        "ratio/max": sums.maxima.get("ratio"),
+        "ratio/log_rms": sums.root_mean("log_ratio_squared", "responses"),
+        **gap_metrics(sums),
         "optim/grad_norm": mean(norms),
         "optim/skipped": norms.count(None),
-        "tokens/trained": int(tally["tokens"]),
+        "tokens/trained": int(sums["tokens"]),
     }
     if config.kl_coef:
-        metrics["policy/kl"] = tally["kl"] / responses
+        metrics["policy/kl"] = sums["kl"] / responses
     if config.importance_cap:
-        metrics["sampler/capped_share"] = tally.per("capped_tokens", "tokens")
+        metrics["sampler/capped_share"] = sums.per("capped_tokens", "tokens")
     if config.router_coef:
-        metrics["moe/router_loss"] = tally["router_loss"] / responses
+        metrics["moe/router_loss"] = sums["router_loss"] / responses
     if has_experts:
-        metrics["moe/expert_churn"] = tally.per("changed_choices", "choices")
+        metrics["moe/expert_churn"] = sums.per("changed_choices", "choices")
     return metrics

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from gspo_trainer.config.schema import OptimConfig
-from gspo_trainer.distributed.data_parallel import Holders, local_part
+from gspo_trainer.distributed.data_parallel import DataParallelGroup, local_part
 from gspo_trainer.errors import RunError
 from gspo_trainer.learn.step_size import AutoRate, search
 
@@ -34,7 +34,9 @@ class OptimizerCounters:
 class Optimizer:
     """Steps this rank's part of each trained weight. All ranks call `step` together."""
 
-    def __init__(self, config: OptimConfig, weights: dict[str, nn.Parameter], ranks: Holders, scale_loss: bool) -> None:
+    def __init__(
+        self, config: OptimConfig, weights: dict[str, nn.Parameter], ranks: DataParallelGroup, scale_loss: bool
+    ) -> None:
         self.config = config
         self.weights = weights
         self.counters = OptimizerCounters(scales_loss=scale_loss, loss_scale=INITIAL_LOSS_SCALE if scale_loss else 1.0)

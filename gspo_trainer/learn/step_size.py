@@ -52,7 +52,7 @@ class KlProbe:
                 by_position.extend(divergence(torch.stack(self._old[own]), new).tolist())
 
         self._passes.run(self._minibatch, compare, start_over=by_position.clear)
-        values = [value for own in self._passes.ranks.gather(by_position) for value in own]
+        values = [value for own in self._passes.ranks.all_gather(by_position) for value in own]
         kl = math.fsum(values) / max(len(values), 1)
         return math.inf if math.isnan(kl) else kl
 
@@ -81,8 +81,8 @@ def _coarse(distributions: Tensor, likeliest: Tensor) -> Tensor:
 def probe_groups(groups: Sequence[Group]) -> list[Group]:
     """One response each from groups all over the step, flat or not, with only the positions to compare as sampled."""
     firsts = [group.episodes[0].segments[0] for group in groups]
-    opening = shared_opening(firsts[0].prompt_ids, firsts[-1].prompt_ids)  # which a pass computes once
-    prompt_tokens = sum(max(len(first.prompt_ids) - opening, 1) for first in firsts)
+    opening = shared_opening(firsts[0].prompt, firsts[-1].prompt)  # which a pass computes once
+    prompt_tokens = sum(max(len(first.prompt.ids) - opening, 1) for first in firsts)
     step_tokens = prompt_tokens + sum(len(response.ids) for group in groups for response in group.responses)
     tokens_each = (prompt_tokens + sum(len(first.response.ids) for first in firsts)) / len(groups)
     wanted = min(math.ceil((SHARE_OF_TOKENS * step_tokens + opening) / tokens_each), MOST_RESPONSES, len(groups))
@@ -95,12 +95,12 @@ def probe_groups(groups: Sequence[Group]) -> list[Group]:
         response = firsts[index].response
         response = replace(response, sampled=[each and next(position) % stride == 0 for each in response.sampled])
         if response.sampled_count:
-            episode = Episode([Segment(firsts[index].prompt_ids, response)], "", False)
+            episode = Episode([Segment(firsts[index].prompt, response)], "", False)
             probe.append(Group(groups[index].prompt, [episode]))
     return probe
 
 
-# MERGED: The learning rate: its schedule, and `optim.lr=auto`, which finds the rate whose steps have `optim.target_kl`.
+# MERGED: The learning rate: its schedule, and `optim.lr=auto`, which finds the rate whose steps have `optim.t
 #
 # A small step's KL grows as the square of the rate, and every correction here follows from that.
 # The search moves the weights by between these, as a root mean square.

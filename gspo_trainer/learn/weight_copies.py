@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from torch import Tensor
 
 from gspo_trainer.distributed.data_parallel import local_part
-from gspo_trainer.distributed.tensor_files import Rows
+from gspo_trainer.distributed.tensor_files import Shard
 
 
 # MERGED: The starting policy, for the KL term.
@@ -41,7 +41,7 @@ class PreviousWeights:
     def __init__(self, weights: Mapping[str, Tensor]) -> None:
         self._weights = weights
         self.step: int | None = None  # after which the copy was taken
-        self.rows: dict[str, Rows] = {}
+        self.rows: dict[str, Shard] = {}
 
     @contextmanager
     def moving_on_from(self, step: int) -> Iterator[None]:
@@ -67,9 +67,9 @@ class PreviousWeights:
         finally:
             self._put(newest)
 
-    def _copy(self) -> dict[str, Rows]:
-        return {name: Rows.held_of(weight).copied_to_the_host() for name, weight in self._weights.items()}
+    def _copy(self) -> dict[str, Shard]:
+        return {name: Shard.held_of(weight).copied_to_the_host() for name, weight in self._weights.items()}
 
-    def _put(self, rows: Mapping[str, Rows]) -> None:
+    def _put(self, rows: Mapping[str, Shard]) -> None:
         for name, weight in self._weights.items():
-            Rows.held_of(weight).values.copy_(rows[name].values)
+            Shard.held_of(weight).values.copy_(rows[name].values)

@@ -71,7 +71,7 @@ def attention_weights(scores: Tensor, bias: Tensor, softcap: float | None) -> Te
     return (exact + bias).softmax(-1).to(scores.dtype)
 
 
-class Segment(NamedTuple):
+class Span(NamedTuple):
     """A run of the packed row that attends to itself, causally, and to all of its context."""
 
     start: int
@@ -111,13 +111,13 @@ class _Block:
 class PackedAttention:
     """An `Attend` for one packed row. Only this step sees padding, and little: like sizes go together."""
 
-    def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
+    def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
         self._blocks = []
         self._biases: dict[tuple[int, int | None], Tensor] = {}
         # For each token of the packed row, where its output lies among those of all blocks.
-        output_index = torch.empty(sum(segment.length for segment in segments), dtype=torch.long)
+        output_index = torch.empty(sum(span.length for span in spans), dtype=torch.long)
         filled = 0
-        for members in _by_size(segments):
+        for members in _by_size(spans):
             block, is_real = _block(members)
             output_index[block.query_index[is_real]] = filled + is_real.flatten().nonzero().squeeze(1)
             filled += is_real.numel()
@@ -155,18 +155,18 @@ class PackedAttention:
         return self._biases[number, window]
 
 
-def _by_size(segments: Sequence[Segment]) -> list[list[Segment]]:
+def _by_size(spans: Sequence[Span]) -> list[list[Span]]:
     """Segments with about as many queries and keys go together, apart from those with no context."""
     by_size = defaultdict(list)
-    for segment in segments:
-        keys = segment.context_length + segment.length
-        by_size[_size_class(segment.length), _size_class(keys), segment.context_length > 0].append(segment)
+    for span in spans:
+        keys = span.context_length + span.length
+        by_size[_size_class(span.length), _size_class(keys), span.context_length > 0].append(span)
     return list(by_size.values())
 
 
-def _block(segments: list[Segment]) -> tuple[_Block, Tensor]:
+def _block(spans: list[Span]) -> tuple[_Block, Tensor]:
     """The block, and which of its queries are not padding."""
-    sizes = [(segment.start, segment.length, segment.context_length) for segment in segments]
+    sizes = [(span.start, span.length, span.context_length) for span in spans]
     start, length, context_length = torch.tensor(sizes).T[:, :, None]
     offsets = torch.arange(int(length.max()))
     keys = torch.arange(int((context_length + length).max()))
@@ -175,7 +175,7 @@ def _block(segments: list[Segment]) -> tuple[_Block, Tensor]:
     block = _Block(
         square=not context_length.any(),
         query_index=start + queries,
-        key_index=pad_sequence([segment.key_index() for segment in segments], batch_first=True),
+        key_index=pad_sequence([span.key_index() for span in spans], batch_first=True),
         query_positions=context_length + queries,
         key_positions=torch.where(keys < context_length + length, keys, NEVER),
     )
@@ -204,12 +204,12 @@ States = Sequence[Tensor]  # query, key and value, as [1, heads, tokens, width]
 class FlashAttention:
     """An `Attend` for one packed row. Its forward and its backward pass can each fall back on the plain twin."""
 
-    def __init__(self, segments: Sequence[Segment], device: torch.device, kernels: Kernels) -> None:
+    def __init__(self, spans: Sequence[Span], device: torch.device, kernels: Kernels) -> None:
         self.kernels = kernels
-        self._segments = segments
-        length = torch.tensor([segment.length for segment in segments])
-        keys = torch.tensor([segment.context_length for segment in segments]) + length
-        self._key_index = torch.cat([segment.key_index() for segment in segments]).to(device)
+        self._segments = spans
+        length = torch.tensor([span.length for span in spans])
+        keys = torch.tensor([span.context_length for span in spans]) + length
+        self._key_index = torch.cat([span.key_index() for span in spans]).to(device)
         self._extents = _bounds(length, device), _bounds(keys, device), int(length.max()), int(keys.max())
 
     def __call__(

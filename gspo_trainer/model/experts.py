@@ -14,7 +14,7 @@ from gspo_trainer.model.linear import in_compute_type
 from gspo_trainer.model.rounding import dithered, dithered_with_gradient
 from gspo_trainer.runtime.cpu import product
 
-# MERGED: Multiplies each row by the matrix of its own expert, in the rows' type. There are three ways, with one result.
+# MERGED: Multiplies each row by the matrix of its own expert, in the rows' type. There are three ways, with o
 #
 # A CPU loops over the experts. A GPU must not, since the loop's bounds would make the host wait in every layer. It uses
 # torch's grouped kernel where that needs no host, which is in bf16 on Hopper and later, and otherwise tiles.

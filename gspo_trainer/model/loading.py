@@ -11,14 +11,14 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AutoModelForCausalLM
 
-from gspo_trainer.distributed.data_parallel import Holders, Rounding
+from gspo_trainer.distributed.data_parallel import DataParallelGroup, Rounding
 from gspo_trainer.distributed.ranks import weightless
 from gspo_trainer.errors import UserError
 from gspo_trainer.model.attention import IMPLEMENTATION, hand_over
 from gspo_trainer.model.policy import Policy
 from gspo_trainer.model.rounding import dithered
 from gspo_trainer.model.source import ModelSource
-from gspo_trainer.types import Response, Subgroup
+from gspo_trainer.types import ModelInput, Response, Subgroup
 
 
 def load_model(source: ModelSource, dtype: torch.dtype | str = "auto", **options: Any) -> Any:
@@ -50,7 +50,7 @@ def _restore_constants(model: Any, source: ModelSource) -> None:
             buffer.data = constants[name].to(buffer.device)
 
 
-def place(policy: Policy, holders: Holders) -> None:
+def place(policy: Policy, holders: DataParallelGroup) -> None:
     """Give each weight its type and device. A layer is sharded before the next is widened to fp32."""
     compute_weights = policy.compute_weights()
     roundings = dict.fromkeys(_only_used_dithered(policy), partial(_rounded_shard, policy.compute_dtype))
@@ -124,7 +124,7 @@ def fits_fp16(policy: Policy, prompt_ids: Sequence[int]) -> bool:
     with ExitStack() as undo:
         for module in policy.model.modules():
             undo.enter_context(module.register_forward_hook(record))
-        logprobs = policy([Subgroup(list(prompt_ids), [Response.all_sampled([0])])], 1.0)
+        logprobs = policy([Subgroup(ModelInput(list(prompt_ids)), [Response.all_sampled([0])])], 1.0)
     return bool(logprobs.isfinite().all() and torch.stack(peaks).max() <= FP16_SAFE_PEAK)
 
 
@@ -135,7 +135,7 @@ def compile_layers(policy: Policy) -> None:
     AttentionInterface.register(IMPLEMENTATION, torch.compiler.disable(hand_over))
     # Training, scoring, prefill and decoding each need their own code, and sizes of 1 do too.
     torch._dynamo.config.recompile_limit = 64
-    policy.use(replace(policy.shortcuts, fused_layers=False))  # the compiler fuses more
+    policy.use(replace(policy.fast_paths, fused_layers=False))  # the compiler fuses more
     for layer in policy.layers:
         # Fused experts are left alone: compiled code would skip the hooks that watch their routers.
         if all(weight.ndim < 3 for weight in layer.parameters()):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from gspo_trainer.model.attention import IMPLEMENTATION, Attend, FlashAttention, PackedAttention, Segment
+from gspo_trainer.model.attention import IMPLEMENTATION, Attend, FlashAttention, PackedAttention, Span
 from gspo_trainer.model.experts import ExpertsForward, fused_experts
 from gspo_trainer.model.fused import FusedLayers
 from gspo_trainer.model.head import ChunkedHead, LogitTransform, default_kept_logits, entropy
@@ -20,7 +20,7 @@ from gspo_trainer.types import Subgroup, responses_in
 
 
 @dataclass(frozen=True)
-class Shortcuts:
+class FastPaths:
     """The fast paths in use. With none, everything goes through the model's own forward and cache."""
 
     chunked_head: bool = False
@@ -41,7 +41,7 @@ class Policy(nn.Module):
         self.model = model.eval()
         self.compute_dtype = compute_dtype
         self.device = device
-        self.shortcuts = Shortcuts()
+        self.fast_paths = FastPaths()
         self.kernels = Kernels()
         self.compiled = False
         self.recomputes_layers = False
@@ -96,13 +96,13 @@ class Policy(nn.Module):
         in_experts = nn.ModuleList(fused_experts(self)).parameters()
         return linear | {weight for weight in in_experts if weight.ndim == 3}
 
-    def use(self, shortcuts: Shortcuts) -> None:
+    def use(self, fast_paths: FastPaths) -> None:
         """Turn these fast paths on, and all others off."""
-        if shortcuts.shared_prompt != self.shortcuts.shared_prompt:
-            self.model.set_attn_implementation(IMPLEMENTATION if shortcuts.shared_prompt else self._own_attention)
-        self.fused.use(shortcuts.fused_layers)
-        self._experts.grouped = shortcuts.grouped_experts
-        self.shortcuts = shortcuts
+        if fast_paths.shared_prompt != self.fast_paths.shared_prompt:
+            self.model.set_attn_implementation(IMPLEMENTATION if fast_paths.shared_prompt else self._own_attention)
+        self.fused.use(fast_paths.fused_layers)
+        self._experts.grouped = fast_paths.grouped_experts
+        self.fast_paths = fast_paths
 
     def autocast(self) -> torch.autocast:
         """Products run in the compute type. Embeddings, norms, the residual stream and the logits stay in fp32."""
@@ -122,15 +122,15 @@ class Policy(nn.Module):
 
     def layout(self, subgroups: Sequence[Subgroup]) -> Layout:
         """The subgroups as inputs for the model: packed if it can share prompts, and otherwise padded."""
-        if not self.shortcuts.shared_prompt:
+        if not self.fast_paths.shared_prompt:
             return padded_layout(subgroups, self.device)
         return packed_layout(subgroups, self.device, self.attention)
 
-    def attention(self, segments: Sequence[Segment]) -> Attend:
+    def attention(self, spans: Sequence[Span]) -> Attend:
         """Attention over a packed row, by the fastest kernel that is on."""
         if Kernel.FLASH_ATTENTION in self.kernels:
-            return FlashAttention(segments, self.device, self.kernels)
-        return PackedAttention(segments, self.device)
+            return FlashAttention(spans, self.device, self.kernels)
+        return PackedAttention(spans, self.device)
 
     def forward(self, subgroups: Sequence[Subgroup], temperature: float, with_entropy: bool = False) -> Any:
         """log pi(y_it) of the sampled tokens, as [responses, most sampled tokens], with 0 past a response's last.
@@ -140,7 +140,7 @@ class Policy(nn.Module):
         layout = self.layout(subgroups)
         responses = responses_in(subgroups)
         targets = torch.tensor([token for response in responses for token in response.sampled_ids], device=self.device)
-        through_head = self._through_chunked_head if self.shortcuts.chunked_head else self._through_own_head
+        through_head = self._through_chunked_head if self.fast_paths.chunked_head else self._through_own_head
         logprobs, entropies = through_head(layout, targets, temperature, with_entropy)
         mask = response_mask(responses, self.device)
         zeros = logprobs.new_zeros(mask.shape)
@@ -151,7 +151,7 @@ class Policy(nn.Module):
     def distributions(self, subgroups: Sequence[Subgroup], temperature: float) -> Tensor:
         """The log-probs of the whole vocabulary in the place of each sampled token, as [tokens, vocabulary]."""
         layout = self.layout(subgroups)
-        if not self.shortcuts.chunked_head:
+        if not self.fast_paths.chunked_head:
             return self._own_distributions(layout, temperature)
         hidden = self.hidden_states(**layout.inputs).index_select(0, layout.predictors)
         return (self.logits(hidden).float() / temperature).log_softmax(-1)

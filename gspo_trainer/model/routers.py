@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from gspo_trainer.model.policy import Policy
-from gspo_trainer.types import Response, Subgroup
+from gspo_trainer.types import ModelInput, Response, Subgroup
 
 
 class Routing(NamedTuple):
@@ -30,7 +30,7 @@ class Forward(NamedTuple):
 def find_routers(policy: Policy) -> list[nn.Module]:
     """The modules that return scores and a choice of experts for each token. All ranks call this together."""
     with _recording(policy.model.modules()) as seen:
-        policy([Subgroup([0], [Response.all_sampled([0, 0])])], 1.0)
+        policy([Subgroup(ModelInput([0]), [Response.all_sampled([0, 0])])], 1.0)
     # A wrapper, such as an adapter's, passes its router's output on.
     return [module for module in seen if sum(inner in seen for inner in module.modules()) == 1]
 
@@ -70,7 +70,7 @@ def balance_loss(routings: Sequence[Routing], responses: Sequence[Response]) -> 
 
 def changed_choices(choices: Tensor, old_choices: Tensor) -> Tensor:
     """Which of a router's choices the old policy did not make for that token, in any order."""
-    return (choices[:, :, None] != old_choices[:, None, :]).all(-1)
+    return (choices[..., :, None] != old_choices[..., None, :]).all(-1)
 
 
 @contextmanager

@@ -117,7 +117,7 @@ class ModelSource:
             )
 
 
-# MERGED: What lies beside a saved adapter's weights: a tokenizer, a chat template, stop tokens or larger embeddings.
+# MERGED: What lies beside a saved adapter's weights: a tokenizer, a chat template, stop tokens or larger embe
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 
@@ -141,7 +141,7 @@ def saved_embedding_rows(adapter: str, model: Any) -> int | None:
     return None
 
 
-# MERGED: Tells one set of starting weights from another by their files, so that type and quantization play no part.
+# MERGED: Tells one set of starting weights from another by their files, so that type and quantization play no
 VALUES_A_TENSOR = 64
 
 

@@ -12,8 +12,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from gspo_trainer.config.schema import GspoConfig
 from gspo_trainer.learn.learner import Learner
-from gspo_trainer.learn.metrics import Tally, gap_metrics, gap_tally, total
-from gspo_trainer.model.policy import Shortcuts
+from gspo_trainer.learn.metrics import MetricSums, gap_metrics, gap_sums, total
+from gspo_trainer.model.policy import FastPaths
 from gspo_trainer.types import Group, Metrics, MicroBatch, Subgroup, responses_in
 
 # Wide, so that rounding cannot decide a clip.
@@ -51,7 +51,7 @@ def gradient_error(learner: Learner, groups: Sequence[Group]) -> float:
     # The learner descends on -J, so what it adds cancels dJ. No second copy of the gradient is needed.
     advantages = [case.advantage for case in cases]
     ones = [1.0] * len(cases)
-    batch = MicroBatch(subgroups, advantages, ones, ones, old_logprobs=old_logprobs)
+    batch = MicroBatch(subgroups, advantages, ones, ones, per_token={"old_logprobs": old_logprobs})
     objective_alone = replace(learner, config=GspoConfig(clip_low=CLIP, clip_high=CLIP))
     objective_alone.train_on(batch, weight)
     error = _gradient_norm(learner) / expected
@@ -62,18 +62,18 @@ def gradient_error(learner: Learner, groups: Sequence[Group]) -> float:
 def _first_few(group: Group) -> Subgroup:
     """Up to three of the group's responses that have the same prompt."""
     segments = [episode.segments[0] for episode in group.episodes]
-    prompt_ids = segments[0].prompt_ids
-    responses = [segment.response for segment in segments if segment.prompt_ids == prompt_ids]
-    return Subgroup(prompt_ids, responses[:3])
+    prompt = segments[0].prompt
+    responses = [segment.response for segment in segments if segment.prompt == prompt]
+    return Subgroup(prompt, responses[:3])
 
 
 def _add_closed_form_gradient(learner: Learner, subgroups: list[Subgroup], cases: list[_Case], weight: float) -> Tensor:
     """One response at a time, through the model's own forward. Returns the old log-probs that the cases imply."""
     policy = learner.policy
-    singles = [Subgroup(subgroup.prompt_ids, [response]) for subgroup in subgroups for response in subgroup.responses]
+    singles = [Subgroup(subgroup.prompt, [response]) for subgroup in subgroups for response in subgroup.responses]
     old_logprobs = []
-    fast = policy.shortcuts
-    policy.use(Shortcuts())
+    fast = policy.fast_paths
+    policy.use(FastPaths())
     try:
         for single, case in zip(singles, cases, strict=True):
             logprobs = policy([single], learner.temperature)[0]
@@ -93,8 +93,8 @@ def _gradient_norm(learner: Learner) -> float:
 def sampler_gaps(learner: Learner, groups: Sequence[Group]) -> Metrics:
     """The sampler's gap over every response, where a step measures only some of those that get a pass."""
 
-    def gap_of(batch: MicroBatch) -> Tally:
-        return gap_tally(replace(batch, old_logprobs=learner.policy(batch.subgroups, learner.temperature)))
+    def gap_of(batch: MicroBatch) -> MetricSums:
+        return gap_sums(batch.holding(old_logprobs=learner.policy(batch.subgroups, learner.temperature)))
 
     own = total(learner.passes.run(learner.passes.planned_as_one(groups), gap_of))
-    return gap_metrics(total(learner.ranks.gather(own)))
+    return gap_metrics(total(learner.ranks.all_gather(own)))

@@ -16,7 +16,7 @@ from gspo_trainer.model.experts import fused_experts
 from gspo_trainer.model.linear import Linear
 from gspo_trainer.model.loading import compile_layers, tolerate_later_failures
 from gspo_trainer.model.packing import response_mask, sampler_logprobs
-from gspo_trainer.model.policy import Policy, Shortcuts
+from gspo_trainer.model.policy import FastPaths, Policy
 from gspo_trainer.probes.trials import TEMPERATURE, narrow_windows, relative_distance, trial_samples, trial_subgroups
 from gspo_trainer.runtime.out_of_memory import is_out_of_memory
 from gspo_trainer.types import Response, Subgroup, responses_in
@@ -30,7 +30,7 @@ TOLERANCE, QUANTIZED_TOLERANCE = 1e-3, 0.1
 class Choice(NamedTuple):
     """The shortcuts that hold for a model."""
 
-    shortcuts: Shortcuts
+    fast_paths: FastPaths
     failure: str | None  # why the shortcuts that are off do not hold
 
 
@@ -40,12 +40,12 @@ def probe(snapshot: Snapshot) -> Choice:
         try:
             return _best_shortcuts(policy)
         finally:
-            policy.use(Shortcuts())
+            policy.use(FastPaths())
 
 
 def _best_shortcuts(policy: Policy) -> Choice:
     trials = [trial_subgroups(policy, seed) for seed in range(TRIALS)]
-    expected = _logprobs(policy, Shortcuts(), trials[0])
+    expected = _logprobs(policy, FastPaths(), trials[0])
     if not expected.isfinite().all():
         raise UserError("The model's own forward gives logits that are not finite in fp32: its weights are broken.")
     quantized = getattr(policy.model, "is_quantized", False)
@@ -53,7 +53,7 @@ def _best_shortcuts(policy: Policy) -> Choice:
     if all(_lookahead(policy, subgroups) > limit for subgroups in trials):
         raise UserError("The model is not a causal language model: its predictions depend on later tokens.")
     # All hold for most models, which two trials can show.
-    everything = Shortcuts(True, True, True, bool(fused_experts(policy)), fused_layers=True, joined_projections=True)
+    everything = FastPaths(True, True, True, bool(fused_experts(policy)), fused_layers=True, joined_projections=True)
     in_training = replace(everything, shared_cache=False)
     if type(policy.head) is Linear and not any(
         _fault(policy, each, trials[:1], limit) for each in (in_training, everything)
@@ -62,66 +62,66 @@ def _best_shortcuts(policy: Policy) -> Choice:
     return _one_by_one(policy, partial(_fault, policy, trials=trials, limit=limit))
 
 
-def _one_by_one(policy: Policy, fault_of: Callable[[Shortcuts], str | None]) -> Choice:
-    shortcuts, failure = _best_chain(policy, fault_of)
+def _one_by_one(policy: Policy, fault_of: Callable[[FastPaths], str | None]) -> Choice:
+    fast_paths, failure = _best_chain(policy, fault_of)
     failures = [failure] if failure else []
     if fused_experts(policy):
-        if fault := fault_of(Shortcuts(grouped_experts=True)):
+        if fault := fault_of(FastPaths(grouped_experts=True)):
             failures.append(f"the grouped pass through the experts {fault}")
-        shortcuts = replace(shortcuts, grouped_experts=not fault)
-    if shortcuts.shared_cache:
+        fast_paths = replace(fast_paths, grouped_experts=not fault)
+    if fast_paths.shared_cache:
         for field, name in [
             ("fused_layers", "fusing norms and rotations"),
             ("joined_projections", "joining projections"),
         ]:
-            with_it = replace(shortcuts, **{field: True})
+            with_it = replace(fast_paths, **{field: True})
             if fault := fault_of(with_it):
                 failures.append(f"{name} {fault}")
             else:
-                shortcuts = with_it
+                fast_paths = with_it
     else:
-        if fault := fault_of(Shortcuts(padded_prompts=True)):
+        if fault := fault_of(FastPaths(padded_prompts=True)):
             failures.append(f"sampling with padded prompts {fault}")
-        shortcuts = replace(shortcuts, padded_prompts=not fault)
-    return Choice(shortcuts, "; ".join(failures) or None)
+        fast_paths = replace(fast_paths, padded_prompts=not fault)
+    return Choice(fast_paths, "; ".join(failures) or None)
 
 
-def applicable_shortcuts(policy: Policy) -> dict[str, bool]:
+def applicable_fast_paths(policy: Policy) -> dict[str, bool]:
     """Whether each is on, leaving out those that this model has no use for."""
-    shortcuts = asdict(policy.shortcuts)
+    fast_paths = asdict(policy.fast_paths)
     if not fused_experts(policy):
-        del shortcuts["grouped_experts"]
-    if policy.shortcuts.shared_cache:
-        del shortcuts["padded_prompts"]
+        del fast_paths["grouped_experts"]
+    if policy.fast_paths.shared_cache:
+        del fast_paths["padded_prompts"]
     if policy.compiled:
-        del shortcuts["fused_layers"]
-    return shortcuts
+        del fast_paths["fused_layers"]
+    return fast_paths
 
 
-def _best_chain(policy: Policy, fault_of: Callable[[Shortcuts], str | None]) -> Choice:
+def _best_chain(policy: Policy, fault_of: Callable[[FastPaths], str | None]) -> Choice:
     """The three shortcuts of which each needs the one before."""
     # A new adapter on the head changes nothing yet, so no trial would show that it is left out.
     if type(policy.head) is not Linear:
-        return Choice(Shortcuts(), "the chunked head needs a plain linear output layer, with no adapter")
+        return Choice(FastPaths(), "the chunked head needs a plain linear output layer, with no adapter")
 
-    head_only = Shortcuts(chunked_head=True)
-    everything = Shortcuts(chunked_head=True, shared_prompt=True, shared_cache=True)
+    head_only = FastPaths(chunked_head=True)
+    everything = FastPaths(chunked_head=True, shared_prompt=True, shared_cache=True)
     # The plain sampler needs the model's own attention, so the last two stand or fall together.
-    for name, shortcuts, fallback in [
-        ("the chunked head", head_only, Shortcuts()),
-        ("the shared-prompt pass", Shortcuts(chunked_head=True, shared_prompt=True), head_only),
+    for name, fast_paths, fallback in [
+        ("the chunked head", head_only, FastPaths()),
+        ("the shared-prompt pass", FastPaths(chunked_head=True, shared_prompt=True), head_only),
         ("the shared key/value cache", everything, head_only),
     ]:
-        if fault := fault_of(shortcuts):
+        if fault := fault_of(fast_paths):
             return Choice(fallback, f"{name} {fault}")
     return Choice(everything, None)
 
 
-def _fault(policy: Policy, shortcuts: Shortcuts, trials: list[list[Subgroup]], limit: float) -> str | None:
-    measure = _sampling_error if shortcuts.shared_cache or shortcuts.padded_prompts else _scoring_error
+def _fault(policy: Policy, fast_paths: FastPaths, trials: list[list[Subgroup]], limit: float) -> str | None:
+    measure = _sampling_error if fast_paths.shared_cache or fast_paths.padded_prompts else _scoring_error
     for subgroups in trials:
         try:
-            error = measure(policy, shortcuts, subgroups)
+            error = measure(policy, fast_paths, subgroups)
         except Exception as failure:  # a model can refuse a shortcut in any way at all
             if is_out_of_memory(failure):
                 raise
@@ -134,27 +134,27 @@ def _fault(policy: Policy, shortcuts: Shortcuts, trials: list[list[Subgroup]], l
 def _lookahead(policy: Policy, subgroups: list[Subgroup]) -> float:
     """How far the tokens that follow a response's start move its log-probs."""
     start = subgroups[0].responses[0].ids
-    continued = [Response.all_sampled(start + subgroup.prompt_ids[:3]) for subgroup in subgroups]
-    one, other = _logprobs(policy, Shortcuts(), [Subgroup(subgroups[0].prompt_ids, continued)]).view(2, -1)
+    continued = [Response.all_sampled(start + subgroup.prompt.ids[:3]) for subgroup in subgroups]
+    one, other = _logprobs(policy, FastPaths(), [Subgroup(subgroups[0].prompt, continued)]).view(2, -1)
     return (one - other)[: len(start)].abs().max().item()
 
 
-def _scoring_error(policy: Policy, shortcuts: Shortcuts, subgroups: list[Subgroup]) -> float:
-    return (_logprobs(policy, shortcuts, subgroups) - _logprobs(policy, Shortcuts(), subgroups)).abs().max().item()
+def _scoring_error(policy: Policy, fast_paths: FastPaths, subgroups: list[Subgroup]) -> float:
+    return (_logprobs(policy, fast_paths, subgroups) - _logprobs(policy, FastPaths(), subgroups)).abs().max().item()
 
 
-def _logprobs(policy: Policy, shortcuts: Shortcuts, subgroups: list[Subgroup]) -> Tensor:
-    policy.use(shortcuts)
+def _logprobs(policy: Policy, fast_paths: FastPaths, subgroups: list[Subgroup]) -> Tensor:
+    policy.use(fast_paths)
     responses = responses_in(subgroups)
     return policy(subgroups, TEMPERATURE)[response_mask(responses, policy.device)]
 
 
-def _sampling_error(policy: Policy, shortcuts: Shortcuts, subgroups: list[Subgroup]) -> float:
-    policy.use(shortcuts)
-    with joined_for_a_trial(policy) if shortcuts.joined_projections else nullcontext():
+def _sampling_error(policy: Policy, fast_paths: FastPaths, subgroups: list[Subgroup]) -> float:
+    policy.use(fast_paths)
+    with joined_for_a_trial(policy) if fast_paths.joined_projections else nullcontext():
         sampled = trial_samples(policy, subgroups, tokens=4, burst=default_burst(policy.device))
     claimed = sampler_logprobs(responses_in(sampled), policy.device)
-    return (claimed.flatten() - _logprobs(policy, Shortcuts(), sampled)).abs().max().item()
+    return (claimed.flatten() - _logprobs(policy, FastPaths(), sampled)).abs().max().item()
 
 
 @contextmanager
@@ -182,11 +182,11 @@ def _in_fp32(policy: Policy) -> Iterator[None]:
         yield
 
 
-# MERGED: `model.compile`: compiles the layers, and compares the result with the plain model before it is used.
+# MERGED: `model.compile`: compiles the layers, and compares the result with the plain model before it is used
 def compile_and_compare(trained: Policy, snapshot: Snapshot) -> None:
     """Compile the policy and its snapshot, and refuse if that changes the log-probs. All ranks call this together."""
     with snapshot.taken() as policy:
-        if not policy.shortcuts.shared_cache:
+        if not policy.fast_paths.shared_cache:
             raise UserError("model.compile needs the fast paths, which are off for this run. Leave model.compile out.")
         subgroups = trial_subgroups(policy, seed=0)
         expected = policy(subgroups, TEMPERATURE)

@@ -19,7 +19,7 @@ from gspo_trainer.model.linear import add_wide_product, wide_product, widened_pr
 from gspo_trainer.model.packing import packed_layout
 from gspo_trainer.model.policy import Policy
 from gspo_trainer.probes.trials import narrow_windows, relative_distance, trial_samples, trial_subgroups
-from gspo_trainer.types import Subgroup, responses_in
+from gspo_trainer.types import ModelInput, Subgroup, responses_in
 
 
 class _Trial(NamedTuple):
@@ -47,17 +47,17 @@ def probe_kernels(snapshot: Snapshot) -> list[str]:
 def kernels_to_try(policy: Policy, decodes: bool = True) -> list[Kernel]:
     """Those that could serve this run. The graph comes last, so that it records the others."""
     half = policy.compute_dtype != torch.float32
-    shortcuts = policy.shortcuts
+    fast_paths = policy.fast_paths
     hopper_or_blackwell = torch.cuda.get_device_capability(policy.device)[0] in (9, 10)
     groups_on_the_gpu = policy.compute_dtype == torch.bfloat16 and hopper_or_blackwell
     applies = {
         Kernel.WIDE_HEAD: half,
         Kernel.WIDE_GRADIENT: half,
-        Kernel.WIDE_SCORES: half and shortcuts.shared_cache,
-        Kernel.FLASH_ATTENTION: half and shortcuts.shared_prompt,
-        Kernel.PAGED_ATTENTION: half and decodes and shortcuts.shared_cache,
-        Kernel.GROUPED_PRODUCT: groups_on_the_gpu and shortcuts.grouped_experts,
-        Kernel.CUDA_GRAPHS: decodes and shortcuts.shared_cache,
+        Kernel.WIDE_SCORES: half and fast_paths.shared_cache,
+        Kernel.FLASH_ATTENTION: half and fast_paths.shared_prompt,
+        Kernel.PAGED_ATTENTION: half and decodes and fast_paths.shared_cache,
+        Kernel.GROUPED_PRODUCT: groups_on_the_gpu and fast_paths.grouped_experts,
+        Kernel.CUDA_GRAPHS: decodes and fast_paths.shared_cache,
     }
     return [kernel for kernel in applies if applies[kernel]]
 
@@ -156,7 +156,7 @@ def _paged_error(policy: Policy) -> float:
         return value.new_zeros(1, 1, query.shape[1], value.shape[-1])
 
     with narrow_windows(policy):
-        policy.hidden_states(**policy.layout([Subgroup([0], [])]).inputs | {"attend": compare})
+        policy.hidden_states(**policy.layout([Subgroup(ModelInput([0]), [])]).inputs | {"attend": compare})
     return max(errors.values())
 
 

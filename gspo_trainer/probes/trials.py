@@ -12,7 +12,7 @@ from gspo_trainer.engines.native.engine import PagedSampler
 from gspo_trainer.engines.plain import PlainSampler
 from gspo_trainer.model.kernels import Kernel
 from gspo_trainer.model.policy import Policy
-from gspo_trainer.types import Request, Response, Sampling, Sequences, Subgroup
+from gspo_trainer.types import ModelInput, Request, Response, SamplingParams, Sequences, Subgroup
 
 
 def relative_distance(actual: Tensor, expected: Tensor) -> float:
@@ -33,25 +33,25 @@ def trial_subgroups(policy: Policy, seed: int) -> list[Subgroup]:
         return torch.randint(vocabulary, (count,), generator=generator).tolist()
 
     return [
-        Subgroup(tokens(prompt), [Response.all_sampled(tokens(length)) for length in lengths])
+        Subgroup(ModelInput(tokens(prompt)), [Response.all_sampled(tokens(length)) for length in lengths])
         for prompt, lengths in [(7, (3, 8)), (3, (6, 1))]
     ]
 
 
 def trial_samples(policy: Policy, subgroups: list[Subgroup], tokens: int, burst: int) -> list[Subgroup]:
     """The subgroups' prompts with sampled responses."""
-    requests = [Request(subgroup.prompt_ids, [0, 1]) for subgroup in subgroups]
-    sampling = Sampling(tokens, TEMPERATURE, frozenset())
+    requests = [Request(subgroup.prompt, [0, 1]) for subgroup in subgroups]
+    sampling = SamplingParams(tokens, TEMPERATURE, frozenset())
     budget = Budget(rows=4, cache_bytes=1 << 30, prefill_tokens=64, burst=burst)
     sampler: Sequences
-    if policy.shortcuts.shared_cache:
+    if policy.fast_paths.shared_cache:
         # Small blocks make the rows share some and cross into others.
         block_size = default_block_size(policy.device) if Kernel.PAGED_ATTENTION in policy.kernels else 4
         sampler = PagedSampler(Decoder(policy, block_size), budget)
     else:
         sampler = PlainSampler(policy, budget)
     groups = generate(sampler, requests, sampling)
-    return [Subgroup(request.prompt_ids, responses) for request, responses in zip(requests, groups, strict=True)]
+    return [Subgroup(request.prompt, responses) for request, responses in zip(requests, groups, strict=True)]
 
 
 @contextmanager

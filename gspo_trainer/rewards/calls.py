@@ -19,7 +19,7 @@ from gspo_trainer.user_code import (
     users_traceback,
 )
 
-# MERGED: Loads the callable that an entry of `rewards` names. It imports no torch, because worker processes run it too.
+# MERGED: Loads the callable that an entry of `rewards` names. It imports no torch, because worker processes r
 RESPONSE_FIELDS = ("completion", "prompt", "prompt_text", "completion_ids", "truncated", "step", "max_new_tokens")
 
 
@@ -156,7 +156,7 @@ async def _with_timeout(timeout: float, pending: Awaitable[Any]) -> Any:
         raise  # the reward raised it, and not our deadline
 
 
-# MERGED: Reads the numbers in what a reward returns. Worker processes run this too, so that only plain values leave them.
+# MERGED: Reads the numbers in what a reward returns. Worker processes run this too, so that only plain values
 class NotANumber(NamedTuple):
     """Takes the place of a result that is no number, and keeps how it looked for the error message."""
 

@@ -36,7 +36,7 @@ class Attempt(NamedTuple):
         return f"Prompt: {self.prompt.content!r:.500}\nResponse: {self.episode.completion!r:.2000}"
 
 
-class Pay(NamedTuple):
+class EnvReward(NamedTuple):
     """Stands among the rewards for what an environment or an agent pays."""
 
     entry: RewardEntry

@@ -7,7 +7,7 @@ from typing import Any
 
 from gspo_trainer.errors import UserError
 from gspo_trainer.rewards.calls import Broken, Unscored, as_float
-from gspo_trainer.rewards.forms import Attempt, Pay, Reward
+from gspo_trainer.rewards.forms import Attempt, EnvReward, Reward
 from gspo_trainer.types import Score
 
 LARGEST_REWARD = 1e100  # so that sums and squares stay finite
@@ -37,7 +37,7 @@ def with_figures(result: Any, figures: dict[str, float]) -> Any:
     return figures | {"score": result}
 
 
-def combine(rewards: Sequence[Reward | Pay], results: Sequence[Any], attempt: Attempt) -> Score:
+def combine(rewards: Sequence[Reward | EnvReward], results: Sequence[Any], attempt: Attempt) -> Score:
     """Add up one response's results, by their rewards' weights. A failure leaves it unscored, and never counts as 0."""
     parts: dict[str, float | None] = {}
     extras: dict[str, float] = {}

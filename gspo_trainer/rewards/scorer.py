@@ -14,7 +14,7 @@ from gspo_trainer.config.schema import ScoringConfig
 from gspo_trainer.data.columns import Row, Unscorable
 from gspo_trainer.errors import UserError
 from gspo_trainer.rewards.calls import NestableLoop, Raised, Unscored, plain_result, run_calls, source_digest
-from gspo_trainer.rewards.forms import Attempt, Pay, Reward, RewardContext
+from gspo_trainer.rewards.forms import Attempt, EnvReward, Reward, RewardContext
 from gspo_trainer.rewards.results import batch_results, combine, with_broken_ranked_last, with_figures
 from gspo_trainer.rewards.workers import WorkerPool
 from gspo_trainer.runtime.signals import breaking_off
@@ -34,14 +34,14 @@ class Scorer:
         entries: Sequence[RewardEntry],
         config: ScoringConfig,
         episode_fields: tuple[str, ...] = (),
-        payer: str | None = None,
+        env_reward_name: str | None = None,
     ) -> None:
-        """With a `payer`, what each episode was paid counts as one more reward, of that name."""
+        """With a `env_reward_name`, what each episode was paid counts as one more reward, of that name."""
         self.config = config
         self.rewards = [Reward(_with_sign(entry), episode_fields) for entry in entries]
-        self._counted: list[Reward | Pay] = [*self.rewards]
-        if payer:
-            self._counted.append(Pay(RewardEntry(payer, payer)))
+        self._counted: list[Reward | EnvReward] = [*self.rewards]
+        if env_reward_name:
+            self._counted.append(EnvReward(RewardEntry(env_reward_name, env_reward_name)))
         self._row_checks: list[Callable[[Row], None]] = []
         self._row_checks += [GoldCheck(reward) for reward in self.rewards if GoldCheck.applies_to(reward)]
         self._row_checks += [reward.check_whole_row for reward in self.rewards if reward.check_whole_row]
@@ -130,8 +130,8 @@ class Scorer:
 
         results_by_reward = []
         for reward in self._counted:
-            if isinstance(reward, Pay):
-                results_by_reward.append({number: _pay(attempt.episode) for number, attempt in wanted.items()})
+            if isinstance(reward, EnvReward):
+                results_by_reward.append({number: _env_reward(attempt.episode) for number, attempt in wanted.items()})
             elif reward.batched:
                 results_by_reward.append(self._run_batched(reward, wanted, context))
             else:
@@ -142,8 +142,10 @@ class Scorer:
         for number, attempt in wanted.items():
             own_results = [results[number] for results in results_by_reward]
             scores[number] = combine(self._counted, own_results, attempt)
-            if isinstance(pay := _pay(attempt.episode), Unscored) and scores[number].total is not None:
-                scores[number] = replace(scores[number], total=None, unscored_because=pay.reason)  # it was not played
+            if isinstance(env_reward := _env_reward(attempt.episode), Unscored) and scores[number].total is not None:
+                scores[number] = replace(
+                    scores[number], total=None, unscored_because=env_reward.reason
+                )  # it was not played
         return scores
 
     def _run_per_response(self, reward: Reward, attempts: dict[int, Attempt], context: RewardContext) -> dict[int, Any]:
@@ -192,8 +194,8 @@ def _with_sign(entry: RewardEntry) -> RewardEntry:
     return entry
 
 
-def _pay(episode: Episode) -> Any:
-    return episode.dialogue and episode.dialogue.pay
+def _env_reward(episode: Episode) -> Any:
+    return episode.dialogue and episode.dialogue.env_reward
 
 
 def _without_environment(episode: Episode) -> Episode:
@@ -220,7 +222,7 @@ def _batch_failure_message(name: str, error: BaseException, batch: list[Attempt]
     return message
 
 
-# MERGED: Gives a batch reward a deadline. It runs in the trainer's own process, so it is interrupted and not killed.
+# MERGED: Gives a batch reward a deadline. It runs in the trainer's own process, so it is interrupted and not
 class Overdue(KeyboardInterrupt):
     """The deadline has passed. As a `KeyboardInterrupt`, it gets through `except Exception` and an event loop."""
 
@@ -243,7 +245,7 @@ def call_with_deadline(call: Callable[[], Any], seconds: float, loop: asyncio.Ab
             task.cancel()  # or one that was broken off would go on during the next call
 
 
-# MERGED: Finds the rows whose gold answer a built-in reward cannot read, so that they are dropped before training.
+# MERGED: Finds the rows whose gold answer a built-in reward cannot read, so that they are dropped before trai
 THOROUGH_CHECKS = 2000  # different answers; math-verify needs milliseconds for one
 
 

@@ -1,9 +1,9 @@
-"""Has the episodes of a draw played over one engine, each by the player of its task."""
+"""What happens in an episode: one response, a loop over tools and an environment, or an agent's calls."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
@@ -13,7 +13,7 @@ from gspo_trainer.data.rows import RowReader
 from gspo_trainer.environments.agent import Agent, Call, Line
 from gspo_trainer.environments.chat_api import Body, Reply, read_options, read_request
 from gspo_trainer.environments.history import History
-from gspo_trainer.environments.instances import Environments, Instance
+from gspo_trainer.environments.instances import Instance
 from gspo_trainer.environments.replies import ReplyParser
 from gspo_trainer.environments.task import Task
 from gspo_trainer.environments.threads import Outcome, UserThread
@@ -21,71 +21,76 @@ from gspo_trainer.environments.tools import Toolbox
 from gspo_trainer.errors import EpisodeFailed, UserError, summary
 from gspo_trainer.model.tokens import ResponseTokens
 from gspo_trainer.rewards.calls import Unscored, plain_result
-from gspo_trainer.rollout.driver import Turns, play_all, play_alone
-from gspo_trainer.rollout.schedule import GroupOrder
-from gspo_trainer.rollout.trajectory import Conversation, Recording, before_reply
-from gspo_trainer.runtime.signals import StopRequest
-from gspo_trainer.types import Advance, Engine, Episode, Group, Messages, Play, Prompt, Sampling, ToolUse, waited
+from gspo_trainer.rollout.driver import TurnQueue, run_all, run_alone
+from gspo_trainer.rollout.schedule import GroupRequest
+from gspo_trainer.rollout.trajectory import Conversation, TrajectoryBuilder, before_reply
+from gspo_trainer.runtime.signals import Interrupted, StoppedAtOnce, StopRequest
+from gspo_trainer.types import (
+    Advance,
+    Engine,
+    Episode,
+    Group,
+    Messages,
+    Prompt,
+    Routine,
+    SamplingParams,
+    ToolUse,
+    waited,
+)
 
 
-@dataclass(frozen=True)
-class Cast:
-    """The players of a run, by the name of their task."""
+def run_episodes(
+    runners: Mapping[str, "EpisodeRunner"],
+    engine: Engine,
+    share: Sequence[GroupRequest],
+    sampling: SamplingParams,
+    advance: Advance,
+    stop: StopRequest,
+) -> list[Group]:
+    """The groups that were asked for, each by the runner of its task. Call this inside `closing_environments`."""
+    turns = TurnQueue(engine)
+    # Each agent holds sockets, of which a process gets only so many.
+    at_once = next((runner.task.limits.max_rows for runner in runners.values() if runner.task.agent), None)
+    try:
+        prompts = [asked.read_prompt() for asked in share]
+        routines = []
+        # One at a time and before any episode starts, because a reset may draw from the global `random`.
+        for prompt, asked in zip(prompts, share, strict=True):
+            for seed in asked.seeds:
+                routines.append(run_alone(runners[prompt.task].set_up(prompt, asked, seed, turns, sampling), stop))
+        episodes = iter(run_all(routines, turns, at_once or len(routines), advance, stop))
+    except (Interrupted, UserError) as error:
+        if not isinstance(error, StoppedAtOnce):
+            turns.give_up()
+        raise
+    groups = []
+    for prompt, asked in zip(prompts, share, strict=True):
+        own = list(islice(episodes, len(asked.seeds)))
+        groups.append(Group(prompt, without_late_rewards(own, runners[prompt.task].task.limits.tool_timeout)))
+    return groups
 
-    players: Mapping[str, Player]
-    stop: StopRequest = field(default_factory=StopRequest)
 
-    def play(
-        self, engine: Engine, orders: Sequence[GroupOrder], sampling: Sampling, on_finished: Advance
-    ) -> list[Group]:
-        """A group for each order. Call this inside `tidying_up`."""
-        turns = Turns(engine)
-        with turns.given_up_on_failure():
-            prompts = [order.read_prompt() for order in orders]
-            plays = []
-            # One at a time and before any episode starts, because a reset may draw from the global `random`.
-            for prompt, order in zip(prompts, orders, strict=True):
-                for seed in order.seeds:
-                    set_up = self.players[prompt.task].set_up(prompt, order, seed, turns, sampling)
-                    plays.append(play_alone(set_up, on_finished))
-            episodes = iter(play_all(plays, turns, self._most_at_once() or len(plays), on_finished))
-        groups = []
-        for prompt, order in zip(prompts, orders, strict=True):
-            tool_timeout = self.players[prompt.task].task.limits.tool_timeout
-            groups.append(Group(prompt, without_late_rewards(list(islice(episodes, len(order.seeds))), tool_timeout)))
-        return groups
-
-    @contextmanager
-    def tidying_up(self) -> Iterator[None]:
-        """Close the environments of the episodes that are played in the block. A signal waits for no `close`."""
+@contextmanager
+def closing_environments(runners: Mapping[str, "EpisodeRunner"], stop: StopRequest) -> Iterator[None]:
+    """Close the environments of the episodes that are run and scored in the block. A signal waits for no `close`."""
+    pools = [runner.task.environments for runner in runners.values() if runner.task.environments]
+    try:
         try:
-            try:
-                yield
-            finally:
-                for player in self.players.values():
-                    player.tidy_up()
-        except Exception:
-            for environments in self._environments():
-                environments.end_idle_threads()  # saving needs a thread, and there may be no more
-                with suppress(EpisodeFailed):  # the first failure is the one to report
-                    play_alone(environments.closed(), lambda _: self.stop.honour())
-            raise
-        for environments in self._environments():
-            play_alone(environments.closed(), lambda _: self.stop.honour())
-
-    def _most_at_once(self) -> int | None:
-        """Each agent holds sockets, of which a process gets only so many."""
-        for player in self.players.values():
-            if player.task.agent:
-                return player.task.limits.max_rows
-        return None
-
-    def _environments(self) -> list[Environments]:
-        return [player.task.environments for player in self.players.values() if player.task.environments]
+            yield
+        finally:
+            for runner in runners.values():
+                runner.tidy_up()
+    except Exception:
+        for environments in pools:
+            environments.end_idle_threads()  # saving needs a thread, and there may be no more
+            with suppress(EpisodeFailed):  # the first failure is the one to report
+                run_alone(environments.closed(), stop)
+        raise
+    for environments in pools:
+        run_alone(environments.closed(), stop)
 
 
-# MERGED: Sets up a task's episodes, each with the script that the task calls for.
-class Player:
+class EpisodeRunner:
     """Plays a task's episodes with one model. Building it checks that the model's chat format suits the task."""
 
     def __init__(self, task: Task, tokens: ResponseTokens, reader: RowReader, context_length: int | None) -> None:
@@ -116,22 +121,22 @@ class Player:
             self.task.environments.put_away()
 
     def set_up(
-        self, prompt: Prompt, order: GroupOrder, seed: int, turns: Turns, sampling: Sampling
-    ) -> Play[Play[Episode]]:
+        self, prompt: Prompt, asked: GroupRequest, seed: int, turns: TurnQueue, sampling: SamplingParams
+    ) -> Routine[Routine[Episode]]:
         """Reset the environment of one of the order's episodes, if it has one, and give its script."""
-        recording = Recording(turns, self._tokens, self._context_length, sampling, order.position, seed)
+        trajectory = TrajectoryBuilder(turns, self._tokens, self._context_length, sampling, asked.position, seed)
         task = self.task
         if not task.has_turns:
-            return one_response(prompt, recording)
+            return one_response(prompt, trajectory)
         messages = self._reader.messages(self._reader.with_own_system(prompt.content, prompt.row))
-        conversation = Conversation(recording, self._history, self._parser, task.limits.max_turns, prompt.row_index)
+        conversation = Conversation(trajectory, self._history, self._parser, task.limits.max_turns, prompt.row_index)
         if task.agent:
             server = AgentServer(task.agent, self._reader.template, task.limits.environment_timeout)
             return server.serve(prompt, messages, conversation)
 
         instance = None
         if task.environments:
-            instance, text = yield from task.environments.open(prompt.row, order.group_seed)
+            instance, text = yield from task.environments.open(prompt.row, asked.group_seed)
             messages = _joined(messages, text)
         return with_tools(messages, self._toolbox(prompt, instance), instance, conversation)
 
@@ -153,17 +158,17 @@ def _joined(messages: Messages, text: str) -> Messages:
 
 
 # MERGED: What happens in an episode: one response, or a loop over tools and an environment.
-def one_response(prompt: Prompt, recording: Recording) -> Play[Episode]:
+def one_response(prompt: Prompt, trajectory: TrajectoryBuilder) -> Routine[Episode]:
     """An episode of one turn."""
-    yield from recording.start(prompt.ids)
-    return recording.finish()
+    yield from trajectory.start(prompt.input)
+    return trajectory.finish()
 
 
 def with_tools(
     messages: Messages, toolbox: Toolbox, instance: Instance | None, conversation: Conversation
-) -> Play[Episode]:
+) -> Routine[Episode]:
     """A reply with calls goes to the tools, and any other to an environment that talks. Otherwise it is the last."""
-    pay: Any = 0.0
+    env_reward: Any = 0.0
     while reply := (yield from _reply(conversation, messages, toolbox)):
         messages = [*before_reply(messages), reply.message]
         if "tool_calls" in reply.message:
@@ -175,7 +180,7 @@ def with_tools(
                 conversation.tool_uses.append(use)
         elif instance and instance.talks:
             turn = yield from instance.step(reply.message["content"])
-            pay += turn.reward
+            env_reward += turn.reward
             if turn.done or not conversation.may_go_on():
                 break
             messages.append({"role": "user", "content": turn.text})
@@ -184,8 +189,8 @@ def with_tools(
     if instance is None:
         return conversation.finish()
     if not instance.talks:
-        pay = yield from instance.final_reward()
-    return conversation.finish(pay, instance.value)
+        env_reward = yield from instance.final_reward()
+    return conversation.finish(env_reward, instance.value)
 
 
 def without_late_rewards(group: list[Episode], tool_timeout: float) -> list[Episode]:
@@ -197,19 +202,19 @@ def without_late_rewards(group: list[Episode], tool_timeout: float) -> list[Epis
         dialogue = episode.dialogue
         late = dialogue and any(use.failed and (use.seconds or 0) >= tool_timeout for use in dialogue.tool_uses)
         if dialogue and late and reward is not None:
-            pay = dialogue.pay | {"score": lowest} if isinstance(dialogue.pay, dict) else lowest
-            episode = replace(episode, dialogue=replace(dialogue, pay=pay))
+            env_reward = dialogue.env_reward | {"score": lowest} if isinstance(dialogue.env_reward, dict) else lowest
+            episode = replace(episode, dialogue=replace(dialogue, env_reward=env_reward))
         episodes.append(episode)
     return episodes
 
 
 def _environment_reward(episode: Episode) -> float | None:
-    pay = episode.dialogue and episode.dialogue.pay
-    score = pay["score"] if isinstance(pay, dict) else pay
+    env_reward = episode.dialogue and episode.dialogue.env_reward
+    score = env_reward["score"] if isinstance(env_reward, dict) else env_reward
     return score if isinstance(score, float) and math.isfinite(score) else None
 
 
-def _reply(conversation: Conversation, messages: Messages, toolbox: Toolbox) -> Play[Reply | None]:
+def _reply(conversation: Conversation, messages: Messages, toolbox: Toolbox) -> Routine[Reply | None]:
     try:
         return (yield from conversation.reply(messages, toolbox.schemas))
     except BadRow as error:
@@ -231,25 +236,27 @@ class AgentServer:
     template: ChatTemplate
     seconds: float  # that the agent may take between two calls
 
-    def serve(self, prompt: Prompt, messages: Messages, conversation: Conversation) -> Play[Episode]:
+    def serve(self, prompt: Prompt, messages: Messages, conversation: Conversation) -> Routine[Episode]:
         """Run the agent on one episode."""
         answers: list[Reply | str] = []
-        pay: Any = STILL_CALLING
+        env_reward: Any = STILL_CALLING
         with self.agent.running(prompt, messages) as (line, returned):
             while len(answers) < conversation.turns + MAX_FRUITLESS_CALLS:
                 call = yield from self._next_call(line)
                 if call is None:
                     cuts = [answer.is_cut_off for answer in answers if isinstance(answer, Reply)]
-                    pay = self._pay(returned.result(), is_past_a_limit=NOTHING in answers or any(cuts[-1:]))
+                    env_reward = self._env_reward(
+                        returned.result(), is_past_a_limit=NOTHING in answers or any(cuts[-1:])
+                    )
                     break
                 answers.append((yield from self._answer(call.body, conversation)))
                 call.answer.set_result(answers[-1])
         if not conversation.turns:
             refusal = f" Its call was refused: {answers[0]}" if answers else ""
             raise EpisodeFailed(f"{self.agent.title} got no reply from the model at base_url.{refusal}")
-        return conversation.finish(pay)
+        return conversation.finish(env_reward)
 
-    def _next_call(self, line: Line) -> Play[Call | None]:
+    def _next_call(self, line: Line) -> Routine[Call | None]:
         try:
             return (yield from waited(line.next_call(self.seconds)))
         except TimeoutError:
@@ -258,7 +265,7 @@ class AgentServer:
                 f"within rollout.environment_timeout={self.seconds:g} seconds."
             ) from None
 
-    def _answer(self, request: Body, conversation: Conversation) -> Play[Reply | str]:
+    def _answer(self, request: Body, conversation: Conversation) -> Routine[Reply | str]:
         """The reply to a request, or the reason to refuse it."""
         try:
             messages, tools = read_request(request, self.template)
@@ -280,7 +287,7 @@ class AgentServer:
             conversation.tool_uses.append(ToolUse(name if name in offered else None))
         return reply
 
-    def _pay(self, outcome: Outcome, is_past_a_limit: bool) -> Any:
+    def _env_reward(self, outcome: Outcome, is_past_a_limit: bool) -> Any:
         """Some clients raise on a reply that is empty or cut off. That would stop nearly every run."""
         if outcome.error is not None and is_past_a_limit:
             return Unscored(f"past a limit it got a cut-off or empty reply, and raised {summary(outcome.error)}")

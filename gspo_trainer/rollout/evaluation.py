@@ -8,14 +8,14 @@ from functools import partial
 
 from gspo_trainer.config.schema import EvalConfig
 from gspo_trainer.data.prompts import Prompts
+from gspo_trainer.distributed.timer import Timer
 from gspo_trainer.errors import UserError
-from gspo_trainer.rollout.metrics import dialogues_in, figure_names, splits
-from gspo_trainer.rollout.sampler import Sampler
-from gspo_trainer.rollout.schedule import EVALUATION, Draw, GroupOrder, response_seeds
+from gspo_trainer.rollout.episodes import closing_environments
+from gspo_trainer.rollout.metrics import dialogues_in, metric_names, splits
+from gspo_trainer.rollout.sampler import STOPS, Sampler
+from gspo_trainer.rollout.schedule import EVALUATION, GroupRequest, RolloutRequest, response_seeds
 from gspo_trainer.rollout.scoring import Scoring
-from gspo_trainer.rollout.sharder import Exchange
-from gspo_trainer.runtime.timer import Stopwatch
-from gspo_trainer.types import Metrics, Sampling, Score, ScoredGroup, mean, standard_error
+from gspo_trainer.types import Metrics, SamplingParams, Score, ScoredGroup, mean, standard_error
 
 TOTAL = "weighted sum"  # decides a pass where there is only one reward
 
@@ -35,11 +35,10 @@ class Evaluator:
 
     config: EvalConfig
     prompts: Sequence[Prompts]  # of each task that has any
-    sampling: Sampling
+    sampling: SamplingParams
     seed: int
     sampler: Sampler
     scoring: Scoring
-    exchange: Exchange
     pass_rewards: Mapping[str, str | None]  # by task: what decides a pass, if anything does
 
     def is_due(self, step: int, steps: int) -> bool:
@@ -49,27 +48,34 @@ class Evaluator:
 
     def evaluate(self, step: int) -> Evaluation:
         """Score the weights as they are after `step`. All ranks call this together."""
-        draw = Draw(self._orders(), self.sampling, step, training=False)
-        clock = Stopwatch(self.exchange.ranks)
-        with clock.phase("eval"), self.exchange.stopping_together(), self.sampler.cast.tidying_up():
-            scored = self.scoring.score(draw, self.sampler.sample(draw))
-        groups = self.exchange.gather(draw, scored)
+        request = RolloutRequest(self._group_requests(), self.sampling, step, training=False)
+        sharder = self.sampler.sharder
+        timer = Timer(sharder.ranks)
+        scored, failure = [], None
+        with timer.phase("eval"):
+            try:
+                with closing_environments(self.sampler.runners, sharder.stop):
+                    scored = self.scoring.score(request, self.sampler.sample(request))
+            except STOPS as error:
+                failure = error
+            sharder.stop_together(failure)
+        groups = sharder.gather(request, scored)
         if step == 0:  # later, a bad evaluation is no reason to stop training, which has the same check
             self.scoring.require_mostly_scored(groups)
             _require_reported(self.config.pass_reward, groups)
         self.scoring.report_unscored(groups, "in the evaluation")
         prompts = self._pooled(groups)
-        metrics = self.exchange.ranks.from_main(lambda: self._metrics(prompts))
-        return Evaluation(groups, prompts, metrics | {"time/eval": clock.seconds["eval"]})
+        metrics = sharder.ranks.broadcast_result(self._metrics, prompts)
+        return Evaluation(groups, prompts, metrics | {"time/eval": timer.seconds["eval"]})
 
-    def _orders(self) -> list[GroupOrder]:
+    def _group_requests(self) -> list[GroupRequest]:
         """Every evaluation draws the same random numbers, so that two differ by their weights alone."""
-        orders: list[GroupOrder] = []
+        groups: list[GroupRequest] = []
         for prompts in self.prompts:
             for index in range(len(prompts)):
                 seeds = response_seeds(self.config.samples, EVALUATION, index, self.seed)
-                orders.append(GroupOrder(len(orders), partial(prompts.__getitem__, index), seeds))
-        return orders
+                groups.append(GroupRequest(len(groups), partial(prompts.__getitem__, index), seeds))
+        return groups
 
     def _pooled(self, groups: Sequence[ScoredGroup]) -> list[ScoredGroup]:
         """One group for each different prompt. Responses to the copies of a prompt are samples of that one prompt."""
@@ -77,7 +83,7 @@ class Evaluator:
         by_prompt: dict[object, ScoredGroup] = {}
         for position, group in enumerate(groups):
             task = group.prompt.task
-            key = position if task in never_copies else (task, tuple(group.prompt.ids))
+            key = position if task in never_copies else (task, group.prompt.input)
             by_prompt[key] = by_prompt[key].joined(group) if key in by_prompt else group
         return list(by_prompt.values())
 
@@ -103,7 +109,7 @@ def summarize(
     largest_k: int | None = None,
 ) -> Metrics:
     """Each figure beside its standard error. Responses to one prompt are alike, so the prompt is the unit."""
-    names = figure_names(groups)
+    names = metric_names(groups)
     largest_k = largest_k or len(groups[0].scores)
     ks = sorted({2**power for power in range(largest_k.bit_length())} | {largest_k})
     deciding = [pass_rewards[group.prompt.task] for group in groups]
@@ -123,7 +129,7 @@ def summarize(
 
 
 def _require_reported(pass_reward: str | None, groups: Sequence[ScoredGroup]) -> None:
-    names = figure_names(groups)
+    names = metric_names(groups)
     if pass_reward and pass_reward not in names:
         raise UserError(f"eval.pass_reward={pass_reward}, but the rewards reported only {', '.join(names)}.")
 
@@ -153,12 +159,12 @@ def counted_scores(groups: Sequence[ScoredGroup]) -> list[list[Score]]:
 def _reward_figures(scores: Sequence[Score], names: Sequence[str]) -> Metrics:
     figures: Metrics = {"reward": mean(score.total for score in scores)}
     for name in names:
-        figures[f"rewards/{name}"] = mean(score.figure(name) for score in scores)
+        figures[f"rewards/{name}"] = mean(score.metric(name) for score in scores)
     return figures
 
 
 def _pass_figures(group: ScoredGroup, ks: Sequence[int], threshold: float, pass_reward: str) -> Metrics:
-    values = [score.total if pass_reward == TOTAL else score.figure(pass_reward) for score in group.scores]
+    values = [score.total if pass_reward == TOTAL else score.metric(pass_reward) for score in group.scores]
     passed = sum(value is not None and value >= threshold for value in values)
     return {f"pass@{k}": pass_at_k(len(values), passed, k) for k in ks}
 

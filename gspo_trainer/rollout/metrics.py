@@ -20,7 +20,7 @@ def rollout_metrics(groups: Sequence[ScoredGroup]) -> Metrics:
     return metrics
 
 
-def figure_names(groups: Sequence[ScoredGroup]) -> list[str]:
+def metric_names(groups: Sequence[ScoredGroup]) -> list[str]:
     """The rewards of the groups' tasks, and then the other figures that those reported."""
     scores = [score for group in groups for score in group.scores]
     rewards = dict.fromkeys(name for score in scores for name in score.parts)
@@ -46,7 +46,7 @@ def _reward_metrics(groups: Sequence[ScoredGroup]) -> Metrics:
 
 def _each_reward(groups: Sequence[ScoredGroup]) -> Metrics:
     scores = [score for group in groups for score in group.scores]
-    return {f"rewards/{name}": mean(score.figure(name) for score in scores) for name in figure_names(groups)}
+    return {f"rewards/{name}": mean(score.metric(name) for score in scores) for name in metric_names(groups)}
 
 
 def _split_figures(groups: Sequence[ScoredGroup]) -> Metrics:

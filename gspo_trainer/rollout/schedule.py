@@ -9,10 +9,10 @@ import numpy as np
 from gspo_trainer.config.schema import RolloutConfig
 from gspo_trainer.data.prompts import Mixture
 from gspo_trainer.rollout.metrics import UnscoredCount, rollout_metrics, wholly_failed
-from gspo_trainer.types import Metrics, Prompt, Sampling, ScoredGroup, mean, responses_in
+from gspo_trainer.types import Metrics, Prompt, SamplingParams, ScoredGroup, mean, responses_in
 
 TRAINING, EVALUATION = 0, 1  # separate random streams, so that evaluating never changes what training samples
-MAX_REDRAWS = 3  # in a step that drew too many prompts that the rewards cannot score
+MAX_RETRIES = 3  # in a step that drew too many prompts that the rewards cannot score
 
 
 def response_seeds(count: int, *place: int) -> list[int]:
@@ -21,7 +21,7 @@ def response_seeds(count: int, *place: int) -> list[int]:
 
 
 @dataclass(frozen=True)
-class GroupOrder:
+class GroupRequest:
     """A group that is yet to be sampled."""
 
     position: int  # in the step's batch, or among the held-out prompts
@@ -35,11 +35,11 @@ class GroupOrder:
 
 
 @dataclass(frozen=True)
-class Draw:
+class RolloutRequest:
     """Groups that all ranks sample and score together."""
 
-    orders: list[GroupOrder]
-    sampling: Sampling
+    groups: list[GroupRequest]
+    sampling: SamplingParams
     step: int
     training: bool
     lag: int = 0
@@ -54,25 +54,25 @@ class Draw:
 class Rollout:
     """What a step has drawn so far."""
 
-    draws: tuple[dict[int, ScoredGroup], ...] = ()  # each draw's groups, by their position in the batch
+    attempts: tuple[dict[int, ScoredGroup], ...] = ()  # each draw's groups, by their position in the batch
 
-    def extended(self, draw: Draw, groups: list[ScoredGroup]) -> "Rollout":
+    def extended(self, request: RolloutRequest, groups: list[ScoredGroup]) -> "Rollout":
         """The rollout with one more draw, whose groups replace those at the same positions."""
-        positions = [order.position for order in draw.orders]
-        return Rollout((*self.draws, dict(zip(positions, groups, strict=True))))
+        positions = [asked.position for asked in request.groups]
+        return Rollout((*self.attempts, dict(zip(positions, groups, strict=True))))
 
     @property
     def groups(self) -> list[ScoredGroup]:
         """The batch to train on: the newest group at each position."""
         newest: dict[int, ScoredGroup] = {}
-        for draw in self.draws:
-            newest |= draw
+        for request in self.attempts:
+            newest |= request
         return list(newest.values())
 
     @property
     def every_group(self) -> list[ScoredGroup]:
         """Those that were replaced too."""
-        return [group for draw in self.draws for group in draw.values()]
+        return [group for request in self.attempts for group in request.values()]
 
     @property
     def sampled_tokens(self) -> int:
@@ -86,24 +86,24 @@ class PromptSchedule:
 
     config: RolloutConfig
     prompts: Mixture
-    sampling: Sampling
+    sampling: SamplingParams
     seed: int
     max_unscored: float
     steps: int = 0
 
-    def next_draw(self, step: int, rollout: Rollout) -> Draw | None:
+    def next_request(self, step: int, rollout: Rollout) -> RolloutRequest | None:
         """The draw that should follow those in `rollout`, or None if the batch is complete."""
-        attempt = len(rollout.draws)
+        attempt = len(rollout.attempts)
         positions = self._open_positions(attempt, rollout.groups)
         if not positions:
             return None
-        orders = [self._order(step, attempt, position) for position in positions]
-        return Draw(orders, self.sampling, step, training=True, lag=self.config.lag)
+        groups = [self._group_request(step, attempt, position) for position in positions]
+        return RolloutRequest(groups, self.sampling, step, training=True, lag=self.config.lag)
 
-    def draw_during(self, step: int) -> Draw | None:
+    def request_during(self, step: int) -> RolloutRequest | None:
         """With a lag, the next step's first draw, which is made while this one trains."""
         if self.config.lag and step < self.steps:
-            return self.next_draw(step + 1, Rollout())
+            return self.next_request(step + 1, Rollout())
         return None
 
     def drawn_after(self, step: int) -> dict[str, int]:
@@ -116,7 +116,7 @@ class PromptSchedule:
 
     def metrics(self, rollout: Rollout) -> Metrics:
         """The figures of the first draw, because a refill keeps only prompts of middling difficulty."""
-        metrics = rollout_metrics(list(rollout.draws[0].values()))
+        metrics = rollout_metrics(list(rollout.attempts[0].values()))
         if self.config.refill_rounds:
             metrics["refill/groups"] = len(rollout.every_group) - len(rollout.groups)
             metrics["refill/flat_share"] = mean(group.flat for group in rollout.groups)
@@ -125,16 +125,16 @@ class PromptSchedule:
     def _open_positions(self, attempt: int, groups: list[ScoredGroup]) -> list[int]:
         if attempt == 0:
             return list(range(self.config.prompts))
-        redraw = attempt - self.config.refill_rounds
-        if redraw <= 0:
+        retry = attempt - self.config.refill_rounds
+        if retry <= 0:
             return [position for position, group in enumerate(groups) if group.flat]
         # A resumed run draws the same prompts, so bad luck would otherwise stop it at this step for good.
-        if redraw <= MAX_REDRAWS and UnscoredCount.of(groups).exceeds(self.max_unscored):
+        if retry <= MAX_RETRIES and UnscoredCount.of(groups).exceeds(self.max_unscored):
             return [position for position, group in enumerate(groups) if wholly_failed(group)]
         return []
 
-    def _order(self, step: int, attempt: int, position: int) -> GroupOrder:
+    def _group_request(self, step: int, attempt: int, position: int) -> GroupRequest:
         place_in_the_data = (step - 1) * self.config.prompts + position
         read_prompt = partial(self.prompts.draw, self.seed, attempt, place_in_the_data)
         seeds = response_seeds(self.config.group_size, TRAINING, step, attempt, position, self.seed)
-        return GroupOrder(position, read_prompt, seeds)
+        return GroupRequest(position, read_prompt, seeds)

@@ -8,7 +8,7 @@ from gspo_trainer.errors import ScoringFailed, UserError
 from gspo_trainer.rewards.forms import RewardContext
 from gspo_trainer.rewards.scorer import Scorer
 from gspo_trainer.rollout.metrics import UnscoredCount
-from gspo_trainer.rollout.schedule import Draw
+from gspo_trainer.rollout.schedule import RolloutRequest
 from gspo_trainer.runtime.signals import StopRequest, breaking_off
 from gspo_trainer.types import Group, ScoredGroup, StartPhase
 
@@ -27,16 +27,16 @@ class Scoring:
     warn: Callable[[str], None]
     _reported_shares: dict[str, float] = field(default_factory=dict)  # by cause
 
-    def score(self, draw: Draw, groups: Sequence[Group]) -> list[ScoredGroup]:
+    def score(self, request: RolloutRequest, groups: Sequence[Group]) -> list[ScoredGroup]:
         """The groups with their scores."""
         self.start_phase("scoring", 0)
-        context = RewardContext(draw.step, self.steps, draw.sampling.max_new_tokens)
+        context = RewardContext(request.step, self.steps, request.sampling.max_new_tokens)
         scored = {}
         for task, scorer in self.scorers.items():
             own = [group for group in groups if group.prompt.task == task]
             try:
                 with breaking_off(self.stop.interruption):
-                    scored[task] = iter(scorer.score(own, context, draw.training))
+                    scored[task] = iter(scorer.score(own, context, request.training))
             except UserError as error:
                 raise ScoringFailed(about_task(task, str(error))) from None
         return [next(scored[group.prompt.task]) for group in groups]

@@ -9,19 +9,30 @@ from gspo_trainer.environments.history import History
 from gspo_trainer.environments.replies import Message, ReplyParser, begun_reply
 from gspo_trainer.model.tokens import ResponseTokens, with_limits
 from gspo_trainer.rewards.calls import Unscored
-from gspo_trainer.rollout.driver import Turns
+from gspo_trainer.rollout.driver import TurnQueue
 from gspo_trainer.rollout.schedule import response_seeds
-from gspo_trainer.types import Dialogue, Episode, Messages, Play, Response, Sampling, Segment, ToolUse, waited
+from gspo_trainer.types import (
+    Dialogue,
+    Episode,
+    Messages,
+    ModelInput,
+    Response,
+    Routine,
+    SamplingParams,
+    Segment,
+    ToolUse,
+    waited,
+)
 
 
 @dataclass
-class Recording:
+class TrajectoryBuilder:
     """Asks for an episode's turns, and keeps their ids. Both methods give a turn's text, or None if no token fits."""
 
-    turns: Turns
+    turns: TurnQueue
     tokens: ResponseTokens
     context_length: int | None
-    sampling: Sampling
+    sampling: SamplingParams
     group: int
     seed: int
     segments: list[Segment] = field(default_factory=list)
@@ -32,31 +43,31 @@ class Recording:
     _sequences: list[tuple[int, ResponseTokens]] = field(default_factory=list)  # each segment's number and limits
     _room: int = 0  # for all the tokens that are yet to come, in any segment
 
-    def start(self, prompt_ids: list[int], options: TurnOptions = PLAIN_TURN) -> Play[str | None]:
+    def start(self, prompt: ModelInput, options: TurnOptions = PLAIN_TURN) -> Routine[str | None]:
         """Take a turn in a new segment. The options hold for all of its turns."""
         seed = self.seed
         if self.segments:
             (seed,) = response_seeds(1, self.seed, len(self.segments))
             # A rewritten history costs what it adds, so that no segment outgrows the first prompt and the limit.
-            longest = max(len(each.prompt_ids) + len(each.response.ids) for each in self.segments)
-            if not self._spend(max(len(prompt_ids) - longest, 0)):
+            longest = max(len(each.prompt.ids) + len(each.response.ids) for each in self.segments)
+            if not self._spend(max(len(prompt.ids) - longest, 0)):
                 return None
         else:
-            self._room = self._room_after(prompt_ids)
+            self._room = self._room_after(prompt.ids)
         fits = self._room > 0
         if not fits:  # every later stage needs an episode to have a sampled token
-            prompt_ids, self._room = prompt_ids[-2:], 1
+            prompt, self._room = ModelInput(prompt.ids[-2:]), 1
         sampling = replace(self.sampling, max_new_tokens=self._room)
         tokens = with_limits(self.tokens, options.stop, options.max_tokens)
         if options.stop or options.max_tokens:
             sampling = replace(sampling, ends_turn=tokens.ends_turn)
-        sequence, response = yield from waited(self.turns.start(self.group, prompt_ids, seed, sampling))
+        sequence, response = yield from waited(self.turns.start(self.group, prompt, seed, sampling))
         self._sequences.append((sequence, tokens))
-        self.segments.append(Segment(prompt_ids, response))
+        self.segments.append(Segment(prompt, response))
         self.truncated = not fits
         return self._note_turn(response, 0, tokens) if fits else None
 
-    def extend(self, index: int, supplied: list[int]) -> Play[str | None]:
+    def extend(self, index: int, supplied: list[int]) -> Routine[str | None]:
         """Take a turn in the segment of that index, after the supplied tokens."""
         if not self._spend(len(supplied)):
             return None
@@ -98,7 +109,7 @@ class Recording:
         return self.last_text
 
 
-# MERGED: An episode as messages. It maps each history back to the ids that the model has seen, wherever it can.
+# MERGED: An episode as messages. It maps each history back to the ids that the model has seen, wherever it ca
 class _Ending(NamedTuple):
     """How a segment stands after its newest turn."""
 
@@ -113,7 +124,7 @@ class _Ending(NamedTuple):
 class Conversation:
     """Gets the model's replies for one episode. A history that continues no segment starts a new one."""
 
-    recording: Recording
+    trajectory: TrajectoryBuilder
     history: History
     parser: ReplyParser
     max_turns: int | None
@@ -130,22 +141,24 @@ class Conversation:
 
     def may_go_on(self) -> bool:
         """Ask for another turn. The answer is no once a limit is reached, and the episode notes that."""
-        if self.recording.truncated:
+        if self.trajectory.truncated:
             return False
         self._was_refused_a_turn = self.turns == self.max_turns
         return not self._was_refused_a_turn
 
-    def reply(self, messages: Messages, tools: Tools | None, options: TurnOptions = PLAIN_TURN) -> Play[Reply | None]:
+    def reply(
+        self, messages: Messages, tools: Tools | None, options: TurnOptions = PLAIN_TURN
+    ) -> Routine[Reply | None]:
         """The model's next turn, or None if it does not fit. Raises `BadRow` if the template rejects the messages."""
         messages = self._as_the_template_takes(messages)
         earlier = before_reply(messages)
         rendering = self.history.render(messages, tools)
         if continuation := self._continuation(messages, tools, options):
             index, supplied = continuation
-            text = yield from self.recording.extend(index, supplied)
+            text = yield from self.trajectory.extend(index, supplied)
         else:
-            index = len(self.recording.segments)
-            text = yield from self.recording.start(self.history.prompt_ids(rendering), options)
+            index = len(self.trajectory.segments)
+            text = yield from self.trajectory.start(ModelInput(self.history.prompt_ids(rendering)), options)
         if text is None:
             if not self.turns:
                 row = "" if self.row_index is None else f" (row {self.row_index + 1} of the data)"
@@ -156,30 +169,30 @@ class Conversation:
         stop = next((stop for stop in options.stop if text.endswith(stop)), "")
         begun = begun_reply(messages)
         before_text = rendering[: rendering.rfind(begun.strip())]
-        may_call = options.may_call and not self.recording.is_cut_off  # the parser accepts a call that lacks its end
+        may_call = options.may_call and not self.trajectory.is_cut_off  # the parser accepts a call that lacks its end
         message, for_template = self.parser.parse(
             begun + text.removesuffix(stop), before_text, tools if may_call else None, self.turns + 1
         )
         self._for_template[_gist(message)[:3]] = for_template
         (shown,) = self._as_the_template_takes([message])
-        last_id = self.recording.last_turn[-1]
-        tokens = self.recording.tokens
+        last_id = self.trajectory.last_turn[-1]
+        tokens = self.trajectory.tokens
         stop_token = tokens.tokenizer.decode([last_id]) if last_id in tokens.stop_ids else ""
         self._endings[index] = _Ending(rendering, len(earlier), shown, stop_token, options)
         if stop:  # the agent never sees its stop string, so no history of its goes on from these ids
             del self._endings[index]
         self._last_rendering = rendering
         self._note(earlier, shown)
-        segment = self.recording.segments[index]
-        sampled = len(self.recording.last_turn)
-        seen = len(segment.prompt_ids) + len(segment.response.ids) - sampled
-        return Reply(message, self.recording.is_cut_off, seen, sampled)
+        segment = self.trajectory.segments[index]
+        sampled = len(self.trajectory.last_turn)
+        seen = len(segment.prompt.ids) + len(segment.response.ids) - sampled
+        return Reply(message, self.trajectory.is_cut_off, seen, sampled)
 
-    def finish(self, pay: Any = None, environment: Any = None) -> Episode:
+    def finish(self, env_reward: Any = None, environment: Any = None) -> Episode:
         """End the episode."""
-        pay = self._unplayable or pay
+        env_reward = self._unplayable or env_reward
         record = (self._transcript, self._opening, self._was_refused_a_turn, self.tool_uses)
-        return self.recording.finish(Dialogue(*record, pay, environment, self._last_rendering))
+        return self.trajectory.finish(Dialogue(*record, env_reward, environment, self._last_rendering))
 
     def _as_the_template_takes(self, messages: Messages) -> Messages:
         """Each reply has its reasoning where the template looks for it, and each result the id of its call."""

@@ -2,9 +2,8 @@
 
 import contextvars
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
@@ -19,7 +18,7 @@ class _Abandoned(BaseException):
     """The main thread has failed, so nobody waits for the update."""
 
 
-class DeviceTurns:
+class DeviceLock:
     """The update works only while the sampler waits for tools or rewards, and gives way between two passes.
 
     So the waiting starts as early as it can, and a CUDA graph is never recorded beside other work.
@@ -60,23 +59,25 @@ class DeviceTurns:
                 raise _Abandoned
             self._update_has_it = True
 
-    @contextmanager
-    def updating(self, update: Callable[[], T]) -> Iterator[Future[T]]:
-        """Run the update beside the block, which starts with the device. Once the block ends, wait for the update."""
+    def start_update(self, update: Callable[[], T]) -> Future[T]:
+        """Run the update on another thread. The sampler has the device first."""
         outcome: Future[T] = Future()
         self.claim()
         context = contextvars.copy_context()  # which holds the settings of torch.compile
         self._background = threading.Thread(target=context.run, args=(self._run, update, outcome), daemon=True)
         self._background.start()
-        try:
-            yield outcome
-            self.give_up()
-            self._background.join()
-        except BaseException:
-            self._is_abandoned = True
-            self.give_up()
-            self._background.join(SECONDS_TO_END_A_PASS)
-            raise
+        return outcome
+
+    def wait_for_update(self, seconds: float | None = None) -> None:
+        """Leave the device to the update until it ends."""
+        assert self._background
+        self.give_up()
+        self._background.join(seconds)
+
+    def abandon_update(self) -> None:
+        """End the update after its present pass."""
+        self._is_abandoned = True
+        self.wait_for_update(SECONDS_TO_END_A_PASS)
 
     def _run(self, update: Callable[[], T], outcome: Future[T]) -> None:
         try:

@@ -71,7 +71,7 @@ class Link:
 
     def __init__(self, stream: BinaryIO, is_tests: bool, actions: dict[str, Callable[..., Any]]) -> None:
         self._channel = Channel(stream, int(is_tests), self._describe, self._resolve)
-        self._actions: dict[str, Callable[..., Any]] = {"get": getattr, "set": setattr, "plain": _plain} | actions
+        self._actions: dict[str, Callable[..., Any]] = {"get": getattr, "set": setattr, "plain": _plain, **actions}
         self._actions["deepcopy"] = copy.deepcopy
         self._actions["await"] = lambda coroutine: _event_loop().run_until_complete(coroutine)
         self._lent: dict[int, Any] = {}

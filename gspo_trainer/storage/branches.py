@@ -10,7 +10,7 @@ from gspo_trainer.errors import UserError
 from gspo_trainer.storage.atomic import copy_checkpoint, flush_to_disk, partial_path, publish, write_atomically
 from gspo_trainer.storage.checksums import find_checkpoint
 from gspo_trainer.storage.formats import CHECKPOINT_STATE, RUN_MARKER, Record, checkpoint_progress, read_record, record
-from gspo_trainer.storage.provenance import Origins
+from gspo_trainer.storage.provenance import Provenance
 from gspo_trainer.storage.run_folder import LOGS, RunFolder
 
 SHAPE_THE_WEIGHTS = ("model.name", "model.revision", "model.adapter", "lora.")
@@ -64,7 +64,7 @@ class Branch:
         """Whether the folder has yet to be filled. Its config is written last."""
         return not (folder.is_run and folder.config_file.exists())
 
-    def fill(self, folder: RunFolder, config: Config, origins: Origins) -> None:
+    def fill(self, folder: RunFolder, config: Config, provenance: Provenance) -> None:
         """Make a claimed folder look like a run that was stopped at the checkpoint, with the new settings."""
         find_checkpoint(self.checkpoint, warn=print)
         state = self.state
@@ -74,8 +74,8 @@ class Branch:
                 flush_to_disk(folder.path / log)
 
         state["progress"] = asdict(replace(checkpoint_progress(self.checkpoint), best=None, kept=[]))
-        state["fingerprints"] |= origins.fingerprints
-        state["code"] = origins.recorded()["code"]
+        state["fingerprints"] |= provenance.fingerprints
+        state["code"] = provenance.recorded()["code"]
         state["run_id"] = folder.run_id
         del state["format_version"]
         target = folder.checkpoints / f"step-{self.step}"

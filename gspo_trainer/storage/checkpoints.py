@@ -12,9 +12,9 @@ from torch import Tensor
 
 from gspo_trainer.config.schema import CheckpointConfig
 from gspo_trainer.config.yaml_files import from_yaml
-from gspo_trainer.distributed.communicator import Team
-from gspo_trainer.distributed.data_parallel import Holders
-from gspo_trainer.distributed.tensor_files import Rows, read_rows, stored_shapes, write_rows
+from gspo_trainer.distributed.communicator import Communicator
+from gspo_trainer.distributed.data_parallel import DataParallelGroup
+from gspo_trainer.distributed.tensor_files import Shard, read_rows, stored_shapes, write_rows
 from gspo_trainer.errors import RunError, UserError
 from gspo_trainer.learn.optimizer import Optimizer, OptimizerCounters
 from gspo_trainer.learn.step_size import AutoRate
@@ -22,7 +22,7 @@ from gspo_trainer.learn.weight_copies import PreviousWeights
 from gspo_trainer.storage.atomic import copy_checkpoint, partial_path, publish, write_atomically
 from gspo_trainer.storage.checksums import checksum, damage, newest_sound
 from gspo_trainer.storage.formats import CHECKPOINT_STATE, Progress, Record, checkpoint_progress, read_record, record
-from gspo_trainer.storage.provenance import Origins
+from gspo_trainer.storage.provenance import Provenance
 from gspo_trainer.storage.run_folder import RunFolder
 
 WEIGHTS, PREVIOUS = "weights", "previous"
@@ -30,35 +30,15 @@ WEIGHTS, PREVIOUS = "weights", "previous"
 
 @dataclass
 class Checkpoints:
-    """When a run saves, and what it asks of its checkpoints. A rank that only samples has nothing to save."""
-
-    config: CheckpointConfig
-
-    def is_due(self, step: int) -> bool:
-        """Whether `checkpoint.every` asks for a checkpoint after this step."""
-        return self.config.every > 0 and step % self.config.every == 0
-
-    def restore(self) -> tuple[Progress, dict[str, int]]:
-        """Load the newest sound checkpoint, if any. Returns how far the run was, and how long its logs were."""
-        return Progress(), {}
-
-    def save(self, progress: Progress) -> None:
-        """Start to write a checkpoint, unless it would equal the last one. All trainers call this together."""
-
-    def check(self, wait: bool = False) -> None:
-        """Raise if a checkpoint could not be written. With `wait`, all are on the disk when this returns."""
-
-
-@dataclass
-class TrainerCheckpoints(Checkpoints):
     """Saves and restores the weights, the optimizer and the progress of a run. Files are written on another thread."""
 
+    config: CheckpointConfig
     folder: RunFolder
     optimizer: Optimizer
     previous: PreviousWeights | None
-    ranks: Holders
-    writers: Team  # the same ranks, for that thread alone
-    origins: Origins
+    ranks: DataParallelGroup
+    writers: Communicator  # the same ranks, for that thread alone
+    provenance: Provenance
     warn: Callable[[str], None]
     _saved: Progress | None = None
     _checksums: dict[str, str] = field(default_factory=dict)  # of the files of the newest checkpoint
@@ -66,12 +46,13 @@ class TrainerCheckpoints(Checkpoints):
     _writing: Future[None] | None = None
 
     def restore(self) -> tuple[Progress, dict[str, int]]:
-        saved = self.ranks.from_main(self.folder.saved_steps)
+        """Load the newest sound checkpoint, if any. Returns how far the run was, and how long its logs were."""
+        saved = self.ranks.broadcast_result(self.folder.saved_steps)
         if not saved:
             return Progress(), {}
         path = newest_sound(list(saved.values()), self.warn, self._damage)
         state = read_record(path / CHECKPOINT_STATE)
-        self.origins.compare(path, state, self.config.allow_changes, self.warn)
+        self.provenance.compare(path, state, self.config.allow_changes, self.warn)
         self._saved = checkpoint_progress(path)
         if self.previous and state.get("has_previous"):
             self.previous.make_room_for(self._saved.step - 1)
@@ -85,12 +66,13 @@ class TrainerCheckpoints(Checkpoints):
                 self.optimizer.auto_rate = AutoRate(**state["auto_rate"])
         self._checksums = state["checksums"]
         self._set_aside_later_than(self._saved.step)
-        if self._saved.best and self.origins.evaluates_differently(state):
+        if self._saved.best and self.provenance.evaluates_differently(state):
             self._saved = self._without_its_best(self._saved, self._saved.best.step)
         kept = sorted({*self._saved.kept, *self._kept_by_other_settings(path, self._saved)})
         return replace(self._saved, kept=kept), state["log_sizes"]
 
     def save(self, progress: Progress) -> None:
+        """Start to write a checkpoint, unless it would equal the last one. All trainers call this together."""
         if progress == self._saved or progress.step == 0:
             return
         rows = None
@@ -105,6 +87,7 @@ class TrainerCheckpoints(Checkpoints):
         self._saved = progress
 
     def check(self, wait: bool = False) -> None:
+        """Raise if a checkpoint could not be written. With `wait`, all are on the disk when this returns."""
         if self._writing and (wait or self._writing.done()):
             self._writing.result()
 
@@ -114,7 +97,7 @@ class TrainerCheckpoints(Checkpoints):
         return config.target_kl if config.lr == "auto" else None
 
     def _damage(self, checkpoint: Path) -> str | None:
-        problems = self.ranks.gather(damage(checkpoint, self.ranks.rank, self.ranks.count))
+        problems = self.ranks.all_gather(damage(checkpoint, self.ranks.rank, self.ranks.count))
         return next(filter(None, problems), None)
 
     def _kept_by_other_settings(self, checkpoint: Path, progress: Progress) -> list[int]:
@@ -123,7 +106,7 @@ class TrainerCheckpoints(Checkpoints):
         steps = list(self.folder.saved_steps()) if keep > (self.config.keep or math.inf) else []
         if progress.best and progress.best.metric != self.config.best_metric:
             steps.append(progress.best.step)
-        return self.ranks.from_main(lambda: steps)
+        return self.ranks.broadcast_object(steps)
 
     def _set_aside_later_than(self, step: int) -> None:
         """Those are damaged. Under another name they neither count towards `checkpoint.keep` nor block a save."""
@@ -144,7 +127,7 @@ class TrainerCheckpoints(Checkpoints):
             publish(kept)
         return replace(progress, best=None)
 
-    def _rows(self, with_moments: bool = True) -> dict[str, Rows]:
+    def _rows(self, with_moments: bool = True) -> dict[str, Shard]:
         rows = keyed(WEIGHTS, self.optimizer.weights)
         for kind, moments in self.optimizer.moments.items() if with_moments else []:
             rows |= keyed(kind, moments)
@@ -152,7 +135,7 @@ class TrainerCheckpoints(Checkpoints):
             rows |= {f"{PREVIOUS}/{name}": own for name, own in self.previous.rows.items()}
         return rows
 
-    def _own_share(self) -> dict[str, Rows]:
+    def _own_share(self) -> dict[str, Shard]:
         """Ranks that hold the same rows share the writing of them."""
         copy = self.ranks.rank // self.ranks.shard_size
         shares = {}
@@ -172,11 +155,11 @@ class TrainerCheckpoints(Checkpoints):
             "has_previous": bool(self.previous and self.previous.rows),
             "log_sizes": self.folder.log_sizes(),
             "run_id": self.folder.run_id,
-            **self.origins.recorded(),
+            **self.provenance.recorded(),
         }
 
     def _write(
-        self, earlier: Future[None] | None, progress: Progress, state: Record, rows: dict[str, Rows] | None
+        self, earlier: Future[None] | None, progress: Progress, state: Record, rows: dict[str, Shard] | None
     ) -> None:
         """A whole checkpoint or, with no rows, a new state for the newest one."""
         if earlier:
@@ -197,12 +180,12 @@ class TrainerCheckpoints(Checkpoints):
             shutil.rmtree(partial_path(path), ignore_errors=True)
             raise RunError(f"Cannot save {path}: {error}. Earlier checkpoints are untouched.") from None
 
-    def _write_tensors(self, folder: Path, rows: dict[str, Rows]) -> dict[str, str]:
+    def _write_tensors(self, folder: Path, rows: dict[str, Shard]) -> dict[str, str]:
         """Returns the checksum of every rank's files."""
         own_files = write_rows(folder, rows, self.writers)
         rows.clear()  # which frees the copy
         checksums: dict[str, str] = {}
-        for found in self.writers.gather({file.name: checksum(file) for file in own_files}):
+        for found in self.writers.all_gather({file.name: checksum(file) for file in own_files}):
             checksums |= found
         return checksums
 
@@ -214,12 +197,12 @@ class TrainerCheckpoints(Checkpoints):
                 shutil.rmtree(old.rename(partial_path(old)))  # a half-deleted folder must not look whole
 
 
-def keyed(kind: str, tensors: Mapping[str, Tensor]) -> dict[str, Rows]:
+def keyed(kind: str, tensors: Mapping[str, Tensor]) -> dict[str, Shard]:
     """This rank's rows of the tensors, under the keys that a checkpoint gives them."""
-    return {f"{kind}/{name}": Rows.held_of(tensor) for name, tensor in tensors.items()}
+    return {f"{kind}/{name}": Shard.held_of(tensor) for name, tensor in tensors.items()}
 
 
-def load_rows(path: Path, targets: Mapping[str, Rows]) -> None:
+def load_rows(path: Path, targets: Mapping[str, Shard]) -> None:
     """Fill each target in place."""
     advice = "If an earlier checkpoint is beside it, remove this one to use that."
     try:

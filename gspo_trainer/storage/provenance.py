@@ -16,7 +16,7 @@ PROMPTS, ROWS = "data.path", "data.rows"
 
 
 @dataclass(frozen=True)
-class Origins:
+class Provenance:
     """Digests of the starting weights, the data and the user's code, which every checkpoint records."""
 
     fingerprints: dict[str, str]  # by the setting that points to the thing, and `ROWS` for the other columns

@@ -15,7 +15,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TaskProgre
 from rich.text import Text
 
 from gspo_trainer.tracking.results import reward_names, split_names
-from gspo_trainer.tracking.text import discard_output, figure, inert, one_line, shown_response, with_error
+from gspo_trainer.tracking.text import discard_output, format_number, inert, one_line, shown_response, with_error
 from gspo_trainer.types import Metrics, SampleRow, Tracker
 
 BARS = "▁▂▃▄▅▆▇█"
@@ -143,27 +143,27 @@ def step_line(step: int, steps: int, metrics: Metrics) -> str:
     if "time/step" in metrics:
         clipped = (metrics["clip/low"] or 0) + (metrics["clip/high"] or 0)
         parts += [
-            f"reward {figure(metrics['reward/mean'])}{_in_brackets(_training_parts(metrics))}",
-            f"flat {figure(metrics['reward/flat_share'], '4.0%')}",
-            f"length {figure(metrics['length/mean'], '.0f')}",
-            f"entropy {figure(metrics['policy/entropy'], '.2f')}",
+            f"reward {format_number(metrics['reward/mean'])}{_in_brackets(_training_parts(metrics))}",
+            f"flat {format_number(metrics['reward/flat_share'], '4.0%')}",
+            f"length {format_number(metrics['length/mean'], '.0f')}",
+            f"entropy {format_number(metrics['policy/entropy'], '.2f')}",
             f"clipped {clipped:3.0%}",
-            f"lr {figure(metrics.get('optim/lr'), '.1e')}",
-            f"step KL {figure(metrics.get('update/kl'), '.2g')}",
+            f"lr {format_number(metrics.get('optim/lr'), '.1e')}",
+            f"step KL {format_number(metrics.get('update/kl'), '.2g')}",
         ]
         if "turns/mean" in metrics:
-            parts.append(f"turns {figure(metrics['turns/mean'], '.1f')}")
+            parts.append(f"turns {format_number(metrics['turns/mean'], '.1f')}")
         if metrics.get("tools/error_share"):
-            parts.append(f"tool errors {figure(metrics['tools/error_share'], '.0%')}")
+            parts.append(f"tool errors {format_number(metrics['tools/error_share'], '.0%')}")
         if metrics["reward/unscored_share"]:
-            parts.append(f"unscored {figure(metrics['reward/unscored_share'], '.0%')}")
+            parts.append(f"unscored {format_number(metrics['reward/unscored_share'], '.0%')}")
         if "policy/kl" in metrics:
-            parts.append(f"KL {figure(metrics['policy/kl'])}")
-        parts.append(f"{figure(metrics['time/step'], '.1f')} s")
+            parts.append(f"KL {format_number(metrics['policy/kl'])}")
+        parts.append(f"{format_number(metrics['time/step'], '.1f')} s")
     if "eval/reward" in metrics:
         parts.append(f"held-out {with_error(metrics, 'eval/reward')}{_in_brackets(_held_out_parts(metrics))}")
         if metrics["eval/unscored_share"]:
-            parts.append(f"({figure(metrics['eval/unscored_share'], '.0%')} unscored)")
+            parts.append(f"({format_number(metrics['eval/unscored_share'], '.0%')} unscored)")
     return "  ".join(parts)
 
 
@@ -189,4 +189,4 @@ def _parts(metrics: Metrics, reward_prefix: str, section: str) -> Metrics:
 def _in_brackets(parts: Metrics) -> str:
     if not parts:
         return ""
-    return f" ({', '.join(f'{label} {figure(value)}' for label, value in parts.items())})"
+    return f" ({', '.join(f'{label} {format_number(value)}' for label, value in parts.items())})"

@@ -73,7 +73,7 @@ def sample_row(group: ScoredGroup, sample: int) -> SampleRow:
         "prompt": group.prompt.content,
         "answer": group.prompt.row.get("answer"),
         "completion": episode.completion,
-        "prompt_ids": first.prompt_ids,
+        "prompt_ids": first.prompt.ids,
         "completion_ids": first.response.ids,
         "finish_reason": "length" if episode.truncated else "stop",
         "reward": score.total,
@@ -98,7 +98,7 @@ def sample_row(group: ScoredGroup, sample: int) -> SampleRow:
 
 def _sequence(segment: Segment) -> SampleRow:
     sampled = list(map(int, segment.response.sampled))
-    return {"prompt_ids": segment.prompt_ids, "completion_ids": segment.response.ids, "sampled": sampled}
+    return {"prompt_ids": segment.prompt.ids, "completion_ids": segment.response.ids, "sampled": sampled}
 
 
 # MERGED: The run folder's logs, one JSON object per line.

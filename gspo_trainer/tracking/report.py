@@ -22,7 +22,7 @@ from gspo_trainer.storage.atomic import write_atomically
 from gspo_trainer.storage.run_folder import METRICS, WARNINGS, RunFolder
 from gspo_trainer.tracking.comparison import Contender, differing_settings, score_table
 from gspo_trainer.tracking.results import before_and_after, evaluations, reward_names, split_names
-from gspo_trainer.tracking.text import figure, inert, parts, shown_prompt, with_error
+from gspo_trainer.tracking.text import format_number, inert, parts, shown_prompt, with_error
 from gspo_trainer.tracking.verdict import verdict
 from gspo_trainer.types import Metrics, SampleRow, Tracker
 
@@ -100,7 +100,7 @@ def _template(name: str) -> Template:
         undefined=StrictUndefined,
         finalize=lambda value: value if isinstance(value, Markup) else inert(str(value)),
     )
-    environment.filters |= {"figure": figure, "with_error": with_error, "prompt": shown_prompt, "parts": parts}
+    environment.filters |= {"figure": format_number, "with_error": with_error, "prompt": shown_prompt, "parts": parts}
     environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
     return environment.get_template(name)
 

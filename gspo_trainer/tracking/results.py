@@ -65,7 +65,7 @@ def _task_of(row: SampleRow) -> str:
     return f"{row.get('task')} {row['prompt']}"
 
 
-# MERGED: Finds the rewards and the tasks among the names of metrics, so that each can have a curve of its own.
+# MERGED: Finds the rewards and the tasks among the names of metrics, so that each can have a curve of its own
 def reward_names(metrics: Collection[str], prefix: str = "") -> list[str]:
     """Those under the prefix, without the further figures that they report. One alone is the total, and is left out."""
     start = f"{prefix}rewards/"

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from gspo_trainer.config.schema import Config, EvalConfig, GspoConfig
 from gspo_trainer.distributed.ranks import Ranks
-from gspo_trainer.jobs.loading import Assembly
+from gspo_trainer.engines.snapshot import LoadedModel
 from gspo_trainer.learn.batching import minibatch_ranges
 from gspo_trainer.model.policy import Policy
 from gspo_trainer.model.source import ModelSource
@@ -18,26 +18,26 @@ from gspo_trainer.rollout.evaluation import TOTAL
 from gspo_trainer.storage.run_folder import RunFolder, exported_step
 from gspo_trainer.tracking.comparison import paired_difference
 from gspo_trainer.tracking.results import before_and_after, evaluations, held_out_rewards
-from gspo_trainer.tracking.text import counted, figure, inert, one_line, shown_prompt, shown_response, with_error
+from gspo_trainer.tracking.text import counted, format_number, inert, one_line, shown_prompt, shown_response, with_error
 from gspo_trainer.tracking.verdict import change_of_the_best, verdict
-from gspo_trainer.types import Best, Metrics, SampleRow, Truncation
+from gspo_trainer.types import Best, Metrics, SampleRow, TopKTopP
 
 
-def setup_lines(config: Config, assembly: Assembly, ranks: Ranks) -> Iterator[str]:
+def setup_lines(config: Config, loaded: LoadedModel, ranks: Ranks) -> Iterator[str]:
     """The model, and whatever was chosen for it or left out."""
-    yield f"Model    {config.model.name}: {_size(config, assembly.policy)}; {_placement(assembly.precision, ranks)}"
-    chosen_for_the_user = config.model.precision == "auto" and assembly.precision != "fp32"
+    yield f"Model    {config.model.name}: {_size(config, loaded.policy)}; {_placement(loaded.precision, ranks)}"
+    chosen_for_the_user = config.model.precision == "auto" and loaded.precision != "fp32"
     if chosen_for_the_user and os.environ.get("ACCELERATE_MIXED_PRECISION") == "no":
         yield (
-            f"Training in {assembly.precision}, although Accelerate's mixed_precision is 'no': it says that when it is "
+            f"Training in {loaded.precision}, although Accelerate's mixed_precision is 'no': it says that when it is "
             "unset too. For fp32, set model.precision=fp32."
         )
     if config.rollout.engine == "vllm":
         yield f"Engine   vLLM, each copy on {counted(config.vllm.tensor_parallel, 'rank')}"
-    if assembly.plain_because:
-        yield f"Taking the plain path, which is exact but slower: {assembly.plain_because}."
-    if assembly.kernel_faults:
-        yield f"Leaving out a GPU kernel, which costs only speed: {'; '.join(assembly.kernel_faults)}."
+    if loaded.plain_because:
+        yield f"Taking the plain path, which is exact but slower: {loaded.plain_because}."
+    if loaded.kernel_faults:
+        yield f"Leaving out a GPU kernel, which costs only speed: {'; '.join(loaded.kernel_faults)}."
 
 
 def data_line(training: int, held_out: int) -> str:
@@ -124,7 +124,7 @@ def batch_plan(config: Config, training_prompts: int, pass_tokens: int) -> Itera
         f"of up to {counted(rollout.max_new_tokens, 'token')}, for {counted(config.steps, 'step')} "
         f"({epochs_shown} times through the prompts)"
     )
-    if Truncation(rollout.top_k, rollout.top_p).is_on:
+    if TopKTopP(rollout.top_k, rollout.top_p).is_on:
         yield (
             "With rollout.top_p or rollout.top_k the sampler differs from the policy. The ratio and the gradient use "
             "the whole softmax, so the gradient is biased towards likely tokens."
@@ -210,7 +210,7 @@ def _change_lines(folder: RunFolder, first: dict[str, Any], last: dict[str, Any]
 
 
 def _response_line(label: str, row: SampleRow) -> str:
-    return f"{label} (reward {figure(row['reward'], '.3g')}): {one_line(shown_response(row), 400)}"
+    return f"{label} (reward {format_number(row['reward'], '.3g')}): {one_line(shown_response(row), 400)}"
 
 
 def evaluation_table(metrics: Metrics) -> Table:
@@ -222,5 +222,5 @@ def evaluation_table(metrics: Metrics) -> Table:
     for name, value in metrics.items():
         if f"{name}/stderr" in metrics:
             label = Text(inert(name.removeprefix("eval/")))
-            table.add_row(label, figure(value), figure(metrics[f"{name}/stderr"]))
+            table.add_row(label, format_number(value), format_number(metrics[f"{name}/stderr"]))
     return table

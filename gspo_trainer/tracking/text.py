@@ -41,7 +41,7 @@ def one_line(text: str, limit: int) -> str:
     return text[:half] + gap + text[len(gap) - half :]
 
 
-def figure(value: float | None, style: str = ".3f") -> str:
+def format_number(value: float | None, style: str = ".3f") -> str:
     """Format a number, or give a dash if there is none."""
     if value is None:
         return "-"
@@ -50,7 +50,7 @@ def figure(value: float | None, style: str = ".3f") -> str:
 
 def with_error(metrics: dict[str, Any], name: str) -> str:
     """Format a metric with its standard error if it has one, as in "0.500 +/- 0.020"."""
-    value = figure(metrics.get(name))
+    value = format_number(metrics.get(name))
     error = metrics.get(f"{name}/stderr")
     if error is None:
         return value

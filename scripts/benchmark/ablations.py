@@ -9,17 +9,17 @@ from unittest.mock import patch
 
 import torch
 
+from gspo_trainer.distributed.timer import Timer
 from gspo_trainer.engines import sampling
 from gspo_trainer.engines.native.engine import NativeEngine
-from gspo_trainer.engines.native.scheduler import Blocks
+from gspo_trainer.engines.native.scheduler import BlockManager
 from gspo_trainer.learn.learner import Learner
 from gspo_trainer.learn.loss import PassLoss, pass_loss
 from gspo_trainer.model.kernels import Kernel
 from gspo_trainer.rollout.schedule import Rollout
 from gspo_trainer.runtime import cpu
-from gspo_trainer.runtime.timer import Stopwatch
 from gspo_trainer.train import Stages
-from gspo_trainer.types import Request, Sampling
+from gspo_trainer.types import Request, SamplingParams
 
 ANY = "Any device"
 
@@ -41,14 +41,14 @@ def all_of(*contexts: AbstractContextManager) -> Iterator[None]:
 
 
 def no_shared_opening(*_: Any) -> AbstractContextManager:
-    return patch.object(Blocks, "find", lambda blocks, tokens: [])
+    return patch.object(BlockManager, "find", lambda blocks, tokens: [])
 
 
 def no_shared_prefill(learner: Learner, engine: NativeEngine) -> AbstractContextManager:
     submit = engine.submit
 
-    def one_by_one(request: Request, settings: Sampling) -> list[int]:
-        return [submit(Request(request.prompt_ids, [seed]), settings)[0] for seed in request.seeds]
+    def one_by_one(request: Request, settings: SamplingParams) -> list[int]:
+        return [submit(Request(request.prompt, [seed]), settings)[0] for seed in request.seeds]
 
     roomy = engine.budget._replace(cache_bytes=8 * engine.budget.cache_bytes)
     return all_of(patch.multiple(engine, submit=one_by_one, budget=roomy), no_shared_opening())
@@ -57,7 +57,7 @@ def no_shared_prefill(learner: Learner, engine: NativeEngine) -> AbstractContext
 def no_leaving(learner: Learner, engine: NativeEngine) -> AbstractContextManager:
     submit = engine.submit
 
-    def to_the_limit(request: Request, settings: Sampling) -> list[int]:
+    def to_the_limit(request: Request, settings: SamplingParams) -> list[int]:
         return submit(request, replace(settings, stop_ids=frozenset()))
 
     return patch.object(engine, "submit", to_the_limit)
@@ -74,9 +74,9 @@ def no_prepacking(*_: Any) -> AbstractContextManager:
 def without_shortcut(name: str) -> Callable[[Learner, NativeEngine], AbstractContextManager]:
     @contextmanager
     def undo(learner: Learner, engine: NativeEngine) -> Iterator[None]:
-        before = learner.policy.shortcuts
+        before = learner.policy.fast_paths
         engine.snapshot.use(replace(before, **{name: False}))
-        batcher = replace(learner.passes.batcher, shared_prompt=learner.policy.shortcuts.shared_prompt)
+        batcher = replace(learner.passes.batcher, shared_prompt=learner.policy.fast_paths.shared_prompt)
         with patch.object(learner.passes, "batcher", batcher):
             yield
         engine.snapshot.use(before)
@@ -157,7 +157,7 @@ def ablate(names: Sequence[str], stages: Stages) -> list[tuple]:
     """Each update starts from the same weights and optimizer state, so the same responses are clipped."""
     learner, engine = stages.learner, stages.sampler.engine
     device, optimizer = learner.policy.device, learner.optimizer
-    draw = stages.schedule.next_draw(1, Rollout())
+    draw = stages.schedule.next_request(1, Rollout())
     state = [*optimizer.weights.values(), *(each for kind in optimizer.moments.values() for each in kind.values())]
     saved, counters = [each.detach().to("cpu", copy=True) for each in state], copy.copy(optimizer.counters)
     groups = []
@@ -171,7 +171,7 @@ def ablate(names: Sequence[str], stages: Stages) -> list[tuple]:
         engine.snapshot.free()
         with context:
             for _ in range(2 if device.type == "cuda" else 1):  # a GPU's first round records graphs
-                clock = Stopwatch(stages.ranks)
+                clock = Timer(stages.ranks)
                 if phase == "sample":
                     with clock.phase(phase):
                         sampled = stages.sampler.sample(draw)

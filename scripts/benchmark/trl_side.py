@@ -14,8 +14,8 @@ from workloads import GROUP_SIZE, LEARNING_RATE, MINIBATCHES, Job
 
 from gspo_trainer.config.schema import DistributedConfig
 from gspo_trainer.distributed.ranks import Ranks
+from gspo_trainer.distributed.timer import Timer
 from gspo_trainer.runtime.cpu import keep_freed_memory
-from gspo_trainer.runtime.timer import Stopwatch
 
 RANKS = Ranks(DistributedConfig())
 DEVICE = RANKS.device
@@ -28,7 +28,7 @@ class StepTimer(TrainerCallback):
         self.rows: list[dict] = []
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
-        self.clock = Stopwatch(RANKS)
+        self.clock = Timer(RANKS)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if state.global_step % MINIBATCHES == 0:
@@ -37,7 +37,7 @@ class StepTimer(TrainerCallback):
             row = self.clock.metrics(self.tokens)
             row["time/update"] = row["time/step"] - row["time/sample"] - row["time/score"]
             self.rows.append(row | {"reward/flat_share": self.flat_share})
-            self.clock = Stopwatch(RANKS)
+            self.clock = Timer(RANKS)
 
     def timed(self, phase: str, function: Callable) -> Callable:
         def wrapper(*args: Any, **kwargs: Any) -> Any:

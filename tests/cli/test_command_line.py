@@ -12,7 +12,7 @@ from gspo_trainer.cli.compose import compose
 from gspo_trainer.cli.files import find_config, recipes
 from gspo_trainer.config.rewards import reward_entries
 from gspo_trainer.config.yaml_files import from_yaml, to_yaml
-from gspo_trainer.distributed.launcher import adopt_launcher_settings
+from gspo_trainer.distributed.launcher import with_launcher_settings
 
 
 @pytest.fixture(autouse=True)
@@ -197,5 +197,5 @@ def test_accelerates_precision_and_strategy_are_taken_over(monkeypatch):
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
     monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
     (config,) = jobs("quickstart")
-    adopt_launcher_settings(config)
+    with_launcher_settings(config)
     assert (config.model.precision, config.distributed.strategy) == ("bf16", "fsdp")

@@ -13,7 +13,7 @@ from gspo_trainer.engines import base
 from gspo_trainer.engines.base import Budget, NonFiniteLogits
 from gspo_trainer.engines.native.engine import NativeEngine
 from gspo_trainer.engines.sampling import BLOCK, inverse_cdf
-from gspo_trainer.types import Sampling
+from gspo_trainer.types import SamplingParams
 
 both_engines = pytest.mark.parametrize("fast_paths", [True, False], ids=["shared", "plain"])
 
@@ -35,9 +35,9 @@ def test_each_prompt_is_prefilled_once_and_waits_for_room(zoo_folder):
     with rig.snapshot.taken() as old_policy:
         old_policy.model.get_input_embeddings().register_forward_pre_hook(lambda _, args: passes.append(args[0].shape))
     engine = NativeEngine(rig.snapshot, ROOMY._replace(rows=6))
-    groups = generate(engine, MANY, Sampling(16, 1.0, rig.source.stop_ids))
+    groups = generate(engine, MANY, SamplingParams(16, 1.0, rig.source.stop_ids))
 
-    fed = sum(len(request.prompt_ids) for request in MANY) + sum(len(r.ids) - 1 for group in groups for r in group)
+    fed = sum(len(request.prompt.ids) for request in MANY) + sum(len(r.ids) - 1 for group in groups for r in group)
     assert sum(shape.numel() for shape in passes) == fed + 1  # one token sizes the cache
     assert max(rows for rows, _ in passes) == 6
     assert sum(map(len, groups)) == 3 * len(MANY)
@@ -61,9 +61,9 @@ def test_the_cache_grows_with_its_use_and_keeps_to_its_budget(zoo_folder):
     for cache_bytes in (1 << 30, 50_000):
         engine = NativeEngine(rig.snapshot, ROOMY._replace(cache_bytes=cache_bytes, block_size=4))
         engine.load(0)
-        base.generate(engine, MANY, Sampling(16, 1.0, frozenset()))
+        base.generate(engine, MANY, SamplingParams(16, 1.0, frozenset()))
         sizes.append(sum(stored.nbytes for pages in engine.decoder.cache.pages.values() for stored in pages))
-    unshared_tokens = sum(3 * (len(request.prompt_ids) + 16) for request in MANY)
+    unshared_tokens = sum(3 * (len(request.prompt.ids) + 16) for request in MANY)
     assert sizes[0] < unshared_tokens * engine.decoder.cache.block_bytes / 4 * 1.5
     assert 45_000 < sizes[1] <= 50_000 < sizes[0]
 

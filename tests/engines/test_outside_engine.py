@@ -14,9 +14,9 @@ from safetensors.torch import load_file
 from gspo_trainer.config.schema import LoraConfig, ModelConfig
 from gspo_trainer.engines.weight_sync import STALE_GAPS, FreshnessCheck
 from gspo_trainer.errors import StepFailed
-from gspo_trainer.jobs.loading import assemble
+from gspo_trainer.jobs.loading import load_in
 from gspo_trainer.model.merged import head_is_tied, merged_weights
-from gspo_trainer.types import Subgroup
+from gspo_trainer.types import ModelInput, Subgroup
 
 ADVANTAGES = [[1.0, -0.5, 0.3]] * 4
 
@@ -57,7 +57,7 @@ def test_an_adapter_is_merged_into_a_copy(tmp_path, adapter):
     plain.lm_head.weight = torch.nn.Parameter(plain.lm_head.weight.clone())
     plain.load_state_dict(sent(rig))
     (subgroup,) = subgroups((6, [5]))
-    expected = oracle.logprobs(plain, subgroup.prompt_ids, subgroup.responses[0].ids).float()
+    expected = oracle.logprobs(plain, subgroup.prompt.ids, subgroup.responses[0].ids).float()
     torch.testing.assert_close(rig.policy([subgroup], 1.0)[0].cpu(), expected, rtol=0, atol=2e-5)
     torch.testing.assert_close(rig.model.state_dict(), before, rtol=0, atol=0)
     assert head_is_tied(rig.policy) == ("lm_head" not in str(adapter))
@@ -65,8 +65,8 @@ def test_an_adapter_is_merged_into_a_copy(tmp_path, adapter):
 
 def test_a_snapshot_by_layer_holds_one_layer_and_passes_the_probe(tiny_model):
     source = Rig(tiny_model).source
-    made = assemble(source, ModelConfig(name=tiny_model), LoraConfig(), 0, RANKS.trainers, "bf16", by_layer=True)
-    assert made.policy.shortcuts.shared_prompt and not made.plain_because
+    made = load_in(source, ModelConfig(name=tiny_model), LoraConfig(), 0, RANKS.trainers, "bf16", by_layer=True)
+    assert made.policy.fast_paths.shared_prompt and not made.plain_because
     batch = subgroups((6, [5, 2]))
     with made.snapshot.taken() as old:
         torch.testing.assert_close(old(batch, 1.0), made.policy(batch, 1.0))
@@ -75,14 +75,14 @@ def test_a_snapshot_by_layer_holds_one_layer_and_passes_the_probe(tiny_model):
 
 def test_the_freshness_check_tells_old_responses_from_new_ones(tiny_model):
     rig = Rig(tiny_model)
-    check = FreshnessCheck(rig.policy, RANKS, STALE_GAPS["fp32"])
+    check = FreshnessCheck(rig.policy, RANKS, STALE_GAPS["fp32"], ModelInput([4, 5, 6]), TEMPERATURE)
     rig.engine.load(0)
-    check.try_engine(rig.engine, [4, 5, 6], TEMPERATURE)
-    earlier = [Subgroup(each.prompt.ids, each.responses) for each in rig.sample()]
-    check(earlier, TEMPERATURE)
+    check.try_engine(rig.engine)
+    earlier = [Subgroup(each.prompt.input, each.responses) for each in rig.sample()]
+    check.compare(earlier)
     rig.model.lm_head.weight.data *= 1.1
     with pytest.raises(StepFailed, match="stale"):
-        check(earlier, TEMPERATURE)
+        check.compare(earlier)
 
 
 def misreported(groups, size):

@@ -6,27 +6,27 @@ from collections import Counter
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from gspo_trainer.engines.base import Budget, DraftKeeper, generate
-from gspo_trainer.engines.native.scheduler import SCRATCH, Blocks, Prefill, Scheduler
-from gspo_trainer.types import Request, Sampling
+from gspo_trainer.engines.base import BaseEngine, Budget, generate
+from gspo_trainer.engines.native.scheduler import SCRATCH, BlockManager, Prefill, Scheduler
+from gspo_trainer.types import ModelInput, Request, SamplingParams
 
 STOP = 0
 
 
-class Paper(DraftKeeper):
+class Paper(BaseEngine):
     """Does what the scheduler says. A place holds all the tokens up to its own, as a real key depends on them."""
 
     def __init__(self, size, limit, rows=64, prefill_tokens=1000, burst=1):
         super().__init__()
         self.budget = Budget(rows, 0, prefill_tokens, burst, size)
-        self.scheduler = Scheduler(Blocks(size, limit), self.budget)
+        self.scheduler = Scheduler(BlockManager(size, limit), self.budget)
         self.places, self.computed, self.batches = {}, 0, []
 
     def enqueue(self, group):
         self.scheduler.enqueue(group)
 
-    def withdraw(self, draft):
-        self.scheduler.withdraw(draft)
+    def withdraw(self, seq):
+        self.scheduler.withdraw(seq)
 
     def step(self):
         work = self.scheduler.next_work()
@@ -35,7 +35,7 @@ class Paper(DraftKeeper):
         self.check_the_books()
         rows = self.prefill(work) if isinstance(work, Prefill) else self.decode(work)
         self.scheduler.settle()
-        return [row.draft for row in rows]
+        return [row.seq for row in rows]
 
     def place(self, row, position):
         block, offset = divmod(position, self.budget.block_size)
@@ -53,24 +53,24 @@ class Paper(DraftKeeper):
 
     def prefill(self, work):
         for first, *_ in work.cohorts:
-            self.write(first, first.draft.tokens, first.cached)
+            self.write(first, first.seq.tokens, first.cached)
         for source, target in work.copies:
             for offset in range(self.budget.block_size):
                 self.places[target, offset] = self.places.get((source, offset))
         rows = [row for cohort in work.cohorts for row in cohort]
         for row in rows:
-            row.draft.accept([self.next_token(row, row.draft.tokens, *row.draft.uniforms(1))], [0.0])
+            row.seq.accept([self.next_token(row, row.seq.tokens, *row.seq.uniforms(1))], [0.0])
         return rows
 
     def decode(self, work):
-        self.batches.append([row.draft.number for row in work.rows])
+        self.batches.append([row.seq.number for row in work.rows])
         for row in work.rows:
-            tokens = row.draft.tokens
+            tokens = row.seq.tokens
             assert row.cached == len(tokens) - 1
-            for uniform in row.draft.uniforms(work.steps):
+            for uniform in row.seq.uniforms(work.steps):
                 self.write(row, tokens, len(tokens) - 1)
                 tokens.append(self.next_token(row, tokens, uniform))
-            row.draft.accept(tokens[-work.steps :], [0.0] * work.steps)
+            row.seq.accept(tokens[-work.steps :], [0.0] * work.steps)
         return work.rows
 
     def check_the_books(self):
@@ -79,7 +79,7 @@ class Paper(DraftKeeper):
         assert blocks.spare == blocks.limit - len(holders) and SCRATCH not in holders
         assert blocks.spare >= 0 or set(holders) == set(running[0].table)
         assert 0 < len(running) <= self.budget.rows
-        assert len({row.draft.sampling.temperature for row in running}) == 1
+        assert len({row.seq.sampling.temperature for row in running}) == 1
 
 
 papers = st.builds(
@@ -97,10 +97,12 @@ def test_whatever_comes_each_row_reads_its_own_tokens_every_turn_ends_and_no_blo
         if jobs and chance.random() < 0.3:
             prompt, size, limit, temperature = jobs.pop()
             seeds = [chance.randrange(999) for _ in range(size)]
-            in_turn.update(paper.submit(Request(prompt, seeds), Sampling(limit, temperature, frozenset({STOP}))))
+            in_turn.update(
+                paper.submit(Request(ModelInput(prompt), seeds), SamplingParams(limit, temperature, frozenset({STOP})))
+            )
         if resting and chance.random() < 0.3:
             number, reply = resting.pop(), [9] * chance.randrange(5)
-            if len(reply) < paper.drafts[number].room:
+            if len(reply) < paper.seqs[number].room:
                 paper.extend(number, reply)
                 in_turn.add(number)
             else:
@@ -112,19 +114,26 @@ def test_whatever_comes_each_row_reads_its_own_tokens_every_turn_ends_and_no_blo
         in_turn -= set(finished or ())
         resting |= set(finished or ())
     blocks = paper.scheduler.blocks
-    assert blocks.spare == blocks.limit and not blocks.find([1] * 20) and not blocks.find([2] * 20)
+    assert blocks.spare == blocks.limit and not blocks.find([1] * 20, "") and not blocks.find([2] * 20, "")
+
+
+def test_inputs_that_differ_only_beside_their_ids_share_no_block():
+    paper = Paper(size=4, limit=100)
+    asked = [Request(ModelInput([1] * 17, media_key), [0]) for media_key in ("cat", "dog", "cat")]
+    generate(paper, asked, SamplingParams(1, 1, frozenset()))
+    assert paper.computed == 17 + 17 + 1
 
 
 def test_a_group_holds_its_prompt_once_and_prompts_hold_their_opening_once():
     paper, opening = Paper(size=4, limit=100), [1] * 16
-    asked = [Request([*opening, own, own, own, own, 7], [0, 1, 2]) for own in (2, 3)]
-    generate(paper, asked, Sampling(3, 1, frozenset()))
+    asked = [Request(ModelInput([*opening, own, own, own, own, 7]), [0, 1, 2]) for own in (2, 3)]
+    generate(paper, asked, SamplingParams(3, 1, frozenset()))
     assert paper.computed == 16 + 2 * 5 + 6 * 2
     assert paper.scheduler.blocks.highest == 4 + 2 * 1 + 6 * 1
 
 
 def test_when_blocks_run_out_the_youngest_rows_wait_and_then_sample_the_same():
-    asked, sampling = [Request([1, 2], [seed]) for seed in range(4)], Sampling(30, 1, frozenset())
+    asked, sampling = [Request(ModelInput([1, 2]), [seed]) for seed in range(4)], SamplingParams(30, 1, frozenset())
     tight = Paper(size=4, limit=16)
     assert generate(tight, asked, sampling) == generate(Paper(size=4, limit=100), asked, sampling)
     assert list(dict.fromkeys(map(tuple, tight.batches))) == [(0, 1, 2, 3), (0, 1, 2), (0, 1), (2, 3), (3,)]

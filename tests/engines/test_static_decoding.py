@@ -9,7 +9,7 @@ from rig import ROOMY, Rig, requests, tokens
 
 from gspo_trainer.engines.base import Budget
 from gspo_trainer.engines.native import decoder
-from gspo_trainer.types import Request
+from gspo_trainer.types import ModelInput, Request
 
 BURSTS = ROOMY._replace(burst=4, block_size=8)
 
@@ -48,7 +48,9 @@ budgets = st.builds(
     st.randoms(),
 )
 def test_no_budget_block_size_or_order_changes_a_sample(fast_and_plain, tails, opening, size, budget, limit, random):
-    asked = [Request(tokens(opening, "all") + each.prompt_ids, each.seeds) for each in requests(tails, size)]
+    asked = [
+        Request(ModelInput(tokens(opening, "all") + each.prompt.ids), each.seeds) for each in requests(tails, size)
+    ]
     order = random.sample(range(len(asked)), len(asked))
     fast, plain = fast_and_plain
     expected = plain.sample(asked, limit)
@@ -60,7 +62,7 @@ def test_a_common_opening_is_computed_once(zoo_folder):
     rig, passes = Rig(zoo_folder("llama")), []
     embedding = rig.snapshot.old_policy.model.get_input_embeddings()
     embedding.register_forward_pre_hook(lambda _, args: passes.append(args[0].numel()))
-    asked = [Request([*tokens(40), first, 9, 9], [0, 1]) for first in (5, 6, 7)]
+    asked = [Request(ModelInput([*tokens(40), first, 9, 9]), [0, 1]) for first in (5, 6, 7)]
     assert_logprobs_match(rig.twin(), rig.sample(asked, 1, budget=ROOMY._replace(prefill_tokens=50, block_size=8)))
     assert passes == [1, 40 + 3 * 3]  # one token sizes the cache
 

@@ -16,14 +16,12 @@ from gspo_trainer.cli.compose import compose
 from gspo_trainer.cli.files import find_config
 from gspo_trainer.engines.sampling import draw
 from gspo_trainer.model.tokens import ResponseTokens
-from gspo_trainer.types import Sampling, Truncation
+from gspo_trainer.types import SamplingParams, TopKTopP
 
 BYTES = talker.tokenizer()
 
 
-@pytest.mark.parametrize(
-    "truncation", [Truncation(5), Truncation(None, 0.7), Truncation(9, 0.6), Truncation(999, 1e-9)]
-)
+@pytest.mark.parametrize("truncation", [TopKTopP(5), TopKTopP(None, 0.7), TopKTopP(9, 0.6), TopKTopP(999, 1e-9)])
 def test_tokens_are_drawn_as_transformers_would_and_keep_the_policys_log_probs(truncation):
     logits = torch.randn(1, 300, generator=torch.Generator().manual_seed(0)) * 2
     warped = TopKLogitsWarper(truncation.top_k or 300)(None, logits / 0.7)
@@ -40,7 +38,7 @@ def test_tokens_are_drawn_as_transformers_would_and_keep_the_policys_log_probs(t
 @pytest.mark.parametrize("fast_paths", [True, False])
 def test_an_engine_that_may_draw_only_the_likeliest_token_is_greedy(tiny_model, fast_paths):
     rig = Rig(tiny_model, fast_paths=fast_paths)
-    narrow = generate(rig.engine, MANY, Sampling(10, TEMPERATURE, rig.source.stop_ids, Truncation(1, 0.9)))
+    narrow = generate(rig.engine, MANY, SamplingParams(10, TEMPERATURE, rig.source.stop_ids, TopKTopP(1, 0.9)))
     greedy = rig.sample(MANY, temperature=0)
     assert [[each.ids for each in own] for own in narrow] == [[each.ids for each in own.responses] for own in greedy]
 

@@ -7,7 +7,7 @@ from rig import ROOMY, TEMPERATURE, Rig, generate, requests, tokens
 from turns import SAMPLING, assert_turns_match, converse
 
 from gspo_trainer.engines.native.engine import NativeEngine
-from gspo_trainer.types import Request, Sampling
+from gspo_trainer.types import ModelInput, Request, SamplingParams
 
 ASKED = requests((9, 2, 14), group_size=2)
 SMALL_BLOCKS = ROOMY._replace(block_size=4)
@@ -60,12 +60,16 @@ def test_a_later_turn_computes_only_its_new_tokens(rigs):
     embedding = rig.snapshot.old_policy.model.get_input_embeddings()
     with embedding.register_forward_pre_hook(lambda _, args: fed.append(args[0].numel())):
         conversations = converse(NativeEngine(rig.snapshot, SMALL_BLOCKS), ASKED, delays=lambda: 2)
-    prompt_tokens = sum(len(request.prompt_ids) for request in ASKED)
+    prompt_tokens = sum(len(request.prompt.ids) for request in ASKED)
     assert sum(fed) == 1 + prompt_tokens + sum(len(each) - 1 for each in ids(conversations))  # one sizes the cache
 
 
 def test_work_that_joins_or_is_dropped_midway_changes_no_other_sample(engine):
-    settings = [Sampling(12, TEMPERATURE, frozenset()), Sampling(5, 0, frozenset()), Sampling(8, 1.5, frozenset())]
+    settings = [
+        SamplingParams(12, TEMPERATURE, frozenset()),
+        SamplingParams(5, 0, frozenset()),
+        SamplingParams(8, 1.5, frozenset()),
+    ]
     alone = [generate(engine, [request], each)[0][1].ids for request, each in zip(ASKED, settings, strict=True)]
     engine.load(0)
     kept = []
@@ -81,7 +85,7 @@ def test_work_that_joins_or_is_dropped_midway_changes_no_other_sample(engine):
 
 def test_a_sequence_is_extended_only_between_turns_and_within_its_limit(engine):
     engine.load(7)
-    (number,) = engine.submit(Request(tokens(5), [0]), SAMPLING)
+    (number,) = engine.submit(Request(ModelInput(tokens(5)), [0]), SAMPLING)
     with pytest.raises(ValueError, match="middle of a turn"):
         engine.extend(number, [5])
     first = finish(engine)[number]

@@ -13,7 +13,7 @@ from gspo_trainer.engines.native.decoder import Decoder
 from gspo_trainer.engines.native.engine import NativeEngine
 from gspo_trainer.model import experts
 from gspo_trainer.model.loading import DTYPES
-from gspo_trainer.types import Sampling
+from gspo_trainer.types import SamplingParams
 
 BURSTS = ROOMY._replace(burst=16)
 CASES = {
@@ -35,7 +35,7 @@ def rig(request, gpu, zoo_folder):
 
 
 def made_up_groups(*shapes):
-    return [group(subgroup.prompt_ids, subgroup.responses) for subgroup in subgroups(*shapes)]
+    return [group(subgroup.prompt.ids, subgroup.responses) for subgroup in subgroups(*shapes)]
 
 
 @contextmanager
@@ -91,7 +91,7 @@ def test_a_layer_of_a_decode_step_takes_at_most_25_launches(tmp_path, gpu, model
         engine = NativeEngine(
             Rig(zoo.save(tmp_path / str(layers), model_type, num_hidden_layers=layers), "fp16").snapshot, BURSTS
         )
-        rollout = requests((9,), 8), Sampling(4, 1.0, frozenset())
+        rollout = requests((9,), 8), SamplingParams(4, 1.0, frozenset())
         generate(engine, *rollout)  # records the graph
         with gpu.counting() as tally:
             generate(engine, *rollout)
@@ -112,7 +112,7 @@ def test_weights_are_rounded_once_for_all_the_passes_of_an_update(zoo_folder, gp
 def test_the_host_looks_once_a_burst(zoo_folder, gpu):
     engine, syncs = NativeEngine(Rig(zoo_folder("llama"), "fp16").snapshot, BURSTS), []
     for new_tokens in (5, 17, 18):  # the first comes from the prefill
-        rollout = requests((9,), 8), Sampling(new_tokens, 1.0, frozenset())
+        rollout = requests((9,), 8), SamplingParams(new_tokens, 1.0, frozenset())
         generate(engine, *rollout)  # records the graph
         with gpu.counting() as tally:
             generate(engine, *rollout)

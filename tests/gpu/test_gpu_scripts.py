@@ -39,7 +39,7 @@ def test_one_stage_runs_alone_and_needs_only_its_own_libraries(tmp_path):
     preflight, stage = gpu_check.stages("full", ["tests"], "", tmp_path)
     assert "pytest" in preflight.arguments
     assert "-m gpu" in " ".join(stage.arguments) and "tests/model/test_rounding.py" in stage.arguments
-    assert "tests/tasks/rewards/test_reward_forms.py" not in stage.arguments  # it imports TRL
+    assert "tests/rewards/test_reward_forms.py" not in stage.arguments  # it imports TRL
 
 
 def test_the_preflight_names_a_library_that_only_another_module_imports(tmp_path, monkeypatch):

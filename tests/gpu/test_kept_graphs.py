@@ -10,10 +10,10 @@ from rig import ROOMY, TEMPERATURE, Rig, generate, requests
 from gspo_trainer.engines.native.decoder import GraphRecorder
 from gspo_trainer.engines.native.engine import NativeEngine
 from gspo_trainer.model.kernels import Kernel
-from gspo_trainer.types import Sampling
+from gspo_trainer.types import SamplingParams
 
 BURSTS = ROOMY._replace(rows=9, burst=4)
-BRIEFLY = Sampling(5, 1.0, frozenset())
+BRIEFLY = SamplingParams(5, 1.0, frozenset())
 
 
 @pytest.fixture
@@ -28,7 +28,7 @@ def test_a_recorded_step_survives_an_update_and_samples_from_the_new_weights(
     zoo_folder, recordings, precision, lora_rank
 ):
     rig = Rig(zoo_folder("qwen2"), precision, lora_rank)
-    engine, sampling = NativeEngine(rig.snapshot, BURSTS), Sampling(12, TEMPERATURE, frozenset())
+    engine, sampling = NativeEngine(rig.snapshot, BURSTS), SamplingParams(12, TEMPERATURE, frozenset())
     before = generate(engine, MANY[:4], sampling)
     with torch.no_grad():
         for weight in rig.policy.trained_weights().values():
@@ -47,7 +47,7 @@ def test_evaluations_refills_and_longer_prompts_cost_no_graph_a_second_time(zoo_
     rollouts = [
         (requests((300, 3, 3)), BRIEFLY),
         (MANY[:3], BRIEFLY),
-        (requests(group_size=1), Sampling(5, 0, frozenset())),
+        (requests(group_size=1), SamplingParams(5, 0, frozenset())),
         ([], BRIEFLY),
         (MANY[:1], BRIEFLY),
     ]

@@ -15,7 +15,7 @@ from gspo_trainer.model import attention
 from gspo_trainer.model.attention import AttentionOptions
 from gspo_trainer.model.kernels import Kernel
 from gspo_trainer.probes import kernels
-from gspo_trainer.types import Sampling
+from gspo_trainer.types import SamplingParams
 
 DENSE_KERNELS = KERNELS - {Kernel.GROUPED_PRODUCT}
 FLASH = {Kernel.FLASH_ATTENTION, Kernel.PAGED_ATTENTION}
@@ -73,12 +73,12 @@ def test_paged_attention_follows_rows_that_share_blocks_outgrow_them_and_wait_fo
     eight_blocks = 8 * 256 * 128
     engine = NativeEngine(rig.snapshot, ROOMY._replace(burst=8, cache_bytes=eight_blocks))
     asked = requests((500,), group_size=3) + requests((250,), group_size=2)
-    sampled = generate(engine, asked, Sampling(20, TEMPERATURE, frozenset()))
+    sampled = generate(engine, asked, SamplingParams(20, TEMPERATURE, frozenset()))
     assert Kernel.PAGED_ATTENTION in rig.kernels
     twin = rig.twin()
     for request, responses in zip(asked, sampled, strict=True):
         for response in responses:
-            expected = oracle.logprobs(twin, request.prompt_ids, response.ids, TEMPERATURE)
+            expected = oracle.logprobs(twin, request.prompt.ids, response.ids, TEMPERATURE)
             assert response.sampler_logprobs == pytest.approx(expected.tolist(), abs=40 * NOISE["fp16"])
 
 

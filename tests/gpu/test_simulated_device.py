@@ -10,7 +10,7 @@ from simulated_gpu.graphs import FreedMemory
 from gspo_trainer.engines import snapshot
 from gspo_trainer.engines.native import cache
 from gspo_trainer.engines.native.engine import NativeEngine
-from gspo_trainer.types import Sampling
+from gspo_trainer.types import SamplingParams
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -101,7 +101,7 @@ def test_a_buffer_freed_after_capture_is_caught():
 
 
 def test_weights_that_are_replaced_under_a_kept_graph_are_caught(zoo_folder, monkeypatch):
-    rig, sampling = Rig(zoo_folder("llama"), "fp16"), Sampling(6, 1.0, frozenset())
+    rig, sampling = Rig(zoo_folder("llama"), "fp16"), SamplingParams(6, 1.0, frozenset())
     engine = NativeEngine(rig.snapshot, ROOMY._replace(burst=4))
     monkeypatch.setattr(snapshot.Snapshot, "addresses", lambda self: [])
     monkeypatch.setattr(snapshot, "refresh", lambda held, fresh: setattr(held, "data", fresh))

@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM
 
 from gspo_trainer.cli.commands import check_command
 from gspo_trainer.engines.native.decoder import Burst
-from gspo_trainer.jobs import build
+from gspo_trainer.jobs import loading
 from gspo_trainer.model import head
 from gspo_trainer.model.head import LogitTransform
 
@@ -87,7 +87,7 @@ def test_rounding_beyond_the_clip_range_is_said_once(project, capsys):
     [("llama", 2, 1, "fp16"), ("llama", 2, 1e3, "bf16"), ("mixtral", 0, 1, "fp16"), ("mixtral", 0, 1e3, "bf16")],
 )
 def test_auto_leaves_fp16_for_a_model_that_overflows_it(project, capsys, monkeypatch, model_type, lora, scale, chosen):
-    monkeypatch.setattr(build, "precisions_to_try", lambda *given: ["fp16", "bf16"])  # as on a GPU
+    monkeypatch.setattr(loading, "precisions_to_try", lambda *given: ["fp16", "bf16"])  # as on a GPU
     model = AutoModelForCausalLM.from_pretrained(zoo.save("scaled", model_type))
     for name, weight in model.model.layers[1].mlp.named_parameters():
         if "up_proj" in name or "down_proj" in name:

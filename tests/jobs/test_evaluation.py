@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from gspo_trainer.cli.commands import eval_command
 from gspo_trainer.rollout.evaluation import TOTAL, pass_at_k, summarize
-from gspo_trainer.types import Episode, Prompt, Response, Score, ScoredGroup
+from gspo_trainer.types import Episode, ModelInput, Prompt, Response, Score, ScoredGroup
 
 
 @settings(derandomize=True)
@@ -26,8 +26,8 @@ def test_the_prompt_is_the_unit_of_the_standard_error():
             Response.all_sampled([1] * 3, [], "length"),
         ]
         return ScoredGroup(
-            Prompt([], "", "", None, {}),
-            [Episode.of_one_turn([], each) for each in responses],
+            Prompt(ModelInput([]), "", "", None, {}),
+            [Episode.of_one_turn(ModelInput([]), each) for each in responses],
             [Score(reward, {"r": reward}) for reward in rewards],
         )
 

@@ -17,7 +17,7 @@ from gspo_trainer.data.identity import Past, key_of
 from gspo_trainer.errors import UserError
 from gspo_trainer.jobs.inputs import read_inputs
 from gspo_trainer.rollout.evaluation import TOTAL, summarize
-from gspo_trainer.types import Episode, Prompt, Response, Score, ScoredGroup
+from gspo_trainer.types import Episode, ModelInput, Prompt, Response, Score, ScoredGroup
 
 AGENT = "def play(base_url, api_key, prompt, answer): return 0"
 
@@ -146,8 +146,10 @@ def test_a_run_with_no_record_of_its_prompts_holds_out_only_its_own_share(projec
 
 @pytest.mark.parametrize(("rewards", "expected"), [([1, 1, 0, None], 0.5), ([-1, -3, None, -1], -2)])
 def test_an_unscored_response_counts_as_the_worst(rewards, expected):
-    episode = Episode.of_one_turn([], Response.all_sampled([1]))
-    groups = [ScoredGroup(Prompt([], "", "", None, {}), [episode], [Score(each, {"r": each})]) for each in rewards]
+    episode = Episode.of_one_turn(ModelInput([]), Response.all_sampled([1]))
+    groups = [
+        ScoredGroup(Prompt(ModelInput([]), "", "", None, {}), [episode], [Score(each, {"r": each})]) for each in rewards
+    ]
     metrics = summarize(groups, 1, {"": TOTAL})
     assert (metrics["reward"], metrics["rewards/r"], metrics["unscored_share"]) == (expected, expected, 0.25)
 

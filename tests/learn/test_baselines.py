@@ -52,7 +52,7 @@ def test_the_gradient_equals_trls(zoo_folder, tmp_path, name):
     ours, theirs = SAME_AS_TRL[name]
     rig = Rig(zoo_folder("llama"))
     rig.config = replace(rig.config, rollout=replace(rig.config.rollout, max_new_tokens=LIMIT))
-    groups = [group(each.prompt_ids, each.responses) for each in subgroups((5, [3, 9, 1]), (2, [12, 4, 6]))]
+    groups = [group(each.prompt.ids, each.responses) for each in subgroups((5, [3, 9, 1]), (2, [12, 4, 6]))]
     advantages = [[1.2, -0.7, 0.0], [-1.0, 0.4, 0.9]]
     pairs = [(each.prompt.ids, response.ids) for each in groups for response in each.responses]
     torch.manual_seed(0)
@@ -63,8 +63,8 @@ def test_the_gradient_equals_trls(zoo_folder, tmp_path, name):
     learner = rig.learner(skip=False, **ours)
     (minibatch,) = learner.passes.planned(groups, advantages)
     (batch,) = minibatch.micro_batches
-    tally = learner.train_on(replace(batch, old_logprobs=padded(old)), 1 / minibatch.size).tally
-    assert tally["clipped_tokens"] > 0 or name == "sapo"
+    sums = learner.train_on(batch.holding(old_logprobs=padded(old)), 1 / minibatch.size).sums
+    assert sums["clipped_tokens"] > 0 or name == "sapo"
 
     sizes = {"num_generations": 3, "per_device_train_batch_size": 6, "max_completion_length": LIMIT}
     plain = {"use_cpu": True, "bf16": False, "report_to": "none", "model_init_kwargs": {"use_kernels": False}}
@@ -91,10 +91,10 @@ def test_the_gradient_equals_trls(zoo_folder, tmp_path, name):
 def test_the_chunked_entropy_equals_the_models_own_with_a_capped_or_scaled_head(zoo_folder, family):
     rig, batch = Rig(zoo_folder(family)), subgroups((5, [3, 9]))
     twin = rig.twin()
-    rows = [oracle.distributions(twin, batch[0].prompt_ids, each.ids, TEMPERATURE) for each in batch[0].responses]
+    rows = [oracle.distributions(twin, batch[0].prompt.ids, each.ids, TEMPERATURE) for each in batch[0].responses]
     expected = -sum((row.exp() * row).sum() for row in rows)
     _, entropies = rig.policy(batch, TEMPERATURE, with_entropy=True)
-    assert rig.policy.shortcuts.chunked_head and entropies.sum().item() == pytest.approx(expected.item(), rel=1e-5)
+    assert rig.policy.fast_paths.chunked_head and entropies.sum().item() == pytest.approx(expected.item(), rel=1e-5)
     (expected + entropies.sum()).backward()
     assert oracle.relative_error(oracle.gradients(rig.model), oracle.gradients(twin)) < 1e-4
 

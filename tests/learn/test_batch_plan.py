@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from rig import group, made_up
 
 from gspo_trainer.learn.batching import Batcher
-from gspo_trainer.learn.passes import packed, unpacked
 
 RESPONSE = st.tuples(st.integers(1, 30), st.sampled_from([0.0, 0.0, 1.5, -0.5]))
 GROUP = st.tuples(st.integers(1, 30), st.lists(RESPONSE, min_size=2, max_size=5))
@@ -17,15 +16,15 @@ GROUP = st.tuples(st.integers(1, 30), st.lists(RESPONSE, min_size=2, max_size=5)
 
 def tokens_in(batch, shared_prompt):
     if shared_prompt:
-        return sum(len(subgroup.prompt_ids) for subgroup in batch.subgroups) + sum(len(r.ids) for r in batch.responses)
+        return sum(len(subgroup.prompt.ids) for subgroup in batch.subgroups) + sum(len(r.ids) for r in batch.responses)
     lengths = [
-        len(subgroup.prompt_ids) + len(response.ids) for subgroup in batch.subgroups for response in subgroup.responses
+        len(subgroup.prompt.ids) + len(response.ids) for subgroup in batch.subgroups for response in subgroup.responses
     ]
     return max(lengths) * len(lengths)
 
 
 def rows_in(batch):
-    pairs = [(subgroup.prompt_ids, response) for subgroup in batch.subgroups for response in subgroup.responses]
+    pairs = [(subgroup.prompt.ids, response) for subgroup in batch.subgroups for response in subgroup.responses]
     return list(zip(pairs, batch.advantages, strict=True))
 
 
@@ -55,7 +54,6 @@ def test_every_response_is_planned_once_within_the_budget(shapes, minibatches, b
         if ranks > 1:
             planned.sort(key=everything.index)
         assert planned == [row for row in everything if row[1] or not skip]
-        assert [unpacked(packed(share)) for share in shares] == shares
         assert all(share.size == len(everything) for share in shares)
         longest = max((len(prompt) + len(response.ids) for (prompt, response), _ in planned), default=0)
         allowed = max(budget, longest) if in_lockstep else budget

@@ -59,7 +59,7 @@ def test_four_minibatches_with_flat_and_clipped_responses_follow_the_closed_form
 @pytest.mark.parametrize(("tokens", "sizes"), [(46, [8]), (26, [4, 4]), (1, [1] * 8), (21, [3, 3, 2])])
 def test_micro_batches_do_not_change_the_gradient(llama, tokens, sizes):
     (subgroup,) = subgroups((6, [5] * 8))
-    groups, advantages = [group(subgroup.prompt_ids, subgroup.responses)], [[1.5, -1, 0.2, -0.3, 2, -0.4, -1.1, -0.9]]
+    groups, advantages = [group(subgroup.prompt.ids, subgroup.responses)], [[1.5, -1, 0.2, -0.3, 2, -0.4, -1.1, -0.9]]
     (minibatch,) = llama.learner(micro_batch_tokens=tokens).passes.planned(groups, advantages)
     assert [len(batch.responses) for batch in minibatch.micro_batches] == sizes
     moved, _ = llama.update(groups, advantages, micro_batch_tokens=tokens)

@@ -9,7 +9,7 @@ from rig import DEVICE, group
 from gspo_trainer.config.schema import GspoConfig
 from gspo_trainer.gspo import Clip, gspo
 from gspo_trainer.learn.batching import Minibatch
-from gspo_trainer.learn.metrics import Tally, objective_tally, total, update_metrics
+from gspo_trainer.learn.metrics import MetricSums, objective_sums, total, update_metrics
 from gspo_trainer.rollout.metrics import rollout_metrics
 from gspo_trainer.types import Response, Score, ScoredGroup
 
@@ -39,12 +39,12 @@ def test_rollout_figures_leave_out_unscored_responses_and_weigh_entropy_by_token
 
 
 def test_update_figures_combine_over_ranks_and_count_skipped_responses():
-    tallies = [Tally()]  # of a rank that had no pass
+    tallies = [MetricSums()]  # of a rank that had no pass
     for length, ratio, advantage in [(1, 2.0, 1.0), (3, 0.5, 1.0)]:
         logprobs = torch.full((1, length), math.log(ratio), device=DEVICE)
         mask = torch.ones_like(logprobs).bool()
         terms = gspo(logprobs, 0 * logprobs, logprobs.new_tensor([advantage]), mask, Clip(0.1, 0.1))
-        tallies.append(objective_tally(-terms.objective.sum(), terms, logprobs, mask, torch.ones(len(mask))))
+        tallies.append(objective_sums(-terms.objective.sum(), terms, logprobs, mask, torch.ones(len(mask))))
 
     metrics = update_metrics(total(tallies), [Minibatch([], size=4, tokens=8)], GspoConfig(), [3.0, None], False)
 

@@ -12,7 +12,7 @@ from gspo_trainer.engines.weight_sync import STALE_GAPS, FreshnessCheck
 from gspo_trainer.rollout.evaluation import summarize
 from gspo_trainer.rollout.metrics import rollout_metrics
 from gspo_trainer.tracking.logs import training_rows
-from gspo_trainer.types import Response, Score, ScoredGroup, Step, Subgroup, responses_in
+from gspo_trainer.types import ModelInput, Response, Score, ScoredGroup, Step, Subgroup, responses_in
 
 pytestmark = pytest.mark.gpu
 # By group. Supplied tokens stand in mid-response, twice in one, at the end, and nowhere.
@@ -82,8 +82,8 @@ def test_the_kl_term_covers_the_sampled_tokens_only(zoo_folder):
 def test_routers_and_the_freshness_check_see_the_sampled_tokens(zoo_folder):
     rig = Rig(zoo_folder("mixtral"))
     groups = episodes(rig.twin())
-    subgroups = [Subgroup(each.prompt.ids, each.responses) for each in groups]
-    FreshnessCheck(rig.policy, RANKS, STALE_GAPS["fp32"])(subgroups, TEMPERATURE)
+    subgroups = [Subgroup(each.prompt.input, each.responses) for each in groups]
+    FreshnessCheck(rig.policy, RANKS, STALE_GAPS["fp32"], ModelInput([4, 5, 6]), TEMPERATURE).compare(subgroups)
     settings = {"optim": {"lr": 0.1}, "minibatches": 2, "router_coef": 0.5}
     whole, one_by_one = (rig.update(groups, ADVANTAGES, micro_batch_tokens=size, **settings) for size in (2048, 1))
     assert oracle.relative_error(one_by_one[0], whole[0]) < 2e-4
@@ -97,7 +97,7 @@ def test_a_supplied_token_changes_what_follows_it_and_nothing_before(zoo_folder)
     ids = copy.copy(response.ids)
     ids[3] += 1
     with torch.no_grad():
-        one, other = rig.policy([Subgroup(first.prompt.ids, [response, replace(response, ids=ids)])], 1.0)
+        one, other = rig.policy([Subgroup(first.prompt.input, [response, replace(response, ids=ids)])], 1.0)
     assert ((one - other).abs() > 1e-5).tolist() == [False, False, True, True]
 
 

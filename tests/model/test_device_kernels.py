@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from gspo_trainer.errors import UserError
 from gspo_trainer.model import head
-from gspo_trainer.model.attention import AttentionOptions, FlashAttention, Segment
+from gspo_trainer.model.attention import AttentionOptions, FlashAttention, Span
 from gspo_trainer.model.kernels import Kernel, Kernels
 from gspo_trainer.probes.fast_paths import compile_and_compare
 from gspo_trainer.runtime import cpu
@@ -21,7 +21,7 @@ needs_cpu = pytest.mark.skipif(DEVICE.type != "cpu", reason="is about a CPU")
 def test_the_flash_call_fits_this_version_of_torch():
     """On the meta device, which checks the arguments and shapes of the forward and backward calls."""
     kernels = Kernels({Kernel.FLASH_ATTENTION}, on_failure=pytest.fail)
-    attention = FlashAttention([Segment(0, 5), Segment(5, 3, (range(5),))], torch.device("meta"), kernels)
+    attention = FlashAttention([Span(0, 5), Span(5, 3, (range(5),))], torch.device("meta"), kernels)
     states = [torch.empty(1, heads, 8, 16, device="meta").half().requires_grad_() for heads in (4, 2, 2)]
     out = attention(None, *states, AttentionOptions(0.25, 4, None))
     assert out.shape == (1, 8, 4, 16)

@@ -11,11 +11,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from gspo_trainer.model import head
 from gspo_trainer.model.kernels import Kernel, Kernels
-from gspo_trainer.model.policy import Shortcuts
+from gspo_trainer.model.policy import FastPaths
 from gspo_trainer.runtime import cpu
-from gspo_trainer.types import Subgroup
+from gspo_trainer.types import ModelInput, Subgroup
 
-PATHS = {"plain": Shortcuts(), "chunked head": Shortcuts(True), "shared prompt": Shortcuts(True, True, True)}
+PATHS = {"plain": FastPaths(), "chunked head": FastPaths(True), "shared prompt": FastPaths(True, True, True)}
 
 
 @pytest.mark.parametrize("path", PATHS)
@@ -32,7 +32,7 @@ def test_each_path_matches_a_sequence_on_its_own(zoo_folder, monkeypatch, model_
 def rig_and_twin(zoo_folder, request):
     model_type, lora_rank = request.param
     rig = Rig(zoo_folder(model_type), lora_rank=lora_rank)
-    assert rig.policy.shortcuts.shared_prompt
+    assert rig.policy.fast_paths.shared_prompt
     return rig, rig.twin()
 
 
@@ -56,16 +56,21 @@ def test_prompts_that_share_any_opening_match(rig_and_twin, shapes):
     batch, prompt = [], tokens(60)
     for index, (kept, added, length) in enumerate(shapes):
         prompt = (prompt[:kept] + tokens(added, index)) or tokens(20)
-        batch.append(Subgroup(prompt, [made_up(tokens(length, index)), made_up(tokens(3, index))]))
+        batch.append(Subgroup(ModelInput(prompt), [made_up(tokens(length, index)), made_up(tokens(3, index))]))
     assert_matches_twin(*rig_and_twin, batch)
 
 
 def test_a_shared_opening_is_fed_once(zoo_folder):
-    batch = [Subgroup([*tokens(40), last], [made_up(tokens(5))]) for last in range(3)]
+    batch = [Subgroup(ModelInput([*tokens(40), last]), [made_up(tokens(5))]) for last in range(3)]
     assert Rig(zoo_folder("llama")).policy.layout(batch).inputs["input_ids"].numel() == 40 + 3 * (1 + 4)
 
 
-def test_the_shortcuts_save_the_work_that_they_promise(zoo_folder):
+def test_inputs_that_differ_only_beside_their_ids_share_no_opening(zoo_folder):
+    batch = [Subgroup(ModelInput(tokens(41), media_key), [made_up(tokens(5))]) for media_key in ("cat", "dog")]
+    assert Rig(zoo_folder("llama")).policy.layout(batch).inputs["input_ids"].numel() == 2 * (41 + 4)
+
+
+def test_the_fast_paths_save_the_work_that_they_promise(zoo_folder):
     policy, batch = Rig(zoo_folder("llama")).policy, subgroups((20, (11, 11, 11, 11)))
     assert policy.layout(batch).inputs["input_ids"].numel() == 20 + 4 * 10
 
@@ -166,11 +171,11 @@ def test_the_stop_token_is_trained_and_one_in_the_prompt_is_seen(tmp_path, pad_t
     rig = Rig(tiny.save(tmp_path, tokens=tokenizer, pad_token_id=tokenizer.pad_token_id))
     rig.snapshot.use(PATHS[path])
     responses = [made_up([tiny.EOS]), made_up([7, 8, 9, tiny.EOS])]
-    assert_matches_twin(rig, rig.twin(), [Subgroup([tiny.EOS, 5, tiny.EOS, 6], responses)])
+    assert_matches_twin(rig, rig.twin(), [Subgroup(ModelInput([tiny.EOS, 5, tiny.EOS, 6]), responses)])
 
 
 def test_a_word_sampled_in_two_pieces_is_trained_as_two(zoo_folder):
     rig = Rig(zoo_folder("llama"))
     ids = rig.source.tokenizer.convert_tokens_to_ids(["a", "b"])
     assert len(rig.source.tokenizer.encode(rig.source.tokenizer.decode(ids))) == 1
-    assert_matches_twin(rig, rig.twin(), [Subgroup([5], [made_up(ids)])])
+    assert_matches_twin(rig, rig.twin(), [Subgroup(ModelInput([5]), [made_up(ids)])])

@@ -1,4 +1,4 @@
-"""`rollout.lag=1` on one rank. tests/runtime has it on several, and the oracle's replay is with the baselines'."""
+"""`rollout.lag=1` on one rank. tests/distributed has it on several, and the oracle's replay is with the baselines'."""
 
 import platform
 import threading
@@ -12,8 +12,8 @@ from projects import assert_identical, grouped, output_of
 from gspo_trainer.cli.commands import train_command
 from gspo_trainer.config.schema import DistributedConfig
 from gspo_trainer.distributed.ranks import Ranks
-from gspo_trainer.runtime.device_lock import DeviceTurns
-from gspo_trainer.runtime.timer import Stopwatch
+from gspo_trainer.distributed.timer import Timer
+from gspo_trainer.runtime.device_lock import DeviceLock
 
 LAG = ["rollout.lag=1", "optim.name=adamw", "optim.lr=3e-3", "steps=5"]
 # It can only return once the update before it has taken a whole optimizer step.
@@ -48,7 +48,7 @@ def test_the_next_steps_reward_runs_while_this_one_trains(project):
 
 
 def test_the_last_steps_speed_counts_the_rollout_that_was_made_earlier():
-    clock = Stopwatch(Ranks(DistributedConfig()))
+    clock = Timer(Ranks(DistributedConfig()))
     clock.seconds.update(sample=3000, score=1000)
     assert clock.metrics(sampled_tokens=8000)["speed/tokens_per_second"] == 2
 
@@ -107,25 +107,26 @@ def test_what_cannot_work_is_refused(project, capsys, settings, message):
 
 
 def test_the_update_works_only_while_the_sampler_does_not():
-    turns = DeviceTurns(torch.device("cpu"))
+    lock = DeviceLock(torch.device("cpu"))
     events = []
     in_a_pass = threading.Event()
 
     def update():
         events.append("first pass")
         in_a_pass.set()
-        while not turns.sampler_wants_it:
+        while not lock.sampler_wants_it:
             pass
         events.append("its end")
-        turns.give_way()
+        lock.give_way()
         events.append("second pass")
         raise ValueError("the cause")
 
-    with turns.updating(update) as outcome:
-        events.append("sample")
-        turns.give_up()
-        in_a_pass.wait()
-        turns.claim()
-        events.append("sample again")
+    outcome = lock.start_update(update)
+    events.append("sample")
+    lock.give_up()
+    in_a_pass.wait()
+    lock.claim()
+    events.append("sample again")
+    lock.wait_for_update()
     assert events == ["sample", "first pass", "its end", "sample again", "second pass"]
     assert str(outcome.exception()) == "the cause"

@@ -30,7 +30,7 @@ UNEVEN = subgroups((9, (1, 7, 45)), (1, (3, 1)), (60, (2, 12)))
 
 def assert_matches_twin(rig, twin, batch, live=None):
     """Every live token gets its own weight in the loss, so that two misplaced ones cannot cancel."""
-    pairs = [(subgroup.prompt_ids, response.ids) for subgroup in batch for response in subgroup.responses]
+    pairs = [(subgroup.prompt.ids, response.ids) for subgroup in batch for response in subgroup.responses]
     live = live or [True] * len(pairs)
     expected = [oracle.logprobs(twin, *pair, TEMPERATURE) for pair in pairs]
     expected = torch.nn.utils.rnn.pad_sequence(expected, batch_first=True).float()

@@ -23,9 +23,9 @@ from gspo_trainer.engines import base
 from gspo_trainer.engines.base import Budget, default_block_size
 from gspo_trainer.engines.native.engine import NativeEngine
 from gspo_trainer.jobs.build import build_learner
-from gspo_trainer.jobs.loading import assemble
+from gspo_trainer.jobs.loading import load_in
 from gspo_trainer.model.source import ModelSource
-from gspo_trainer.types import Episode, Group, Prompt, Request, Response, Sampling, Subgroup
+from gspo_trainer.types import Episode, Group, ModelInput, Prompt, Request, Response, SamplingParams, Subgroup
 
 RANKS = Ranks(DistributedConfig())
 DEVICE = RANKS.device
@@ -39,7 +39,9 @@ def tokens(count, seed=0):
 
 def requests(prompt_lengths=(9, 2, 14, 9), group_size=3, seed=0):
     return [
-        Request(tokens(length, index), [seed * 10**6 + index * 10**4 + sample for sample in range(group_size)])
+        Request(
+            ModelInput(tokens(length, index)), [seed * 10**6 + index * 10**4 + sample for sample in range(group_size)]
+        )
         for index, length in enumerate(prompt_lengths)
     ]
 
@@ -51,7 +53,10 @@ def made_up(ids):
 def subgroups(*shapes):
     """Made-up responses: one subgroup for each (prompt length, response lengths)."""
     return [
-        Subgroup(tokens(prompt), [made_up(tokens(length, (prompt, index))) for index, length in enumerate(lengths)])
+        Subgroup(
+            ModelInput(tokens(prompt)),
+            [made_up(tokens(length, (prompt, index))) for index, length in enumerate(lengths)],
+        )
         for prompt, lengths in shapes
     ]
 
@@ -70,7 +75,10 @@ def generate(engine, *rollout):
 
 
 def group(prompt_ids, responses):
-    return Group(Prompt(prompt_ids, "", "", None, {}), [Episode.of_one_turn(prompt_ids, each) for each in responses])
+    return Group(
+        Prompt(ModelInput(prompt_ids), "", "", None, {}),
+        [Episode.of_one_turn(ModelInput(prompt_ids), each) for each in responses],
+    )
 
 
 def rows(groups, advantages):
@@ -97,11 +105,11 @@ class Rig:
         self.source = ModelSource(settings)
         lora = LoraConfig(rank=lora_rank, targets=list(lora_targets), quantize=quantize)
         self.config = Config(steps=10, model=settings, lora=lora, rollout=RolloutConfig(temperature=TEMPERATURE))
-        self.assembly = assembly = assemble(self.source, settings, lora, 0, RANKS.trainers, precision)
-        self.engine = NativeEngine(assembly.snapshot, ROOMY)
-        self.policy, self.snapshot = assembly.policy, assembly.snapshot
-        self.precision, self.plain_because = assembly.precision, assembly.plain_because
-        self.kernels, self.kernel_faults = self.policy.kernels, assembly.kernel_faults
+        self.loaded = loaded = load_in(self.source, settings, lora, 0, RANKS.trainers, precision)
+        self.engine = NativeEngine(loaded.snapshot, ROOMY)
+        self.policy, self.snapshot = loaded.policy, loaded.snapshot
+        self.precision, self.plain_because = loaded.precision, loaded.plain_because
+        self.kernels, self.kernel_faults = self.policy.kernels, loaded.kernel_faults
         self.model = self.policy.model
         for name, weight in self.model.named_parameters():
             if "lora_B" in name:  # a new adapter does nothing, which would hide its faults
@@ -117,10 +125,10 @@ class Rig:
 
     def sample(self, asked=None, max_new_tokens=10, temperature=TEMPERATURE, budget=ROOMY):
         asked = asked or requests()
-        sampling = Sampling(max_new_tokens, temperature, self.source.stop_ids)
+        sampling = SamplingParams(max_new_tokens, temperature, self.source.stop_ids)
         self.engine.budget = budget
         sampled = generate(self.engine, asked, sampling)
-        return [group(request.prompt_ids, responses) for request, responses in zip(asked, sampled, strict=True)]
+        return [group(request.prompt.ids, responses) for request, responses in zip(asked, sampled, strict=True)]
 
     def learner(self, optim=None, micro_batch_tokens=2048, skip=True, **gspo):
         """By default, plain SGD at a rate of 1 in one minibatch: the change in the weights is the gradient."""
@@ -128,7 +136,7 @@ class Rig:
         config = replace(
             self.config, gspo=GspoConfig(**{"minibatches": 1} | gspo), optim=OptimConfig(**plain_sgd | (optim or {}))
         )
-        learner = build_learner(config, self.assembly, RANKS, self.engine, no_progress)
+        learner = build_learner(config, self.loaded, RANKS, self.engine, no_progress)
         if not skip:
             learner.passes.batcher = replace(learner.passes.batcher, skip_zero_advantage=False)
         return learner

@@ -12,12 +12,13 @@ from transformers import PreTrainedTokenizerFast
 
 from gspo_trainer.config.schema import PYTHON_TOOL, DataConfig, ModelConfig, RolloutConfig
 from gspo_trainer.data.rows import RowReader
-from gspo_trainer.engines.base import DraftKeeper
+from gspo_trainer.engines.base import BaseEngine
 from gspo_trainer.environments.task import Task
 from gspo_trainer.model.source import ModelSource
-from gspo_trainer.rollout.episodes import Cast, Player
-from gspo_trainer.rollout.schedule import GroupOrder
-from gspo_trainer.types import Sampling
+from gspo_trainer.rollout.episodes import EpisodeRunner, closing_environments, run_episodes
+from gspo_trainer.rollout.schedule import GroupRequest
+from gspo_trainer.runtime.signals import StopRequest
+from gspo_trainer.types import SamplingParams
 
 TASKS = str(Path(__file__).with_name("example_tasks.py"))
 END = "<|im_end|>"
@@ -74,7 +75,7 @@ def save(folder, template=TEMPLATE, end=END, phrases=PHRASES, markup=MARKUP, mod
     return str(folder)
 
 
-class Reciter(DraftKeeper):
+class Reciter(BaseEngine):
     """An engine whose nth turn in every episode is the nth of the given replies, one token a poll."""
 
     def __init__(self, tokens, replies):
@@ -87,20 +88,20 @@ class Reciter(DraftKeeper):
         self.group_size = 1
 
     def enqueue(self, group):
-        for draft in group:
-            self.unsaid[draft] = iter(self.replies[min(self.turns // self.group_size, len(self.replies) - 1)])
+        for seq in group:
+            self.unsaid[seq] = iter(self.replies[min(self.turns // self.group_size, len(self.replies) - 1)])
             self.turns += 1
 
-    def withdraw(self, draft):
-        self.unsaid.pop(draft, None)
+    def withdraw(self, seq):
+        self.unsaid.pop(seq, None)
 
     def step(self):
-        drafts = list(self.unsaid)
-        for draft in drafts:
-            draft.accept([next(self.unsaid[draft])], [-1.0])
-            if draft.turn_over:
-                del self.unsaid[draft]
-        return drafts or None
+        seqs = list(self.unsaid)
+        for seq in seqs:
+            seq.accept([next(self.unsaid[seq])], [-1.0])
+            if seq.turn_over:
+                del self.unsaid[seq]
+        return seqs or None
 
     def anyone_expects_work(self, expects_work):
         return expects_work
@@ -118,33 +119,32 @@ class Stage:
         self.tokens = self.source.tokenizer
         self.reader = RowReader(DataConfig(**data or {}), self.tokens, self.task.row_use())
         self.response_tokens = replace(self.source.response_tokens, stop_strings=self.limits.stop)
-        self.player = Player(self.task, self.response_tokens, self.reader, self.source.context_length)
+        self.runners = {"": EpisodeRunner(self.task, self.response_tokens, self.reader, self.source.context_length)}
 
     def groups(self, engine, rows, group_size=1, seed=0):
-        sampling = Sampling(self.limits.max_new_tokens, 1.0, self.source.stop_ids)
+        sampling = SamplingParams(self.limits.max_new_tokens, 1.0, self.source.stop_ids)
         if self.limits.stop:
             sampling = replace(sampling, ends_turn=self.response_tokens.ends_turn)
-        orders = []
+        share = []
         for position, row in enumerate(rows):
             seeds = [1000 * seed + 100 * position + sample for sample in range(group_size)]
-            orders.append(GroupOrder(position, lambda row=row: self.reader.prompt(row), seeds))
-        cast = Cast({"": self.player})
-        with cast.tidying_up():
-            return cast.play(engine, orders, sampling, lambda count: None)
+            share.append(GroupRequest(position, lambda row=row: self.reader.prompt(row), seeds))
+        with closing_environments(self.runners, stop := StopRequest()):
+            return run_episodes(self.runners, engine, share, sampling, lambda count: None, stop)
 
     def recite(self, *replies, **row):
         """One episode in which the model says these things. The stage is closed afterwards."""
         engine = Reciter(self.tokens, replies)
         with closing(self.task):
             (group,) = self.groups(engine, [{"prompt": "go"} | row])
-        assert not engine.drafts
+        assert not engine.seqs
         return group.episodes[0]
 
     def text(self, segment, sampled=None):
         """Of the whole sequence, or only of the tokens after the prompt that were sampled, or supplied."""
         response = segment.response
         if sampled is None:
-            return self.tokens.decode(segment.prompt_ids + response.ids)
+            return self.tokens.decode(segment.prompt.ids + response.ids)
         return self.tokens.decode(
             [id for id, flag in zip(response.ids, response.sampled, strict=True) if flag == sampled]
         )

@@ -8,15 +8,15 @@ import tiny
 import torch
 from rig import TEMPERATURE, tokens
 
-from gspo_trainer.types import Sampling
+from gspo_trainer.types import SamplingParams
 
-SAMPLING = Sampling(40, TEMPERATURE, frozenset(range(0, len(tiny.TOKENS), 4)))
+SAMPLING = SamplingParams(40, TEMPERATURE, frozenset(range(0, len(tiny.TOKENS), 4)))
 
 
 def converse(engine, asked, delays=lambda: 0):
     """Each sequence's prompt and whole response. A reply comes after `delays()` polls, as a slow tool's would."""
     engine.load(0)
-    prompts = {number: request.prompt_ids for request in asked for number in engine.submit(request, SAMPLING)}
+    prompts = {number: request.prompt.ids for request in asked for number in engine.submit(request, SAMPLING)}
     done, replies = {}, []
     while len(done) < len(prompts):
         for number, response in (engine.poll() or {}).items():

@@ -13,9 +13,9 @@ from vllm_rig import VllmRig, save
 
 from gspo_trainer.engines.weight_sync import STALE_GAPS, FreshnessCheck
 from gspo_trainer.errors import StepFailed, UserError
-from gspo_trainer.rollout.driver import Turns, play_all
+from gspo_trainer.rollout.driver import TurnQueue, run_all
 from gspo_trainer.runtime.signals import Interrupted
-from gspo_trainer.types import Request, Sampling, waited
+from gspo_trainer.types import ModelInput, Request, SamplingParams, waited
 
 CLOSE = 1e-3
 
@@ -34,7 +34,7 @@ def ids(groups):
 class TestSampling:
     def test_tokens_follow_the_plain_softmax_at_the_temperature(self, rig):
         prompt, draws = [5, 9, 30], 1500
-        (group,) = rig.sample([Request(prompt, list(range(draws)))], max_new_tokens=1)
+        (group,) = rig.sample([Request(ModelInput(prompt), list(range(draws)))], max_new_tokens=1)
         counts = Counter(response.ids[0] for response in group.responses)
         expected = oracle.distributions(rig.twin(), prompt, [0], TEMPERATURE)[0].exp().mul(draws).tolist()
         chi_square = sum((counts[token] - mean) ** 2 / mean for token, mean in enumerate(expected))
@@ -58,7 +58,7 @@ class TestSampling:
         assert any(set(tiny.STOP_IDS) & set(each.ids[:-1]) for each in responses)
 
     def test_a_response_depends_on_its_seed_and_not_on_its_batch(self, rig):
-        asked = [*requests(), Request([4, 5], [2**64 - 1, 2**63 + 5, 0])]
+        asked = [*requests(), Request(ModelInput([4, 5]), [2**64 - 1, 2**63 + 5, 0])]
         together = ids(rig.sample(asked))
         assert together == [ids(rig.sample([request]))[0] for request in asked]
         assert together[:4] != ids(rig.sample(requests(seed=1)))
@@ -69,12 +69,12 @@ class TestSampling:
             raise Interrupted(15)
 
         expected = ids(rig.sample())
-        turns = Turns(rig.engine)
-        plays = [waited(turns.start(0, [4, 5], seed, Sampling(50, 1.0, frozenset()))) for seed in range(4)]
+        turns = TurnQueue(rig.engine)
+        plays = [waited(turns.start(0, [4, 5], seed, SamplingParams(50, 1.0, frozenset()))) for seed in range(4)]
         rig.engine.load(0)
         turns.work()
         with pytest.raises(Interrupted), turns.given_up_on_failure():
-            play_all(plays, turns, len(plays), interrupt)
+            run_all(plays, turns, len(plays), interrupt)
         assert not rig.engine.vllm.has_unfinished_requests()
         rig.engine.unload()
         assert rig.engine.vllm.is_sleeping()
@@ -117,13 +117,13 @@ def test_vllm_follows_a_large_change_to_each_kind_of_weight(tmp_path, model_type
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
 def test_the_check_passes_fresh_weights_and_fires_when_the_transfer_is_off(tmp_path, precision):
     with VllmRig(save(tmp_path, "qwen2"), precision).started() as rig:
-        check = FreshnessCheck(rig.policy, RANKS, STALE_GAPS[precision])
+        check = FreshnessCheck(rig.policy, RANKS, STALE_GAPS[precision], ModelInput([4, 5, 6]), TEMPERATURE)
 
         def change_and_check():
             for weight in rig.policy.trained_weights().values():
                 weight.data += torch.randn_like(weight) * 0.03
             rig.engine.load(0)
-            check.try_engine(rig.engine, [4, 5, 6], TEMPERATURE)
+            check.try_engine(rig.engine)
             rig.engine.unload()
 
         change_and_check()

@@ -10,7 +10,7 @@ from rig import RANKS, TEMPERATURE, Rig, generate, group, requests
 from gspo_trainer.config.schema import VllmConfig
 from gspo_trainer.engines.base import Budget
 from gspo_trainer.engines.vllm import VllmEngine, require_vllm, start_vllm
-from gspo_trainer.types import Sampling
+from gspo_trainer.types import SamplingParams
 
 WIDE = {"hidden_size": 128, "intermediate_size": 128, "initializer_range": 0.05}
 BUDGET = Budget(rows=16, cache_bytes=1 << 26, prefill_tokens=2048)
@@ -32,9 +32,9 @@ class VllmRig(Rig):
     def sample(self, asked=None, max_new_tokens=10, temperature=TEMPERATURE, stop_ids=None):
         # One prompt fills a block of the cache, so that a stale prefix would show.
         asked = asked or requests(prompt_lengths=(9, 2, 140))
-        sampling = Sampling(max_new_tokens, temperature, self.source.stop_ids if stop_ids is None else stop_ids)
+        sampling = SamplingParams(max_new_tokens, temperature, self.source.stop_ids if stop_ids is None else stop_ids)
         sampled = generate(self.engine, asked, sampling)
-        return [group(request.prompt_ids, responses) for request, responses in zip(asked, sampled, strict=True)]
+        return [group(request.prompt.ids, responses) for request, responses in zip(asked, sampled, strict=True)]
 
     @torch.no_grad()
     def gap(self, groups, temperature=TEMPERATURE):

@@ -265,7 +265,7 @@ def _digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:32]
 
 
-# MERGED: Opens parquet shards. Each keeps its own column types, so that no value is converted to fit another shard.
+# MERGED: Opens parquet shards. Each keeps its own column types, so that no value is converted to fit another
 def parquet_datasets(files: Sequence[Path]) -> list[Any]:
     """Map each shard from the cache. One that only lacks columns or keys of the first gets them, filled with None."""
     shards = []

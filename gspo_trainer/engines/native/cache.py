@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
 
 from gspo_trainer.engines.native.scheduler import Row
-from gspo_trainer.model.attention import AttentionOptions, Segment, attention_weights, visibility_bias
+from gspo_trainer.model.attention import AttentionOptions, Span, attention_weights, visibility_bias
 from gspo_trainer.model.kernels import Kernel, Kernels
 from gspo_trainer.model.linear import wide_product, widened_product
 from gspo_trainer.model.policy import Policy
-from gspo_trainer.types import Subgroup
+from gspo_trainer.types import ModelInput, Subgroup
 
-# MERGED: Attention of one new token per row over the row's blocks: a way for GPUs, a way for CPUs, and their plain twin.
+# MERGED: Attention of one new token per row over the row's blocks: a way for GPUs, a way for CPUs, and their
 MOST_GATHERED_TOKENS = 1 << 17  # at once, by the twin
 TAKES_BLOCK_TABLE = "block_table" in signature(varlen_attn).parameters
 
@@ -171,7 +171,7 @@ class PagedCache:
         self.block_bytes = 0
         self._policy = policy
         # One token shows what the layers store.
-        policy.hidden_states(**policy.layout([Subgroup([0], [])]).inputs | {"attend": self._add_layer})
+        policy.hidden_states(**policy.layout([Subgroup(ModelInput([0]), [])]).inputs | {"attend": self._add_layer})
 
     def _add_layer(
         self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
@@ -192,17 +192,17 @@ class PagedCache:
         """Store each row's tokens that are not cached, in one packed pass, and return its logits for the next."""
         ids: list[int] = []
         positions: list[int] = []
-        segments = []
-        context_start = sum(row.draft.length - row.cached for row in rows)  # cached keys follow all the new ones
+        spans = []
+        context_start = sum(row.seq.length - row.cached for row in rows)  # cached keys follow all the new ones
         for row in rows:
-            fresh = row.draft.tokens[row.cached :]
-            segments.append(Segment(len(ids), len(fresh), (range(context_start, context_start + row.cached),)))
+            fresh = row.seq.tokens[row.cached :]
+            spans.append(Span(len(ids), len(fresh), (range(context_start, context_start + row.cached),)))
             ids += fresh
-            positions += range(row.cached, row.draft.length)
+            positions += range(row.cached, row.seq.length)
             context_start += row.cached
-        new = self._places(rows, [range(row.cached, row.draft.length) for row in rows])
+        new = self._places(rows, [range(row.cached, row.seq.length) for row in rows])
         context = self._places(rows, [range(row.cached) for row in rows])
-        attention = self._policy.attention(segments)
+        attention = self._policy.attention(spans)
 
         def attend(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
             with_context = []
@@ -216,7 +216,7 @@ class PagedCache:
         device = self._policy.device
         input_ids, position_ids = torch.tensor([[ids], [positions]], device=device)
         hidden = self._policy.hidden_states(input_ids=input_ids, position_ids=position_ids, attend=attend)
-        ends = torch.tensor([segment.start + segment.length - 1 for segment in segments], device=device)
+        ends = torch.tensor([span.start + span.length - 1 for span in spans], device=device)
         return self._policy.logits(hidden[ends])
 
     def _places(self, rows: Sequence[Row], spans: Sequence[range]) -> _Places:

@@ -13,7 +13,7 @@ from gspo_trainer.engines.native.scheduler import SCRATCH, Row
 from gspo_trainer.engines.sampling import draw
 from gspo_trainer.model.kernels import Kernel
 from gspo_trainer.model.policy import Policy
-from gspo_trainer.types import Truncation
+from gspo_trainer.types import TopKTopP
 
 FEWEST_ROWS = FEWEST_BLOCKS = 16
 
@@ -32,7 +32,7 @@ class Shape(NamedTuple):
     blocks: int  # per row
     steps: int  # the most in a burst
     temperature: float
-    truncation: Truncation
+    truncation: TopKTopP
 
 
 class Burst:
@@ -55,10 +55,10 @@ class Burst:
         table = np.full(self.table.shape, SCRATCH, dtype=np.int32)
         uniforms = np.zeros(self.uniforms.shape)
         for index, row in enumerate(rows):
-            feeds[:, index] = row.draft.ids[-1], row.cached
+            feeds[:, index] = row.seq.ids[-1], row.cached
             table[index] = row.table[0]  # past its end, a row reads nothing of another's
             table[index, : len(row.table)] = row.table
-            uniforms[:steps, index] = row.draft.uniforms(steps)
+            uniforms[:steps, index] = row.seq.uniforms(steps)
         self.feeds.copy_(torch.from_numpy(feeds))
         self.table.copy_(torch.from_numpy(table))
         self.uniforms.copy_(torch.from_numpy(uniforms))

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 
 import torch
 
-from gspo_trainer.engines.base import Budget, Draft, DraftKeeper
+from gspo_trainer.engines.base import BaseEngine, Budget, SequenceState
 from gspo_trainer.engines.native.decoder import FEWEST_ROWS, Decoder, Shape, rounded
-from gspo_trainer.engines.native.scheduler import Blocks, Decode, Prefill, Row, Scheduler
+from gspo_trainer.engines.native.scheduler import BlockManager, Decode, Prefill, Row, Scheduler
 from gspo_trainer.engines.plain import PlainSampler
-from gspo_trainer.engines.sampling import extend_drafts
+from gspo_trainer.engines.sampling import extend_sequences
 from gspo_trainer.engines.snapshot import Snapshot
 from gspo_trainer.model.kernels import Kernel
 from gspo_trainer.runtime.gpus import free_bytes
 from gspo_trainer.runtime.out_of_memory import on_this_rank_alone
-from gspo_trainer.types import Request, Response, Sampling, Sequences
+from gspo_trainer.types import Request, Response, SamplingParams, Sequences
 
 
 class NativeEngine:
@@ -21,30 +21,33 @@ class NativeEngine:
 
     _sampler: Sequences  # from `load` to `unload`
 
-    def __init__(self, snapshot: Snapshot, budget: Budget, update_bytes: int = 0) -> None:
+    def __init__(
+        self, snapshot: Snapshot, budget: Budget, update_bytes: int = 0, outlives_updates: bool = False
+    ) -> None:
         """`update_bytes` must stay free for the updates, if the cache and its CUDA graphs are to be kept."""
         self.snapshot = snapshot
         self.budget = budget
         self.decoder: Decoder | None = None
         self._update_bytes = update_bytes
+        self._outlives_updates = outlives_updates  # with a lag, it samples while the weights move
         self._may_keep = True
         self._addresses: list[int] = []
 
     @torch.no_grad()
     def load(self, weights_step: int) -> None:
-        self.snapshot.fill()
+        self.snapshot.fill(outlives_updates=self._outlives_updates)
         self.snapshot.freeze()
         if self._addresses != self.snapshot.addresses():
             self._addresses = self.snapshot.addresses()
             self.decoder = None
         policy = self.snapshot.old_policy
-        if policy.shortcuts.shared_cache:
+        if policy.fast_paths.shared_cache:
             self.decoder = self.decoder or Decoder(policy, self.budget.block_size)
             self._sampler = PagedSampler(self.decoder, self.budget, weights_step)
         else:
             self._sampler = PlainSampler(policy, self.budget, weights_step)
 
-    def submit(self, request: Request, sampling: Sampling) -> list[int]:
+    def submit(self, request: Request, sampling: SamplingParams) -> list[int]:
         return self._sampler.submit(request, sampling)
 
     def extend(self, sequence: int, supplied: Sequence[int]) -> None:
@@ -82,7 +85,7 @@ class NativeEngine:
 
 
 # MERGED: The native engine's fast path. A step of it reads: schedule, run, update.
-class PagedSampler(DraftKeeper):
+class PagedSampler(BaseEngine):
     """Samples from one version of the weights, over the decoder's cache."""
 
     def __init__(self, decoder: Decoder, budget: Budget, weights_step: int = 0) -> None:
@@ -90,40 +93,40 @@ class PagedSampler(DraftKeeper):
         cache = decoder.cache
         self.decoder = decoder
         limit = budget.cache_bytes // cache.block_bytes - 1  # the scratch block counts too
-        self.scheduler = Scheduler(Blocks(cache.block_size, limit), budget)
+        self.scheduler = Scheduler(BlockManager(cache.block_size, limit), budget)
         self._budget = budget
 
-    def enqueue(self, group: list[Draft]) -> None:
+    def enqueue(self, group: list[SequenceState]) -> None:
         self.scheduler.enqueue(group)
 
-    def withdraw(self, draft: Draft) -> None:
-        self.scheduler.withdraw(draft)
+    def withdraw(self, seq: SequenceState) -> None:
+        self.scheduler.withdraw(seq)
 
-    def step(self) -> list[Draft] | None:
+    def step(self) -> list[SequenceState] | None:
         work = self.scheduler.next_work()
         if work is None:
             return None
         blocks = self.scheduler.blocks
         self.decoder.make_room(blocks.highest, blocks.limit)
-        drafts = self._prefill(work) if isinstance(work, Prefill) else self._decode(work)
+        seqs = self._prefill(work) if isinstance(work, Prefill) else self._decode(work)
         self.scheduler.settle()
-        return drafts
+        return seqs
 
-    def _prefill(self, work: Prefill) -> list[Draft]:
+    def _prefill(self, work: Prefill) -> list[SequenceState]:
         cache = self.decoder.cache
         logits = cache.prefill([cohort[0] for cohort in work.cohorts])
         cache.copy_blocks(work.copies)
-        drafts = [row.draft for cohort in work.cohorts for row in cohort]
+        seqs = [row.seq for cohort in work.cohorts for row in cohort]
         cohort_of_row = torch.repeat_interleave(torch.tensor([len(cohort) for cohort in work.cohorts]))
-        extend_drafts(drafts, logits[cohort_of_row.to(logits.device)])
-        return drafts
+        extend_sequences(seqs, logits[cohort_of_row.to(logits.device)])
+        return seqs
 
-    def _decode(self, work: Decode) -> list[Draft]:
+    def _decode(self, work: Decode) -> list[SequenceState]:
         tokens, logprobs = self.decoder.run(work.rows, work.steps, shape_for(work.rows, self._budget))
-        drafts = [row.draft for row in work.rows]
-        for draft, own_tokens, own_logprobs in zip(drafts, tokens, logprobs, strict=True):
-            draft.accept(own_tokens, own_logprobs)
-        return drafts
+        seqs = [row.seq for row in work.rows]
+        for seq, own_tokens, own_logprobs in zip(seqs, tokens, logprobs, strict=True):
+            seq.accept(own_tokens, own_logprobs)
+        return seqs
 
 
 def shape_for(rows: Sequence[Row], budget: Budget) -> Shape:
@@ -133,4 +136,4 @@ def shape_for(rows: Sequence[Row], budget: Budget) -> Shape:
     if budget.burst > 1:
         count = min(rounded(count, FEWEST_ROWS), budget.rows)
         blocks = rounded(blocks, 1)
-    return Shape(count, blocks, budget.burst, *rows[0].draft.sampling.distribution)
+    return Shape(count, blocks, budget.burst, *rows[0].seq.sampling.distribution)

@@ -11,15 +11,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gspo_trainer.engines.base import Budget, Draft
+from gspo_trainer.engines.base import Budget, SequenceState
 
 # MERGED: Which blocks of the key/value cache are in use, and by how many rows. No tensors.
 SCRATCH = 0  # the block that rows which only pad a shape write to
 # A full block is known by the block before it and its own tokens, which together fix all that it has seen.
-Content = tuple[int, tuple[int, ...]]
+# The first has its input's `media_key` in place of a block.
+Content = tuple[int | str, tuple[int, ...]]
 
 
-class Blocks:
+class BlockManager:
     """Hands out numbered blocks of `size` tokens. The lowest go first, so the cache need be no larger than its use."""
 
     def __init__(self, size: int, limit: int) -> None:
@@ -64,23 +65,24 @@ class Blocks:
                 if block in self._contents:
                     del self._by_content[self._contents.pop(block)]
 
-    def publish(self, table: Sequence[int], tokens: Sequence[int]) -> None:
+    def publish(self, table: Sequence[int], tokens: Sequence[int], media_key: str) -> None:
         """Let `find` see the blocks of the table that these tokens fill. Nobody may write to them again."""
-        before = SCRATCH
+        before: int | str = media_key
         for block, run in zip(table, self._full_runs(tokens), strict=False):
             if (before, run) not in self._by_content:
                 self._by_content[before, run] = block
                 self._contents[block] = before, run
             before = block
 
-    def find(self, tokens: Sequence[int]) -> list[int]:
+    def find(self, tokens: Sequence[int], media_key: str) -> list[int]:
         """The published blocks that hold the longest opening of these tokens."""
-        table = [SCRATCH]
+        table: list[int] = []
         for run in self._full_runs(tokens):
-            if (table[-1], run) not in self._by_content:
+            block = self._by_content.get((table[-1] if table else media_key, run))
+            if block is None:
                 break
-            table.append(self._by_content[table[-1], run])
-        return table[1:]
+            table.append(block)
+        return table
 
     def _full_runs(self, tokens: Sequence[int]) -> Iterator[tuple[int, ...]]:
         for end in range(self.size, len(tokens) + 1, self.size):
@@ -95,7 +97,7 @@ CACHED_TOKENS_PER_NEW_ONE = 8
 class Row:
     """A draft's place in the cache."""
 
-    draft: Draft
+    seq: SequenceState
     table: list[int] = field(default_factory=list)  # its blocks, in the order of its tokens
     cached: int = 0  # how many of its tokens they held when it last stopped running
 
@@ -121,24 +123,24 @@ class Decode(NamedTuple):
 class Scheduler:
     """A row is waiting, running, or resting between two turns."""
 
-    def __init__(self, blocks: Blocks, budget: Budget) -> None:
+    def __init__(self, blocks: BlockManager, budget: Budget) -> None:
         self.blocks = blocks
-        self.rows: dict[Draft, Row] = {}
+        self.rows: dict[SequenceState, Row] = {}
         self.running: list[Row] = []
         self._waiting: list[Cohort] = []  # the oldest first
         self._budget = budget
 
-    def enqueue(self, group: list[Draft]) -> None:
+    def enqueue(self, group: list[SequenceState]) -> None:
         """Queue new drafts that hold the same tokens, or the next turn of a known one."""
-        self._wait([self.rows.setdefault(draft, Row(draft)) for draft in group])
+        self._wait([self.rows.setdefault(seq, Row(seq)) for seq in group])
 
-    def withdraw(self, draft: Draft) -> None:
+    def withdraw(self, seq: SequenceState) -> None:
         """Forget the draft, and free its blocks."""
-        row = self.rows.pop(draft)
+        row = self.rows.pop(seq)
         self.blocks.give_back(row.table)
         if row in self.running:
             self.running.remove(row)
-        elif not draft.turn_over:
+        elif not seq.turn_over:
             cohort = next(cohort for cohort in self._waiting if row in cohort)
             self._waiting.remove(cohort)
             cohort.remove(row)
@@ -156,8 +158,8 @@ class Scheduler:
     def settle(self) -> None:
         """Let the rows whose turn is over rest. They keep their blocks until those are needed."""
         for row in self.running:
-            row.cached = row.draft.length - 1  # the newest token has not been fed
-        self.running = [row for row in self.running if not row.draft.turn_over]
+            row.cached = row.seq.length - 1  # the newest token has not been fed
+        self.running = [row for row in self.running if not row.seq.turn_over]
 
     def _admit(self) -> Prefill:
         prefill = Prefill([], [])
@@ -165,7 +167,7 @@ class Scheduler:
         while self._waiting and (count := self._rows_to_start(self._waiting[0])):
             first = self._waiting[0][0]
             _, cached = self._reusable(first)
-            new_tokens += first.draft.length - cached
+            new_tokens += first.seq.length - cached
             cached_tokens += cached
             size = max(new_tokens, cached_tokens / CACHED_TOKENS_PER_NEW_ONE)
             if prefill.cohorts and size > self._budget.prefill_tokens:
@@ -182,7 +184,7 @@ class Scheduler:
         count = min(len(cohort), self._budget.rows)
         if self.running:
             has_place = len(self.running) + count <= self._budget.rows
-            same_draw = first.draft.sampling.distribution == self.running[0].draft.sampling.distribution
+            same_draw = first.seq.sampling.distribution == self.running[0].seq.sampling.distribution
             if not (has_place and same_draw):
                 return 0
         while self._blocks_to_start(first, count) > self.blocks.spare:
@@ -200,26 +202,26 @@ class Scheduler:
     def _blocks_to_start(self, first: Row, count: int) -> int:
         """With a block to spare for each running row, so that none is stopped again at once."""
         table, _ = self._reusable(first)
-        computed = max(0, self.blocks.needed_for(first.draft.length) - len(table))
-        copied = count - 1 if first.draft.length % self.blocks.size else 0
+        computed = max(0, self.blocks.needed_for(first.seq.length) - len(table))
+        copied = count - 1 if first.seq.length % self.blocks.size else 0
         return computed + copied + len(self.running) + count
 
     def _reusable(self, row: Row) -> tuple[list[int], int]:
         """The blocks that hold the row's opening, and how many tokens that is. The last token is always computed."""
         if row.table:
             return row.table, row.cached
-        table = self.blocks.find(row.draft.tokens[:-1])
+        table = self.blocks.find(row.seq.tokens[:-1], row.seq.prompt.media_key)
         return table, len(table) * self.blocks.size
 
     def _start(self, cohort: Cohort) -> list[tuple[int, int]]:
         """Give the rows their blocks, and return the copies that they need."""
         first, *others = cohort
-        length = first.draft.length
+        length = first.seq.length
         table, first.cached = self._reusable(first)
         if not first.table:
             first.table = self.blocks.share(table)
         self._grow(first, length)
-        self.blocks.publish(first.table, first.draft.prompt_ids)
+        self.blocks.publish(first.table, first.seq.prompt.ids, first.seq.prompt.media_key)
         full = length // self.blocks.size
         copies: list[tuple[int, int]] = []
         for row in others:
@@ -230,7 +232,7 @@ class Scheduler:
         return copies
 
     def _decode(self) -> Decode:
-        steps = min(self._budget.burst, *(row.draft.room for row in self.running))
+        steps = min(self._budget.burst, *(row.seq.room for row in self.running))
         while sum(self._missing(row, row.cached + steps) for row in self.running) > self.blocks.spare:
             if idle := self._youngest_idle_holder():
                 self._evict(idle)
@@ -268,4 +270,4 @@ class Scheduler:
 
 
 def _arrival(row: Row) -> int:
-    return row.draft.number
+    return row.seq.number

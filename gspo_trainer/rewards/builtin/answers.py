@@ -100,7 +100,7 @@ def text_to_rate(completion: str | Messages, prompt_text: str, answer_only: bool
     return without_special_tokens(text)
 
 
-# MERGED: r"""Finds the marks that single out a final answer in worked mathematics: \boxed{}, ####, bold and a statement.
+# MERGED: r"""Finds the marks that single out a final answer in worked mathematics: \boxed{}, ####, bold and a
 BOX_OR_BRACE = re.compile(
     r"(?P<opening>\\(?:boxed|fbox)\s*\{)"
     r"|\\boxed[ \t]*(?P<unbraced>(?:-?\d|-?\\[a-zA-Z]|[a-zA-Z](?=\$))(?:(?!\\[)\]]|\\boxed)[^\s$])*)"

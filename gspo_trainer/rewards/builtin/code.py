@@ -13,7 +13,7 @@ from typing import Any
 
 from gspo_trainer.data.columns import Row, Unscorable
 from gspo_trainer.rewards.builtin.answers import THINKING_END, completion_text, is_still_thinking
-from gspo_trainer.rewards.builtin.code_tests import Exchange, code_prompt, runnable, tests_of
+from gspo_trainer.rewards.builtin.code_tests import RolloutSharder, code_prompt, runnable, tests_of
 from gspo_trainer.rewards.calls import Unscored
 from gspo_trainer.sandbox.names import global_names
 from gspo_trainer.sandbox.running import FAILURES, UnusableTests, Verdict, run_python, run_suite, sandbox
@@ -51,13 +51,13 @@ class Code:
         finally:
             threads.shutdown(wait=False, cancel_futures=True)  # a signal must not wait for the whole batch
 
-    def _tests(self, row: Row) -> Suite | list[Exchange] | Unscored:
+    def _tests(self, row: Row) -> Suite | list[RolloutSharder] | Unscored:
         try:
             return tests_of(row, self._column)
         except Unscorable as reason:
             return Unscored(str(reason))
 
-    def _score(self, program: str | None, tests: Suite | list[Exchange] | Unscored) -> Any:
+    def _score(self, program: str | None, tests: Suite | list[RolloutSharder] | Unscored) -> Any:
         if isinstance(tests, Unscored):
             return tests
         try:
@@ -68,7 +68,7 @@ class Code:
         shares = {outcome.replace(" ", "_"): float(outcome == verdict.outcome) for outcome in OUTCOMES}
         return {"score": score, "outcome": verdict.outcome, **shares}
 
-    def _judge(self, program: str | None, tests: Suite | list[Exchange]) -> Verdict:
+    def _judge(self, program: str | None, tests: Suite | list[RolloutSharder]) -> Verdict:
         if program is None:
             return Verdict(NO_CODE, 0, 1)
         if isinstance(tests, Suite):
@@ -76,7 +76,7 @@ class Code:
         return _run_exchanges(program, tests, stops_early=not self._partial)
 
 
-def _run_exchanges(program: str, exchanges: list[Exchange], stops_early: bool) -> Verdict:
+def _run_exchanges(program: str, exchanges: list[RolloutSharder], stops_early: bool) -> Verdict:
     """The expected output never leaves this process."""
     outcomes = []
     has_decimals = any(DECIMAL.search(exchange.stdout) for exchange in exchanges)

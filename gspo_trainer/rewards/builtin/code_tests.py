@@ -28,14 +28,14 @@ def same_result(got, expected):
 """
 
 
-class Exchange(NamedTuple):
+class RolloutSharder(NamedTuple):
     """A program's input, and what it should print."""
 
     stdin: str
     stdout: str
 
 
-def tests_of(row: Row, column: str | None) -> Suite | list[Exchange]:
+def tests_of(row: Row, column: str | None) -> Suite | list[RolloutSharder]:
     """Raises `BadRow` if the row has no column of tests, and `Unscorable` if they cannot be read."""
     found = [find_column(name, row) for name in ([column] if column else TEST_COLUMNS)]
     columns = list(filter(None, found))
@@ -78,7 +78,7 @@ def _from_json(cell: Any) -> Any:
     return cell
 
 
-def _read(cell: Any, row: Row) -> Suite | list[Exchange]:
+def _read(cell: Any, row: Row) -> Suite | list[RolloutSharder]:
     if not cell:
         raise ValueError("there are none")
     if isinstance(cell, Mapping):
@@ -111,11 +111,13 @@ def _functions_in(solution: Any) -> list[str]:
     return []
 
 
-def _read_pairs(inputs: list[Any], outputs: list[Any], function: str | None, row: Row) -> Suite | list[Exchange]:
+def _read_pairs(inputs: list[Any], outputs: list[Any], function: str | None, row: Row) -> Suite | list[RolloutSharder]:
     if not inputs or len(inputs) != len(outputs):
         raise ValueError(f"there are {len(inputs)} inputs and {len(outputs)} outputs")
     if not function:
-        return [Exchange(_as_text(given), _as_text(wanted)) for given, wanted in zip(inputs, outputs, strict=True)]
+        return [
+            RolloutSharder(_as_text(given), _as_text(wanted)) for given, wanted in zip(inputs, outputs, strict=True)
+        ]
     if not function.isidentifier():
         raise ValueError(f"{function!r:.60} is not the name of a function")
     if all(isinstance(each, list) and len(each) == 1 for each in outputs):

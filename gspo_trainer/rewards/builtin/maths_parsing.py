@@ -89,7 +89,7 @@ def _scaled_number(text: str) -> Quantity | None:
     return Quantity("scaled number", (value,), (value, count))  # the question may ask "how many millions?"
 
 
-# MERGED: r"""Tells a closing unit from a closing variable. Left to itself, math-verify drops the h of \pi r^2 h as hours.
+# MERGED: r"""Tells a closing unit from a closing variable. Left to itself, math-verify drops the h of \pi r^2
 SHORT_UNITS = "mm|cm|dm|km|ft|kg|gm|lb|cc|sq|hr|yr"
 # These are also common products, so they are units only in these places.
 AMBIGUOUS_UNITS = r"(?<=\d )(?:rs|ms|mp|mt|lt|am|pm)|(?<=1)st|(?<=3)rd|(?<=\d)th"

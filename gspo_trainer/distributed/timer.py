@@ -13,7 +13,7 @@ from gspo_trainer.distributed.ranks import Ranks
 from gspo_trainer.types import Metrics
 
 
-class Stopwatch:
+class Timer:
     """Times one step by the wall clock, phase by phase."""
 
     def __init__(self, ranks: Ranks) -> None:
@@ -30,10 +30,15 @@ class Stopwatch:
             torch.cuda.synchronize(self._ranks.device)
         self.seconds[name] += time.perf_counter() - start
 
+    def add(self, other: "Timer") -> None:
+        """Count another timer's phases as this one's."""
+        for name, seconds in other.seconds.items():
+            self.seconds[name] += seconds
+
     def metrics(self, sampled_tokens: int) -> Metrics:
         """The step's times and speeds so far, and the largest rank's peak memory. All ranks call this together."""
         elapsed = time.perf_counter() - self._start
-        of_ranks = self._ranks.gather((self.seconds, _peak_memory_gb(self._ranks.device)))
+        of_ranks = self._ranks.all_gather((self.seconds, _peak_memory_gb(self._ranks.device)))
         seconds = dict(of_ranks[self._ranks.samplers.members[0]][0], update=self.seconds["update"])
         # With a lag, the last step's tokens were sampled earlier, and nothing is sampled beside its update.
         seconds_for_tokens = max(elapsed, seconds["sample"] + seconds["score"])

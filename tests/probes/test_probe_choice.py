@@ -14,15 +14,15 @@ from gspo_trainer.engines import plain, snapshot
 from gspo_trainer.engines.native import cache
 from gspo_trainer.errors import UserError
 from gspo_trainer.model import attention, experts, fused, head
-from gspo_trainer.model.policy import Shortcuts
+from gspo_trainer.model.policy import FastPaths
 
-HEAD_ONLY = Shortcuts(chunked_head=True, padded_prompts=True)
-DENSE = Shortcuts(True, True, True, fused_layers=True, joined_projections=True)
-NO_HEAD = Shortcuts(padded_prompts=True)
+HEAD_ONLY = FastPaths(chunked_head=True, padded_prompts=True)
+DENSE = FastPaths(True, True, True, fused_layers=True, joined_projections=True)
+NO_HEAD = FastPaths(padded_prompts=True)
 
 
-def assert_falls_back(rig, shortcuts, reason):
-    assert rig.policy.shortcuts == shortcuts
+def assert_falls_back(rig, fast_paths, reason):
+    assert rig.policy.fast_paths == fast_paths
     assert reason in rig.plain_because
     groups, advantages = rig.sample(), [[1.0, -0.5, -0.2]] * 4
     moved, metrics = rig.update(groups, advantages)
@@ -52,7 +52,7 @@ def test_a_cache_that_shows_its_padding_is_caught(zoo_folder, monkeypatch):
 
 def test_a_fault_smaller_than_bf16_noise_is_caught_in_a_bf16_run(zoo_folder, monkeypatch):
     monkeypatch.setattr(head.LogitTransform, "of", lambda config: head.LogitTransform(1.002, None))
-    assert Rig(zoo_folder("llama"), "bf16").policy.shortcuts == NO_HEAD
+    assert Rig(zoo_folder("llama"), "bf16").policy.fast_paths == NO_HEAD
 
 
 def test_a_model_with_attention_sinks_takes_the_plain_path(tmp_path):
@@ -69,7 +69,7 @@ def test_a_pass_through_the_experts_that_differs_is_caught(zoo_folder, monkeypat
 
 def test_a_model_that_sees_its_padding_samples_prompts_of_one_length_together(zoo_folder, monkeypatch):
     monkeypatch.setattr(plain, "_padding_inputs", lambda *given: {})
-    assert_falls_back(Rig(zoo_folder("qwen3_5_text")), Shortcuts(chunked_head=True), "padded prompts differs")
+    assert_falls_back(Rig(zoo_folder("qwen3_5_text")), FastPaths(chunked_head=True), "padded prompts differs")
 
 
 def test_a_fused_norm_that_differs_in_the_model_is_caught(zoo_folder, monkeypatch):
@@ -94,7 +94,7 @@ def test_a_shortcut_that_raises_is_named_with_its_error(zoo_folder, monkeypatch)
 def test_a_model_with_no_attention_and_nested_blocks_takes_the_plain_path(tmp_path):
     rig = Rig(tiny.save(tmp_path, "mamba"))
     assert rig.policy.layers == list(rig.model.base_model.layers)
-    assert_falls_back(rig, Shortcuts(chunked_head=True), "the shared-prompt pass differs")
+    assert_falls_back(rig, FastPaths(chunked_head=True), "the shared-prompt pass differs")
     assert "sampling with padded prompts differs" in rig.plain_because
 
 

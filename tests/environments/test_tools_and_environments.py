@@ -7,7 +7,7 @@ from talker import Reciter, Stage, call, results
 from gspo_trainer.data.columns import BadRow
 from gspo_trainer.errors import EpisodeFailed, UserError
 from gspo_trainer.rollout.metrics import rollout_metrics
-from gspo_trainer.types import Prompt, Score, ScoredGroup
+from gspo_trainer.types import ModelInput, Prompt, Score, ScoredGroup
 
 
 @pytest.fixture
@@ -21,7 +21,7 @@ def test_a_failed_call_gives_the_model_an_error_to_read_and_is_counted(model):
     episode = Stage(model, ["add", "fail", "fetch"], max_new_tokens=2000).recite("".join(calls), "done")
     errors = ["no luck", "gone", "gone", "Tool nothing not found.", "add() missing 1 required positional argument: 'b'"]
     assert results(episode) == [*(str({"error": text}) for text in errors), "found", "2", "\udcff.txt"]
-    metrics = rollout_metrics([ScoredGroup(Prompt([], "", "", None, {}), [episode], [Score(0, {})])])
+    metrics = rollout_metrics([ScoredGroup(Prompt(ModelInput([]), "", "", None, {}), [episode], [Score(0, {})])])
     assert {name: value for name, value in metrics.items() if name.startswith(("tools/", "turns/"))} == {
         **{"turns/mean": 2, "turns/max": 2, "turns/limit_share": 0, "turns/sequences": 1},
         **{"tools/calls": 8, "tools/error_share": 5 / 8, "tools/unknown_share": 1 / 8},
@@ -50,7 +50,7 @@ def test_an_instance_that_a_late_tool_has_taken_the_thread_of_is_unscored_and_no
     stage = Stage(model, ["fail"], environment="SlowLedger", tool_timeout=0.2)
     with closing(stage.task):
         late, healthy = (
-            stage.groups(Reciter(stage.tokens, replies), [{"prompt": "go"}])[0].episodes[0].dialogue.pay
+            stage.groups(Reciter(stage.tokens, replies), [{"prompt": "go"}])[0].episodes[0].dialogue.env_reward
             for replies in ([call("fail", how="hang"), "ok"], ["ok"])
         )
     assert "had run late" in late.reason and (healthy, tasks.events) == (0, ["made", "made"])
@@ -105,7 +105,7 @@ def test_an_environment_in_trls_form_offers_its_methods_and_is_used_again(model,
             engine = Reciter(stage.tokens, [call("add", a=1, b=2), call("add", a=3, b=4), "ok"])
             (group,) = stage.groups(engine, [{"prompt": "go", "answer": 5}])
             (episode,) = group.episodes
-            assert (results(episode), episode.dialogue.pay) == (["3", "10"], 1.0)
+            assert (results(episode), episode.dialogue.env_reward) == (["3", "10"], 1.0)
     assert episode.dialogue.messages[0] == {"role": "user", "content": "go for 5"}
     assert episode.dialogue.environment.row == {"prompt": "go", "answer": 5}
     assert tasks.events == ["made"]
@@ -113,12 +113,12 @@ def test_an_environment_in_trls_form_offers_its_methods_and_is_used_again(model,
 
 def test_a_column_chooses_from_a_dict_of_factories(model):
     paid = Stage(model, environment="FACTORIES").recite("ok", environment="ledger").dialogue
-    assert (paid.pay, paid.environment.row) == (0, {"prompt": "go"})
+    assert (paid.env_reward, paid.environment.row) == (0, {"prompt": "go"})
     stage = Stage(model, environment="FACTORIES")
     with pytest.raises(BadRow, match=r"no environment 'other'\. The environments are ledger, unpaid"):
         stage.task.check_row({"environment": "other"})
     unpaid = stage.recite("ok", environment="unpaid").dialogue
-    assert (unpaid.pay, unpaid.messages[0]["content"]) == (None, "go!")
+    assert (unpaid.env_reward, unpaid.messages[0]["content"]) == (None, "go!")
 
 
 def test_an_environment_answers_each_reply_pays_the_sum_and_is_closed(model, tasks):
@@ -131,15 +131,15 @@ def test_an_environment_answers_each_reply_pays_the_sum_and_is_closed(model, tas
         "no",
         "[7]",
     ]
-    assert (episode.dialogue.pay, episode.dialogue.out_of_turns) == (0.5, False)
+    assert (episode.dialogue.env_reward, episode.dialogue.out_of_turns) == (0.5, False)
     assert tasks.events == ["closed", "[1]", "[2]", "[7]", "closed"]  # the first is the start-up trial's
 
 
 @pytest.mark.parametrize(("limits", "pay"), [({"max_turns": 2}, -0.5), ({"max_new_tokens": 2}, -0.25)])
-def test_the_reply_that_reaches_a_limit_is_still_paid_for(model, limits, pay):
+def test_the_reply_that_reaches_a_limit_is_still_paid_for(model, limits, env_reward):
     episode = Stage(model, environment="Guess", **limits).recite("[1]")
-    assert episode.dialogue.pay == pay and episode.dialogue.messages[-1]["role"] == "assistant"
-    assert (episode.truncated, episode.dialogue.out_of_turns) == (pay == -0.25, pay == -0.5)
+    assert episode.dialogue.env_reward == env_reward and episode.dialogue.messages[-1]["role"] == "assistant"
+    assert (episode.truncated, episode.dialogue.out_of_turns) == (env_reward == -0.25, env_reward == -0.5)
 
 
 def test_a_first_prompt_that_fills_the_context_leaves_only_its_own_episode_unscored(model):
@@ -148,8 +148,8 @@ def test_a_first_prompt_that_fills_the_context_leaves_only_its_own_episode_unsco
     with closing(stage.task):
         groups = stage.groups(engine, [{"prompt": "go", "answer": answer} for answer in (5, "x" * 5000)])
     fitting, too_long = (group.episodes[0] for group in groups)
-    assert (fitting.completion, fitting.dialogue.pay, too_long.completion) == ("ok", 0, "")
-    assert "no room in the model's context" in too_long.dialogue.pay.reason
+    assert (fitting.completion, fitting.dialogue.env_reward, too_long.completion) == ("ok", 0, "")
+    assert "no room in the model's context" in too_long.dialogue.env_reward.reason
     assert too_long.sampled_count == 1 and not engine.drafts
 
 

@@ -32,25 +32,25 @@ def test_a_tool_loop_is_one_sequence_of_the_sampled_ids(model_with, tasks, strea
     episode = stage.recite(calls, "ten", streamed=streamed)
     (segment,) = episode.segments
     assert stage.text(segment, sampled=True) == f"{calls}<|im_end|>ten<|im_end|>"
-    assert (results(episode), episode.dialogue.pay, episode.completion) == (["3", "7"], 4, "ten")
+    assert (results(episode), episode.dialogue.env_reward, episode.completion) == (["3", "7"], 4, "ten")
     assert [use.name for use in episode.dialogue.tool_uses] == ["add", "add"]
 
     first, last = (answer for answer in tasks.events if answer != "add")
     assert [first.choices[0].finish_reason, last.choices[0].finish_reason] == ["tool_calls", "stop"]
     assert len({each.id for each in first.choices[0].message.tool_calls}) == 2
-    assert first.usage.prompt_tokens == len(segment.prompt_ids)
-    assert last.usage.total_tokens == len(segment.prompt_ids) + len(segment.response.ids)
+    assert first.usage.prompt_tokens == len(segment.prompt.ids)
+    assert last.usage.total_tokens == len(segment.prompt.ids) + len(segment.response.ids)
     assert first.usage.completion_tokens + last.usage.completion_tokens == episode.sampled_count
 
 
 def test_an_agent_of_the_openai_agents_sdk_runs_unchanged(model_with):
     episode = Stage(model_with("qwen2_5"), agent="framework").recite(call("add", a=1, b=2), "3")
-    assert (len(episode.segments), results(episode), episode.dialogue.pay) == (1, ["3"], 1)
+    assert (len(episode.segments), results(episode), episode.dialogue.env_reward) == (1, ["3"], 1)
 
 
 def test_a_framework_that_raises_at_the_limit_leaves_its_episode_unscored(model_with):
     episode = Stage(model_with("qwen2_5"), agent="framework", max_turns=1).recite(call("add", a=1, b=2))
-    assert "empty reply, and raised ModelBehaviorError" in episode.dialogue.pay.reason
+    assert "empty reply, and raised ModelBehaviorError" in episode.dialogue.env_reward.reason
 
 
 def test_a_client_that_raises_on_a_cut_off_reply_leaves_its_episode_unscored(model):
@@ -58,7 +58,7 @@ def test_a_client_that_raises_on_a_cut_off_reply_leaves_its_episode_unscored(mod
         await client.chat.completions.parse(model="any", messages=HELLO)
 
     episode = Stage(model, agent="scripted", max_new_tokens=3).recite("too long", script=script)
-    assert episode.truncated and "raised LengthFinishReasonError" in episode.dialogue.pay.reason
+    assert episode.truncated and "raised LengthFinishReasonError" in episode.dialogue.env_reward.reason
 
 
 @pytest.mark.parametrize("field", ["max_tokens", "max_completion_tokens"])
@@ -138,12 +138,14 @@ def test_the_documented_agents_compare_whole_answers(model, number):
     async def script(client):
         return await names["agent"](str(client.base_url), client.api_key, "go", 7)
 
-    paid = [Stage(model, agent="scripted").recite(reply, script=script).dialogue.pay for reply in ("17", "7", "")]
+    paid = [
+        Stage(model, agent="scripted").recite(reply, script=script).dialogue.env_reward for reply in ("17", "7", "")
+    ]
     assert paid == [0, 1, 0]
 
 
 def test_an_agent_that_is_not_async_works(model):
-    assert Stage(model, agent="blocking").recite("ok").dialogue.pay == 1
+    assert Stage(model, agent="blocking").recite("ok").dialogue.env_reward == 1
 
 
 def test_a_call_on_the_side_is_a_sequence_of_its_own_and_the_main_one_goes_on(model):
@@ -168,7 +170,7 @@ def test_a_reply_that_the_agent_has_edited_starts_a_new_sequence(model):
 
     stage = Stage(model, agent="scripted")
     first, second = stage.recite("hi", script=script).segments
-    assert "other words" in stage.tokens.decode(second.prompt_ids) and all(first.response.sampled)
+    assert "other words" in stage.tokens.decode(second.prompt.ids) and all(first.response.sampled)
 
 
 def test_a_retry_gets_the_same_reply_and_a_repeat_gets_a_new_one(model):
@@ -240,9 +242,9 @@ def test_past_a_limit_replies_are_empty_and_an_endless_agent_is_stopped(model):
             await ask(client)
 
     dialogue = Stage(model, agent="scripted", max_turns=1).recite("ok", script=bounded).dialogue
-    assert (dialogue.pay, dialogue.turns, dialogue.out_of_turns) == (2, 1, True)
+    assert (dialogue.env_reward, dialogue.turns, dialogue.out_of_turns) == (2, 1, True)
     dialogue = Stage(model, agent="scripted", max_turns=1).recite("ok", script=endless).dialogue
-    assert "stopped after 100 calls" in dialogue.pay.reason
+    assert "stopped after 100 calls" in dialogue.env_reward.reason
 
 
 def test_an_agent_that_raises_hangs_or_never_calls_stops_the_draw(model, model_with):

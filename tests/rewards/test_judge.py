@@ -21,7 +21,7 @@ from reward_setup import group, ours, running, scores, totals
 from gspo_trainer.cli.commands import train_command
 from gspo_trainer.data.columns import BadRow, Unscorable
 from gspo_trainer.errors import UserError
-from gspo_trainer.rewards.builtin import judge
+from gspo_trainer.rewards.builtin import judge as judge_module
 from gspo_trainer.rewards.builtin.judge import Judge, read_verdict
 
 KEY = "key-for-this-test-only"
@@ -400,9 +400,9 @@ class Clock:
 @pytest.fixture
 def clock(monkeypatch):
     clock = Clock()
-    monkeypatch.setattr(judge, "sleep", clock.sleep)
-    monkeypatch.setattr(judge, "monotonic", clock.now)
-    monkeypatch.setattr(judge, "time", clock.now)
+    monkeypatch.setattr(judge_module, "sleep", clock.sleep)
+    monkeypatch.setattr(judge_module, "monotonic", clock.now)
+    monkeypatch.setattr(judge_module, "time", clock.now)
     return clock
 
 
@@ -450,7 +450,7 @@ def test_a_dead_endpoint_is_not_retried_for_every_response(clock):
     with socket.socket() as not_listening:
         not_listening.bind(("127.0.0.1", 0))
         assert totals(judge(not_listening.getsockname()[1], concurrency=1), group("a" * 40)) == [None] * 40
-    assert clock.pauses == [0.5, 1, 2, 4] * judge.FAILURES_WHEN_DOWN
+    assert clock.pauses == [0.5, 1, 2, 4] * judge_module.FAILURES_WHEN_DOWN
 
 
 def test_a_wait_can_be_cancelled(server, monkeypatch):
@@ -463,7 +463,7 @@ def test_a_wait_can_be_cancelled(server, monkeypatch):
             waiting.set()
             await asyncio.sleep(seconds)
 
-        monkeypatch.setattr(judge, "sleep", announced_sleep)
+        monkeypatch.setattr(judge_module, "sleep", announced_sleep)
         reward = Judge(**judge(server.server_port, concurrency=1)["args"])
         call = asyncio.create_task(reward(["question"] * 3, ["a", "b", "c"]))
         await waiting.wait()

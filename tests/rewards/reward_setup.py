@@ -6,7 +6,7 @@ from gspo_trainer.config.rewards import reward_entries
 from gspo_trainer.config.schema import ScoringConfig
 from gspo_trainer.rewards.forms import RewardContext
 from gspo_trainer.rewards.scorer import Scorer
-from gspo_trainer.types import Episode, Group, Prompt, Response
+from gspo_trainer.types import Episode, Group, ModelInput, Prompt, Response
 
 CONTEXT = RewardContext(step=3, steps=10, max_new_tokens=20)
 
@@ -18,9 +18,11 @@ def group(completions, prompt="question", prompt_text=None, cut_off=(), **column
     for completion in completions:
         ids = [ord(character) for character in completion]
         finish_reason = "length" if completion in cut_off else "stop"
-        episodes.append(Episode.of_one_turn([1], Response.all_sampled(ids, finish_reason=finish_reason), completion))
+        episodes.append(
+            Episode.of_one_turn(ModelInput([1]), Response.all_sampled(ids, finish_reason=finish_reason), completion)
+        )
     row = {"prompt": prompt} | columns
-    return Group(Prompt([1], prompt, prompt_text or str(prompt), messages, row), episodes)
+    return Group(Prompt(ModelInput([1]), prompt, prompt_text or str(prompt), messages, row), episodes)
 
 
 @contextmanager

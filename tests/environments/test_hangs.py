@@ -11,9 +11,9 @@ from talker import Reciter, Stage, call, results
 from gspo_trainer.cli.commands import check_command, eval_command
 from gspo_trainer.environments import instances
 from gspo_trainer.errors import EpisodeFailed
-from gspo_trainer.rollout.driver import play_alone
-from gspo_trainer.rollout.episodes import Cast
-from gspo_trainer.runtime.signals import Interrupted, handling_signals
+from gspo_trainer.rollout.driver import run_alone
+from gspo_trainer.rollout.episodes import closing_environments
+from gspo_trainer.runtime.signals import Interrupted, StopRequest, handling_signals
 from gspo_trainer.user_code import find_callable
 
 TASKS = str(Path(__file__).with_name("hanging_tasks.py"))
@@ -66,7 +66,7 @@ def test_a_tool_that_computes_for_too_long_is_stopped_and_frees_its_lock(model_w
 def test_a_late_tool_goes_no_further_and_earns_no_reward_but_keeps_a_penalty(model_with, user, reward, paid):
     user["DOORS"] = [(True, reward)]
     episode = Stage(model_with(), environment="Door", tool_timeout=0.2).recite(call("push"), "ok")
-    assert episode.dialogue.pay == {"score": paid, "pushed": 1}
+    assert episode.dialogue.env_reward == {"score": paid, "pushed": 1}
     user["RELEASE"].set()
     door = episode.dialogue.environment
     assert door.ended.wait(30) and not door.is_open
@@ -79,22 +79,27 @@ def test_an_episode_with_a_late_tool_beats_no_other_of_its_group(model_with, use
     user["DOORS"] = [(True, 5), (False, -1), (False, 1)]
     with closing(stage.task):
         (group,) = stage.groups(engine, [{"prompt": "go"}], group_size=3)
-    assert [episode.dialogue.pay["score"] for episode in group.episodes] == [-1, -1, 1]
+    assert [episode.dialogue.env_reward["score"] for episode in group.episodes] == [-1, -1, 1]
 
 
 def test_a_reward_that_fails_after_a_late_tool_counts_as_broken_by_the_response(model_with, user):
     user["DOORS"] = [(True, "half done")]
     episode = Stage(model_with(), environment="Door", tool_timeout=0.2).recite(call("push"), "ok")
-    assert isinstance(episode.dialogue.pay, instances.Broken)
+    assert isinstance(episode.dialogue.env_reward, instances.Broken)
 
 
 def test_a_signal_ends_the_wait_for_a_close_that_blocks(model_with, user, monkeypatch):
     for name, value in {"PLACE": "close", "AFTER": "1", "SIGNAL": "SIGTERM"}.items():
         monkeypatch.setenv(name, value)
     stage = Stage(model_with(), environment="Signalling")
-    cast = Cast({"": stage.player})
-    with closing(stage.task), handling_signals(cast.stop), pytest.raises(Interrupted), cast.tidying_up():
-        play_alone(stage.task.environments.open({}, seed=0), lambda _: None)
+    stop = StopRequest()
+    with (
+        closing(stage.task),
+        handling_signals(stop),
+        pytest.raises(Interrupted),
+        closing_environments(stage.runners, stop),
+    ):
+        run_alone(stage.task.environments.open({}, seed=0), stop)
     assert user["EVENTS"] == ["closed", "signalled"]
 
 

@@ -159,7 +159,7 @@ def test_a_game_and_the_built_in_rewards_get_the_answer_and_no_reasoning(model_w
     assert text_to_rate(given["completions"][0], given["prompt_text"][0], answer_only=True) == "[7]"
 
     cut = Stage(model_with(template), environment="Guess", max_new_tokens=30).recite(opening + "[7], or " * 9)
-    assert (cut.truncated, cut.dialogue.pay, tasks.events[-2]) == (True, -0.25, "")
+    assert (cut.truncated, cut.dialogue.env_reward, tasks.events[-2]) == (True, -0.25, "")
 
 
 def test_a_template_with_no_place_for_reasoning_keeps_it_in_the_content(model_with):
@@ -312,7 +312,7 @@ def test_qwen3_gets_a_new_sequence_when_it_drops_reasoning_and_keeps_the_ids_of_
     assert stage.text(first).count("<think>") == 1
     history = episode.dialogue.messages[:-1]
     expected = stage.tokens.apply_chat_template(history, tools=stage.task.schemas_for({}), add_generation_prompt=True)
-    assert second.prompt_ids == expected["input_ids"] and "perhaps" not in stage.text(second)
+    assert second.prompt.ids == expected["input_ids"] and "perhaps" not in stage.text(second)
     assert all(second.response.sampled)
 
 

@@ -4,11 +4,11 @@ import torch
 from projects import assert_identical
 
 from gspo_trainer.engines.native.engine import NativeEngine
-from gspo_trainer.rollout.episodes import Cast
+from gspo_trainer.rollout import sampler
 
 
 def test_the_engine_gets_each_version_of_the_weights_once_and_responses_name_it(project, monkeypatch):
-    calls, load, play = [], NativeEngine.load, Cast.play
+    calls, load, play = [], NativeEngine.load, sampler.run_episodes
 
     def loading(engine, weights_step):
         calls.append(f"load {weights_step}")
@@ -21,7 +21,7 @@ def test_the_engine_gets_each_version_of_the_weights_once_and_responses_name_it(
         return groups
 
     monkeypatch.setattr(NativeEngine, "load", loading)
-    monkeypatch.setattr(Cast, "play", playing)
+    monkeypatch.setattr(sampler, "run_episodes", playing)
     all_flat = "rewards={fn:regex,args:{pattern:XYZ}}"
     project.train("run", "steps=2", "eval.every=1", "rollout.refill_rounds=1", all_flat)
     # An evaluation, a draw and its refill; twice; and the last evaluation.
