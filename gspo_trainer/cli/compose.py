@@ -36,6 +36,7 @@ from gspo_trainer.config.validation import (
     check_keys,
     escaped,
     parse_config,
+    writable_schema,
 )
 from gspo_trainer.errors import UserError
 
@@ -112,7 +113,7 @@ def _folders_of(stack: Sequence[Path | Layer]) -> list[Path]:
 def _store_primary(stack: Sequence[Path | Layer]) -> None:
     """Hydra's primary config only lists the schema, the base and the stack, so a user's file need not name them."""
     store = ConfigStore.instance()
-    store.store(SCHEMA, Config)
+    store.store(SCHEMA, writable_schema())
     defaults = [SCHEMA, hydra_name(BASE)]
     for index, layer in enumerate(stack):
         if isinstance(layer, Path):

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, cast
 
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import GrammarParseError, InterpolationResolutionError, OmegaConfBaseException
 
 from gspo_trainer.config.other_trainers import translation
@@ -82,11 +82,19 @@ def _completed_task(config: Config) -> Config:
     return config
 
 
+def writable_schema() -> DictConfig:
+    """The defaults, for settings to be merged into. OmegaConf would make a frozen dataclass read-only."""
+    schema = OmegaConf.structured(Config)
+    for section in (schema, *(schema[name] for name in SECTIONS)):
+        OmegaConf.set_readonly(section, None)
+    return schema
+
+
 def _typed(values: Mapping[str, Any]) -> Config:
     """The settings as a `Config`, each checked by itself."""
     check_keys(values)
     try:
-        merged = OmegaConf.merge(OmegaConf.structured(Config), escaped(dict(values)))
+        merged = OmegaConf.merge(writable_schema(), escaped(dict(values)))
         config = cast(Config, OmegaConf.to_object(merged))
     except OmegaConfBaseException as error:
         raise explain(error) from None
