@@ -1,4 +1,4 @@
-"""Finds the user's code by its name, and reads its signature. It imports no torch, because reward workers run it."""
+"""Imports the user's code by its name, digests it, and binds its arguments. No torch, since reward workers run this."""
 
 import ast
 import hashlib
@@ -9,7 +9,7 @@ import os
 import site
 import sys
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
@@ -57,7 +57,10 @@ def file_digest(name: str) -> str | None:
             return None
     location = name.rpartition(":")[0]
     file = _file_of(location)
-    return _code_digest(file, _neighbours(location)) if file else None
+    if not file:
+        return None
+    imported = [path.read_bytes() for _, path in sorted(_neighbours(location).items())]
+    return _digest([file.read_bytes()]) + (_digest(imported) if imported else "")
 
 
 def require_distinct_imports(names: Iterable[str]) -> None:
@@ -69,13 +72,27 @@ def require_distinct_imports(names: Iterable[str]) -> None:
                 raise UserError(f"Both {seen[module]} and {path} are imported as '{module}'. Rename one of them.")
 
 
+class Binder:
+    """Gives a function the arguments that it asks for by name, out of all that the trainer offers."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.parameters = named_parameters(function)
+        self.takes_any_keyword = takes_any_keyword(function)
+
+    def missing(self, offered: Container[str]) -> list[str]:
+        """The required parameters that are not among these names."""
+        return [name for name, is_required in self.parameters.items() if is_required and name not in offered]
+
+    def bind(self, offered: dict[str, Any]) -> dict[str, Any]:
+        """The keyword arguments for a call: those that the function names, or all if it has `**kwargs`."""
+        return {name: value for name, value in offered.items() if self.takes_any_keyword or name in self.parameters}
+
+
 def named_parameters(function: Callable[..., Any]) -> dict[str, bool]:
     """Map the name of each parameter, other than `*args` and `**kwargs`, to whether it is required."""
-    required = {}
-    for parameter in inspect.signature(function).parameters.values():
-        if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
-            required[parameter.name] = parameter.default is parameter.empty
-    return required
+    parameters = inspect.signature(function).parameters.values()
+    named = [each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
+    return {each.name: each.default is each.empty for each in named}
 
 
 def takes_any_keyword(function: Callable[..., Any]) -> bool:
@@ -114,15 +131,49 @@ def _neighbours(location: str) -> dict[str, Path]:
     """The user's other files that this file or module imports, by their names as modules."""
     file = _file_of(location)
     if location.endswith(".py"):
-        return local_imports(file, file.parent) if file else {}
-    if not file or is_installed(location.partition(".")[0]):
+        return _local_imports(file, file.parent) if file else {}
+    if not file or _is_installed(location.partition(".")[0]):
         return {}
-    return local_imports(file, file.parents[location.count(".") + (file.stem == "__init__")])
+    return _local_imports(file, file.parents[location.count(".") + (file.stem == "__init__")])
 
 
-def _code_digest(file: Path, neighbours: dict[str, Path]) -> str:
-    imported = [neighbours[module].read_bytes() for module in sorted(neighbours)]
-    return _digest([file.read_bytes()]) + (_digest(imported) if imported else "")
+def _local_imports(file: Path, root: Path) -> dict[str, Path]:
+    """By the name of each module: all that the file imports from under `root`, also indirectly. Nothing is run."""
+    found: dict[str, Path] = {}
+    waiting = [file]
+    while waiting:
+        for name in _imported_names(waiting.pop(), root):
+            stem = root.joinpath(*name.split("."))
+            path = next((each for each in (stem / "__init__.py", Path(f"{stem}.py")) if each.is_file()), None)
+            if path and path != file and name not in found and not _is_installed(name.partition(".")[0]):
+                found[name] = path
+                waiting.append(path)
+    return found
+
+
+def _is_installed(package: str) -> bool:
+    """A library goes before a user's file of the same name."""
+    if package in sys.stdlib_module_names or package == __name__.partition(".")[0]:
+        return True
+    spec = PathFinder.find_spec(package, [*site.getsitepackages(), site.getusersitepackages()])
+    return spec is not None and spec.origin is not None
+
+
+def _imported_names(file: Path, root: Path) -> list[str]:
+    """With each package above a module, and with every name after `from x import`, which may be a module too."""
+    try:
+        tree = ast.parse(file.read_bytes())
+    except (SyntaxError, ValueError):  # importing it says so better
+        return []
+    package = file.relative_to(root).parts[:-1]
+    paths = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            paths += [alias.name.split(".") for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            above = package[: len(package) - node.level + 1] if node.level else ()
+            paths += [[*above, *filter(None, (node.module or "").split(".")), alias.name] for alias in node.names]
+    return [".".join(path[:length]) for path in paths for length in range(1, len(path) + 1)]
 
 
 def _digest(sources: list[bytes]) -> str:
@@ -159,17 +210,16 @@ def _import(location: str, kind: str) -> ModuleType:
 
 def _forget_outdated(files: dict[str, Path]) -> None:
     """An earlier run of this process may have loaded other code under these names, or a module that imports it."""
-    outdated = set()
+    any_outdated = False
     for name, file in files.items():
         digest = _digest([file.read_bytes()])
         loaded_from = getattr(sys.modules.get(name), "__file__", None) or file
-        if _loaded.get(name, digest) != digest or (
-            name not in _loaded and Path(loaded_from).resolve() != file.resolve()
-        ):
-            outdated.add(name)
+        is_another_file = name not in _loaded and Path(loaded_from).resolve() != file.resolve()
+        if is_another_file or _loaded.get(name, digest) != digest:
+            any_outdated = True
             Path(importlib.util.cache_from_source(str(file))).unlink(missing_ok=True)  # it goes by whole seconds
         _loaded[name] = digest
-    for name in files if outdated else ():
+    for name in files if any_outdated else ():
         sys.modules.pop(name, None)
     importlib.invalidate_caches()
 
@@ -183,43 +233,3 @@ class _NeighbourFinder:
 
 
 sys.meta_path.insert(0, _NeighbourFinder)
-
-
-# MERGED: The user's own files that a file imports, found without running it. It imports no torch.
-def local_imports(file: Path, root: Path) -> dict[str, Path]:
-    """By the name of each module: all that the file imports from under `root`, directly or through the others."""
-    found: dict[str, Path] = {}
-    waiting = [file]
-    while waiting:
-        for name in _imported_names(waiting.pop(), root):
-            stem = root.joinpath(*name.split("."))
-            path = next((each for each in (stem / "__init__.py", Path(f"{stem}.py")) if each.is_file()), None)
-            if path and path != file and name not in found and not is_installed(name.partition(".")[0]):
-                found[name] = path
-                waiting.append(path)
-    return found
-
-
-def is_installed(package: str) -> bool:
-    """A library goes before a user's file of the same name."""
-    if package in sys.stdlib_module_names or package == __name__.partition(".")[0]:
-        return True
-    spec = PathFinder.find_spec(package, [*site.getsitepackages(), site.getusersitepackages()])
-    return spec is not None and spec.origin is not None
-
-
-def _imported_names(file: Path, root: Path) -> list[str]:
-    """With each package above a module, and with every name after `from x import`, which may be a module too."""
-    try:
-        tree = ast.parse(file.read_bytes())
-    except (SyntaxError, ValueError):  # importing it says so better
-        return []
-    package = file.relative_to(root).parts[:-1]
-    paths = []
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            paths += [alias.name.split(".") for alias in node.names]
-        elif isinstance(node, ast.ImportFrom):
-            above = package[: len(package) - node.level + 1] if node.level else ()
-            paths += [[*above, *filter(None, (node.module or "").split(".")), alias.name] for alias in node.names]
-    return [".".join(path[:length]) for path in paths for length in range(1, len(path) + 1)]

@@ -257,7 +257,7 @@ def training_rows(count: int, seed: int) -> list[dict]:
 
 
 def credit(completion: str, prompt: str, kinds: list[str], topic: str | None) -> tuple[float, str]:
-    """What share of its score a response keeps, and why. The checkers alone pay well for one fixed line."""
+    """What share of its score a response keeps, and why. The checkers alone reward one fixed line well."""
     words = re.findall(r"[^\W\d_]+", completion.lower())
     if len(set(words) - set(re.findall(r"[^\W\d_]+", prompt.lower()))) < LEAST_OWN_WORDS:
         return 0.0, "too few words of its own"
@@ -274,7 +274,7 @@ def credit(completion: str, prompt: str, kinds: list[str], topic: str | None) ->
 
 
 class Reward:
-    """The share of the constraints that a response meets, times its `credit`. The other figures are lm-eval's alone."""
+    """The share of the constraints that a response meets, times its `credit`. The other metrics are lm-eval's alone."""
 
     def __init__(self) -> None:
         try:
@@ -304,7 +304,7 @@ class Reward:
         finally:
             random.setstate(state)
         share, outcome = credit(completion, prompt, instruction_id_list, topic)
-        figures = {
+        metrics = {
             "score": share * sum(followed) / len(followed),
             "credit": share,
             "prompt_strict": float(all(followed)),
@@ -312,9 +312,9 @@ class Reward:
             "instructions": len(followed),
         }
         if not topic:
-            # The public figure pools all instructions. Over the whole test file, the mean of this equals it.
-            figures["instruction_strict"] = sum(followed) / TEST_INSTRUCTIONS_PER_PROMPT
-        return figures | ({"outcome": outcome} if outcome else {})
+            # The public metric pools all instructions. Over the whole test file, the mean of this equals it.
+            metrics["instruction_strict"] = sum(followed) / TEST_INSTRUCTIONS_PER_PROMPT
+        return metrics | ({"outcome": outcome} if outcome else {})
 
 
 def main() -> None:

@@ -12,38 +12,25 @@ from gspo_trainer.config.schema import GspoConfig
 from gspo_trainer.errors import ScoringFailed, UserError
 from gspo_trainer.gspo import Clip, Objective, Terms
 from gspo_trainer.types import Score, ScoredGroup
-from gspo_trainer.user_code import find_callable, named_parameters, takes_any_keyword, users_traceback
+from gspo_trainer.user_code import Binder, find_callable, users_traceback
 
 
-# MERGED: From a step's rewards to its advantages.
 @dataclass(frozen=True)
 class Advantages:
-    """Applies the function that `gspo.advantage` names."""
+    """Turns a step's rewards into advantages, with the function that `gspo.advantage` names."""
 
     function: Callable[[Tensor, Parts], Tensor]
     weights: Mapping[str, Mapping[str, float]]  # by the name of the task, and then of the reward
 
     def of(self, groups: Sequence[ScoredGroup]) -> list[list[float]]:
         """One for each episode of each group. An unscored episode gets 0."""
-        rewards = _table(groups, lambda score: score.total)
-        names = dict.fromkeys(name for weights in self.weights.values() for name in weights)
-        parts = {name: (_part(groups, name), self._weights_of(name, groups)) for name in names}
+        rewards = _table([[score.total for score in group.scores] for group in groups])
+        parts = {}
+        for name in dict.fromkeys(name for weights in self.weights.values() for name in weights):
+            values = [[_part(score, name) for score in group.scores] for group in groups]
+            weights = [[self.weights[group.prompt.task].get(name, 0.0)] for group in groups]
+            parts[name] = _table(values), _table(weights)
         return self.function(rewards, parts).tolist()
-
-    def _weights_of(self, reward: str, groups: Sequence[ScoredGroup]) -> Tensor:
-        weights = [[self.weights[group.prompt.task].get(reward, 0.0)] for group in groups]
-        return torch.tensor(weights, dtype=torch.float64)
-
-
-def _part(groups: Sequence[ScoredGroup], name: str) -> Tensor:
-    return _table(groups, lambda score: None if score.total is None else score.parts.get(name))
-
-
-def _table(groups: Sequence[ScoredGroup], value_of: Callable[[Score], float | None]) -> Tensor:
-    rows = []
-    for group in groups:
-        rows.append([torch.nan if value is None else value for value in map(value_of, group.scores)])
-    return torch.tensor(rows, dtype=torch.float64)
 
 
 def find_objective(name: str) -> Objective:
@@ -92,16 +79,21 @@ def try_out(config: GspoConfig, reward_names: Sequence[str]) -> None:
     find_objective(config.objective)(logprobs, logprobs.detach(), advantages, mask, Clip(*config.clip_range()))
 
 
+def _part(score: Score, name: str) -> float | None:
+    return None if score.total is None else score.parts.get(name)
+
+
+def _table(rows: Sequence[Sequence[float | None]]) -> Tensor:
+    return torch.tensor([[torch.nan if value is None else value for value in row] for row in rows], dtype=torch.float64)
+
+
 def _checked_call(function: Callable[..., Any], title: str, offered: dict[str, Any], shape: torch.Size) -> Tensor:
     """Call it with the arguments that it names."""
-    asked = named_parameters(function)
-    for name, is_required in asked.items():
-        if is_required and name not in offered:
-            raise UserError(f"{title} asks for '{name}'. It can ask for {', '.join(offered)}.")
-    if not takes_any_keyword(function):
-        offered = {name: value for name, value in offered.items() if name in asked}
+    binder = Binder(function)
+    if missing := binder.missing(offered):
+        raise UserError(f"{title} asks for '{missing[0]}'. It can ask for {', '.join(offered)}.")
     try:
-        result = function(**offered)
+        result = function(**binder.bind(offered))
     except Exception as error:
         raise UserError(f"{title} raised:\n{users_traceback(error)}") from None
     if not isinstance(result, Tensor) or result.shape != shape:

@@ -1,4 +1,7 @@
-"""Calls a per-response reward and reports each outcome: its result, `Unscored` or `Raised`."""
+"""Loads a reward, calls it for each response, and turns what it returns into plain values that a pipe can carry.
+
+It imports no torch, because worker processes run it.
+"""
 
 import asyncio
 import inspect
@@ -10,17 +13,10 @@ from typing import Any, NamedTuple
 from gspo_trainer.config.rewards import BUILTIN_REWARDS, RewardEntry
 from gspo_trainer.config.schema import ScoringConfig
 from gspo_trainer.errors import UserError, suggestion
-from gspo_trainer.user_code import (
-    file_digest,
-    find_callable,
-    is_async,
-    named_parameters,
-    takes_any_keyword,
-    users_traceback,
-)
+from gspo_trainer.user_code import Binder, find_callable, is_async, users_traceback
 
-# MERGED: Loads the callable that an entry of `rewards` names. It imports no torch, because worker processes r
 RESPONSE_FIELDS = ("completion", "prompt", "prompt_text", "completion_ids", "truncated", "step", "max_new_tokens")
+Calls = dict[int, dict[str, Any]]  # keyword arguments, by the number of the response
 
 
 class Unscored(NamedTuple):
@@ -29,55 +25,8 @@ class Unscored(NamedTuple):
     reason: str
 
 
-def load_reward(entry: RewardEntry) -> tuple[Callable[..., Any], dict[str, Any]]:
-    """Return the reward's callable, and the `args` to pass on each call.
-
-    A class or a factory is instead called once with `args`, and what it makes is the reward.
-    """
-    try:
-        target = find_callable(BUILTIN_REWARDS.get(entry.fn, entry.fn), "rewards")
-        _check_args(entry, target)
-        if _may_be_factory(target, entry.args):
-            made = target(**entry.args)
-            if callable(made):
-                return made, {}
-    except UserError:
-        raise
-    except (Exception, SystemExit) as error:
-        raise UserError(f"Reward '{entry.fn}' failed to load:\n{users_traceback(error)}") from None
-    return target, entry.args
-
-
-def source_digest(name: str) -> str | None:
-    """A digest of the file that holds a loaded reward, or None for a built-in one and one that has no file."""
-    if name in BUILTIN_REWARDS:
-        return None
-    return file_digest(name)
-
-
-def _check_args(entry: RewardEntry, target: Callable[..., Any]) -> None:
-    parameters = named_parameters(target)
-    for name in entry.args:
-        if name not in parameters and not takes_any_keyword(target):
-            raise UserError(f"Reward '{entry.fn}' takes no argument '{name}'.{suggestion(name, parameters)}")
-    is_builtin_factory = entry.fn in BUILTIN_REWARDS and parameters.keys().isdisjoint(RESPONSE_FIELDS)
-    if is_builtin_factory:
-        for name, required in parameters.items():
-            if required and name not in entry.args:
-                raise UserError(f"Reward '{entry.fn}' needs '{name}', as in {{fn: {entry.fn}, args: {{{name}: ...}}}}")
-
-
-def _may_be_factory(target: Callable[..., Any], args: dict[str, Any]) -> bool:
-    """Tell whether the target can be called with `args` alone, so that it may make a reward rather than be one."""
-    if inspect.isclass(target):
-        return True
-    parameters = named_parameters(target)
-    asks_for_response = parameters.keys() & {*RESPONSE_FIELDS, "completions", "solution_str"}
-    asks_for_column = any(required and name not in args for name, required in parameters.items())
-    return not (asks_for_response or asks_for_column or takes_any_keyword(target) or is_async(target))
-
-
-Calls = dict[int, dict[str, Any]]  # keyword arguments, by the number of the response
+class Broken(Unscored):
+    """Takes the place of a score when the response itself made the reward hang or fail."""
 
 
 class Raised(NamedTuple):
@@ -86,8 +35,13 @@ class Raised(NamedTuple):
     traceback: str
 
 
-class Broken(Unscored):
-    """Takes the place of a score when the response itself made the reward hang or fail."""
+class _NotANumber(NamedTuple):
+    """Takes the place of a result that is no number, and keeps how it looked for the error message."""
+
+    shown: str
+
+    def __repr__(self) -> str:
+        return self.shown
 
 
 class NestableLoop(asyncio.SelectorEventLoop):
@@ -98,6 +52,29 @@ class NestableLoop(asyncio.SelectorEventLoop):
             return super().run_until_complete(future)
         with ThreadPoolExecutor(1) as thread:
             return thread.submit(super().run_until_complete, future).result()
+
+
+def load_reward(entry: RewardEntry) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """Return the reward's callable, and the `args` to pass on each call.
+
+    A class or a factory is instead called once with `args`, and what it makes is the reward.
+    """
+    try:
+        target = find_callable(BUILTIN_REWARDS.get(entry.fn, entry.fn), "rewards")
+        binder = Binder(target)
+        _check_args(entry, binder)
+        # What can be called with `args` alone may make a reward, rather than be one.
+        asks_for_response = binder.parameters.keys() & {*RESPONSE_FIELDS, "completions", "solution_str"}
+        asks_for_more = asks_for_response or binder.missing(entry.args) or binder.takes_any_keyword
+        if inspect.isclass(target) or not (asks_for_more or is_async(target)):
+            made = target(**entry.args)
+            if callable(made):
+                return made, {}
+    except UserError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise UserError(f"Reward '{entry.fn}' failed to load:\n{users_traceback(error)}") from None
+    return target, entry.args
 
 
 def overdue(timeout: float) -> Broken:
@@ -130,6 +107,41 @@ def run_calls(
             return
 
 
+def plain_result(result: Any) -> Any:
+    """A float, None, `Unscored` or `_NotANumber`; or a mapping with one of those as its score, and what is logged."""
+    if not (isinstance(result, Mapping) and "score" in result):
+        return _plain_score(result)
+    plain: dict[str, Any] = {}
+    if isinstance(result.get("outcome"), str):
+        plain["outcome"] = f"{result['outcome']:.200}"
+    for key, reported in result.items():
+        if (value := as_float(reported)) is not None:
+            plain[str(key)] = value
+    return plain | {"score": _plain_score(result["score"])}
+
+
+def as_float(result: Any) -> float | None:
+    """Convert a number of any library, or an array of one number. Anything else gives None."""
+    if isinstance(result, str) or not hasattr(result, "__float__") or math.prod(getattr(result, "shape", ())) != 1:
+        return None
+    try:
+        return float(result.item() if hasattr(result, "item") else result)
+    except OverflowError:
+        return math.inf
+    except (TypeError, ValueError):  # such as a symbolic expression
+        return None
+
+
+def _check_args(entry: RewardEntry, binder: Binder) -> None:
+    for name in entry.args:
+        if name not in binder.parameters and not binder.takes_any_keyword:
+            raise UserError(f"Reward '{entry.fn}' takes no argument '{name}'.{suggestion(name, binder.parameters)}")
+    is_builtin_factory = entry.fn in BUILTIN_REWARDS and binder.parameters.keys().isdisjoint(RESPONSE_FIELDS)
+    if is_builtin_factory and (missing := binder.missing(entry.args)):
+        name = missing[0]
+        raise UserError(f"Reward '{entry.fn}' needs '{name}', as in {{fn: {entry.fn}, args: {{{name}: ...}}}}")
+
+
 async def _run_concurrently(
     function: Callable[..., Any], calls: Calls, config: ScoringConfig, report: Callable[[int, Any], None]
 ) -> None:
@@ -156,48 +168,8 @@ async def _with_timeout(timeout: float, pending: Awaitable[Any]) -> Any:
         raise  # the reward raised it, and not our deadline
 
 
-# MERGED: Reads the numbers in what a reward returns. Worker processes run this too, so that only plain values
-class NotANumber(NamedTuple):
-    """Takes the place of a result that is no number, and keeps how it looked for the error message."""
-
-    shown: str
-
-    def __repr__(self) -> str:
-        return self.shown
-
-
-def plain_result(result: Any) -> Any:
-    """A float, None, `Unscored` or `NotANumber`; or a mapping with one of those as its score, and what is logged."""
-    if not (isinstance(result, Mapping) and "score" in result):
-        return _plain_score(result)
-    plain: dict[str, Any] = {}
-    if isinstance(result.get("outcome"), str):
-        plain["outcome"] = f"{result['outcome']:.200}"
-    for key, reported in result.items():
-        value = as_float(reported)
-        if value is not None:
-            plain[str(key)] = value
-    return plain | {"score": _plain_score(result["score"])}
-
-
-def as_float(result: Any) -> float | None:
-    """Convert a number of any library, or an array of one number. Anything else gives None."""
-    if isinstance(result, str) or not hasattr(result, "__float__"):
-        return None
-    if math.prod(getattr(result, "shape", ())) != 1:
-        return None
-    try:
-        return float(result.item() if hasattr(result, "item") else result)
-    except OverflowError:
-        return math.inf
-    except (TypeError, ValueError):  # such as a symbolic expression
-        return None
-
-
 def _plain_score(result: Any) -> Any:
-    if result is None or isinstance(result, Unscored | NotANumber):
+    if result is None or isinstance(result, Unscored | _NotANumber):
         return result
     value = as_float(result)
-    if value is None:
-        return NotANumber(f"{result!r:.60}")
-    return value
+    return _NotANumber(f"{result!r:.60}") if value is None else value

@@ -1,29 +1,31 @@
-"""Runs every reward on every response. `results.py` checks what comes back, and adds it up."""
+"""Runs every reward on every response, checks the results, and adds them up into each response's `Score`."""
 
 import asyncio
 import inspect
+import math
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 from gspo_trainer.config.rewards import RewardEntry
 from gspo_trainer.config.schema import ScoringConfig
-from gspo_trainer.data.columns import Row, Unscorable
+from gspo_trainer.data.columns import Row
 from gspo_trainer.errors import UserError
-from gspo_trainer.rewards.calls import NestableLoop, Raised, Unscored, plain_result, run_calls, source_digest
-from gspo_trainer.rewards.forms import Attempt, EnvReward, Reward, RewardContext
-from gspo_trainer.rewards.results import batch_results, combine, with_broken_ranked_last, with_figures
+from gspo_trainer.rewards.calls import Broken, NestableLoop, Raised, Unscored, as_float, plain_result, run_calls
+from gspo_trainer.rewards.forms import Attempt, Reward, RewardContext
 from gspo_trainer.rewards.workers import WorkerPool
 from gspo_trainer.runtime.signals import breaking_off
 from gspo_trainer.types import Episode, Group, Score, ScoredGroup
-from gspo_trainer.user_code import named_parameters, users_traceback
+from gspo_trainer.user_code import file_digest, users_traceback
 
 TRUNCATED = "truncated, with scoring.skip_truncated on"
 MAX_DEFAULT_WORKERS = 8
 SMALLEST_BATCH_TIMED = 10  # a batch reward may load a model on its first call, however small the batch
+LARGEST_REWARD = 1e100  # so that sums and squares stay finite
+BROKE = " on this response"  # ends the cause of a failure that the response brought about
 
 
 class Scorer:
@@ -36,34 +38,32 @@ class Scorer:
         episode_fields: tuple[str, ...] = (),
         env_reward_name: str | None = None,
     ) -> None:
-        """With a `env_reward_name`, what each episode was paid counts as one more reward, of that name."""
+        """With `env_reward_name`, the reward from each episode's environment or agent counts too, under that name."""
         self.config = config
         self.rewards = [Reward(_with_sign(entry), episode_fields) for entry in entries]
-        self._counted: list[Reward | EnvReward] = [*self.rewards]
+        self._counted: list[Reward | _EnvReward] = [*self.rewards]
         if env_reward_name:
-            self._counted.append(EnvReward(RewardEntry(env_reward_name, env_reward_name)))
-        self._row_checks: list[Callable[[Row], None]] = []
-        self._row_checks += [GoldCheck(reward) for reward in self.rewards if GoldCheck.applies_to(reward)]
-        self._row_checks += [reward.check_whole_row for reward in self.rewards if reward.check_whole_row]
+            self._counted.append(_EnvReward(RewardEntry(env_reward_name, env_reward_name)))
         self._loop = NestableLoop()  # one for the whole run: async clients bind to it
         self._pool: WorkerPool | None = None
 
     @property
     def names(self) -> list[str]:
-        """Of all that counts as a reward."""
+        """The names of all that counts as a reward."""
         return [reward.entry.name for reward in self._counted]
 
     @property
     def weights(self) -> dict[str, float]:
-        """By those names."""
+        """The weights, by those names."""
         return {reward.entry.name: reward.entry.weight for reward in self._counted}
 
     def start_workers(self) -> None:
         """Start the processes that run per-response rewards. Call this early, so they load while the model does."""
         entries = [reward.entry for reward in self.rewards if reward.needs_worker]
         size = self.config.workers
-        if size is None:
-            size = _default_worker_count()
+        if size is None:  # one for each core of this rank's share of the machine
+            cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+            size = min(max(cores, 1), MAX_DEFAULT_WORKERS)
         if entries and size:
             self._pool = WorkerPool(entries, size, self.config)
 
@@ -82,8 +82,11 @@ class Scorer:
     def check_scorable(self, row: Row) -> None:
         """As `check_row`, and raise `Unscorable` if a reward would leave every response to the row unscored."""
         self.check_row(row)
-        for check in self._row_checks:
-            check(row)
+        for reward in self.rewards:
+            reward.check_answer(row)
+        for reward in self.rewards:
+            if reward.check_whole_row:
+                reward.check_whole_row(row)
 
     def columns(self) -> set[str] | None:
         """The columns that some reward can read besides `answer`, or None if one gets them all."""
@@ -96,56 +99,45 @@ class Scorer:
 
     def first_asking_for(self, parameter: str) -> str | None:
         """The name of a reward that has this parameter, if any has."""
-        for reward in self.rewards:
-            if parameter in named_parameters(reward.function):
-                return reward.entry.name
-        return None
+        return next((reward.entry.name for reward in self.rewards if parameter in reward.parameters), None)
 
     def code_digests(self) -> dict[str, str]:
         """A digest of the file of each reward that is the user's own, by the reward's name."""
-        digests = {reward.entry.name: source_digest(reward.entry.fn) for reward in self.rewards}
+        digests = {reward.entry.name: file_digest(reward.entry.fn) for reward in self.rewards if not reward.is_builtin}
         return {name: digest for name, digest in digests.items() if digest}
 
     def score(self, groups: Sequence[Group], context: RewardContext, training: bool) -> list[ScoredGroup]:
         """Give every response of the groups its score. Only training skips truncated ones, and ranks broken ones."""
         attempts = [Attempt(group.prompt, episode) for group in groups for episode in group.episodes]
-
-        scores = self._score_attempts(attempts, context, skip_truncated=training and self.config.skip_truncated)
-
+        scores = iter(self._score_attempts(attempts, context, skip_truncated=training and self.config.skip_truncated))
         scored_groups = []
-        start = 0
         for group in groups:
-            end = start + len(group.episodes)
-            episodes = list(map(_without_environment, group.episodes))
-            own = with_broken_ranked_last(scores[start:end], self.weights) if training else scores[start:end]
-            scored_groups.append(ScoredGroup(group.prompt, episodes, own))
-            start = end
+            own = list(islice(scores, len(group.episodes)))
+            if training:
+                own = _with_broken_ranked_last(own, self.weights)
+            scored_groups.append(ScoredGroup(group.prompt, list(map(_without_environment, group.episodes)), own))
         return scored_groups
 
     def _score_attempts(self, attempts: list[Attempt], context: RewardContext, skip_truncated: bool) -> list[Score]:
-        wanted = {}
-        for number, attempt in enumerate(attempts):
-            if not (skip_truncated and attempt.episode.truncated):
-                wanted[number] = attempt
-
+        wanted = dict(enumerate(attempts))
+        if skip_truncated:
+            wanted = {number: attempt for number, attempt in wanted.items() if not attempt.episode.truncated}
         results_by_reward = []
         for reward in self._counted:
-            if isinstance(reward, EnvReward):
+            if isinstance(reward, _EnvReward):
                 results_by_reward.append({number: _env_reward(attempt.episode) for number, attempt in wanted.items()})
             elif reward.batched:
                 results_by_reward.append(self._run_batched(reward, wanted, context))
             else:
                 results_by_reward.append(self._run_per_response(reward, wanted, context))
 
-        skipped = Score(None, dict.fromkeys(self.names), TRUNCATED)
-        scores = [skipped] * len(attempts)
+        scores = [Score(None, dict.fromkeys(self.names), TRUNCATED)] * len(attempts)
         for number, attempt in wanted.items():
-            own_results = [results[number] for results in results_by_reward]
-            scores[number] = combine(self._counted, own_results, attempt)
-            if isinstance(env_reward := _env_reward(attempt.episode), Unscored) and scores[number].total is not None:
-                scores[number] = replace(
-                    scores[number], total=None, unscored_because=env_reward.reason
-                )  # it was not played
+            score = _combine(self._counted, [results[number] for results in results_by_reward], attempt)
+            env_reward = _env_reward(attempt.episode)
+            if isinstance(env_reward, Unscored) and score.total is not None:  # the episode could not run
+                score = replace(score, total=None, unscored_because=env_reward.reason)
+            scores[number] = score
         return scores
 
     def _run_per_response(self, reward: Reward, attempts: dict[int, Attempt], context: RewardContext) -> dict[int, Any]:
@@ -157,7 +149,6 @@ class Scorer:
             results = self._pool.run(name, calls, reward.is_async)
         else:
             run_calls(reward.function, calls, self.config, self._loop, report=results.__setitem__)
-
         for number, result in results.items():
             if isinstance(result, Raised):
                 raise UserError(f"The reward '{name}' raised:\n{result.traceback}\n{attempts[number].describe()}")
@@ -173,18 +164,47 @@ class Scorer:
         seconds = self.config.batch_timeout or self.config.timeout * max(len(batch), SMALLEST_BATCH_TIMED)
         try:
             arguments = reward.batch_arguments(batch, context, log_metric=logged.__setitem__)
-            returned = call_with_deadline(partial(reward.function, **arguments), seconds, self._loop)
-        except Overdue:
-            return dict.fromkeys(
-                attempts, Unscored(f"no result for the batch within scoring.batch_timeout ({seconds:g} s)")
-            )
+            returned = self._call_with_deadline(reward, arguments, seconds)
+        except _Overdue:
+            reason = f"no result for the batch within scoring.batch_timeout ({seconds:g} s)"
+            return dict.fromkeys(attempts, Unscored(reason))
         except UserError:
             raise
         except (Exception, SystemExit) as error:
-            raise UserError(_batch_failure_message(name, error, batch)) from None
+            wants_messages = "string indices" in str(error) and not batch[0].prompt.messages
+            advice = "\nIf it expects chat messages, set data.chat=true." if wants_messages else ""
+            raise UserError(
+                f"The reward '{name}' raised:\n{users_traceback(error)}\n"
+                f"It was given {len(batch)} responses. The first:\n{batch[0].describe()}{advice}"
+            ) from None
+        results = map(plain_result, _checked_batch(name, returned, expected=len(batch)))
+        # The metrics that it logged go beside each score, in the form that verl's rewards use.
+        with_metrics = [logged | (each if isinstance(each, dict) else {"score": each}) for each in results]
+        return dict(zip(attempts, with_metrics, strict=True))
 
-        results = map(plain_result, batch_results(name, returned, expected=len(batch)))
-        return {number: with_figures(result, logged) for number, result in zip(attempts, results, strict=True)}
+    def _call_with_deadline(self, reward: Reward, arguments: dict[str, Any], seconds: float) -> Any:
+        """A batch reward runs in the trainer's own process, so it cannot be killed. `_Overdue` interrupts it."""
+        deadline = time.monotonic() + seconds
+        with breaking_off(lambda: _Overdue() if time.monotonic() > deadline else None):
+            returned = reward.function(**arguments)
+            if not inspect.isawaitable(returned):
+                return returned
+            task = asyncio.ensure_future(returned, loop=self._loop)
+            try:
+                return self._loop.run_until_complete(task)
+            finally:
+                task.cancel()  # or one that was broken off would go on during the next call
+
+
+class _EnvReward(NamedTuple):
+    """Stands among the rewards for the one that an environment or an agent gives."""
+
+    entry: RewardEntry
+    batched: bool = True  # as for a TRL reward, None means that it is not meant for this episode
+
+
+class _Overdue(KeyboardInterrupt):
+    """The deadline has passed. As a `KeyboardInterrupt`, it gets through `except Exception` and an event loop."""
 
 
 def _with_sign(entry: RewardEntry) -> RewardEntry:
@@ -205,79 +225,84 @@ def _without_environment(episode: Episode) -> Episode:
     return replace(episode, dialogue=replace(episode.dialogue, environment=None))
 
 
-def _default_worker_count() -> int:
-    """Allow one worker per core of this rank's share of the machine, up to a limit."""
-    ranks_on_machine = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    cores = (os.cpu_count() or 1) // ranks_on_machine
-    return min(max(cores, 1), MAX_DEFAULT_WORKERS)
+def _checked_batch(name: str, returned: Any, expected: int) -> Sequence[Any]:
+    """Check that a TRL reward returned one result per response, and give them as a sequence."""
+    if hasattr(returned, "tolist"):
+        returned = returned.tolist()
+    is_list = isinstance(returned, list | tuple)
+    if is_list and len(returned) == expected and not any(isinstance(value, str) for value in returned):
+        return returned
+    got = f"{len(returned)} values ({returned!r:.60})" if is_list else f"{returned!r:.60}"
+    raise UserError(f"The reward '{name}' returned {got} for {expected} responses; it must return a number for each.")
 
 
-def _batch_failure_message(name: str, error: BaseException, batch: list[Attempt]) -> str:
-    message = (
-        f"The reward '{name}' raised:\n{users_traceback(error)}\n"
-        f"It was given {len(batch)} responses. The first:\n{batch[0].describe()}"
-    )
-    if "string indices" in str(error) and not batch[0].prompt.messages:
-        message += "\nIf it expects chat messages, set data.chat=true."
-    return message
+def _checked_number(name: str, result: Any, attempt: Attempt) -> float | None:
+    """Read a result as a finite number, or as None if the reward gave no score."""
+    if result is None or isinstance(result, Unscored):
+        return None
+    value = as_float(result)
+    if value is None or abs(value) > LARGEST_REWARD:
+        raise UserError(
+            f"The reward '{name}' returned {result!r:.60}; it must return a finite number or None. "
+            f"The largest size allowed is {LARGEST_REWARD:g}.\n"
+            f"{attempt.describe()}"
+        )
+    return None if math.isnan(value) else value
 
 
-# MERGED: Gives a batch reward a deadline. It runs in the trainer's own process, so it is interrupted and not
-class Overdue(KeyboardInterrupt):
-    """The deadline has passed. As a `KeyboardInterrupt`, it gets through `except Exception` and an event loop."""
+def _combine(rewards: Sequence[Reward | _EnvReward], results: Sequence[Any], attempt: Attempt) -> Score:
+    """Add up one response's results, by their rewards' weights. A failure leaves it unscored, and never counts as 0."""
+    parts: dict[str, float | None] = {}
+    extras: dict[str, float] = {}
+    outcomes: dict[str, str] = {}
+    terms = []
+    failures: list[str] = []
+    for reward, result in zip(rewards, results, strict=True):
+        name = reward.entry.name
+        if isinstance(result, Mapping) and "score" in result:  # verl's way of reporting more metrics
+            for key, reported in result.items():
+                if key != "score" and (metric := as_float(reported)) is not None and abs(metric) <= LARGEST_REWARD:
+                    extras[f"{name}/{key}"] = metric
+            if isinstance(result.get("outcome"), str):
+                outcomes[name] = result["outcome"]
+            result = result["score"]
+        value = parts[name] = _checked_number(name, result, attempt)
+        if not reward.entry.weight:
+            continue  # it is only logged
+        if value is not None:
+            terms.append(reward.entry.weight * value)
+        elif isinstance(result, Broken):
+            failures.insert(0, f"'{name}': {result.reason}{BROKE}")
+        elif isinstance(result, Unscored):
+            failures.append(f"'{name}': {result.reason}")
+        elif not reward.batched:  # to TRL, None means that a reward is not meant for this row
+            failures.append(f"'{name}' returned None or NaN")
+
+    if failures:
+        return Score(None, parts, failures[0], extras, outcomes)
+    weighted_names = [repr(reward.entry.name) for reward in rewards if reward.entry.weight]
+    if weighted_names and not terms:
+        return Score(None, parts, f"{', '.join(weighted_names)} returned None or NaN", extras, outcomes)
+    return Score(math.fsum(terms), parts, None, extras, outcomes)
 
 
-def call_with_deadline(call: Callable[[], Any], seconds: float, loop: asyncio.AbstractEventLoop) -> Any:
-    """Return what the call returns, awaited if need be, or raise `Overdue`."""
-    deadline = time.monotonic() + seconds
-
-    def lateness() -> Overdue | None:
-        return Overdue() if time.monotonic() > deadline else None
-
-    with breaking_off(lateness):
-        returned = call()
-        if not inspect.isawaitable(returned):
-            return returned
-        task = asyncio.ensure_future(returned, loop=loop)
-        try:
-            return loop.run_until_complete(task)
-        finally:
-            task.cancel()  # or one that was broken off would go on during the next call
-
-
-# MERGED: Finds the rows whose gold answer a built-in reward cannot read, so that they are dropped before trai
-THOROUGH_CHECKS = 2000  # different answers; math-verify needs milliseconds for one
-
-
-class GoldCheck:
-    """Asks one reward about each row's answer: thoroughly for the first ones, and by their look after that."""
-
-    def __init__(self, reward: Reward) -> None:
-        self._name = reward.entry.name
-        self._can_use: Callable[[Any], Any] = vars(reward.function)["can_use_answer"]
-        self._may_use: Callable[[Any], Any] | None = getattr(reward.function, "may_use_answer", None)
-        self._verdicts: dict[str, bool] = {}
-
-    @staticmethod
-    def applies_to(reward: Reward) -> bool:
-        """Whether the reward can judge a row's answer beforehand, and leaves a response unscored without one."""
-        has_check = "can_use_answer" in getattr(reward.function, "__dict__", ())
-        return has_check and "answer" not in reward.args and reward.entry.weight != 0
-
-    def __call__(self, row: Row) -> None:
-        """Raise `Unscorable` if the reward cannot read the row's answer."""
-        answer = row["answer"]
-        if not self._is_usable(answer):
-            raise Unscorable(f"'{self._name}' cannot read the answer {answer!r:.60}")
-
-    def _is_usable(self, answer: Any) -> Any:
-        if self._may_use is None:
-            return self._can_use(answer)
-        key = answer if isinstance(answer, str) else repr(answer)
-        verdict = self._verdicts.get(key)
-        if verdict is not None:
-            return verdict
-        if len(self._verdicts) >= THOROUGH_CHECKS:
-            return self._may_use(answer)
-        self._verdicts[key] = bool(self._can_use(answer))
-        return self._verdicts[key]
+def _with_broken_ranked_last(scores: list[Score], weights: Mapping[str, float]) -> list[Score]:
+    """Give each response that broke a reward the worst of its group. It keeps its cause, so it counts as a failure."""
+    totals = {score.total for score in scores if score.total is not None}
+    if not totals:  # the prompt or the reward is at fault
+        return scores
+    others = [score.parts for score in scores if score.total is not None]
+    if len(totals) == 1:  # or it would tie with a group that is all right
+        totals.add(0.0)
+        others.append(dict.fromkeys(weights, 0.0))
+    worst = {}  # of each reward too, because an advantage may read those and not the total
+    for name, weight in weights.items():
+        values = [value for parts in others if (value := parts[name]) is not None]
+        if weight and values:
+            worst[name] = min(values) if weight > 0 else max(values)
+    return [
+        replace(score, total=min(totals), parts=score.parts | worst)
+        if (score.unscored_because or "").endswith(BROKE)
+        else score
+        for score in scores
+    ]

@@ -1,18 +1,26 @@
-"""Runs per-response rewards in worker processes, because only a process can really be ended at a deadline."""
+"""Runs per-response rewards in worker processes, because only a process can really be ended at a deadline.
 
+A worker is a server for calls and a guard, which kills the server's whole process group when the trainer asks or dies.
+The guard is a process and not a thread, because a stuck reward may hold the interpreter lock.
+"""
+
+import asyncio
+import os
+import signal
 import subprocess
 import sys
 import time
+import traceback
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
-from multiprocessing.connection import Pipe, wait
+from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any
 
 from gspo_trainer.config.rewards import RewardEntry
 from gspo_trainer.config.schema import ScoringConfig
 from gspo_trainer.errors import UserError
-from gspo_trainer.rewards.calls import Broken, Calls, Raised, overdue
+from gspo_trainer.rewards.calls import Broken, Calls, Raised, load_reward, overdue, run_calls
 
 LONGEST_WAIT_SECONDS = 3600  # at a time; the system call overflows on a very long one
 ASYNC_GRACE_SECONDS = 1.0  # lets a worker's own cancellation come first, which spares the other calls
@@ -20,7 +28,7 @@ ASYNC_GRACE_SECONDS = 1.0  # lets a worker's own cancellation come first, which 
 # trainer's main module again.
 LAUNCH = (
     "import sys; socket, *sys.path[:] = sys.argv[1:]; del sys.argv[1:]; "
-    "from gspo_trainer.rewards.worker_process import main; main(int(socket))"
+    "from gspo_trainer.rewards.workers import worker_main; worker_main(int(socket))"
 )
 
 
@@ -73,13 +81,8 @@ class WorkerPool:
         Async calls share one worker's event loop; other calls go to one worker each. This returns at the first
         `Raised`, and the pool cannot be used after that.
         """
-        allowance = self._config.timeout
-        if is_async:
-            jobs = deque([dict(calls)])
-            allowance += ASYNC_GRACE_SECONDS
-        else:
-            jobs = deque(_single_call_jobs(calls))
-
+        jobs = deque([dict(calls)] if is_async else [{number: calls[number]} for number in calls])
+        allowance = self._config.timeout + (ASYNC_GRACE_SECONDS if is_async else 0)
         results: dict[int, Any] = {}
         while len(results) < len(calls):
             for worker in self._workers:
@@ -117,9 +120,7 @@ class WorkerPool:
     def _wait_for_message_or_deadline(self) -> list[Any]:
         """Block until a worker has written or is overdue, and return the connections that can be read."""
         deadlines = [worker.deadline for worker in self._workers if worker.calls]
-        timeout = None
-        if deadlines:
-            timeout = min(max(0, min(deadlines) - time.monotonic()), LONGEST_WAIT_SECONDS)
+        timeout = min(max(0, min(deadlines) - time.monotonic()), LONGEST_WAIT_SECONDS) if deadlines else None
         return wait([worker.connection for worker in self._workers], timeout)
 
     def _replace(self, worker: _Worker, outcome: Broken, jobs: deque[Calls], results: dict[int, Any]) -> None:
@@ -132,11 +133,49 @@ class WorkerPool:
             )
         self._workers.append(_Worker(self._entries, self._config))
         if worker.single_call:
-            for number in worker.calls:
-                results[number] = outcome
+            results.update(dict.fromkeys(worker.calls, outcome))
         else:  # one of them blocked the event loop; run one by one, only that one will fail
-            jobs.extend(_single_call_jobs(worker.calls))
+            jobs.extend({number: arguments} for number, arguments in worker.calls.items())
 
 
-def _single_call_jobs(calls: Calls) -> list[Calls]:
-    return [{number: arguments} for number, arguments in calls.items()]
+def worker_main(socket: int) -> None:
+    """Inside a worker: fork into the server and its guard. `socket` is the connection to the trainer."""
+    signal.signal(signal.SIGTERM, lambda *_: None)  # a scheduler signals every process; the trainer decides
+    os.set_inheritable(socket, False)
+    server = os.fork()
+    if server:
+        os.close(socket)
+        _guard(server)
+        return
+    try:
+        os.setpgid(0, 0)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), sys.stdin.fileno())
+        # A reward must still be able to terminate its own children.
+        os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+        with suppress(EOFError, ConnectionError):
+            _serve(Connection(socket))
+    except BaseException:
+        traceback.print_exc()
+    os._exit(1)  # without waiting for the reward's threads
+
+
+def _guard(server: int) -> None:
+    """Wait until the trainer writes to stdin or dies, then kill the server and all that it started."""
+    with suppress(ProcessLookupError, PermissionError):
+        os.setpgid(server, server)  # here too: the request to kill may come before the server has run
+    os.read(sys.stdin.fileno(), 1)
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(server, signal.SIGKILL)
+    os.kill(server, signal.SIGKILL)  # in case the reward left the group
+    os.waitpid(server, 0)
+
+
+def _serve(connection: Connection) -> None:
+    """Load the rewards, then make the calls that arrive and send back each `(number, outcome)`."""
+    entries, config = connection.recv()
+    functions = {entry.name: load_reward(entry)[0] for entry in entries}  # the calls bring their `args` with them
+    loop = asyncio.new_event_loop()
+    connection.send(None)  # tells the trainer that loading is done
+    while True:
+        name, calls = connection.recv()
+        run_calls(functions[name], calls, config, loop, lambda number, outcome: connection.send((number, outcome)))

@@ -63,7 +63,7 @@ class Confinement:
         files.allow(scratch, rules=read_and_write | FSAccess.READ_DIR | FSAccess.MAKE_REG | FSAccess.REMOVE_FILE)
         files.apply()
         _lower(resource.RLIMIT_AS, limits.memory_mb << 20)
-        _lower(resource.RLIMIT_CPU, math.ceil(limits.seconds * PAIR_FACTOR) + 1)  # in case the warden cannot act
+        _lower(resource.RLIMIT_CPU, math.ceil(limits.seconds * PAIR_FACTOR) + 1)  # in case the watch fails
         _lower(resource.RLIMIT_FSIZE, FILE_BYTES)
         _lower(resource.RLIMIT_NOFILE, OPEN_FILES)
         _lower(resource.RLIMIT_CORE, 1)  # 1, unlike 0, also stops a dump that would be piped to a crash reporter

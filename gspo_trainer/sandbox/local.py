@@ -1,4 +1,4 @@
-"""The sandbox on this machine: hands jobs to wardens, once a self-test has shown that they confine."""
+"""The sandbox on this machine: hands jobs to fork servers, once a self-test has shown that they confine."""
 
 import json
 import os
@@ -8,8 +8,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import IO, Any
 
 from gspo_trainer.errors import RunError, UserError
@@ -18,7 +17,7 @@ from gspo_trainer.sandbox.limits import FILE_BYTES, Ending, Limits
 MOST_AT_ONCE = 16
 LAUNCH = (
     "import sys; socket, folder, *sys.path[:] = sys.argv[1:]; "
-    "from gspo_trainer.sandbox.warden import main; main(int(socket), folder)"
+    "from gspo_trainer.sandbox.fork_server import main; main(int(socket), folder)"
 )
 # It prints each thing that it could do and should not. All of them are harmless.
 SELF_TEST = """
@@ -44,19 +43,60 @@ open("scratch.txt", "w").close()
 """
 
 
-def refusal(reason: str) -> UserError:
-    """The error for a machine that cannot confine."""
-    return UserError(
-        f"This machine cannot confine the model's programs, so none is run: {reason}\n"
-        "The sandbox needs Linux 5.13 or newer with Landlock turned on, and libseccomp. Train on such a machine, "
-        "or start a SandboxFusion server and set sandbox.url to its address."
-    )
+class LocalSandbox:
+    """Any thread may use it. It runs as many jobs at once as this rank has cores."""
+
+    def __init__(self) -> None:
+        if sys.platform != "linux":
+            raise _refusal(f"it runs {sys.platform}.")
+        ranks_on_machine = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        self.at_once = min(max(len(os.sched_getaffinity(0)) // ranks_on_machine, 1), MOST_AT_ONCE)
+        self._slots = threading.Semaphore(self.at_once)
+        self._idle: list[ForkServer] = []
+        self._test_itself()
+
+    def run_script(self, code: str, stdin: str, shows_last_value: bool, limits: Limits) -> Ending:
+        """Run a program with that input."""
+        return self._run({"script": {"code": code, "shows_last_value": shows_last_value}}, stdin, limits)
+
+    def run_tests(self, code: str, tests: dict[str, Any], limits: Limits) -> Ending:
+        """Run the tests in one process, and the program in another."""
+        return self._run({"tester": tests, "program": {"code": code}}, "", limits)
+
+    def _run(self, requests: dict[str, Any], stdin: str, limits: Limits) -> Ending:
+        """Files with no name carry everything, so the kernel limits the output, and nothing waits for this process."""
+        _check_host_limits(limits)
+        with self._slots, ExitStack() as opened:
+            files = []
+            for request in requests.values():
+                files += [opened.enter_context(_file_with(text)) for text in (stdin, "", "", json.dumps(request))]
+            try:
+                server = self._idle.pop()
+            except IndexError:
+                server = ForkServer()
+            try:
+                result = server.run(list(requests), files, limits)
+            except BaseException:
+                server.close()
+                raise
+            self._idle.append(server)
+            return Ending(_text_of(files[1]), _text_of(files[2]), result["status"], result["exceeded"])
+
+    def _test_itself(self) -> None:
+        with tempfile.NamedTemporaryFile() as outside:
+            ending = self.run_script(SELF_TEST, outside.name, False, Limits(seconds=10, memory_mb=256))
+        if ending.stdout:
+            raise _refusal(f"in the self-test, a program could {' and '.join(ending.stdout.splitlines())}.")
+        if ending.status:
+            raise _refusal(f"the self-test failed. {ending.stderr.strip():.500}")
 
 
-class _Warden:
+class ForkServer:
+    """Starts the process of `fork_server.py`, which is warm for every later job, and gives it one at a time."""
+
     def __init__(self) -> None:
         self._control, far_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        # A fixed order in sets, and what the interpreter may need to start. The warden forgets them before any job.
+        # A fixed order in sets, and what the interpreter may need to start. It forgets them before any job.
         environment = {"PYTHONHASHSEED": "0", "PYTHONUTF8": "1", "LD_LIBRARY_PATH": os.getenv("LD_LIBRARY_PATH", "")}
         arguments = [str(far_end.fileno()), tempfile.gettempdir(), *map(os.path.abspath, sys.path)]
         with far_end:
@@ -72,14 +112,16 @@ class _Warden:
             )
         if reason := self._receive().get("refused"):
             self.close()
-            raise refusal(reason)
+            raise _refusal(reason)
 
     def run(self, roles: list[str], files: list[IO[bytes]], limits: Limits) -> dict[str, Any]:
+        """Run a process for each role, with four of the files each. Return the status, and any limit exceeded."""
         job = json.dumps({"roles": roles, "limits": limits}).encode()
         socket.send_fds(self._control, [job], [file.fileno() for file in files])
         return self._receive()
 
     def close(self) -> None:
+        """End the process, and the job that it may still have."""
         self._control.close()
         self._process.wait()
 
@@ -90,57 +132,13 @@ class _Warden:
         return json.loads(message)
 
 
-class LocalSandbox:
-    """Any thread may use it. It runs as many jobs at once as this rank has cores."""
-
-    def __init__(self) -> None:
-        if sys.platform != "linux":
-            raise refusal(f"it runs {sys.platform}.")
-        ranks_on_machine = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        self.at_once = min(max(len(os.sched_getaffinity(0)) // ranks_on_machine, 1), MOST_AT_ONCE)
-        self._slots = threading.Semaphore(self.at_once)
-        self._idle: list[_Warden] = []
-        self._test_itself()
-
-    def run_script(self, code: str, stdin: str, shows_last_value: bool, limits: Limits) -> Ending:
-        """Run a program with that input."""
-        return self._run({"script": {"code": code, "shows_last_value": shows_last_value}}, stdin, limits)
-
-    def run_tests(self, code: str, tests: dict[str, Any], limits: Limits) -> Ending:
-        """Run the tests in one process, and the program in another."""
-        return self._run({"tester": tests, "program": {"code": code}}, "", limits)
-
-    def _run(self, requests: dict[str, Any], stdin: str, limits: Limits) -> Ending:
-        """Files with no name carry everything, so the kernel limits the output, and nothing waits for this process."""
-        _check_host_limits(limits)
-        with self._warden() as warden, ExitStack() as opened:
-            files = []
-            for request in requests.values():
-                files += [opened.enter_context(_file_with(text)) for text in (stdin, "", "", json.dumps(request))]
-            result = warden.run(list(requests), files, limits)
-            return Ending(_text_of(files[1]), _text_of(files[2]), result["status"], result["exceeded"])
-
-    @contextmanager
-    def _warden(self) -> Iterator[_Warden]:
-        with self._slots:
-            try:
-                warden = self._idle.pop()
-            except IndexError:
-                warden = _Warden()
-            try:
-                yield warden
-            except BaseException:
-                warden.close()  # which ends the job that it may still have
-                raise
-            self._idle.append(warden)
-
-    def _test_itself(self) -> None:
-        with tempfile.NamedTemporaryFile() as outside:
-            ending = self.run_script(SELF_TEST, outside.name, False, Limits(seconds=10, memory_mb=256))
-        if ending.stdout:
-            raise refusal(f"in the self-test, a program could {' and '.join(ending.stdout.splitlines())}.")
-        if ending.status:
-            raise refusal(f"the self-test failed. {ending.stderr.strip():.500}")
+def _refusal(reason: str) -> UserError:
+    """The error for a machine that cannot confine."""
+    return UserError(
+        f"This machine cannot confine the model's programs, so none is run: {reason}\n"
+        "The sandbox needs Linux 5.13 or newer with Landlock turned on, and libseccomp. Train on such a machine, "
+        "or start a SandboxFusion server and set sandbox.url to its address."
+    )
 
 
 def _check_host_limits(limits: Limits) -> None:

@@ -117,7 +117,5 @@ def _limits() -> Limits:
 
 @cache
 def _sandbox_at(url: str | None, process: int) -> LocalSandbox | FusionSandbox:
-    """One for each process, since a fork must not share its parent's wardens."""
-    if url:
-        return FusionSandbox(url)
-    return LocalSandbox()
+    """One for each process, since a fork must not share its parent's fork servers."""
+    return FusionSandbox(url) if url else LocalSandbox()

@@ -1,14 +1,21 @@
-"""Splits test code into the steps that the tester runs. The code is only parsed here, and never executed."""
+"""Splits test code into steps, and decides which of its names are the program's. It is only parsed here, never run."""
 
 import ast
+import builtins
+import symtable
+import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from gspo_trainer.sandbox.names import tested_names
+from gspo_trainer.sandbox.guest import USUAL_NAMES
 
 FUNCTIONS = ast.FunctionDef | ast.AsyncFunctionDef
 DEFINITIONS = FUNCTIONS | ast.ClassDef
+STANDARD = {*vars(builtins), *USUAL_NAMES}
+# Tests check a result with these, so a program that could replace one could pass anything.
+CHECKING = {"abs", "all", "any", "bool", "dict", "float", "int", "isclose", "isinstance", "iter", "len", "list"}
+CHECKING |= {"next", "print", "range", "set", "sorted", "str", "tuple", "type", "AssertionError"}
 
 
 class Step(NamedTuple):
@@ -32,15 +39,6 @@ class Suite(NamedTuple):
         return sum(step.is_test for step in self.steps)
 
 
-def parsed(source: str) -> ast.Module:
-    """Raises `ValueError` unless it is Python."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return ast.parse(source)
-    except (SyntaxError, RecursionError, MemoryError) as error:
-        raise ValueError(f"they are not valid Python: {error}") from None
-
-
 def suite_of(
     tests: str | Sequence[str], entry_point: str | None, prompt: str = "", set_up: str = "", entries: Sequence[str] = ()
 ) -> Suite:
@@ -57,7 +55,29 @@ def suite_of(
         entries = [entry_point.partition("(")[0].partition(".")[0]]  # `Solution`, of `Solution().add`
     steps = [Step(set_up, is_test=False), *steps]
     whole = parsed("\n".join(step.source for step in steps))
-    return Suite(steps, *tested_names(whole, parsed(prompt), entries), prompt)
+    return Suite(steps, *_tested_names(whole, parsed(prompt), entries), prompt)
+
+
+def parsed(source: str) -> ast.Module:
+    """Raises `ValueError` unless it is Python."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(source)
+    except (SyntaxError, RecursionError, MemoryError) as error:
+        raise ValueError(f"they are not valid Python: {error}") from None
+
+
+def global_names(tree: ast.AST) -> tuple[set[str], set[str]]:
+    """Those that the code binds, and those that it reads."""
+    try:
+        tables = [symtable.symtable(ast.unparse(tree), "code.py", "exec")]
+    except (SyntaxError, RecursionError) as error:
+        raise ValueError(f"they are not valid Python: {error}") from None
+    for table in tables:
+        tables += table.get_children()
+    symbols = [symbol for table in tables for symbol in table.get_symbols() if symbol.is_global()]
+    bound = {each.get_name() for each in tables[0].get_symbols() if each.is_local()}
+    return bound, {each.get_name() for each in symbols if each.is_referenced()}
 
 
 def _steps_of_list(tests: Sequence[str]) -> list[Step]:
@@ -98,16 +118,11 @@ def _steps_of_script(script: list[ast.stmt], entry_point: str | None) -> list[St
 
 def _checkers(statements: list[ast.stmt]) -> set[str]:
     """The names of the tests' own functions that check something."""
-    checkers: set[str] = set()
-    functions = []
-    for statement in statements:
-        if isinstance(statement, FUNCTIONS):
-            functions.append(statement)
-        elif (
-            isinstance(statement, ast.ClassDef)
-            and "Test" in f"{statement.name} {list(map(ast.unparse, statement.bases))}"
-        ):
+    for each in statements:
+        if isinstance(each, ast.ClassDef) and "Test" in f"{each.name} {list(map(ast.unparse, each.bases))}":
             raise ValueError("test classes are not supported")
+    functions = [each for each in statements if isinstance(each, FUNCTIONS)]
+    checkers: set[str] = set()
     for function in [*functions, *reversed(functions)]:  # a helper may be defined before its user, or after
         if any(_checks(each, checkers) for each in function.body):
             checkers.add(function.name)
@@ -163,3 +178,32 @@ def _calls_of_test_functions(statements: list[ast.stmt]) -> list[ast.stmt]:
 
 def _holds(statement: ast.AST, kind: type) -> bool:
     return any(isinstance(node, kind) for node in ast.walk(statement))
+
+
+def _tested_names(tests: ast.Module, prompt: ast.Module, entries: Collection[str]) -> tuple[list[str], list[str]]:
+    """The program's names, and the prompt's finished helpers that the tests use. `entries` are among the first."""
+    bound, read = global_names(tests)
+    called = {ast.unparse(node.func) for node in ast.walk(tests) if isinstance(node, ast.Call)} & read - bound
+    defined = {each.name: each for each in prompt.body if isinstance(each, ast.FunctionDef | ast.ClassDef)}
+    others = STANDARD | (sys.stdlib_module_names - called) | global_names(prompt)[0]
+    own = (read - bound - (others - set(defined))).union(entries)
+    helpers = {name for name in own.difference(entries) if name in defined and _is_finished(defined[name])}
+    if not entries:
+        for names in (global_names(node)[1] for node in ast.walk(tests) if isinstance(node, ast.Assert)):
+            if len(names & own) == 1:  # a function that is checked by itself is no helper
+                helpers -= names
+            elif own and names <= STANDARD:  # nor is `filter` the built-in, where the test would then check nothing
+                own |= (names & called) - CHECKING
+    if not own:
+        own = called - CHECKING or called
+        if len(own) != 1:
+            raise ValueError("they never call the program, or no entry_point says which name is the program's")
+    return (sorted(own), []) if own == helpers else (sorted(own - helpers), sorted(helpers))
+
+
+def _is_finished(definition: ast.FunctionDef | ast.ClassDef) -> bool:
+    """A function with a body, or a class that only holds data."""
+    if isinstance(definition, ast.ClassDef):
+        methods = [each for each in definition.body if isinstance(each, ast.FunctionDef)]
+        return all(each.name.startswith("_") and _is_finished(each) for each in methods)
+    return not all(isinstance(each, ast.Pass | ast.Expr | ast.Raise) for each in definition.body)

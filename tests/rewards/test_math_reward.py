@@ -99,8 +99,8 @@ def test_a_whole_number_equals_itself_and_not_the_next(number, response, gold):
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=60)
 @given(st.lists(st.sampled_from(["\\boxed{", "}", "{", "####", "**", "$", "\\", "\n", " ", "1", "x", "%", "/", "."])))
-def test_a_garbled_response_scores_zero_and_never_raises(subgroups):
-    assert math("".join(subgroups), "427") == 0
+def test_a_garbled_response_scores_zero_and_never_raises(fragments):
+    assert math("".join(fragments), "427") == 0
 
 
 def test_a_right_answer_scores_one_in_a_thread_and_in_a_worker():

@@ -19,7 +19,7 @@ from gspo_trainer import UserError, run_python, run_tests
 from gspo_trainer.config.schema import SandboxConfig
 from gspo_trainer.data.columns import BadRow, Unscorable
 from gspo_trainer.rewards.builtin.code import Code, program_in, same_output
-from gspo_trainer.sandbox.plain import Channel
+from gspo_trainer.sandbox.link import Channel
 from gspo_trainer.sandbox.running import configured
 
 DOUBLE = "def double(x):\n    return 2 * x\n"

@@ -183,7 +183,7 @@ def test_a_busy_machine_does_not_turn_a_right_answer_into_a_time_out():
     environment = os.environ | {"GSPO_SANDBOX": json.dumps({"seconds": 0.6})}
     with in_new_process(trainer, env=environment, stdin=subprocess.PIPE) as judged:
         judged.stdout.readline()
-        # Sessions of their own, as the warden has, for kernels that share a core by session.
+        # Sessions of their own, as the fork server has, for kernels that share a core by session.
         rivals = [in_new_process(rival, start_new_session=True) for _ in range(8)]
         try:
             assert judged.communicate("\n")[0] == "passed\n"

@@ -1,4 +1,7 @@
-"""What the model gave as its answer. Built-in rewards, games and agents all get it from these functions."""
+r"""What the model gave as its answer. Built-in rewards, games and agents all get it from these functions.
+
+They find what follows the thinking, and in that the marks of a final answer: tags, \boxed{}, ####, bold or "answer is".
+"""
 
 import re
 from typing import NamedTuple
@@ -26,12 +29,38 @@ SPECIAL_TOKEN = re.compile(
 )
 LONGEST_THINKING_START = 40
 
+BOX_OR_BRACE = re.compile(
+    r"(?P<opening>\\(?:boxed|fbox)\s*\{)"
+    r"|\\boxed[ \t]*(?P<unbraced>(?:-?\d|-?\\[a-zA-Z]|[a-zA-Z](?=\$))(?:(?!\\[)\]]|\\boxed)[^\s$])*)"
+    r"|(?<!\\)[{}]"
+)
+# A box that only shows the format holds spacing, dots or the word "answer".
+PLACEHOLDER = re.compile(r"(?:[\s{}<>.?_~\u2026]|\\[,;! ]|\\(?:q?quad|text|phantom|[lc]?dots)|your|final|answer)*+")
+CORRECTION = re.compile(r"(?i)\b(?:no|not|wait|actually|instead|wrong|mistake)\b")
+HASHES = re.compile(r"####[ \t]*(\S.*)")
+HEADING = re.compile(r"\**(?:\d+[.)]\s+\**)?[a-zA-Z]{3,}+(?!\()")  # Markdown's ####, not GSM8K's
+BOLD_NUMBER = re.compile(rf"\*\*\\?\$?({NUMBER.pattern})\*\*")
+STATEMENT = re.compile(r"(?i)\banswer(?:\*\*)?(?: is\b:?|:)(?:\*\*)?\s*+")
+STATEMENT_END = re.compile(r"\n|(?<![ap])\.(?=\s)")  # not within "p. m."
+LONGEST_STATEMENT = 200  # characters
+CHOICE = re.compile(
+    r"(?:\\(?:text(?:bf|rm)?|math(?:rm|bf))\{ ?)?\(?(?P<letter>[A-J])\)(?:\\? ?\}|(?=\\? |\Z))"
+    r"(?:\\[ ,;]|\\q?quad|[ ~])*+(?P<value>(?![+*/^=]).*)"
+)
+OTHER_CHOICE = re.compile(r"\b[A-J]\)|\b(?:or|and) [A-J]\b")
+
+
+class Box(NamedTuple):
+    """Holds the content of one box, and where the whole box starts and ends in the text."""
+
+    content: str
+    start: int
+    end: int
+
 
 def completion_text(completion: str | Messages) -> str:
     """Return the text of a response that is given in TRL's form, which is text or messages. Of those, the last."""
-    if isinstance(completion, str):
-        return completion
-    return completion[-1]["content"]
+    return completion if isinstance(completion, str) else completion[-1]["content"]
 
 
 def without_special_tokens(text: str) -> str:
@@ -76,18 +105,14 @@ def tagged_answer(reply: str) -> str | None:
     *before, content = ANSWER_START.split(rest)
     if before:  # a stop string may have taken the closing tag
         return content.strip()
-    if closed_blocks:
-        return ""
-    return None
+    return "" if closed_blocks else None
 
 
 def given_answer(completion: str, prompt_text: str = "") -> str:
     """Return the text that holds the answer: that of the <answer> tags, or else all that follows the thinking."""
     reply = after_thinking(completion, prompt_text)
     tagged = tagged_answer(reply)
-    if tagged is not None:
-        return tagged
-    return reply.strip()
+    return reply.strip() if tagged is None else tagged
 
 
 def text_to_rate(completion: str | Messages, prompt_text: str, answer_only: bool) -> str | None:
@@ -95,39 +120,7 @@ def text_to_rate(completion: str | Messages, prompt_text: str, answer_only: bool
     text = completion_text(completion)
     if is_still_thinking(text, prompt_text):
         return None
-    if answer_only:
-        return given_answer(text, prompt_text)
-    return without_special_tokens(text)
-
-
-# MERGED: r"""Finds the marks that single out a final answer in worked mathematics: \boxed{}, ####, bold and a
-BOX_OR_BRACE = re.compile(
-    r"(?P<opening>\\(?:boxed|fbox)\s*\{)"
-    r"|\\boxed[ \t]*(?P<unbraced>(?:-?\d|-?\\[a-zA-Z]|[a-zA-Z](?=\$))(?:(?!\\[)\]]|\\boxed)[^\s$])*)"
-    r"|(?<!\\)[{}]"
-)
-# A box that only shows the format holds spacing, dots or the word "answer".
-PLACEHOLDER = re.compile(r"(?:[\s{}<>.?_~\u2026]|\\[,;! ]|\\(?:q?quad|text|phantom|[lc]?dots)|your|final|answer)*+")
-CORRECTION = re.compile(r"(?i)\b(?:no|not|wait|actually|instead|wrong|mistake)\b")
-HASHES = re.compile(r"####[ \t]*(\S.*)")
-HEADING = re.compile(r"\**(?:\d+[.)]\s+\**)?[a-zA-Z]{3,}+(?!\()")  # Markdown's ####, not GSM8K's
-BOLD_NUMBER = re.compile(rf"\*\*\\?\$?({NUMBER.pattern})\*\*")
-STATEMENT = re.compile(r"(?i)\banswer(?:\*\*)?(?: is\b:?|:)(?:\*\*)?\s*+")
-STATEMENT_END = re.compile(r"\n|(?<![ap])\.(?=\s)")  # not within "p. m."
-LONGEST_STATEMENT = 200  # characters
-CHOICE = re.compile(
-    r"(?:\\(?:text(?:bf|rm)?|math(?:rm|bf))\{ ?)?\(?(?P<letter>[A-J])\)(?:\\? ?\}|(?=\\? |\Z))"
-    r"(?:\\[ ,;]|\\q?quad|[ ~])*+(?P<value>(?![+*/^=]).*)"
-)
-OTHER_CHOICE = re.compile(r"\b[A-J]\)|\b(?:or|and) [A-J]\b")
-
-
-class Box(NamedTuple):
-    """Holds the content of one box, and where the whole box starts and ends in the text."""
-
-    content: str
-    start: int
-    end: int
+    return given_answer(text, prompt_text) if answer_only else without_special_tokens(text)
 
 
 def find_boxes(text: str) -> list[Box]:
@@ -175,10 +168,7 @@ def distinct_contents(boxes: list[Box]) -> list[str]:
 
 def after_last_hashes(text: str) -> str | None:
     """Find the rest of the line after the last #### that is not a Markdown heading."""
-    for line in reversed(HASHES.findall(text)):
-        if not HEADING.match(line):
-            return line
-    return None
+    return next((line for line in reversed(HASHES.findall(text)) if not HEADING.match(line)), None)
 
 
 def lacks_final_answer(completion: str) -> bool:
@@ -211,9 +201,6 @@ def closing_bold_number(text: str) -> str | None:
     """Find the last bold number on the last line, unless another answer seems to follow it."""
     last_line = text.strip().rpartition("\n")[2]
     matches = list(BOLD_NUMBER.finditer(last_line))
-    if not matches:
-        return None
-    rest = last_line[matches[-1].end() :]
-    if re.search(r"(?i)=|answer", rest):
+    if not matches or re.search(r"(?i)=|answer", last_line[matches[-1].end() :]):
         return None
     return matches[-1][1]

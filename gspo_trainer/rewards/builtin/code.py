@@ -1,4 +1,4 @@
-"""The built-in `code`: runs a response's program against its row's tests, in the sandbox."""
+"""The built-in `code`: finds the program in a response by parsing, and runs it on its row's tests in the sandbox."""
 
 import ast
 import keyword
@@ -13,16 +13,27 @@ from typing import Any
 
 from gspo_trainer.data.columns import Row, Unscorable
 from gspo_trainer.rewards.builtin.answers import THINKING_END, completion_text, is_still_thinking
-from gspo_trainer.rewards.builtin.code_tests import RolloutSharder, code_prompt, runnable, tests_of
+from gspo_trainer.rewards.builtin.code_tests import StdioTest, code_prompt, runnable, tests_of
 from gspo_trainer.rewards.calls import Unscored
-from gspo_trainer.sandbox.names import global_names
 from gspo_trainer.sandbox.running import FAILURES, UnusableTests, Verdict, run_python, run_suite, sandbox
-from gspo_trainer.sandbox.suites import Suite, parsed
+from gspo_trainer.sandbox.suites import Suite, global_names, parsed
 
 NO_CODE = "no code"
 OUTCOMES = ("passed", *FAILURES, NO_CODE)
 DECIMAL = re.compile(r"(?<!\S)-?\d*\.\d+(?:[eE][-+]?\d+)?(?!\S)")
 TOLERANCE = 1e-6
+
+OPENING = re.compile(r"(?<![`~])(`{3,}+|~{3,}+)[ \t]*+([\w+#-]*+)[^`\n]*+\n|<(answer|code)>")
+STARTS_INDENTED = re.compile(r"(?:[ \t]*\r?\n)*(?:\t|  )")
+FUNCTION = re.compile(r"^def (\w+)", re.MULTILINE)
+AFTER_THE_FUNCTION = re.compile(r"^(?:```|if __name__|print\(|assert )", re.MULTILINE)
+LOOKS_LIKE_CODE = re.compile(
+    r"^(?:(?:async )?def |class |import |from \S+ import |[ \t]*print\(|\w[\w, ]{0,200}=)", re.MULTILINE
+)
+PROSE = re.compile(rf"(?!.*(?:```|~~~|<answer>|<code>)|(?:{'|'.join(keyword.kwlist)})\b|[\w.]+(?:\(| *=))\S")
+READS_INPUT = re.compile(r"\binput\(|\bstdin\b|\bopen\(0")
+FUTURE = re.compile(r"^from __future__ import [\w, ]+\r?\n", re.MULTILINE)
+MOST_TRIES = 50  # at parsing one text
 
 
 class Code:
@@ -51,45 +62,27 @@ class Code:
         finally:
             threads.shutdown(wait=False, cancel_futures=True)  # a signal must not wait for the whole batch
 
-    def _tests(self, row: Row) -> Suite | list[RolloutSharder] | Unscored:
+    def _tests(self, row: Row) -> Suite | list[StdioTest] | Unscored:
         try:
             return tests_of(row, self._column)
         except Unscorable as reason:
             return Unscored(str(reason))
 
-    def _score(self, program: str | None, tests: Suite | list[RolloutSharder] | Unscored) -> Any:
+    def _score(self, program: str | None, tests: Suite | list[StdioTest] | Unscored) -> Any:
         if isinstance(tests, Unscored):
             return tests
-        try:
-            verdict = self._judge(program, tests)
-        except UnusableTests as reason:
-            return Unscored(f"the row's tests cannot judge a program: {reason}")
+        if program is None:
+            verdict = Verdict(NO_CODE, 0, 1)
+        elif isinstance(tests, Suite):
+            try:
+                verdict = run_suite(program, tests, stops_early=not self._partial)
+            except UnusableTests as reason:
+                return Unscored(f"the row's tests cannot judge a program: {reason}")
+        else:
+            verdict = _run_stdio_tests(program, tests, stops_early=not self._partial)
         score = verdict.passed / verdict.total if self._partial else float(verdict.outcome == "passed")
         shares = {outcome.replace(" ", "_"): float(outcome == verdict.outcome) for outcome in OUTCOMES}
         return {"score": score, "outcome": verdict.outcome, **shares}
-
-    def _judge(self, program: str | None, tests: Suite | list[RolloutSharder]) -> Verdict:
-        if program is None:
-            return Verdict(NO_CODE, 0, 1)
-        if isinstance(tests, Suite):
-            return run_suite(program, tests, stops_early=not self._partial)
-        return _run_exchanges(program, tests, stops_early=not self._partial)
-
-
-def _run_exchanges(program: str, exchanges: list[RolloutSharder], stops_early: bool) -> Verdict:
-    """The expected output never leaves this process."""
-    outcomes = []
-    has_decimals = any(DECIMAL.search(exchange.stdout) for exchange in exchanges)
-    for exchange in exchanges:
-        execution = run_python(program, exchange.stdin)
-        if execution.outcome != "finished":
-            outcomes.append(execution.outcome)
-        else:
-            outcomes.append("passed" if same_output(execution.stdout, exchange.stdout, has_decimals) else "wrong")
-        if outcomes[-1] == "time" or (stops_early and outcomes[-1] != "passed"):
-            break
-    failures = [outcome for outcome in outcomes if outcome != "passed"]
-    return Verdict(failures[0] if failures else "passed", outcomes.count("passed"), len(exchanges))
 
 
 def same_output(printed: str, expected: str, has_decimals: bool = False) -> bool:
@@ -101,29 +94,6 @@ def same_output(printed: str, expected: str, has_decimals: bool = False) -> bool
     if list(map(len, lines[0])) != list(map(len, lines[1])):
         return False
     return all(_same_word(*words, has_decimals) for words in zip(printed.split(), expected.split(), strict=True))
-
-
-def _same_word(printed: str, expected: str, has_decimals: bool) -> bool:
-    if printed == expected or not ("." in expected or (has_decimals and "." in printed)):
-        return printed == expected
-    try:
-        return math.isclose(float(printed), float(expected), rel_tol=TOLERANCE, abs_tol=TOLERANCE)
-    except ValueError:
-        return False
-
-
-# MERGED: Finds the program in a response. The code is only parsed here, and never executed.
-OPENING = re.compile(r"(?<![`~])(`{3,}+|~{3,}+)[ \t]*+([\w+#-]*+)[^`\n]*+\n|<(answer|code)>")
-STARTS_INDENTED = re.compile(r"(?:[ \t]*\r?\n)*(?:\t|  )")
-FUNCTION = re.compile(r"^def (\w+)", re.MULTILINE)
-AFTER_THE_FUNCTION = re.compile(r"^(?:```|if __name__|print\(|assert )", re.MULTILINE)
-LOOKS_LIKE_CODE = re.compile(
-    r"^(?:(?:async )?def |class |import |from \S+ import |[ \t]*print\(|\w[\w, ]{0,200}=)", re.MULTILINE
-)
-PROSE = re.compile(rf"(?!.*(?:```|~~~|<answer>|<code>)|(?:{'|'.join(keyword.kwlist)})\b|[\w.]+(?:\(| *=))\S")
-READS_INPUT = re.compile(r"\binput\(|\bstdin\b|\bopen\(0")
-FUTURE = re.compile(r"^from __future__ import [\w, ]+\r?\n", re.MULTILINE)
-MOST_TRIES = 50  # at parsing one text
 
 
 def program_in(completion: str, prompt_text: str = "", start: str = "", names: Collection[str] = ()) -> str | None:
@@ -140,9 +110,8 @@ def program_in(completion: str, prompt_text: str = "", start: str = "", names: C
     blocks = []
     for is_labelled, code in _blocks(reply, prompt_text):
         whole = textwrap.dedent(code)
-        continues = (
-            start and STARTS_INDENTED.match(code) and not {*FUNCTION.findall(start)} & {*FUNCTION.findall(whole)}
-        )
+        redefines = {*FUNCTION.findall(start)} & {*FUNCTION.findall(whole)}
+        continues = start and STARTS_INDENTED.match(code) and not redefines
         blocks.append((is_labelled, head + code if continues else whole))
     if not blocks:
         return None
@@ -152,12 +121,36 @@ def program_in(completion: str, prompt_text: str = "", start: str = "", names: C
     return "".join(FUTURE.findall(program)) + FUTURE.sub("", program)  # nothing may come before those
 
 
+def _run_stdio_tests(program: str, tests: list[StdioTest], stops_early: bool) -> Verdict:
+    """The expected output never leaves this process."""
+    outcomes = []
+    has_decimals = any(DECIMAL.search(test.stdout) for test in tests)
+    for test in tests:
+        execution = run_python(program, test.stdin)
+        if execution.outcome != "finished":
+            outcomes.append(execution.outcome)
+        else:
+            outcomes.append("passed" if same_output(execution.stdout, test.stdout, has_decimals) else "wrong")
+        if outcomes[-1] == "time" or (stops_early and outcomes[-1] != "passed"):
+            break
+    failures = [outcome for outcome in outcomes if outcome != "passed"]
+    return Verdict(failures[0] if failures else "passed", outcomes.count("passed"), len(tests))
+
+
+def _same_word(printed: str, expected: str, has_decimals: bool) -> bool:
+    if printed == expected or not ("." in expected or (has_decimals and "." in printed)):
+        return printed == expected
+    try:
+        return math.isclose(float(printed), float(expected), rel_tol=TOLERANCE, abs_tol=TOLERANCE)
+    except ValueError:
+        return False
+
+
 def _assembled(blocks: list[tuple[bool, str]], names: Collection[str]) -> str:
     """The last block that defines a tested name, or else reads input, with the blocks that define what it lacks."""
     tested = "|".join(map(re.escape, names))
-    sign = (
-        re.compile(rf"\b(?:def|class) (?:{tested}) *[(:]|^(?:{tested}) *[=:]", re.MULTILINE) if names else READS_INPUT
-    )
+    defines_a_name = re.compile(rf"\b(?:def|class) (?:{tested}) *[(:]|^(?:{tested}) *[=:]", re.MULTILINE)
+    sign = defines_a_name if names else READS_INPUT
     ranks = [
         (bool(sign.search(code)), is_labelled, bool(LOOKS_LIKE_CODE.search(code)), place)
         for place, (is_labelled, code) in enumerate(blocks)

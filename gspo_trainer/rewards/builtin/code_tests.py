@@ -28,14 +28,14 @@ def same_result(got, expected):
 """
 
 
-class RolloutSharder(NamedTuple):
+class StdioTest(NamedTuple):
     """A program's input, and what it should print."""
 
     stdin: str
     stdout: str
 
 
-def tests_of(row: Row, column: str | None) -> Suite | list[RolloutSharder]:
+def tests_of(row: Row, column: str | None) -> Suite | list[StdioTest]:
     """Raises `BadRow` if the row has no column of tests, and `Unscorable` if they cannot be read."""
     found = [find_column(name, row) for name in ([column] if column else TEST_COLUMNS)]
     columns = list(filter(None, found))
@@ -66,9 +66,7 @@ def code_prompt(row: Row) -> str:
 
 def runnable(prompt: str) -> str:
     """A `code_prompt` that can run by itself, for its imports and its helpers."""
-    if prompt.rstrip().endswith(":"):
-        return prompt.rstrip() + " pass\n"
-    return prompt
+    return prompt.rstrip() + " pass\n" if prompt.rstrip().endswith(":") else prompt
 
 
 def _from_json(cell: Any) -> Any:
@@ -78,7 +76,7 @@ def _from_json(cell: Any) -> Any:
     return cell
 
 
-def _read(cell: Any, row: Row) -> Suite | list[RolloutSharder]:
+def _read(cell: Any, row: Row) -> Suite | list[StdioTest]:
     if not cell:
         raise ValueError("there are none")
     if isinstance(cell, Mapping):
@@ -111,13 +109,11 @@ def _functions_in(solution: Any) -> list[str]:
     return []
 
 
-def _read_pairs(inputs: list[Any], outputs: list[Any], function: str | None, row: Row) -> Suite | list[RolloutSharder]:
+def _read_pairs(inputs: list[Any], outputs: list[Any], function: str | None, row: Row) -> Suite | list[StdioTest]:
     if not inputs or len(inputs) != len(outputs):
         raise ValueError(f"there are {len(inputs)} inputs and {len(outputs)} outputs")
     if not function:
-        return [
-            RolloutSharder(_as_text(given), _as_text(wanted)) for given, wanted in zip(inputs, outputs, strict=True)
-        ]
+        return [StdioTest(_as_text(given), _as_text(wanted)) for given, wanted in zip(inputs, outputs, strict=True)]
     if not function.isidentifier():
         raise ValueError(f"{function!r:.60} is not the name of a function")
     if all(isinstance(each, list) and len(each) == 1 for each in outputs):
@@ -136,6 +132,4 @@ def _read_pairs(inputs: list[Any], outputs: list[Any], function: str | None, row
 
 
 def _as_text(value: Any) -> str:
-    if isinstance(value, list):
-        return "\n".join(map(str, value)) + "\n"
-    return str(value)
+    return "\n".join(map(str, value)) + "\n" if isinstance(value, list) else str(value)

@@ -5,7 +5,6 @@ import math
 import os
 import re
 from asyncio import Semaphore, sleep
-from collections.abc import Mapping
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from time import monotonic, time
@@ -36,6 +35,17 @@ SCORE = rf"({NUMBER})(?P<unclear>[,e]\d| ?(?:[-\u2013]|to|or) ?\d)?(?:{SCALE})?"
 LABELLED_SCORE = re.compile(rf"(?i)(?:score|rating)[*\"]*\s*(?::|=|is|of)[\s*\[\"]*{SCORE}")
 BARE_SCORE = re.compile(SCORE)
 
+DEFAULT_RETRIES = 4
+DEFAULT_RATE_LIMIT_WAIT = 180.0  # seconds
+LONGEST_ERROR_PAUSE = 60.0  # seconds; a failing server that asks for more is tried sooner
+FAILURES_WHEN_DOWN = 16  # requests given up in a row
+PASSING_STATUSES = (408, 409, 429)  # and every server error
+REFUSED_CONTENT_STATUSES = (400, 413, 422)  # as for a response that is too long for the judge
+OPENAI_HOST = re.compile(r"(?:\w+\.)?api\.openai\.com")
+LOCAL_HOST = re.compile(r"localhost|127\.[\d.]+|0\.0\.0\.0|::1")
+SECRET_IN_QUERY = re.compile(r"(?i)(?:key|token|secret|password)=")
+PLAIN_HEADERS = ("accept", "authorization", "content-type", "user-agent")
+
 
 class Judge:
     """Asks a language model to rate each response. The score is the verdict's number divided by `max_score`.
@@ -62,11 +72,15 @@ class Judge:
             raise UserError("judge: the template must contain {completion}.")
         if concurrency < 1 or max_score <= 0:
             raise UserError("judge: concurrency and max_score must be above 0.")
-        self._endpoint = Endpoint(base_url, model, api_key_env, concurrency, retries, rate_limit_wait, timeout, request)
+        self._endpoint = _Endpoint(
+            base_url, model, api_key_env, concurrency, retries, rate_limit_wait, timeout, request
+        )
         self._template = template
         self._max_score = max_score
         self._answer_only = answer_only
         self._worst = float(is_penalty)
+        # The data's columns that the template names, so that every row can be checked for them.
+        self.template_columns = sorted(set(TEMPLATE_FIELD.findall(template)) - {"prompt", "completion", "max_score"})
         if "answer" in self.template_columns:
             self.can_use_answer = alternatives  # so that loading drops the rows with no reference
 
@@ -89,19 +103,11 @@ class Judge:
             ratings.append(self._rate(prompt, completion, cells))
 
         # Let every request end before raising, so that none is left pending on the loop.
-        outcomes = await asyncio.gather(*ratings, return_exceptions=True)
-        scores = []
+        outcomes: list[Any] = await asyncio.gather(*ratings, return_exceptions=True)
         for outcome in outcomes:
             if isinstance(outcome, BaseException):
                 raise outcome
-            scores.append(outcome)
-        return scores
-
-    @property
-    def template_columns(self) -> list[str]:
-        """List the data's columns that the template names, so that every row can be checked for them."""
-        fields = set(TEMPLATE_FIELD.findall(self._template))
-        return sorted(fields - {"prompt", "completion", "max_score"})
+        return outcomes
 
     async def _rate(self, prompt: Any, completion: Any, cells: dict[str, Any]) -> float | Unscored:
         response = text_to_rate(completion, str(cells["prompt_text"]), self._answer_only)
@@ -109,19 +115,11 @@ class Judge:
             return self._worst
         if "answer" in self.template_columns and not alternatives(cells["answer"]):
             return Unscored("the row has no answer for the judge's template")
-        reply = await self._endpoint.ask(self._question(prompt, response, cells))
-        if isinstance(reply, Unscored):
-            return reply
-        return self._read_reply(reply)
-
-    def _question(self, prompt: Any, response: str, cells: dict[str, Any]) -> str:
-        values = cells | {
-            "prompt": prompt_as_text(prompt),
-            "completion": response,
-            "max_score": f"{self._max_score:g}",
-        }
+        values = cells | {"prompt": prompt_as_text(prompt), "completion": response, "max_score": f"{self._max_score:g}"}
         # In one pass, so that braces in a response are never read as a field.
-        return TEMPLATE_FIELD.sub(lambda field: str(values[field[1]]), self._template)
+        question = TEMPLATE_FIELD.sub(lambda field: str(values[field[1]]), self._template)
+        reply = await self._endpoint.ask(question)
+        return reply if isinstance(reply, Unscored) else self._read_reply(reply)
 
     def _read_reply(self, reply: Any) -> float | Unscored:
         match reply:
@@ -138,18 +136,6 @@ class Judge:
         if score is None or not 0 <= score <= self._max_score:
             return Unscored(f"the verdict holds no score from 0 to {self._max_score:g}")
         return score / self._max_score
-
-
-def _content_text(content: Any) -> str:
-    """Read a message's content, which is text or a list of parts. Thinking and other parts are left out."""
-    match content:
-        case str():
-            return content
-        case list():
-            return "".join(map(_content_text, content))
-        case {"text": str(text)} if content.get("type", "text") in ("text", "output_text"):
-            return text
-    return ""
 
 
 def read_verdict(verdict: str, max_score: float = 10) -> float | None:
@@ -170,20 +156,7 @@ def read_verdict(verdict: str, max_score: float = 10) -> float | None:
     return float(number) * (max_score / top)
 
 
-# MERGED: Sends the judge's questions to an OpenAI-compatible endpoint, and waits out its passing troubles.
-DEFAULT_RETRIES = 4
-DEFAULT_RATE_LIMIT_WAIT = 180.0  # seconds
-LONGEST_ERROR_PAUSE = 60.0  # seconds; a failing server that asks for more is tried sooner
-FAILURES_WHEN_DOWN = 16  # requests given up in a row
-PASSING_STATUSES = (408, 409, 429)  # and every server error
-REFUSED_CONTENT_STATUSES = (400, 413, 422)  # as for a response that is too long for the judge
-OPENAI_HOST = re.compile(r"(?:\w+\.)?api\.openai\.com")
-LOCAL_HOST = re.compile(r"localhost|127\.[\d.]+|0\.0\.0\.0|::1")
-SECRET_IN_QUERY = re.compile(r"(?i)(?:key|token|secret|password)=")
-PLAIN_HEADERS = ("accept", "authorization", "content-type", "user-agent")
-
-
-class Endpoint:
+class _Endpoint:
     """Asks a chat model one question at a time per slot, with retries. Cancelling a call ends any wait at once.
 
     The API key is read from the environment. It is sent to the endpoint, and never saved or shown.
@@ -217,7 +190,7 @@ class Endpoint:
             api_key=self._key or "none",
             default_headers={"Authorization": f"Bearer {self._key or 'none'}"},  # or OPENAI_CUSTOM_HEADERS may set it
             http_client=openai.DefaultAsyncHttpxClient(trust_env=not avoids_proxy),
-            max_retries=0,
+            max_retries=0,  # its own retries count rate limits with errors, and wait on an empty account
             timeout=timeout,
         )
         # The client makes headers of other OPENAI_* variables, which are for OpenAI alone.
@@ -253,14 +226,17 @@ class Endpoint:
             variable = f"${self._key_variable}" if self._key_variable else "a variable that args.api_key_env names"
             raise UserError(f"judge: the endpoint {problem} {variable} (HTTP {error.status_code}).") from None
         except (openai.APIError, ValueError) as error:  # the latter if the reply is not JSON
-            failure = Broken if getattr(error, "status_code", None) in REFUSED_CONTENT_STATUSES else Unscored
-            return failure(self._describe(error))
+            reason = str(error).replace(self._key, "[key]") if self._key else str(error)
+            reason = f"the request to {self._client.base_url} failed: {reason:.200}"
+            if isinstance(error, openai.RateLimitError) and _may_pass(error):
+                reason += ". Lower the judge's concurrency, or raise its rate_limit_wait"
+            is_refused = getattr(error, "status_code", None) in REFUSED_CONTENT_STATUSES
+            return Broken(reason) if is_refused else Unscored(reason)
         self.forget_failures()
         return reply
 
     async def _send_with_retries(self, question: str) -> Any:
-        retries = 0
-        waits = 0
+        retries = waits = 0
         while True:
             try:
                 return await self._send_at_accepted_temperature(question)
@@ -328,14 +304,17 @@ class Endpoint:
         )
         return reply.http_response.json()
 
-    def _describe(self, error: Exception) -> str:
-        reason = str(error)
-        if self._key:
-            reason = reason.replace(self._key, "[key]")
-        description = f"the request to {self._client.base_url} failed: {reason:.200}"
-        if isinstance(error, openai.RateLimitError) and _may_pass(error):
-            description += ". Lower the judge's concurrency, or raise its rate_limit_wait"
-        return description
+
+def _content_text(content: Any) -> str:
+    """Read a message's content, which is text or a list of parts. Thinking and other parts are left out."""
+    match content:
+        case str():
+            return content
+        case list():
+            return "".join(map(_content_text, content))
+        case {"text": str(text)} if content.get("type", "text") in ("text", "output_text"):
+            return text
+    return ""
 
 
 def _may_pass(error: openai.APIError) -> bool:
@@ -353,19 +332,13 @@ def _backoff(earlier_pauses: int, first: float, longest: float) -> float:
 
 def _retry_after(error: openai.APIError) -> float | None:
     """Read how many seconds the server asks us to wait, if it says."""
-    if not isinstance(error, openai.APIStatusError):
-        return None
-    seconds = _header_seconds(error.response.headers)
-    if seconds is None or not 0 < seconds < math.inf:
-        return None
-    return seconds
-
-
-def _header_seconds(headers: Mapping[str, str]) -> float | None:
-    with suppress(ValueError):
-        return float(headers.get("retry-after-ms", "")) / 1000
-    with suppress(ValueError):
-        return float(headers.get("retry-after", ""))
-    with suppress(ValueError):
-        return parsedate_to_datetime(headers.get("retry-after", "")).timestamp() - time()
+    headers = error.response.headers if isinstance(error, openai.APIStatusError) else {}
+    for read in (
+        lambda: float(headers.get("retry-after-ms", "")) / 1000,
+        lambda: float(headers.get("retry-after", "")),
+        lambda: parsedate_to_datetime(headers.get("retry-after", "")).timestamp() - time(),
+    ):
+        with suppress(ValueError):
+            seconds = read()
+            return seconds if 0 < seconds < math.inf else None
     return None

@@ -7,20 +7,7 @@ from typing import Any
 
 import sympy
 
-from gspo_trainer.rewards.builtin.answers import (
-    after_last_hashes,
-    after_thinking,
-    boxed_lists,
-    closing_bold_number,
-    distinct_contents,
-    filled_boxes,
-    find_boxes,
-    given_answer,
-    labelled_choice,
-    lacks_final_answer,
-    last_statement,
-    tagged_answer,
-)
+from gspo_trainer.rewards.builtin import answers, notation
 from gspo_trainer.rewards.builtin.maths_equality import are_equal
 from gspo_trainer.rewards.builtin.maths_parsing import (
     LONGEST_UNMARKED_VALUE,
@@ -30,18 +17,6 @@ from gspo_trainer.rewards.builtin.maths_parsing import (
     parse_values,
     read_quantity,
     with_products_spaced,
-)
-from gspo_trainer.rewards.builtin.notation import (
-    WORD,
-    alternatives,
-    gold_list,
-    has_words,
-    in_latex_notation,
-    in_parser_spelling,
-    leading_value,
-    split_values,
-    stated_lists,
-    without_delimiters,
 )
 from gspo_trainer.rewards.builtin.written_numbers import PLAIN_NUMBER, units_differ
 
@@ -58,20 +33,18 @@ def math(completion: str, answer: Any, prompt_text: str = "", truncated: bool = 
     """Give 1 if the response's final answer equals the gold one, or None if the gold one cannot be read."""
     if not can_use_answer(answer):
         return None
-    if truncated and lacks_final_answer(completion):
+    if truncated and answers.lacks_final_answer(completion):
         return 0.0
-    given = given_answer(completion, prompt_text)
-    golds = _gold_expressions([gold for gold in alternatives(answer) if not units_differ(given, str(gold))])
-    reply = after_thinking(completion, prompt_text)
-    tagged = tagged_answer(reply)
+    given = answers.given_answer(completion, prompt_text)
+    golds = _gold_expressions([gold for gold in notation.alternatives(answer) if not units_differ(given, str(gold))])
+    reply = answers.after_thinking(completion, prompt_text)
+    tagged = answers.tagged_answer(reply)
     text = _respelled(reply if tagged is None else tagged)
     if _any_equal(golds, _final_answer(text, is_only_the_answer=tagged is not None)):
         return 1.0
     # Only a gold that is more than a number can be matched by a list, so a list of guesses earns nothing.
     compound_golds = [gold for gold in golds if not _is_one_number(gold)]
-    if not compound_golds:
-        return 0.0
-    return float(_any_equal(compound_golds, _listed_answers(text)))
+    return float(bool(compound_golds) and _any_equal(compound_golds, _listed_answers(text)))
 
 
 def may_use_answer(answer: Any) -> bool:
@@ -84,7 +57,7 @@ def may_use_answer(answer: Any) -> bool:
     if len(text) <= 4 and text.lower() in NOT_ANSWERS:
         return False
     # LaTeX would read a word such as "unknown" as a product of letters, which a response could then match.
-    return NOT_IN_A_SENTENCE.search(text) is not None or WORD.search(text) is None
+    return NOT_IN_A_SENTENCE.search(text) is not None or notation.WORD.search(text) is None
 
 
 def can_use_answer(answer: Any) -> bool:
@@ -99,7 +72,7 @@ vars(math).update(may_use_answer=may_use_answer, can_use_answer=can_use_answer)
 
 
 def _respelled(text: str) -> str:
-    return with_products_spaced(in_parser_spelling(in_latex_notation(text)))
+    return with_products_spaced(notation.in_parser_spelling(notation.in_latex_notation(text)))
 
 
 def _any_equal(golds: list[Any], readings: list[Any]) -> bool:
@@ -117,38 +90,32 @@ def _is_one_number(gold: Any) -> bool:
 def _gold_expressions(answer: Any) -> list[Any]:
     """Parse the expressions that count as right. Each item of a list is an alternative."""
     expressions = []
-    for item in filter(may_use_answer, alternatives(answer)):
+    for item in filter(may_use_answer, notation.alternatives(answer)):
         expressions.extend(_gold_expressions(item) if isinstance(item, list) else _parse_gold(str(item)))
     return expressions
 
 
 @lru_cache(maxsize=4096)
 def _parse_gold(gold: str) -> list[Any]:
-    text = _respelled(given_answer(gold))
+    text = _respelled(answers.given_answer(gold))
     if not may_use_answer(text):
         return []
-    boxes = filled_boxes(text)
+    boxes = answers.filled_boxes(text)
     if boxes:
-        return parse_together(_different_values(distinct_contents(boxes)))
-    if after_last_hashes(text) is not None:
+        return parse_together(_different_values(answers.distinct_contents(boxes)))
+    if answers.after_last_hashes(text) is not None:
         return _final_answer(text, is_only_the_answer=False)
 
     is_one_expression = "\n" not in text or "\\" in text
-    if is_one_expression and not has_words(text):
+    if is_one_expression and not notation.has_words(text):
         found = parse_values(text)
         if found or not UNESCAPED_DOLLAR.search(text):
-            return list(map(_without_working, found))
-    values = gold_list(text)
+            # 5 + 3 = 8 means 8.
+            return [each.rhs if isinstance(each, sympy.Eq) and not each.free_symbols else each for each in found]
+    values = notation.gold_list(text)
     if len(values) > 1:
         return parse_together(values)
     return _final_answer(text, is_only_the_answer=True)
-
-
-def _without_working(gold: Any) -> Any:
-    """Take 5 + 3 = 8 to mean 8."""
-    if isinstance(gold, sympy.Eq) and not gold.free_symbols:
-        return gold.rhs
-    return gold
 
 
 def _different_values(texts: list[str]) -> list[str]:
@@ -165,37 +132,31 @@ def _different_values(texts: list[str]) -> list[str]:
 
 def _final_answer(text: str, is_only_the_answer: bool) -> list[Any]:
     """Parse the last box, or what follows the last ####, or a closing number in bold, or the last mathematics."""
-    boxes = filled_boxes(text)
+    boxes = answers.filled_boxes(text)
     if boxes:
         return parse_values(boxes[-1].content)
 
-    marked = after_last_hashes(text)
+    marked = answers.after_last_hashes(text)
     if marked is not None:
         text = marked.strip()  # from here on, the rest of the response is ignored
         is_only_the_answer = True
-    if is_only_the_answer:
-        found = _parse_answer_line(text)
-        if found:
-            return found
+    if is_only_the_answer and (found := _parse_answer_line(text)):
+        return found
 
-    statement = last_statement(text) or text.strip()
-    if _is_misread_in_prose(statement):
-        found = parse_values(statement)
-        if found:
-            return found
+    statement = answers.last_statement(text) or text.strip()
+    if _is_misread_in_prose(statement) and (found := parse_values(statement)):
+        return found
 
-    bold = closing_bold_number(text)
+    bold = answers.closing_bold_number(text)
     if bold is not None:
         return parse_values(bold)
 
     text = text.replace("**", "").strip()
-    if find_boxes(text):  # the box is empty, so the last number of the working is not the answer
+    if answers.find_boxes(text):  # the box is empty, so the last number of the working is not the answer
         return parse_prose(text, only_if_stated=True)
-    is_bare_latex = "\\" in text and not has_words(text)
-    if is_bare_latex and len(split_values(text)) == 1:
-        found = parse_values(text)
-        if found:
-            return found
+    is_bare_latex = "\\" in text and not notation.has_words(text)
+    if is_bare_latex and len(notation.split_values(text)) == 1 and (found := parse_values(text)):
+        return found
     return parse_prose(text)
 
 
@@ -203,32 +164,29 @@ def _is_misread_in_prose(statement: str) -> bool:
     """Tell whether this is a value of which math-verify would find only a number, or nothing: 4:30, -2t or (B)."""
     if len(statement) > LONGEST_UNMARKED_VALUE:
         return False
-    value = without_delimiters(statement).strip("* ")
-    if read_quantity(value) or labelled_choice(value) or CHOICE_LETTER.fullmatch(value):
+    value = notation.without_delimiters(statement).strip("* ")
+    if read_quantity(value) or answers.labelled_choice(value) or CHOICE_LETTER.fullmatch(value):
         return True
-    return bool(ALGEBRA.fullmatch(value) and ATTACHED_LETTER.search(value)) and not has_words(value)
+    return bool(ALGEBRA.fullmatch(value) and ATTACHED_LETTER.search(value)) and not notation.has_words(value)
 
 
 def _parse_answer_line(line: str) -> list[Any]:
     """Parse a line that is one or more values, each perhaps followed by words that describe it."""
     if "\n" in line and "\\begin" not in line:
         return []
-    if all(not has_words(piece) or leading_value(piece) for piece in split_values(line)):
+    if all(not notation.has_words(piece) or notation.leading_value(piece) for piece in notation.split_values(line)):
         return parse_values(line)
-    return parse_values(leading_value(line) or "")
+    return parse_values(notation.leading_value(line) or "")
 
 
 def _listed_answers(text: str) -> list[Any]:
     """Parse each way in which the text may give several values: in several boxes, or among words."""
-    if find_boxes(text):
-        lists = boxed_lists(text)
+    if answers.find_boxes(text):
+        lists = answers.boxed_lists(text)
     else:
-        text = after_last_hashes(text) or text.strip()
-        lists = stated_lists(text)
-        if not has_words(text):
+        text = answers.after_last_hashes(text) or text.strip()
+        lists = notation.stated_lists(text)
+        if not notation.has_words(text):
             lists.append([text])
         lists = [values for values in lists if len("".join(values)) <= LONGEST_UNMARKED_VALUE]
-    readings = []
-    for values in dict.fromkeys(map(tuple, lists)):
-        readings.extend(parse_together(list(values)))
-    return readings
+    return [reading for values in dict.fromkeys(map(tuple, lists)) for reading in parse_together(list(values))]

@@ -39,9 +39,9 @@ def _with_variables_of(gold: Any, given: Any) -> Any:
         return given
     by_name = {str(variable): variable for variable in gold.free_symbols}
     strangers = given.free_symbols - gold.free_symbols
-    twins = {variable: by_name[str(variable)] for variable in strangers if str(variable) in by_name}
+    replacements = {variable: by_name[str(variable)] for variable in strangers if str(variable) in by_name}
     try:
-        return given.xreplace(twins)
+        return given.xreplace(replacements)
     except CANNOT_EVALUATE:
         return given
 
@@ -51,9 +51,7 @@ def _without_attached_unit(given: Any) -> Any:
     if not isinstance(given, sympy.Mul) or len(given.args) != 2:
         return given
     number, unit = given.args
-    if number.is_Number and str(unit) in ATTACHED_UNITS:
-        return number
-    return given
+    return number if number.is_Number and str(unit) in ATTACHED_UNITS else given
 
 
 def _is_hundredfold_percentage(whole: Any, other: Any) -> bool:
@@ -154,7 +152,4 @@ def _parts(expression: Any) -> list[Any]:
         members = [side for side in expression.args if not side.is_Symbol]
     else:
         members = list(expression.args)
-    parts = []
-    for member in members:
-        parts.extend(_parts(member))
-    return parts
+    return [part for member in members for part in _parts(member)]

@@ -1,4 +1,7 @@
-"""Turns mathematics into SymPy expressions with math-verify. Text that cannot be read gives an empty list."""
+"""Turns mathematics into SymPy expressions with math-verify. Text that cannot be read gives an empty list.
+
+Around the parser, it reads the quantities whose meaning would be lost, and tells a closing unit from a variable.
+"""
 
 import logging
 import re
@@ -23,7 +26,7 @@ from gspo_trainer.rewards.builtin.notation import (
 )
 from gspo_trainer.rewards.builtin.written_numbers import DIGIT, is_only_a_part
 
-# MERGED: Reads values whose meaning the LaTeX parser would lose: 4:30 p.m., 1011 in base 2, and 2 million.
+# Quantities: 4:30 p.m., 1011 in base 2, and 2 million.
 FORMATTING = re.compile(r"\\(?:text(?:bf|rm)?|math(?:rm|bf)|mbox)|\\[ ,;!]|[{}~]")
 TIME = re.compile(r"(?i)([01]?\d|2[0-4])(?: ?: ?([0-5]\d))? ?(?:([ap])\.? ?m\.?)?")
 NUMERAL = re.compile(r"\(? ?(\d[\dA-F]*+) ?\)? ?_ ?\(?(\d{1,2})\)?")
@@ -31,65 +34,7 @@ SCALES = {"thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10*
 SCALED_NUMBER = re.compile(rf"(?i)({NUMBER.pattern}) ?({'|'.join(SCALES)})s?(?: (?!or\b)[a-z]++){{0,2}}")
 LONGEST_QUANTITY = 100  # characters
 
-
-@dataclass(frozen=True)
-class Quantity:
-    """Holds a value that is compared in one way with its own kind, and in another with a plain number."""
-
-    kind: str
-    meanings: tuple[Any, ...]  # two quantities of one kind are equal if they share one
-    plain_values: tuple[Any, ...]  # what it may be written as without its notation
-
-
-def read_quantity(latex: str) -> Quantity | None:
-    """Read text that is a time of day, a numeral with its base, or a number with a word such as "million"."""
-    if len(latex) > LONGEST_QUANTITY:
-        return None
-    text = " ".join(FORMATTING.sub(" ", latex).split())
-    return _time(text) or _numeral(text) or _scaled_number(text)
-
-
-def _time(text: str) -> Quantity | None:
-    time = TIME.fullmatch(text)
-    if time is None or not (time[2] or time[3]):
-        return None
-    hour = int(time[1])
-    minute = int(time[2] or 0)
-    half = (time[3] or "").lower()
-    if half:
-        hours = [hour % 12 + (12 if half == "p" else 0)]
-    elif 1 <= hour <= 12:
-        hours = [hour % 12, hour % 12 + 12]
-    else:
-        hours = [hour % 24]
-    meanings = tuple(sympy.Symbol(f"{possible}:{minute:02}") for possible in hours)
-    if minute == 0:
-        return Quantity("time", meanings, (sympy.Integer(hour),))
-    if half:
-        return Quantity("time", meanings, ())
-    return Quantity("time", meanings, (sympy.Rational(hour, minute),))  # it may be a ratio
-
-
-def _numeral(text: str) -> Quantity | None:
-    numeral = NUMERAL.fullmatch(text)
-    if numeral is None:
-        return None
-    digits = numeral[1].lstrip("0") or "0"
-    meaning = sympy.Symbol(f"{digits} in base {int(numeral[2])}")
-    plain_values = (sympy.Integer(digits),) if digits.isdecimal() else ()
-    return Quantity("numeral", (meaning,), plain_values)
-
-
-def _scaled_number(text: str) -> Quantity | None:
-    scaled = SCALED_NUMBER.fullmatch(text)
-    if scaled is None or scaled[2].lower() not in SCALES:
-        return None
-    count = sympy.Rational(scaled[1].replace(",", ""))
-    value = count * SCALES[scaled[2].lower()]
-    return Quantity("scaled number", (value,), (value, count))  # the question may ask "how many millions?"
-
-
-# MERGED: r"""Tells a closing unit from a closing variable. Left to itself, math-verify drops the h of \pi r^2
+# Units. Left to itself, math-verify drops the h of \pi r^2 h as hours.
 SHORT_UNITS = "mm|cm|dm|km|ft|kg|gm|lb|cc|sq|hr|yr"
 # These are also common products, so they are units only in these places.
 AMBIGUOUS_UNITS = r"(?<=\d )(?:rs|ms|mp|mt|lt|am|pm)|(?<=1)st|(?<=3)rd|(?<=\d)th"
@@ -111,56 +56,7 @@ LETTER = re.compile(r"[a-zA-Z]")
 CLOSING_VARIABLES = re.compile(r"(?<![a-zA-Z])[a-zA-Z]{1,2}\Z")
 THIN_SPACE = r"\,"  # the parser skips it, and math-verify sees no unit before it
 
-
-def with_products_spaced(text: str) -> str:
-    """Write 2abc as 2a b c, so that its letters are not taken for a word that describes the 2."""
-    return LONG_PRODUCT.sub(lambda letters: " ".join(letters[0]), text)
-
-
-def without_unit(latex: str) -> str:
-    """Remove a closing unit, and keep math-verify from removing the variables that then close the expression."""
-    if LABEL.match(latex):
-        latex = latex.rpartition("=")[2]
-    if NUMBER_AFTER_TEXT.search(latex) and TEXT_ENDING.search(latex):
-        return latex + THIN_SPACE
-    value = _without_text_unit(SPACING.sub(" ", latex).strip())
-    value = SHORT_UNIT.sub("", value).rstrip()
-    if ends_in_letter_unit(value):
-        value = value[:-1].rstrip()
-    return with_variables_kept(value)
-
-
-def ends_in_letter_unit(latex: str) -> bool:
-    """Tell whether a one-letter unit stands apart after a number, as in 12 m. After a variable it is a factor."""
-    unit = LETTER_UNIT.search(latex)
-    if unit is None:
-        return False
-    value = latex[: unit.start()].rpartition("=")[2]
-    return LETTER.search(COMMAND.sub("", value)) is None
-
-
-def with_variables_kept(latex: str) -> str:
-    """Keep math-verify from taking the closing letters for a unit."""
-    if CLOSING_VARIABLES.search(latex):
-        return latex + THIN_SPACE
-    return latex
-
-
-def _without_text_unit(latex: str) -> str:
-    command = TEXT_COMMAND.search(latex)
-    if command is None or not TEXT_ENDING.search(latex):
-        return latex
-    value = latex[: command.start()].rstrip()
-    is_in_braces = value.count("{") != value.count("}")
-    if not value or is_in_braces:
-        return latex
-    return value
-
-
-# math-verify's time limits need signals, which only a main thread can use. We turn them off and rely on the worker's
-# deadline, and this silences the warning about that.
-logging.getLogger("math_verify").setLevel(logging.ERROR)
-
+# Numbers, and mathematics among words.
 PERCENT = re.compile(rf"({NUMBER.pattern})\s*\\?%")
 SPACED_THOUSANDS = re.compile(r"-?\d{1,3}(?:\s\d{3})+(?:\.\d+)?")
 SEVERAL_NUMBERS = re.compile(r"\d+(?:\s+\d+)+")
@@ -186,17 +82,34 @@ LONGEST_UNMARKED_VALUE = 200  # characters
 MOST_VALUES = 100
 STATEMENTS_KEPT = 3
 
+# math-verify's time limits need signals, which only a main thread can use. We turn them off and rely on the worker's
+# deadline, and this silences the warning about that.
+logging.getLogger("math_verify").setLevel(logging.ERROR)
+
+
+@dataclass(frozen=True)
+class Quantity:
+    """Holds a value that is compared in one way with its own kind, and in another with a plain number."""
+
+    kind: str
+    meanings: tuple[Any, ...]  # two quantities of one kind are equal if they share one
+    plain_values: tuple[Any, ...]  # what it may be written as without its notation
+
 
 def parse_values(text: str) -> list[Any]:
     """Parse text that is one value or a list of them, and nothing else. Each item returned is one reading of it."""
     if len(text) > LONGEST_EXPRESSION:
         return []
     pieces = split_values(text)
-    if len(pieces) > 1:
-        found = parse_together(pieces)
-        if found:
-            return found
-    return _parse_value(text)
+    if len(pieces) > 1 and (found := parse_together(pieces)):
+        return found
+    bare = without_delimiters(text).strip("* ")
+    if quantity := read_quantity(bare):
+        return [quantity]
+    if choice := labelled_choice(bare):
+        letter, value = choice
+        return _parse_latex(letter) + (_parse_expression(value) if value else [])
+    return _parse_expression(text)
 
 
 def parse_together(texts: list[str]) -> list[Any]:
@@ -238,16 +151,17 @@ def parse_prose(text: str, only_if_stated: bool = False) -> list[Any]:
     return found[:1]
 
 
-def _parse_value(text: str) -> list[Any]:
-    bare = without_delimiters(text).strip("* ")
-    quantity = read_quantity(bare)
-    if quantity:
-        return [quantity]
-    choice = labelled_choice(bare)
-    if choice:
-        letter, value = choice
-        return _parse_latex(letter) + (_parse_expression(value) if value else [])
-    return _parse_expression(text)
+def read_quantity(latex: str) -> Quantity | None:
+    """Read text that is a time of day, a numeral with its base, or a number with a word such as "million"."""
+    if len(latex) > LONGEST_QUANTITY:
+        return None
+    text = " ".join(FORMATTING.sub(" ", latex).split())
+    return _time(text) or _numeral(text) or _scaled_number(text)
+
+
+def with_products_spaced(text: str) -> str:
+    """Write 2abc as 2a b c, so that its letters are not taken for a word that describes the 2."""
+    return LONG_PRODUCT.sub(lambda letters: " ".join(letters[0]), text)
 
 
 def _parse_expression(text: str) -> list[Any]:
@@ -258,23 +172,16 @@ def _parse_expression(text: str) -> list[Any]:
     if SEVERAL_NUMBERS.fullmatch(latex):  # the parser would add them up
         return []
     if NUMBER.fullmatch(latex):
-        return [_plain_number(latex)]
-    percent = PERCENT.fullmatch(latex)
-    if percent:  # the LaTeX parser fails on these with the ANTLR that Hydra pins
+        number = Decimal(latex.replace(",", ""))
+        return [sympy.Float(f"{number:f}") if "." in latex else sympy.Integer(int(number))]
+    if percent := PERCENT.fullmatch(latex):  # the LaTeX parser fails on these with the ANTLR that Hydra pins
         return parse(f"{percent[1]}%", [ExprExtractionConfig()], "no_fallback", parsing_timeout=None)
-    readings = _parse_latex(without_unit(_with_powers_of_ten(latex)))
+    readings = _parse_latex(_without_unit(_with_powers_of_ten(latex)))
     if MAY_BE_EULERS_NUMBER.search(latex):
-        readings += _parse_latex(without_unit(latex))
-    if ends_in_letter_unit(latex):  # 2 h may also be a product
-        readings += _parse_latex(with_variables_kept(latex))
+        readings += _parse_latex(_without_unit(latex))
+    if _ends_in_letter_unit(latex):  # 2 h may also be a product
+        readings += _parse_latex(_with_variables_kept(latex))
     return readings
-
-
-def _plain_number(digits: str) -> sympy.Number:
-    number = Decimal(digits.replace(",", ""))
-    if "." in digits:
-        return sympy.Float(f"{number:f}")
-    return sympy.Integer(int(number))
 
 
 def _with_powers_of_ten(latex: str) -> str:
@@ -322,7 +229,7 @@ def _without_delimited_unit(delimited: str) -> str:
     may_be_between_prices = parts[1] == "$" and parts[2][:1].isdigit() and parts[2].endswith(" ")
     if may_be_between_prices or (has_words(parts[2]) and not NUMBER_AFTER_TEXT.search(parts[2])):
         return delimited
-    return f"{parts[1]}{without_unit(parts[2])}{parts[3]}"
+    return f"{parts[1]}{_without_unit(parts[2])}{parts[3]}"
 
 
 def _delimited(arithmetic: re.Match[str]) -> str:
@@ -330,3 +237,77 @@ def _delimited(arithmetic: re.Match[str]) -> str:
     if len(latex) > LONGEST_UNMARKED_VALUE or not MISSED_IN_PROSE.search(latex):
         return arithmetic[0]
     return rf" \( {_with_powers_of_ten(latex)} \) "
+
+
+def _time(text: str) -> Quantity | None:
+    time = TIME.fullmatch(text)
+    if time is None or not (time[2] or time[3]):
+        return None
+    hour = int(time[1])
+    minute = int(time[2] or 0)
+    half = (time[3] or "").lower()
+    if half:
+        hours = [hour % 12 + (12 if half == "p" else 0)]
+    elif 1 <= hour <= 12:
+        hours = [hour % 12, hour % 12 + 12]
+    else:
+        hours = [hour % 24]
+    meanings = tuple(sympy.Symbol(f"{possible}:{minute:02}") for possible in hours)
+    if minute == 0:
+        return Quantity("time", meanings, (sympy.Integer(hour),))
+    return Quantity("time", meanings, () if half else (sympy.Rational(hour, minute),))  # it may be a ratio
+
+
+def _numeral(text: str) -> Quantity | None:
+    numeral = NUMERAL.fullmatch(text)
+    if numeral is None:
+        return None
+    digits = numeral[1].lstrip("0") or "0"
+    meaning = sympy.Symbol(f"{digits} in base {int(numeral[2])}")
+    plain_values = (sympy.Integer(digits),) if digits.isdecimal() else ()
+    return Quantity("numeral", (meaning,), plain_values)
+
+
+def _scaled_number(text: str) -> Quantity | None:
+    scaled = SCALED_NUMBER.fullmatch(text)
+    if scaled is None or scaled[2].lower() not in SCALES:
+        return None
+    count = sympy.Rational(scaled[1].replace(",", ""))
+    value = count * SCALES[scaled[2].lower()]
+    return Quantity("scaled number", (value,), (value, count))  # the question may ask "how many millions?"
+
+
+def _without_unit(latex: str) -> str:
+    """Remove a closing unit, and keep math-verify from removing the variables that then close the expression."""
+    if LABEL.match(latex):
+        latex = latex.rpartition("=")[2]
+    if NUMBER_AFTER_TEXT.search(latex) and TEXT_ENDING.search(latex):
+        return latex + THIN_SPACE
+    value = _without_text_unit(SPACING.sub(" ", latex).strip())
+    value = SHORT_UNIT.sub("", value).rstrip()
+    if _ends_in_letter_unit(value):
+        value = value[:-1].rstrip()
+    return _with_variables_kept(value)
+
+
+def _ends_in_letter_unit(latex: str) -> bool:
+    """Tell whether a one-letter unit stands apart after a number, as in 12 m. After a variable it is a factor."""
+    unit = LETTER_UNIT.search(latex)
+    if unit is None:
+        return False
+    value = latex[: unit.start()].rpartition("=")[2]
+    return LETTER.search(COMMAND.sub("", value)) is None
+
+
+def _with_variables_kept(latex: str) -> str:
+    """Keep math-verify from taking the closing letters for a unit."""
+    return latex + THIN_SPACE if CLOSING_VARIABLES.search(latex) else latex
+
+
+def _without_text_unit(latex: str) -> str:
+    command = TEXT_COMMAND.search(latex)
+    if command is None or not TEXT_ENDING.search(latex):
+        return latex
+    value = latex[: command.start()].rstrip()
+    is_in_braces = value.count("{") != value.count("}")
+    return value if value and not is_in_braces else latex

@@ -1,4 +1,8 @@
-"""Rewrites Unicode mathematics and mixed numbers as LaTeX, so that the rewards have one notation to read."""
+"""Reads how mathematics is written, with no parser.
+
+It rewrites Unicode and mixed numbers as LaTeX, so that the rewards have one notation to read. It also tells values
+from the words around them, and finds lists of values such as "x = 3 or x = 8".
+"""
 
 import math
 import re
@@ -48,66 +52,6 @@ TEXT_BETWEEN_NUMBERS = re.compile(r"(?<=\d) ?\\text\{ ?(hours?|minutes|feet|poun
 PLAIN_PI = re.compile(r"(?<![\\a-zA-Z])(?<!\\text\{)pi(?![a-zA-Z])")
 PYTHON_POWER = re.compile(r"(?<=[\w)]) ?\*\* ?(-?\d++(?:\.\d++)?|[a-zA-Z](?![a-zA-Z])|\([^()]{1,80}\))")
 
-
-def in_latex_notation(text: str) -> str:
-    """Rewrite the mathematics that the LaTeX parser would refuse or misread. Words are left as they are."""
-    if not text.isascii():
-        text = _unicode_as_latex(text)
-    text = MIXED_NUMBER.sub(r"\1\\frac{\2}{\3}", text)
-    return LATEX_THOUSANDS_SEPARATOR.sub("", text)
-
-
-def in_parser_spelling(text: str) -> str:
-    """Respell the LaTeX that the parser knows only in another form."""
-    text = REPEATING_DECIMAL.sub(_repeating_as_fraction, text)
-    text = EMPTY_SET.sub(r"\\emptyset", text)
-    text = UPRIGHT_CONSTANT.sub(r" \1", text)
-    return TEXT_BETWEEN_NUMBERS.sub(r" \1 ", text)
-
-
-def code_as_latex(expression: str) -> str:
-    """Rewrite pi and x**2. This is for one expression, since among words ** marks bold."""
-    expression = PYTHON_POWER.sub(r"^{\1}", expression)
-    return PLAIN_PI.sub(r"\\pi ", expression)
-
-
-def _repeating_as_fraction(decimal: re.Match[str]) -> str:
-    period = decimal[3] or decimal[4]
-    fixed_part = Fraction(f"0{decimal[1]}.{decimal[2]}0")
-    repeating_part = Fraction(int(period), (10 ** len(period) - 1) * 10 ** len(decimal[2]))
-    value = fixed_part + repeating_part
-    return rf"\frac{{{value.numerator}}}{{{value.denominator}}}"
-
-
-def _unicode_as_latex(text: str) -> str:
-    text = DEGREES.sub("", text)  # the parser drops ^\circ too
-    text = UNIT_POWER.sub("", text)
-    text = SUPERSCRIPT.sub(lambda script: f"^{{{_plain(script[0])}}}", text)
-    text = SUBSCRIPT.sub(lambda script: f"_{{{_plain(script[0])}}}", text)
-    text = VULGAR_FRACTION.sub(_fraction_as_latex, text)
-    text = text.translate(TRANSLATION)
-    text = ROOT.sub(_root_as_latex, text)
-    return ROOT.sub(_root_as_latex, text)  # again, for a root under a root
-
-
-def _plain(characters: str) -> str:
-    return unicodedata.normalize("NFKC", characters)
-
-
-def _fraction_as_latex(fraction: re.Match[str]) -> str:
-    numerator, denominator = _plain(fraction[0]).split("\N{FRACTION SLASH}")
-    return rf"\frac{{{numerator}}}{{{denominator}}}"
-
-
-def _root_as_latex(root: re.Match[str]) -> str:
-    command = ROOT_COMMANDS[root[1]]
-    operand = root[2] or root[3]
-    if operand is None:
-        return command
-    return f"{command}{{{operand}}}"
-
-
-# MERGED: Tells values from the words around them, and finds lists of values such as "x = 3 or x = 8".
 # Three letters or more make a word, except in a command or a function's name. Two are usually a product.
 WORD = re.compile(
     r"(?<![\\a-zA-Z{])(?!(?:and|sin|cos|tan|log|exp|sqrt)(?![a-zA-Z]))[a-zA-Z]{3,}+(?!\()"
@@ -138,6 +82,28 @@ LONGEST_LIST = 2000  # characters
 LIST_ITEM = re.compile(r"""'((?:\\.|[^'\\])*+)'|"((?:\\.|[^"\\])*+)"|(-?\d[\d.]*+)""")
 WRITTEN_LIST = re.compile(rf"""(?=[^'"]*+['"])\[\s*+(?:(?:{LIST_ITEM.pattern})[\s,]*+)++\]""")
 ESCAPE = re.compile(r"""\\([\\'"])|\\u([\da-f]{4})""")
+
+
+def in_latex_notation(text: str) -> str:
+    """Rewrite the mathematics that the LaTeX parser would refuse or misread. Words are left as they are."""
+    if not text.isascii():
+        text = _unicode_as_latex(text)
+    text = MIXED_NUMBER.sub(r"\1\\frac{\2}{\3}", text)
+    return LATEX_THOUSANDS_SEPARATOR.sub("", text)
+
+
+def in_parser_spelling(text: str) -> str:
+    """Respell the LaTeX that the parser knows only in another form."""
+    text = REPEATING_DECIMAL.sub(_repeating_as_fraction, text)
+    text = EMPTY_SET.sub(r"\\emptyset", text)
+    text = UPRIGHT_CONSTANT.sub(r" \1", text)
+    return TEXT_BETWEEN_NUMBERS.sub(r" \1 ", text)
+
+
+def code_as_latex(expression: str) -> str:
+    """Rewrite pi and x**2. This is for one expression, since among words ** marks bold."""
+    expression = PYTHON_POWER.sub(r"^{\1}", expression)
+    return PLAIN_PI.sub(r"\\pi ", expression)
 
 
 def alternatives(answer: Any) -> list[Any]:
@@ -187,9 +153,7 @@ def leading_value(line: str) -> str | None:
         return None
     value = ASIDE.sub("", line[: word.start()]).strip(" ,;:-/")
     is_in_command = value.count("{") != value.count("}")
-    if is_in_command or not MATHEMATICS.search(value):
-        return None
-    return value
+    return value if MATHEMATICS.search(value) and not is_in_command else None
 
 
 def closing_list(text: str) -> list[str]:
@@ -230,18 +194,44 @@ def stated_lists(text: str) -> list[list[str]]:
     return [closing_list(text), list(filter(None, per_clause)), list(filter(None, per_line))]
 
 
+def _repeating_as_fraction(decimal: re.Match[str]) -> str:
+    period = decimal[3] or decimal[4]
+    fixed_part = Fraction(f"0{decimal[1]}.{decimal[2]}0")
+    repeating_part = Fraction(int(period), (10 ** len(period) - 1) * 10 ** len(decimal[2]))
+    value = fixed_part + repeating_part
+    return rf"\frac{{{value.numerator}}}{{{value.denominator}}}"
+
+
+def _unicode_as_latex(text: str) -> str:
+    text = DEGREES.sub("", text)  # the parser drops ^\circ too
+    text = UNIT_POWER.sub("", text)
+    text = SUPERSCRIPT.sub(lambda script: f"^{{{_plain(script[0])}}}", text)
+    text = SUBSCRIPT.sub(lambda script: f"_{{{_plain(script[0])}}}", text)
+    text = VULGAR_FRACTION.sub(_fraction_as_latex, text)
+    text = text.translate(TRANSLATION)
+    text = ROOT.sub(_root_as_latex, text)
+    return ROOT.sub(_root_as_latex, text)  # again, for a root under a root
+
+
+def _plain(characters: str) -> str:
+    return unicodedata.normalize("NFKC", characters)
+
+
+def _fraction_as_latex(fraction: re.Match[str]) -> str:
+    numerator, denominator = _plain(fraction[0]).split("\N{FRACTION SLASH}")
+    return rf"\frac{{{numerator}}}{{{denominator}}}"
+
+
+def _root_as_latex(root: re.Match[str]) -> str:
+    command = ROOT_COMMANDS[root[1]]
+    operand = root[2] or root[3]
+    return command if operand is None else f"{command}{{{operand}}}"
+
+
 def _last_mathematical_sentence(text: str) -> str:
-    for sentence in reversed(SENTENCE_END.split(text)):
-        if MATHEMATICS.search(sentence):
-            return sentence[-LONGEST_LIST:]
-    return ""
+    return next(filter(MATHEMATICS.search, reversed(SENTENCE_END.split(text))), "")[-LONGEST_LIST:]
 
 
 def _last_value(clause: str) -> str | None:
-    runs = [clause]
-    if has_words(clause):
-        runs = WORD.split(clause)
-    for run in reversed(runs):
-        if MATHEMATICS.search(run):
-            return run.strip(" ,:")
-    return None
+    runs = WORD.split(clause) if has_words(clause) else [clause]
+    return next((run.strip(" ,:") for run in reversed(runs) if MATHEMATICS.search(run)), None)

@@ -47,22 +47,32 @@ class RewardModel:
             raise UserError(f"reward_model: precision must be one of {', '.join(DTYPES)}, not '{precision}'.")
 
         self._device = _choose_device(device)
-        dtype = _choose_dtype(precision, self._device)
-        self._tokenizer, classifier = _load(model, dtype, revision, trust_remote_code)
+        default_dtype = torch.float32 if self._device.type == "cpu" else "auto"  # "auto" is as the model was saved
+        dtype = DTYPES[precision] if precision else default_dtype
+        options = {"revision": revision, "trust_remote_code": trust_remote_code}
+        try:
+            self._tokenizer = AutoTokenizer.from_pretrained(model, **options)
+            classifier, report = AutoModelForSequenceClassification.from_pretrained(
+                model, dtype=dtype, use_safetensors=True, use_kernels=False, output_loading_info=True, **options
+            )
+        except (OSError, ValueError) as error:
+            raise UserError(f"reward_model: cannot load {model}: {str(error).splitlines()[0]}") from None
+        if report["missing_keys"]:
+            raise UserError(f"reward_model: {model} is not a trained sequence classifier; its head would be random.")
         self._tokenizer.truncation_side = "left"
         self._tokenizer.padding_side = "right"
         self._model = classifier.to(self._device).eval()
 
         config = classifier.config
         self._label = _label_index(config, label)
-        default_output = "logit" if config.num_labels == 1 else "probability"
-        self._output = output or default_output
+        self._output = output or ("logit" if config.num_labels == 1 else "probability")
         self._include_prompt = include_prompt
         self._pair = pair
         self._answer_only = answer_only
         self._is_penalty = is_penalty
         self._chat = chat and not pair and bool(self._tokenizer.chat_template)
-        self._max_length = _length_limit(max_length, self._tokenizer, config)
+        positions = getattr(config, "max_position_embeddings", None)
+        self._max_length = min(filter(None, [max_length, self._tokenizer.model_max_length, positions, NO_LENGTH_LIMIT]))
         # A decoder finds its last token by the config's pad id, so it can be batched only if the two agree.
         pad_id = self._tokenizer.pad_token_id
         can_batch = pad_id is not None and pad_id == config.get_text_config().pad_token_id
@@ -114,9 +124,7 @@ class RewardModel:
 
     def _text(self, prompt: Any, response: str) -> str | tuple[str, str]:
         """Write what the classifier reads: one text, or the prompt and the response as a pair."""
-        messages = prompt
-        if isinstance(prompt, str):
-            messages = [{"role": "user", "content": prompt}]
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         if messages[-1]["role"] == "assistant":  # the response continues that message
             response = messages[-1]["content"] + response
             messages = messages[:-1]
@@ -137,31 +145,14 @@ class RewardModel:
         if self._output == "logit":
             return logits[:, self._label]
         independent_labels = logits.shape[1] == 1 or self._model.config.problem_type == "multi_label_classification"
-        if independent_labels:
-            return logits.sigmoid()[:, self._label]
-        return logits.softmax(-1)[:, self._label]
-
-
-def _load(model: str, dtype: torch.dtype | str, revision: str | None, trust_remote_code: bool) -> tuple[Any, Any]:
-    """Load the tokenizer and the classifier."""
-    options = {"revision": revision, "trust_remote_code": trust_remote_code}
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(model, **options)
-        classifier, report = AutoModelForSequenceClassification.from_pretrained(
-            model, dtype=dtype, use_safetensors=True, use_kernels=False, output_loading_info=True, **options
-        )
-    except (OSError, ValueError) as error:
-        raise UserError(f"reward_model: cannot load {model}: {str(error).splitlines()[0]}") from None
-    if report["missing_keys"]:
-        raise UserError(f"reward_model: {model} is not a trained sequence classifier; its head would be random.")
-    return tokenizer, classifier
+        probabilities = logits.sigmoid() if independent_labels else logits.softmax(-1)
+        return probabilities[:, self._label]
 
 
 def _choose_device(name: str | None) -> torch.device:
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    default = "cuda" if gpus else "cpu"
     try:
-        device = torch.device(name or default)
+        device = torch.device(name or ("cuda" if gpus else "cpu"))
     except RuntimeError:
         raise UserError(f"reward_model: device must be such as cpu, cuda or cuda:1, not '{name}'.") from None
     if device.type != "cuda":
@@ -173,21 +164,6 @@ def _choose_device(name: str | None) -> torch.device:
     # A bare "cuda" means the current GPU, which changes when the rank takes its own.
     local_rank = int(os.environ.get("LOCAL_RANK", 0))
     return torch.device("cuda", local_rank % gpus)
-
-
-def _choose_dtype(precision: str | None, device: torch.device) -> torch.dtype | str:
-    if precision:
-        return DTYPES[precision]
-    if device.type == "cpu":
-        return torch.float32
-    return "auto"  # as the model was saved
-
-
-def _length_limit(max_length: int | None, tokenizer: Any, config: Any) -> int:
-    """Take the lowest of the limits that the user, the tokenizer and the model set."""
-    positions = getattr(config, "max_position_embeddings", None)
-    limits = [max_length, tokenizer.model_max_length, positions, NO_LENGTH_LIMIT]
-    return min(limit for limit in limits if limit)
 
 
 def _label_index(config: Any, label: str | int | None) -> int:

@@ -48,30 +48,6 @@ def exact_match(
     return float(any(_normalized(reading, ignore_case) in accepted for reading in readings))
 
 
-def _normalized(text: str, ignore_case: bool) -> str:
-    text = unicodedata.normalize("NFC", text.strip())  # an accent can be saved in two ways
-    if ignore_case:
-        return text.casefold()
-    return text
-
-
-def _gold_texts(answer: Any) -> list[str]:
-    """List the alternatives that are not empty. One that is a whole reference response gives its own answer."""
-    texts = []
-    for item in alternatives(answer):
-        text = str(item).strip()
-        if ENDS_THINKING_OR_ANSWER.search(text):
-            text = given_answer(text)
-        if text:
-            texts.append(text)
-    return texts
-
-
-# Loading looks for this attribute, to drop the rows whose gold answer cannot be read.
-vars(last_number)["can_use_answer"] = lambda answer: any(map(has_gold_number, _gold_texts(answer)))
-vars(exact_match)["can_use_answer"] = lambda answer: bool(_gold_texts(answer))
-
-
 def regex(
     pattern: str, fullmatch: bool = False, answer_only: bool = False, is_penalty: bool = False
 ) -> Callable[..., float]:
@@ -117,6 +93,26 @@ def length(completion_ids: list[int], max_new_tokens: int, soft_limit: int | Non
     if soft_limit is None:
         soft_limit = int(0.8 * max_new_tokens)
     excess = len(completion_ids) - soft_limit
-    if excess > 0:
-        return -excess / (max_new_tokens - soft_limit)
-    return 0.0
+    return -excess / (max_new_tokens - soft_limit) if excess > 0 else 0.0
+
+
+def _normalized(text: str, ignore_case: bool) -> str:
+    text = unicodedata.normalize("NFC", text.strip())  # an accent can be saved in two ways
+    return text.casefold() if ignore_case else text
+
+
+def _gold_texts(answer: Any) -> list[str]:
+    """List the alternatives that are not empty. One that is a whole reference response gives its own answer."""
+    texts = []
+    for item in alternatives(answer):
+        text = str(item).strip()
+        if ENDS_THINKING_OR_ANSWER.search(text):
+            text = given_answer(text)
+        if text:
+            texts.append(text)
+    return texts
+
+
+# Loading looks for this attribute, to drop the rows whose gold answer cannot be read.
+vars(last_number)["can_use_answer"] = lambda answer: any(map(has_gold_number, _gold_texts(answer)))
+vars(exact_match)["can_use_answer"] = lambda answer: bool(_gold_texts(answer))

@@ -1,24 +1,11 @@
-"""Reads the numbers that a text ends with, exactly and without a LaTeX parser, for `last_number`."""
+"""Reads the numbers that a text ends with, and their units, exactly and without a LaTeX parser."""
 
 import re
 from decimal import Decimal
 from fractions import Fraction
 from functools import lru_cache
 
-from gspo_trainer.rewards.builtin.answers import (
-    after_last_hashes,
-    boxed_lists,
-    distinct_contents,
-    filled_boxes,
-    find_boxes,
-)
-from gspo_trainer.rewards.builtin.notation import (
-    closing_list,
-    gold_list,
-    in_latex_notation,
-    leading_value,
-    stated_lists,
-)
+from gspo_trainer.rewards.builtin import answers, notation
 
 WRITTEN_NUMBER = re.compile(
     r"(?:(?<![\w)}])(?P<minus>-)(?:\\?\$)?)?"  # after a digit or a bracket, a minus is a subtraction
@@ -49,132 +36,6 @@ ORDERED_PAIR = re.compile(r"[(\[] ?-?\d[\d./]{0,100},")
 NOT_PLAIN = re.compile(r"\d!|\\(?!text|math[rb]|[mf]?box|[dt]?frac|times|cdot|circ|left|right|q?quad|approx)[a-zA-Z]")
 LONGEST_NUMBER = 4000  # characters; a longer one is slow to convert
 
-
-def has_gold_number(gold: str) -> bool:
-    """Tell whether the gold answer is or ends in a plain number. The usual kinds are not read in full, to save time."""
-    if "box" in gold:
-        is_usual = gold.count("box") == 1 and BOXED_NUMBER.match(gold, gold.rfind("box"))
-    else:
-        is_usual = PLAIN_NUMBER.fullmatch(gold) or HASHED_NUMBER.fullmatch(gold, max(gold.rfind("####"), 0))
-    return bool(is_usual or _gold_numbers(gold))
-
-
-def is_only_a_part(value: str, text: str) -> bool:
-    """Tell whether the text has this number, but never as a value of its own."""
-    places = [number for number in find_numbers(text) if abs(as_fraction(number)) == abs(Fraction(value))]
-    return bool(places) and all(_whole_value(number) is None for number in places)
-
-
-def gives_gold_numbers(given: str, gold: str) -> bool:
-    """Tell whether the text ends with the gold number, or with all of them if the gold lists several."""
-    needed = _gold_numbers(gold)
-    if len(needed) <= 1:
-        return needed == [_final_number(given)]
-    if ORDERED_PAIR.search(gold):
-        return needed in _listed_numbers(given)
-    return set(needed) in map(set, _listed_numbers(given))
-
-
-@lru_cache(maxsize=4096)
-def _gold_numbers(gold: str) -> list[Fraction | None]:
-    values = _gold_values(gold)
-    if any(NOT_PLAIN.search(value.rpartition("=")[2]) for value in values):
-        return []
-    numbers = _numbers_of(values)
-    if len(set(numbers)) > 1:
-        return [] if None in numbers else numbers
-    number = _final_number(gold)
-    if number is None:
-        return []
-    return [number]
-
-
-def _final_number(text: str) -> Fraction | None:
-    """Read the last number of the last box, or the one after ####, or else the last of the text."""
-    text = in_latex_notation(text)
-    boxes = filled_boxes(text)
-    if boxes:
-        return _last_number(leading_value(boxes[-1].content) or boxes[-1].content)
-    return _last_number(_without_working(text))
-
-
-def _listed_numbers(text: str) -> list[list[Fraction | None]]:
-    """List each way in which the text may be read as giving several numbers."""
-    text = in_latex_notation(text)
-    boxes = filled_boxes(text)
-    if not boxes:
-        return [_numbers_of(values) for values in stated_lists(after_last_hashes(text) or text)]
-    lists = [[boxes[-1].content], *boxed_lists(text)]
-    return [_numbers_of(_values_in(contents)) for contents in lists]
-
-
-def _gold_values(gold: str) -> list[str]:
-    gold = in_latex_notation(gold)
-    if find_boxes(gold):
-        return _values_in(distinct_contents(filled_boxes(gold)))
-    return gold_list(after_last_hashes(gold) or gold)
-
-
-def _without_working(text: str) -> str:
-    line = after_last_hashes(text)
-    if line is None or not DIGIT.search(line):
-        return text
-    return leading_value(line) or line
-
-
-def _values_in(texts: list[str]) -> list[str]:
-    values = []
-    for text in texts:
-        values.extend(closing_list(text))
-    return values
-
-
-def _numbers_of(values: list[str]) -> list[Fraction | None]:
-    """Read the last number of each value, or every number of one such as 3,8 or (3, 8)."""
-    numbers: list[Fraction | None] = []
-    for value in values:
-        matches = find_numbers(value)
-        is_list = "," in WRITTEN_NUMBER.sub("", value).replace("\\,", "")
-        if not is_list:
-            matches = matches[-1:]
-        numbers.extend(map(_whole_value, matches))
-    return numbers
-
-
-def _last_number(text: str) -> Fraction | None:
-    matches = find_numbers(text)
-    if not matches:
-        return None
-    return _whole_value(matches[-1])
-
-
-def _whole_value(number: re.Match[str]) -> Fraction | None:
-    text, start = number.string, number.start()
-    if PART_BEFORE.search(text, max(start - 20, 0), start) or PART_AFTER.match(text, number.end()):
-        return None
-    return as_fraction(number)
-
-
-def find_numbers(text: str) -> list[re.Match[str]]:
-    """Find the written numbers, but no subscript or power of a unit."""
-    matches = WRITTEN_NUMBER.finditer(NO_VALUE.sub("", text))
-    return [match for match in matches if len(match[0]) <= LONGEST_NUMBER]
-
-
-def as_fraction(number: re.Match[str]) -> Fraction:
-    """Give a written number's exact value."""
-    if number["top"]:
-        value = int(number["whole"] or 0) + Fraction(int(number["top"]), int(number["bottom"]))
-    else:
-        value = Fraction(Decimal(number["digits"].replace(",", "")))
-        value /= int(number["divisor"] or 1)
-        value *= Fraction(10) ** int(number["exponent"] or 0)
-    if number["minus"]:
-        return -value
-    return value
-
-
-# MERGED: Tells whether two answers give their number in different units. Nothing is converted.
 # Each unit's symbol, and then its other names. A word that is not here, such as "apples", is never compared.
 METRIC = (
     "m meter metre,g gram gm,s second sec,L l liter litre,N newton,J joule,W watt,V volt,A amp ampere,Pa pascal,"
@@ -214,8 +75,33 @@ DIGIT_BUT_NO_POWER = re.compile(r"(?<![\^{-])\d")
 LONGEST_TEXT = 1500  # characters
 
 
+def has_gold_number(gold: str) -> bool:
+    """Tell whether the gold answer is or ends in a plain number. The usual kinds are not read in full, to save time."""
+    if "box" in gold:
+        is_usual = gold.count("box") == 1 and BOXED_NUMBER.match(gold, gold.rfind("box"))
+    else:
+        is_usual = PLAIN_NUMBER.fullmatch(gold) or HASHED_NUMBER.fullmatch(gold, max(gold.rfind("####"), 0))
+    return bool(is_usual or _gold_numbers(gold))
+
+
+def is_only_a_part(value: str, text: str) -> bool:
+    """Tell whether the text has this number, but never as a value of its own."""
+    places = [number for number in _find_numbers(text) if abs(_as_fraction(number)) == abs(Fraction(value))]
+    return bool(places) and all(_whole_value(number) is None for number in places)
+
+
+def gives_gold_numbers(given: str, gold: str) -> bool:
+    """Tell whether the text ends with the gold number, or with all of them if the gold lists several."""
+    needed = _gold_numbers(gold)
+    if len(needed) <= 1:
+        return needed == [_final_number(given)]
+    if ORDERED_PAIR.search(gold):
+        return needed in _listed_numbers(given)
+    return set(needed) in map(set, _listed_numbers(given))
+
+
 def units_differ(given: str, gold: str) -> bool:
-    """Tell whether both texts put a known unit after their answer, and not the same one."""
+    """Tell whether both texts put a known unit after their answer, and not the same one. Nothing is converted."""
     needed = _units_by_number(gold)
     if not any(needed.values()):
         return False
@@ -227,15 +113,96 @@ def units_differ(given: str, gold: str) -> bool:
     return any(a and b and a != b and {*a, *b} not in ({"deg", "C"}, {"deg", "F"}) for a, b in pairs)
 
 
+@lru_cache(maxsize=4096)
+def _gold_numbers(gold: str) -> list[Fraction | None]:
+    values = _gold_values(gold)
+    if any(NOT_PLAIN.search(value.rpartition("=")[2]) for value in values):
+        return []
+    numbers = _numbers_of(values)
+    if len(set(numbers)) > 1:
+        return [] if None in numbers else numbers
+    number = _final_number(gold)
+    return [] if number is None else [number]
+
+
+def _final_number(text: str) -> Fraction | None:
+    """Read the last number of the last box, or the one after ####, or else the last of the text."""
+    text = notation.in_latex_notation(text)
+    boxes = answers.filled_boxes(text)
+    if boxes:
+        text = notation.leading_value(boxes[-1].content) or boxes[-1].content
+    elif (line := answers.after_last_hashes(text)) and DIGIT.search(line):
+        text = notation.leading_value(line) or line
+    numbers = _find_numbers(text)
+    return _whole_value(numbers[-1]) if numbers else None
+
+
+def _listed_numbers(text: str) -> list[list[Fraction | None]]:
+    """List each way in which the text may be read as giving several numbers."""
+    text = notation.in_latex_notation(text)
+    boxes = answers.filled_boxes(text)
+    if not boxes:
+        return [_numbers_of(values) for values in notation.stated_lists(answers.after_last_hashes(text) or text)]
+    lists = [[boxes[-1].content], *answers.boxed_lists(text)]
+    return [_numbers_of(_values_in(contents)) for contents in lists]
+
+
+def _gold_values(gold: str) -> list[str]:
+    gold = notation.in_latex_notation(gold)
+    if answers.find_boxes(gold):
+        return _values_in(answers.distinct_contents(answers.filled_boxes(gold)))
+    return notation.gold_list(answers.after_last_hashes(gold) or gold)
+
+
+def _values_in(texts: list[str]) -> list[str]:
+    return [value for text in texts for value in notation.closing_list(text)]
+
+
+def _numbers_of(values: list[str]) -> list[Fraction | None]:
+    """Read the last number of each value, or every number of one such as 3,8 or (3, 8)."""
+    numbers: list[Fraction | None] = []
+    for value in values:
+        matches = _find_numbers(value)
+        is_list = "," in WRITTEN_NUMBER.sub("", value).replace("\\,", "")
+        if not is_list:
+            matches = matches[-1:]
+        numbers.extend(map(_whole_value, matches))
+    return numbers
+
+
+def _whole_value(number: re.Match[str]) -> Fraction | None:
+    text, start = number.string, number.start()
+    if PART_BEFORE.search(text, max(start - 20, 0), start) or PART_AFTER.match(text, number.end()):
+        return None
+    return _as_fraction(number)
+
+
+def _find_numbers(text: str) -> list[re.Match[str]]:
+    """Find the written numbers, but no subscript or power of a unit."""
+    matches = WRITTEN_NUMBER.finditer(NO_VALUE.sub("", text))
+    return [match for match in matches if len(match[0]) <= LONGEST_NUMBER]
+
+
+def _as_fraction(number: re.Match[str]) -> Fraction:
+    """Give a written number's exact value."""
+    if number["top"]:
+        value = int(number["whole"] or 0) + Fraction(int(number["top"]), int(number["bottom"]))
+    else:
+        value = Fraction(Decimal(number["digits"].replace(",", "")))
+        value /= int(number["divisor"] or 1)
+        value *= Fraction(10) ** int(number["exponent"] or 0)
+    return -value if number["minus"] else value
+
+
 def _units_by_number(text: str) -> dict[Fraction, dict[str, int]]:
-    if boxes := filled_boxes(text):
+    if boxes := answers.filled_boxes(text):
         following = text[boxes[-1].end :][:80]  # it may hold the unit, but no number of the answer
         text = f"{boxes[-1].content} {DIGIT_BUT_NO_POWER.sub('x', following)}"
-    text = (after_last_hashes(text) or text)[-LONGEST_TEXT:]
+    text = (answers.after_last_hashes(text) or text)[-LONGEST_TEXT:]
     for pattern, replacement in RESPELLINGS.items():
         text = re.sub(pattern, replacement, text)
-    numbers = find_numbers(in_latex_notation(text))
-    return {as_fraction(number): _unit(number.string[number.end() :]) for number in numbers}
+    numbers = _find_numbers(notation.in_latex_notation(text))
+    return {_as_fraction(number): _unit(number.string[number.end() :]) for number in numbers}
 
 
 def _unit(text: str) -> dict[str, int]:

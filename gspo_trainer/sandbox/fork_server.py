@@ -1,6 +1,7 @@
-"""A warm process that forks each job's confined processes, watches them, and cleans up, also if the trainer dies.
+"""The fork server: it forks each job's confined processes, watches them, and cleans up, also if the trainer dies.
 
 A fork inherits its memory, so it reads no program and no test. It only hands on the files that hold them.
+`local.py` starts it by this module's name.
 """
 
 import atexit
@@ -9,7 +10,6 @@ import importlib
 import json
 import os
 import random
-import select
 import signal
 import socket
 import sys
@@ -19,9 +19,8 @@ from contextlib import ExitStack
 from typing import Any, NoReturn
 
 from gspo_trainer.runtime.signals import SIGNALS
-from gspo_trainer.sandbox import program, tester
-from gspo_trainer.sandbox.limits import Limits
-from gspo_trainer.sandbox.watching import TICK_SECONDS, Watch
+from gspo_trainer.sandbox import guest
+from gspo_trainer.sandbox.limits import Limits, watch
 
 # Each process gets its three standard streams, its request, and in a pair the connection to the other.
 FILES_FROM_THE_TRAINER = 4
@@ -76,22 +75,12 @@ def _run_job(
         for file in streams[0] + streams[1]:
             os.close(file)
         try:
-            exceeded = _wait(pids[0], Watch(pids, folders, limits.seconds), control)
+            exceeded = watch(pids, folders, limits.seconds, control.fileno())
         finally:
             for pid in pids:
                 os.kill(pid, signal.SIGKILL)
             statuses = [os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in pids]
     return {"status": statuses[0], "exceeded": exceeded}
-
-
-def _wait(pid: int, watch: Watch, control: socket.socket) -> str | None:
-    """Until the process ends, the trainer goes, or a limit is exceeded. Returns that limit."""
-    with open(os.pidfd_open(pid), "rb") as ending:
-        while not select.select([ending.fileno(), control.fileno()], [], [], TICK_SECONDS)[0]:
-            watch.note_tick()
-            if exceeded := watch.exceeded():
-                return exceeded
-    return watch.exceeded()
 
 
 def _be_confined(role: str, files: list[int], confinement: Any, scratch: str, limits: Limits) -> NoReturn:
@@ -102,25 +91,25 @@ def _be_confined(role: str, files: list[int], confinement: Any, scratch: str, li
             os.dup2(file, place)
         confinement.enter(scratch, limits)
         os.closerange(len(files), 200)
-        status = _play(role)
+        status = _run_role(role)
     except BaseException:
         traceback.print_exc(limit=0)
     finally:
         os._exit(status)
 
 
-def _play(role: str) -> int:
-    atexit._clear()  # the warden's
+def _run_role(role: str) -> int:
+    atexit._clear()  # the fork server's
     random.seed(0)
     with open(REQUEST, encoding="utf-8") as file:
         request = json.load(file)
     sys.stdin = sys.__stdin__ = open(0, encoding="utf-8", closefd=False)  # type: ignore[misc]  # noqa: SIM115
     sys.stdout = sys.__stdout__ = open(1, "w", encoding="utf-8", closefd=False)  # type: ignore[misc]  # noqa: SIM115
     if role == "script":
-        return program.run_script(request["code"], request["shows_last_value"])
-    stream: Any = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, CONNECTION).makefile("rwb")
+        return guest.run_script(request["code"], request["shows_last_value"])
+    connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, CONNECTION)
     if role == "program":
-        program.serve(request["code"], stream)
+        guest.serve_program(request["code"], connection)
     else:
-        tester.run_tests(request, stream)
+        guest.run_tests(request, connection)
     return 0
