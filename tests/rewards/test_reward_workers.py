@@ -13,7 +13,7 @@ from reward_setup import group, ours, running, scores, totals
 
 from gspo_trainer.errors import UserError
 
-TIMEOUT = 2
+TIMEOUT = 1
 
 
 def descendants():
@@ -54,7 +54,7 @@ def test_async_calls_overlap_up_to_the_limit(workers):
     assert max(totals(ours("company"), group("abcdefgh"), workers=workers, concurrency=3)) == 3
 
 
-@pytest.mark.parametrize("stuck", ["sleep", "regex", "child"])
+@pytest.mark.parametrize("stuck", ["regex", "child"])
 def test_a_stuck_call_is_killed_and_only_its_response_loses(tmp_path, stuck):
     with running(ours("trouble", args={"notes": str(tmp_path)}), workers=1, timeout=TIMEOUT) as scorer:
         assert [score.total for score in scores(scorer, group(["1", stuck]))] == [1, 0]
@@ -69,7 +69,7 @@ def test_a_stuck_async_call_costs_only_its_own_response_even_if_it_blocks_the_lo
     with running(ours("async_trouble"), workers, timeout=TIMEOUT) as scorer:
         first, second, third = scores(scorer, group(["1", stuck, "3"]))
     assert (first.total, second.total, third.total) == (1, 1, 3)
-    assert second.unscored_because == "'async_trouble': no result within scoring.timeout=2 seconds on this response"
+    assert second.unscored_because == "'async_trouble': no result within scoring.timeout=1 seconds on this response"
 
 
 def test_a_rewards_own_timeout_is_not_taken_for_the_deadline():

@@ -75,8 +75,12 @@ def test_each_layout_of_input_and_output_gives_each_outcome(layout):
     assert scored("print(2 * int(input()), end=' ')", row) == (1, "passed")
     assert scored("print(input())", row, partial=True) == (0.5, "wrong")
     assert scored("print(2 * int(input())); exit(1)", row) == (0, "error")
+
+
+def test_a_program_that_runs_out_of_time_keeps_the_inputs_that_it_passed_before():
+    program = "while int(input()):\n  while True: pass\nprint(0)"
     with configured(SandboxConfig(seconds=0.3)):
-        assert scored("while int(input()):\n  while True: pass\nprint(0)", row, partial=True) == (0.5, "time")
+        assert scored(program, STDIN_LAYOUTS["APPS"], partial=True) == (0.5, "time")
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -158,6 +159,13 @@ def test_an_excess_fails_within_its_limit_and_leaves_nothing_behind(name):
     assert not psutil.pid_exists(int(pid)) and not os.path.exists(folder)
 
 
+def has_ended(process):
+    """An orphan may stay a zombie for long."""
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
 def test_a_killed_trainer_leaves_no_process_and_no_folder(tmp_path):
     program = "import time; open('started', 'w'); time.sleep(60)"
     settings = {"TMPDIR": str(tmp_path), "GSPO_SANDBOX": json.dumps({"seconds": 60})}
@@ -168,8 +176,10 @@ def test_a_killed_trainer_leaves_no_process_and_no_folder(tmp_path):
             time.sleep(0.01)
         family = psutil.Process(trainer.pid).children(recursive=True)
         os.killpg(trainer.pid, 9)
-    _, alive = psutil.wait_procs(family, timeout=30)
-    assert len(family) == 2 and all(each.status() == psutil.STATUS_ZOMBIE for each in alive)
+    give_up = time.monotonic() + 30
+    while not all(map(has_ended, family)) and time.monotonic() < give_up:
+        time.sleep(0.01)
+    assert len(family) == 2 and all(map(has_ended, family))
     assert not os.listdir(tmp_path)
 
 
