@@ -332,7 +332,7 @@ def _backoff(earlier_pauses: int, first: float, longest: float) -> float:
 
 def _retry_after(error: openai.APIError) -> float | None:
     """Read how many seconds the server asks us to wait, if it says."""
-    headers = error.response.headers if isinstance(error, openai.APIStatusError) else {}
+    headers: Any = error.response.headers if isinstance(error, openai.APIStatusError) else {}
     for read in (
         lambda: float(headers.get("retry-after-ms", "")) / 1000,
         lambda: float(headers.get("retry-after", "")),
