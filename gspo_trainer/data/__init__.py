@@ -1,1 +1,1 @@
-"""From rows to tokenized prompts. `sources/` reads the rows."""
+"""From rows to prompts. `sources/` opens a table, `prompts.py` chooses its rows, and `rows.py` tokenizes each."""

@@ -1,4 +1,8 @@
-"""Which rows are the same prompt, whatever their spelling, their template or their task."""
+"""Which rows are the same.
+
+Keys know a prompt in any spelling, template or task, so that what is held out is never trained on. Checksums are
+exact, so that a resumed run can tell that an answer or another column has changed.
+"""
 
 import datetime
 import hashlib
@@ -6,7 +10,7 @@ import json
 import numbers
 import unicodedata
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -63,22 +67,6 @@ def is_marked(keys: np.ndarray, marks: np.ndarray) -> np.ndarray:
     return np.isin(texts, marks).any(1) | in_an_episode
 
 
-def joined_marks(parts: Iterable[np.ndarray]) -> np.ndarray:
-    """Several sets of marks as one."""
-    return np.concatenate([np.empty(0, np.uint64), *parts])
-
-
-# MERGED: Checksums of a row's cells, by which a resumed run tells that an answer or another column has change
-def _stand_in(value: Any) -> str:
-    """Describe a value that JSON has no form for. Most objects' text holds an address, which differs by process."""
-    if isinstance(value, bytes | numbers.Number | datetime.date | datetime.time | datetime.timedelta):
-        return str(value)
-    return type(value).__name__
-
-
-_as_json = json.JSONEncoder(sort_keys=True, check_circular=False, default=_stand_in).encode
-
-
 def value_checksum(value: Any, start: int = 0) -> int:
     """Continue the checksum `start` with any value. The order of a mapping's keys does not count."""
     return zlib.crc32(_as_json(value).encode(), start)
@@ -109,3 +97,13 @@ def cells_text(cells: Row, names: Sequence[str]) -> str:
         elif value is not None:
             text += f"{name}={_as_json(value)}\0"
     return text
+
+
+def _stand_in(value: Any) -> str:
+    """Describe a value that JSON has no form for. Most objects' text holds an address, which differs by process."""
+    if isinstance(value, bytes | numbers.Number | datetime.date | datetime.time | datetime.timedelta):
+        return str(value)
+    return type(value).__name__
+
+
+_as_json = json.JSONEncoder(sort_keys=True, check_circular=False, default=_stand_in).encode

@@ -1,16 +1,21 @@
-"""Reads chat messages in their usual layouts, and gives each a `role` and a text `content`."""
+"""Reads chat messages and tool definitions in their usual layouts, and gives them as a chat template takes them."""
 
+import json
 import re
 from collections.abc import Callable, Hashable
+from functools import lru_cache
 from typing import Any
 
-from gspo_trainer.data.columns import BadRow, OnRemark, Remark
+from gspo_trainer.data.columns import BadRow, OnRemark, Remark, Tools
 from gspo_trainer.types import Messages
 
 STANDARD_ROLES = ("user", "assistant", "system", "tool")
 TEXT_PART_TYPES = ("text", "input_text", "output_text")
 # How a list of messages begins once pandas or a spreadsheet has made text of it.
 MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role["']|content["']|from["']: ?["'](human|user|system)["'])""")
+FINAL_ANSWER = re.compile(r"\\boxed\{[^}]+\}|#### *-?\d|</answer>")
+# Beside a name, any of these tells a tool's definition from some other record.
+DEFINING_KEYS = ("description", "parameters", "input_schema", "inputSchema")
 
 EMPTY_USER_MESSAGE = Remark(note="A user's message is empty in <rows>.")
 
@@ -38,6 +43,11 @@ def read_messages(cell: Any, respell: Callable[[str, OnRemark], str], remark: On
     return messages
 
 
+def as_messages(content: str | Messages) -> Messages:
+    """A text is one message of the user's."""
+    return [{"role": "user", "content": content}] if isinstance(content, str) else content
+
+
 def holds_messages(value: Any) -> bool:
     """Tell whether a value is a message, a list of messages or of their parts, or such a list written as text."""
     if isinstance(value, str):
@@ -61,6 +71,28 @@ def text_and_shape(messages: Messages) -> tuple[str, Shape]:
     if message["role"] == "assistant" and "</think>" in text:
         shape.append("</think>")  # many templates rewrite finished thinking, and then cannot continue the message
     return "\0".join(texts), tuple(shape)
+
+
+def gives_the_answer_away(text: str, answer: Any) -> bool:
+    """Whether the last turn of a row that has an answer is its reference, and no opening to continue."""
+    return _holds(text, answer) or FINAL_ANSWER.search(text) is not None
+
+
+def read_tools(cell: Any) -> Tools | None:
+    """Read a list of tool definitions, or its JSON text. An empty cell has none, and any other value gives None."""
+    if isinstance(cell, str):
+        return _parse_tools(cell)
+    if cell is None or cell != cell:  # pandas leaves NaN in an empty cell
+        return []
+    return _without_nulls(cell) if _are_tools(cell) else None
+
+
+def function_name(tool: Any) -> str | None:
+    """Find the name in a tool's definition or in a call to it, with or without OpenAI's `function` around it."""
+    function = (tool.get("function") or tool) if isinstance(tool, dict) else None
+    if isinstance(function, dict) and isinstance(function.get("name"), str):
+        return function["name"]
+    return None
 
 
 def _is_standard(item: Any) -> bool:
@@ -116,40 +148,6 @@ def _not_a_prompt(value: Any) -> BadRow:
     return BadRow(f"a prompt must be text, or a list of messages with a 'role' and a 'content', not {value!r:.80}.")
 
 
-# MERGED: Tells a last assistant turn that starts the response from one that gives the answer away.
-CONTINUED = Remark(note="The last message is the assistant's in <rows>, so the model continues it.")
-FINAL_ANSWER = re.compile(r"\\boxed\{[^}]+\}|#### *-?\d|</answer>")
-
-
-def gives_the_answer_away(text: str, answer: Any) -> bool:
-    """Whether the last turn of a row that has an answer is its reference, and no opening to continue."""
-    return _holds(text, answer) or FINAL_ANSWER.search(text) is not None
-
-
-class LastTurnCheck:
-    """Looks at the last assistant turn of each row that the model is to continue."""
-
-    def __init__(self, remark: OnRemark, is_chosen: bool) -> None:
-        self._remark = remark
-        self._is_chosen = is_chosen  # the user has said what to do
-        self._first_without_answer: str | None = None
-
-    def add(self, text: str, answer: Any) -> None:
-        """Remark on one row's turn, given the row's answer or None. Raises `BadRow` if it may be the answer."""
-        self._remark(CONTINUED)
-        if not self._is_chosen and answer is None and (FINAL_ANSWER.search(text) or self._is_particular(text)):
-            raise BadRow(
-                "the last message is the assistant's, and looks like a finished answer. Set data.last_turn=answer to "
-                "make it the row's answer, or data.last_turn=continue for the model to go on from it."
-            )
-
-    def _is_particular(self, text: str) -> bool:
-        """Tell whether a turn belongs to its own row. An opening such as "Let me think" is the same in all."""
-        if self._first_without_answer is None:
-            self._first_without_answer = text
-        return text != self._first_without_answer or text.strip().isdigit()
-
-
 def _holds(text: str, answer: Any) -> bool:
     """Tell whether the answer, or any of a list of answers, stands in the text as a word or a number of its own."""
     if isinstance(answer, list):
@@ -170,3 +168,29 @@ def _holds(text: str, answer: Any) -> bool:
 def _joins(neighbour: str) -> bool:
     # Only ASCII, because Chinese and Japanese put no space around a word.
     return neighbour.isascii() and neighbour.isalnum()
+
+
+@lru_cache(maxsize=64)  # most rows offer the same tools
+def _parse_tools(text: str) -> Tools | None:
+    if text.strip() in ("", "null"):
+        return []
+    try:
+        parsed = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    return parsed if _are_tools(parsed) else None
+
+
+def _are_tools(value: Any) -> bool:
+    if not isinstance(value, list) or None in map(function_name, value):
+        return False
+    return all(tool.get("function") or any(tool.get(key) is not None for key in DEFINING_KEYS) for tool in value)
+
+
+def _without_nulls(value: Any) -> Any:
+    """Remove the keys that Arrow adds because another tool has them, which would show as parameters of this one."""
+    if isinstance(value, list):
+        return [_without_nulls(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return value

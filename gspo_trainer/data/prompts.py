@@ -1,23 +1,24 @@
-"""The training and held-out prompts. The batch for a step is a pure function of the seed and the step."""
+"""Which rows are trained on, held out or dropped, and the order in which training takes them.
+
+`load_prompts` splits one task's data. `keep_apart` then sees to it that, across all tasks and runs, held out means
+never trained on.
+"""
 
 import hashlib
-from collections import Counter
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field, replace
-from fractions import Fraction
-from functools import cached_property, lru_cache
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Literal
 
 import numpy as np
 
 from gspo_trainer.config.schema import DataConfig
-from gspo_trainer.config.tasks import MAIN_TASK, drawn_before, place_in_a_task, task_shares
-from gspo_trainer.data.columns import BadRow, Row, Unscorable, count_rows
-from gspo_trainer.data.identity import identities
+from gspo_trainer.config.tasks import about_task
+from gspo_trainer.data.columns import BadRow, Row, Unscorable
+from gspo_trainer.data.identity import Past, identities, is_marked, marks_of
 from gspo_trainer.data.rows import MAX_PROMPT_BYTES, RowReader
 from gspo_trainer.data.scan import Scan, scan_table
 from gspo_trainer.data.sources.tables import Table, open_table
-from gspo_trainer.data.template_checks import template_warnings
 from gspo_trainer.errors import UserError
 from gspo_trainer.types import ONLY_TASK, Prompt
 
@@ -26,18 +27,15 @@ UNSCORABLE_ROWS_SHOWN = 3
 UNSCORABLE_ADVICE = "Check data.answer_column, or choose another reward."
 # An evaluation reads the training data only if it needs a share of it. A task that is only evaluated has none.
 Purpose = Literal["training", "evaluation", "evaluation only"]
+Note = Callable[[str], None]  # tells the user
 
 
 @dataclass(frozen=True)
 class Prompts:
-    """Gives the prompts of some of a table's rows. A row is read and tokenized only when it is asked for."""
+    """The prompts of some of a table's rows. A row is read and tokenized only when it is asked for."""
 
-    table: Table
-    reader: RowReader
+    scan: Scan
     rows: np.ndarray  # the indices of the table's rows that are in use
-    hashes: np.ndarray  # the hash of each such row's prompt
-    checksums: np.ndarray  # the checksum of what else each such row gives the rewards and the chat template
-    keys: np.ndarray  # by which other spellings of each such row's prompt are known
     corrections: tuple[str, ...] = ()  # each way in which an earlier release made other prompts of the same rows
     task: str = ONLY_TASK
 
@@ -47,40 +45,47 @@ class Prompts:
     def __getitem__(self, index: int) -> Prompt:
         row = int(self.rows[index])
         try:
-            return replace(self.reader.prompt(self.table[row]), row_index=row, task=self.task)
+            return replace(self.scan.reader.prompt(self.scan.table[row]), row_index=row, task=self.task)
         except BadRow as error:
-            raise UserError(f"{self.table.place(row)}: {error}") from None
+            raise UserError(f"{self.scan.table.place(row)}: {error}") from None
+
+    def draw(self, seed: int, stream: int, position: int) -> Prompt:
+        """The prompt at a position in an endless stream of shuffled epochs."""
+        epoch, offset = divmod(position, len(self))
+        return self[int(_epoch_order(seed, stream, epoch, len(self))[offset])]
 
     def where(self, chosen: np.ndarray | slice) -> "Prompts":
         """Select some of the prompts, by a mask, indices or a slice."""
-        rows, hashes, checksums, keys = (each[chosen] for each in (self.rows, self.hashes, self.checksums, self.keys))
-        return replace(self, rows=rows, hashes=hashes, checksums=checksums, keys=keys)
+        return replace(self, rows=self.rows[chosen])
+
+    def fixed_sample(self, count: int | None) -> "Prompts":
+        """Chosen by their hashes, because a file may be sorted by its labels. Copies of a prompt come last."""
+        _, firsts = np.unique(self.scan.hashes[self.rows], return_index=True)
+        order = np.concatenate([firsts, np.setdiff1d(np.arange(len(self)), firsts)])
+        return self.where(np.sort(order[:count]))
+
+    @property
+    def keys(self) -> np.ndarray:
+        """By which each prompt is known in any spelling."""
+        return self.scan.keys[self.rows]
 
     def fingerprint(self) -> str:
         """Hash the prompts in their order, so that a resumed run can tell whether its data has changed."""
-        return hashlib.sha256(self.hashes.tobytes()).hexdigest()
+        return hashlib.sha256(self.scan.hashes[self.rows].tobytes()).hexdigest()
 
     def rows_fingerprint(self) -> str:
         """Hash what `fingerprint` leaves out: the answers, the rewards' other columns, the roles and the tools."""
-        return hashlib.sha256(self.checksums.tobytes()).hexdigest()
-
-    def draw(self, seed: int, stream: int, position: int) -> Prompt:
-        """Return the prompt at a position in an endless stream of shuffled epochs."""
-        epoch, offset = divmod(position, len(self))
-        order = _epoch_order(seed, stream, epoch, len(self))
-        return self[int(order[offset])]
+        return hashlib.sha256(self.scan.checksums[self.rows].tobytes()).hexdigest()
 
 
-@lru_cache(maxsize=64)  # for every task of a mixture
-def _epoch_order(seed: int, stream: int, epoch: int, size: int) -> np.ndarray:
-    return np.random.default_rng([seed, stream, epoch]).permutation(size)
+Splits = Mapping[str, tuple[Prompts, Prompts]]  # each task's training and held-out prompts
 
 
 def load_prompts(
     reader: RowReader,
     token_limit: int | None,
     check_row: Callable[[Row], None],
-    note: Callable[[str], None],
+    note: Note,
     max_unscorable: float = 0.5,
     reward_columns: Collection[str] | None = None,
     purpose: Purpose = "training",
@@ -91,115 +96,75 @@ def load_prompts(
     be. `reward_columns` are those that `rows_fingerprint` covers beside the answer; None means all.
     """
     config = reader.config
-    loader = _Loader(reader, token_limit, check_row, note, max_unscorable, reward_columns)
-    for warning in template_warnings(reader.template):
+    for warning in reader.template.warnings():
         note(warning)
-    if purpose != "training" and (config.eval_path or purpose == "evaluation only"):
-        return loader.held_out_alone(config.eval_path or config.path, _held_out_split(config))
-    if purpose == "evaluation" and config.eval_split and _open_split(config, config.path, config.eval_split).has_splits:
-        return loader.held_out_alone(config.path, config.eval_split)
-    train = loader.scan(config.path, config.split)
-    train_rows = np.arange(len(train.hashes))
 
+    def read(path: str | list[str] | None, split: str | None) -> Scan:
+        table = _open_split(config, path, split)
+        for text in table.notes:
+            note(text)
+        scan = scan_table(table, reader, token_limit, check_row, reward_columns)
+        _report(scan, max_unscorable, note)
+        return scan
+
+    if not _needs_training_rows(config, purpose):
+        held_out = read(config.eval_path or config.path, _held_out_split(config))
+        prompts = _usable(held_out, np.arange(len(held_out.hashes)), "held-out", note)
+        return prompts.where(slice(0)), prompts
+
+    train = read(config.path, config.split)
     if config.eval_path or (config.eval_split and train.table.has_splits):
-        held_out = loader.scan(config.eval_path or config.path, config.eval_split)
-        held_out_rows = np.arange(len(held_out.hashes))
+        held_out = read(config.eval_path or config.path, config.eval_split)
+        train_rows, held_out_rows = np.arange(len(train.hashes)), np.arange(len(held_out.hashes))
     else:
         if config.eval_split:
             note(f"{train.table.name} has no splits, so data.holdout applies instead of data.eval_split.")
-        # Split before dropping, so that every model is evaluated on the same prompts.
         held_out = train
-        hashes = _hashes_to_split_by(train)
-        held_out_rows = _holdout_rows(hashes, config)
-        if len(held_out_rows):  # they have the lowest hashes, and so has every copy of them
-            train_rows = train_rows[hashes > hashes[held_out_rows].max()]
-
-    loader.require_some_usable(train, train_rows)
-    return loader.usable(train, train_rows, "training"), loader.usable(held_out, held_out_rows, "held-out")
+        # Split before dropping, so that every model is evaluated on the same prompts.
+        train_rows, held_out_rows = _split_rows(train, config.holdout)
+    _require_some_usable(train, train_rows)
+    return _usable(train, train_rows, "training", note), _usable(held_out, held_out_rows, "held-out", note)
 
 
-@dataclass(frozen=True)
-class _Loader:
-    """Scans sources and drops the rows that cannot be used, telling the user of both."""
+def keep_apart(splits: Splits, past: Past, note: Note) -> Splits:
+    """What the weights have trained on leaves the held-out prompts. The rest of those then leave training."""
+    trained = np.concatenate([np.array(past.marks, np.uint64), *_unrecorded_marks(splits, past)])
+    held_out = {}
+    for name, (_, prompts) in splits.items():
+        held_out[name] = prompts.where(~is_marked(prompts.keys, trained))
+        if dropped := len(prompts) - len(held_out[name]):
+            reason = "are left out, because these weights have trained on them"
+            note(about_task(name, f"{dropped:,} of {len(prompts):,} held-out prompts {reason}."))
 
-    reader: RowReader
-    token_limit: int | None
-    check_row: Callable[[Row], None]
-    note: Callable[[str], None]
-    max_unscorable: float
-    reward_columns: Collection[str] | None
+    marks = np.concatenate([marks_of(prompts.keys) for prompts in held_out.values()])
+    result = {}
+    for name, (training, _) in splits.items():
+        leaks = is_marked(training.keys, marks)
+        for other, (its_training, _) in splits.items():  # another task may make quite another prompt of the same row
+            if held_out[other].scan is its_training.scan and _source(its_training) == _source(training):
+                leaks |= np.isin(training.rows, held_out[other].rows)
+        if leaks.any():
+            if leaks.all():
+                advice = "Hold out other data, or none with data.holdout=0."
+                raise UserError(about_task(name, f"Every training prompt is also held out. {advice}"))
+            first = training.scan.table.place(int(training.rows[leaks][0]))
+            count = f"{leaks.sum():,} of {len(training):,}"
+            note(about_task(name, f"Dropped {count} training prompts that are also held out (first: {first})."))
+        result[name] = training.where(~leaks), held_out[name]
+    return result
 
-    def scan(self, path: str | list[str] | None, split: str | None) -> Scan:
-        """Open a source, check its rows, and report what was found."""
-        table = _open_split(self.reader.config, path, split)
-        for text in table.notes:
-            self.note(text)
-        scan = scan_table(table, self.reader, self.token_limit, self.check_row, self.reward_columns)
-        total = len(scan.hashes)
-        for remark, rows in scan.remarks.items():
-            if remark.note:
-                which = f"{len(rows):,} of {count_rows(total)} (first: {table.place(int(rows[0]))})"
-                self.note(remark.note.replace("<rows>", which))
-        if len(scan.unscorable) > self.max_unscorable * total:
-            headline = f"No reward can score {len(scan.unscorable):,} of the {count_rows(total)} of {table.name}:"
-            raise UserError(f"{headline}{self._reasons(table, scan.unscorable)}\n{UNSCORABLE_ADVICE}")
-        return scan
 
-    def held_out_alone(self, path: str | list[str] | None, split: str | None) -> tuple[Prompts, Prompts]:
-        """No training prompts, and all those of this source as held-out ones."""
-        scan = self.scan(path, split)
-        held_out = self.usable(scan, np.arange(len(scan.hashes)), "held-out")
-        return held_out.where(slice(0)), held_out
+@lru_cache(maxsize=64)  # for every task of a mixture
+def _epoch_order(seed: int, stream: int, epoch: int, size: int) -> np.ndarray:
+    return np.random.default_rng([seed, stream, epoch]).permutation(size)
 
-    def require_some_usable(self, scan: Scan, rows: np.ndarray) -> None:
-        """Raise `UserError` if every one of the training rows would be dropped."""
-        small = _without(rows, scan.too_large)
-        if not len(small):
-            first = scan.table.place(int(rows[0]))
-            raise UserError(f"Every training prompt is over the limit of {MAX_PROMPT_BYTES:,} bytes (first: {first}).")
-        short = _without(small, scan.too_long)
-        if not len(short):
-            raise UserError(
-                f"Every training prompt is over {self.token_limit} tokens, the limit that data.max_prompt_tokens, "
-                "rollout.max_new_tokens and the model's context leave."
-            )
-        if not len(_without(short, scan.unscorable)):
-            reasons = self._reasons(scan.table, short)
-            raise UserError(f"No reward can score any training prompt that fits:{reasons}\n{UNSCORABLE_ADVICE}")
 
-    def usable(self, scan: Scan, rows: np.ndarray, kind: str) -> Prompts:
-        """Make prompts of these rows, less the long and the unscorable ones. `kind` names them in notes."""
-        total = len(rows)
-        corrections = _corrections(scan, rows)
-        too_large = _among(rows, scan.too_large)
-        too_long = _among(rows, scan.too_long)
-        for dropped, limit in ((too_large, f"{MAX_PROMPT_BYTES:,} bytes"), (too_long, f"{self.token_limit} tokens")):
-            if len(dropped):
-                first = scan.table.place(int(dropped[0]))
-                self.note(f"Dropped {len(dropped)} of {total} {kind} prompts that are over {limit} (first: {first}).")
-                rows = _without(rows, dropped)
-        if len(too_large) and self.token_limit is None:
-            corrections.append(f"prompts over {MAX_PROMPT_BYTES:,} bytes are dropped in {count_rows(len(too_large))}")
-
-        unscorable = _among(rows, scan.unscorable)
-        if len(unscorable):
-            reasons = self._reasons(scan.table, unscorable)
-            self.note(f"Dropped {len(unscorable)} of {total} {kind} prompts that no reward can score:{reasons}")
-            verb = "is" if len(unscorable) == 1 else "are"
-            corrections.append(f"{count_rows(len(unscorable))} that no reward can score {verb} dropped")
-            rows = _without(rows, unscorable)
-        by_row = scan.hashes[rows], scan.checksums[rows], scan.keys[rows]
-        return Prompts(scan.table, self.reader, rows, *by_row, tuple(corrections))
-
-    def _reasons(self, table: Table, unscorable: np.ndarray) -> str:
-        """Write a line for each of the first unscorable rows. They are checked again, so the scan keeps no reasons."""
-        lines = ""
-        for row in unscorable[:UNSCORABLE_ROWS_SHOWN].tolist():
-            try:
-                self.check_row(self.reader.with_answer(table[row]))
-            except Unscorable as reason:
-                lines += f"\n  {table.place(row)}: {reason}"
-        return lines
+def _needs_training_rows(config: DataConfig, purpose: Purpose) -> bool:
+    if purpose != "evaluation":
+        return purpose == "training"
+    if config.eval_path:
+        return False
+    return not (config.eval_split and _open_split(config, config.path, config.eval_split).has_splits)
 
 
 def _held_out_split(config: DataConfig) -> str | None:
@@ -217,15 +182,102 @@ def _open_split(config: DataConfig, path: str | list[str] | None, split: str | N
     return open_table(path, split)
 
 
-def _corrections(scan: Scan, rows: np.ndarray) -> list[str]:
-    phrases = []
+def _report(scan: Scan, max_unscorable: float, note: Note) -> None:
+    """Tell the user of the scan's remarks, and refuse a table with too many unscorable rows."""
+    all_rows = _count_rows(len(scan.hashes))
+    for remark, rows in scan.remarks.items():
+        if remark.note:
+            which = f"{len(rows):,} of {all_rows} (first: {scan.table.place(int(rows[0]))})"
+            note(remark.note.replace("<rows>", which))
+    if len(scan.unscorable) > max_unscorable * len(scan.hashes):
+        headline = f"No reward can score {len(scan.unscorable):,} of the {all_rows} of {scan.table.name}:"
+        raise UserError(f"{headline}{_why_unscorable(scan, scan.unscorable)}\n{UNSCORABLE_ADVICE}")
+
+
+def _split_rows(scan: Scan, holdout: float) -> tuple[np.ndarray, np.ndarray]:
+    """The training rows, and one row of each prompt with the lowest hashes: no seed or row order changes the choice."""
+    # Where most rows only look different, as by an unread id, a share of the rows would be most of the prompts.
+    same = identities(scan.keys)
+    hashes = same if 2 * len(np.unique(same)) <= len(np.unique(scan.hashes)) else scan.hashes
+    _, first_rows = np.unique(hashes, return_index=True)
+    count = int(holdout if holdout >= 1 else min(holdout * len(first_rows), MAX_HOLDOUT_SHARE_PROMPTS))
+    if count >= len(first_rows):
+        raise UserError(f"data.holdout={count} leaves none of the {len(first_rows)} different prompts to train on.")
+    # Every copy of a held-out prompt has a hash below that of the first prompt that stays.
+    return np.flatnonzero(hashes >= hashes[first_rows[count]]), first_rows[:count]
+
+
+def _require_some_usable(scan: Scan, rows: np.ndarray) -> None:
+    small = _without(rows, scan.too_large)
+    if not len(small):
+        first = scan.table.place(int(rows[0]))
+        raise UserError(f"Every training prompt is over the limit of {MAX_PROMPT_BYTES:,} bytes (first: {first}).")
+    short = _without(small, scan.too_long)
+    if not len(short):
+        raise UserError(
+            f"Every training prompt is over {scan.token_limit} tokens, the limit that data.max_prompt_tokens, "
+            "rollout.max_new_tokens and the model's context leave."
+        )
+    if not len(_without(short, scan.unscorable)):
+        reasons = _why_unscorable(scan, short)
+        raise UserError(f"No reward can score any training prompt that fits:{reasons}\n{UNSCORABLE_ADVICE}")
+
+
+def _usable(scan: Scan, rows: np.ndarray, kind: str, note: Note) -> Prompts:
+    """The prompts of these rows, less the long and the unscorable ones. `kind` names them in notes."""
+    total = len(rows)
+    corrections = []
     for remark, remarked_rows in scan.remarks.items():
-        if not remark.correction:
-            continue
-        count = len(_among(rows, remarked_rows))
-        if count:
-            phrases.append(remark.correction.replace("<rows>", count_rows(count)))
-    return phrases
+        if remark.correction and (count := len(_among(rows, remarked_rows))):
+            corrections.append(remark.correction.replace("<rows>", _count_rows(count)))
+
+    too_large, too_long = _among(rows, scan.too_large), _among(rows, scan.too_long)
+    for dropped, limit in ((too_large, f"{MAX_PROMPT_BYTES:,} bytes"), (too_long, f"{scan.token_limit} tokens")):
+        if len(dropped):
+            first = scan.table.place(int(dropped[0]))
+            note(f"Dropped {len(dropped)} of {total} {kind} prompts that are over {limit} (first: {first}).")
+            rows = _without(rows, dropped)
+    if len(too_large) and scan.token_limit is None:
+        corrections.append(f"prompts over {MAX_PROMPT_BYTES:,} bytes are dropped in {_count_rows(len(too_large))}")
+
+    unscorable = _among(rows, scan.unscorable)
+    if count := len(unscorable):
+        note(f"Dropped {count} of {total} {kind} prompts that no reward can score:{_why_unscorable(scan, unscorable)}")
+        corrections.append(f"{_count_rows(count)} that no reward can score {'is' if count == 1 else 'are'} dropped")
+        rows = _without(rows, unscorable)
+    return Prompts(scan, rows, tuple(corrections))
+
+
+def _why_unscorable(scan: Scan, rows: np.ndarray) -> str:
+    """A line for each of the first of these rows. They are checked again, so that the scan need keep no reasons."""
+    lines = ""
+    for row in rows[:UNSCORABLE_ROWS_SHOWN].tolist():
+        try:
+            scan.check_row(scan.reader.with_answer(scan.table[row]))
+        except Unscorable as reason:
+            lines += f"\n  {scan.table.place(row)}: {reason}"
+    return lines
+
+
+def _unrecorded_marks(splits: Splits, past: Past) -> list[np.ndarray]:
+    """Steps that kept no record may have trained on any of their data, so a share of it is safe only if unchanged."""
+    marks = []
+    for name, (training, held_out) in splits.items():
+        has_a_share = len(training) and len(held_out) and held_out.scan is training.scan
+        if training.fingerprint() in past.unrecorded_fingerprints:
+            marks.append(marks_of(training.keys))
+        elif has_a_share and training.scan.reader.config.path in past.unrecorded_paths:
+            problem = (
+                "The run has no record of the prompts that it trained on, and its data or data.holdout has changed, so "
+                "it may have trained on those that would be held out. Restore them, or set data.eval_path."
+            )
+            raise UserError(about_task(name, problem))
+    return marks
+
+
+def _source(prompts: Prompts) -> tuple[object, ...]:
+    data = prompts.scan.reader.config
+    return data.path, data.subset, data.revision, data.split
 
 
 def _among(rows: np.ndarray, chosen: np.ndarray) -> np.ndarray:
@@ -236,54 +288,5 @@ def _without(rows: np.ndarray, dropped: np.ndarray) -> np.ndarray:
     return rows[~np.isin(rows, dropped)]
 
 
-def _hashes_to_split_by(scan: Scan) -> np.ndarray:
-    """Where most rows only look different, as by an unread id, a share of the rows would be most of the prompts."""
-    same = identities(scan.keys)
-    return same if 2 * len(np.unique(same)) <= len(np.unique(scan.hashes)) else scan.hashes
-
-
-def _holdout_rows(hashes: np.ndarray, config: DataConfig) -> np.ndarray:
-    """Pick one row for each of the prompts with the lowest hashes, so that no seed or row order changes the choice."""
-    _, first_rows = np.unique(hashes, return_index=True)
-    if config.holdout >= 1:
-        count = int(config.holdout)
-    else:
-        count = int(min(config.holdout * len(first_rows), MAX_HOLDOUT_SHARE_PROMPTS))
-    if count >= len(first_rows):
-        raise UserError(f"data.holdout={count} leaves none of the {len(first_rows)} different prompts to train on.")
-    return first_rows[:count]
-
-
-# MERGED: Which task each training prompt comes from. Like the order within a task, it follows from the positi
-@dataclass(frozen=True)
-class Mixture:
-    """Interleaves the tasks evenly, so that every step holds each in its share, to within a prompt or two."""
-
-    prompts: Mapping[str, Prompts]  # of the tasks that are trained on
-    weights: Mapping[str, float]
-    offsets: Mapping[str, int] = field(default_factory=dict)  # in each task's own prompts
-
-    def __len__(self) -> int:
-        return sum(map(len, self.prompts.values()))
-
-    @cached_property
-    def shares(self) -> dict[str, Fraction]:
-        """Each task's share of the prompts."""
-        return task_shares(self.weights)
-
-    def draw(self, seed: int, stream: int, position: int) -> Prompt:
-        """The prompt at a position of the endless mixture. Each task goes through shuffled epochs of its own."""
-        task, own_position = place_in_a_task(self.shares, position)
-        return self.prompts[task].draw(seed, stream, own_position + self.offsets.get(task or MAIN_TASK, 0))
-
-    def drawn(self, position: int) -> dict[str, int]:
-        """How many prompts each task has given before a position, including tasks that are paused."""
-        counts = Counter(self.offsets)
-        counts.update(drawn_before(self.shares, position))
-        return dict(counts)
-
-    def going_on_from(self, drawn: Mapping[str, int], position: int) -> "Mixture":
-        """The mixture in which each task has given so many before the position, whatever the earlier steps' shares."""
-        offsets = Counter(drawn)
-        offsets.subtract(drawn_before(self.shares, position))
-        return replace(self, offsets=offsets)
+def _count_rows(count: int) -> str:
+    return "1 row" if count == 1 else f"{count:,} rows"

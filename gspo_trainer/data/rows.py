@@ -1,6 +1,9 @@
 """Turns a row of the data into a prompt: its content, its gold answer, and the tokens that the model gets."""
 
+import datetime
 import json
+import numbers
+import string
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,18 +21,27 @@ from gspo_trainer.data.columns import (
     find_column,
     ignore,
     missing_column,
-    read_tools,
     required_cell,
     verl_ground_truth,
 )
-from gspo_trainer.data.messages import MESSAGES_AS_TEXT, gives_the_answer_away, read_messages
-from gspo_trainer.data.prompt_template import PromptTemplate
+from gspo_trainer.data.messages import (
+    MESSAGES_AS_TEXT,
+    as_messages,
+    gives_the_answer_away,
+    holds_messages,
+    read_messages,
+    read_tools,
+)
+from gspo_trainer.errors import UserError
 from gspo_trainer.types import Messages, ModelInput, Prompt
 
 # About half a million tokens. A tokenizer needs a few hundred times a text's size in memory.
 MAX_PROMPT_BYTES = 2_000_000
 SYSTEM_COLUMNS, OPTIONS_COLUMN = ("system", "system_prompt"), "chat_template_kwargs"
 ABSENT = object()  # None will not do, because a cell can hold it
+FORMATTER = string.Formatter()
+# Python writes these as a person would. Bytes, images and the like come out as a description of the object.
+WRITABLE = (numbers.Number, list, tuple, dict, datetime.date, datetime.time, datetime.timedelta)
 
 RESPELLED = Remark(correction="roles are respelled in <rows>")
 NOT_TOOLS = Remark(note="The 'tools' column is not a list of tool definitions in <rows>, so only rewards get it.")
@@ -52,8 +64,8 @@ class RowUse:
 
     tools: Callable[[Row], Tools] | None = None  # those that the model can call in an episode of the row
     prompt_is_optional: bool = False
-    whole_row_is_the_task: bool = False  # so rows with one prompt are no copies of each other
-    reads: Callable[[Collection[str]], Collection[str]] = tuple  # which of these columns make an episode what it is
+    # With an environment or an agent, which of these columns it reads. Rows with one prompt may then be different.
+    reads: Callable[[Collection[str]], Collection[str]] | None = None
     has_turns: bool = False
 
 
@@ -68,10 +80,22 @@ class RowReader:
         self.use = use
         self.tokenizer = tokenizer
         self.template = ChatTemplate(config, tokenizer)
-        self._prompt_template = PromptTemplate(config.prompt_template) if config.prompt_template else None
+        self._prompt_template = _PromptTemplate(config.prompt_template) if config.prompt_template else None
         self._turn_is_answer = config.last_turn == "answer"
         self._answer_is_in_place = config.answer_column == "answer" and not self._turn_is_answer
-        self._start_ids = _start_ids(tokenizer)
+        bos = tokenizer.bos_token_id
+        self._start_ids = [bos] if bos is not None and tokenizer("a")["input_ids"][:1] == [bos] else []
+
+    def prompt(self, row: Row) -> Prompt:
+        """Make a row ready for the model and the rewards. Raises `BadRow` if it cannot be used."""
+        content = self.content(row)
+        messages = self.messages(self.with_own_system(content, row))
+        text = self.template.render(messages, self.tools(row), **self.own_options(row))
+        if len(text.encode(errors="replace")) > MAX_PROMPT_BYTES:
+            raise BadRow(f"the prompt is over the limit of {MAX_PROMPT_BYTES:,} bytes.")
+        (ids,) = self.tokenize([text])
+        is_chat = isinstance(content, list) or self.config.chat is True
+        return Prompt(ModelInput(ids), content, text, messages if is_chat else None, self.with_answer(row))
 
     def content(self, row: Row, remark: OnRemark = ignore) -> str | Messages:
         """Read the row's prompt, as text or as chat messages."""
@@ -111,7 +135,7 @@ class RowReader:
             return content
         if not isinstance(system, str):
             raise BadRow(f"the system column must hold text, not {system!r:.60}.")
-        messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
+        messages = as_messages(content)
         if messages[0]["role"] == "system":
             if messages[0]["content"].strip() != system.strip():
                 raise BadRow("the prompt has a system message, and the system column has another. Remove one.")
@@ -119,7 +143,7 @@ class RowReader:
         remark(SYSTEM_USED)
         return [{"role": "system", "content": system}, *messages]
 
-    def own_options(self, row: Row, remark: OnRemark = ignore) -> Row | None:
+    def own_options(self, row: Row, remark: OnRemark = ignore) -> Row:
         """Read the row's own options for the chat template. Parquet fills in those that only other rows have."""
         cell = self._own_setting(OPTIONS_COLUMN, row)
         with suppress(ValueError):
@@ -133,11 +157,7 @@ class RowReader:
             )
         if options:
             remark(OPTIONS_USED)
-        return options or None
-
-    def _own_setting(self, name: str, row: Row) -> Any:
-        column = find_column(name, row)
-        return row[column] or None if column and column not in self.prompt_columns(row) else None
+        return options
 
     def with_answer(self, row: Row) -> Row:
         """Return the row with its gold answer under `answer`, wherever the data's layout keeps it."""
@@ -172,38 +192,20 @@ class RowReader:
 
     def messages(self, content: str | Messages) -> Messages:
         """Make a conversation of a prompt, with `data.system_prompt` first unless it has its own."""
-        messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
+        messages = as_messages(content)
         if self.config.system_prompt and messages[0]["role"] != "system":
             return [{"role": "system", "content": self.config.system_prompt}, *messages]
         return messages
-
-    def render(self, content: str | Messages, tools: Tools | None = None, options: Row | None = None) -> str:
-        """Write a prompt as the model sees it, with the system prompt and the chat template applied."""
-        return self.template.render(self.messages(content), tools, **options or {})
 
     def tokenize(self, texts: list[str]) -> list[list[int]]:
         """Tokenize rendered prompts. If the tokenizer uses a BOS token, it is added wherever the text lacks it."""
         # `add_special_tokens` could also append an EOS, which would end the prompt.
         encoded = self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
-        prompts = []
-        for ids in encoded["input_ids"]:
-            if ids[:1] != self._start_ids:
-                ids = self._start_ids + ids
-            prompts.append(ids)
-        return prompts
+        return [ids if ids[:1] == self._start_ids else self._start_ids + ids for ids in encoded["input_ids"]]
 
-    def prompt(self, row: Row) -> Prompt:
-        """Make a row ready for the model and the rewards."""
-        content = self.content(row)
-        with_system = self.with_own_system(content, row)
-        text = self.render(with_system, self.tools(row), self.own_options(row))
-        if len(text.encode(errors="replace")) > MAX_PROMPT_BYTES:
-            raise BadRow(f"the prompt is over the limit of {MAX_PROMPT_BYTES:,} bytes.")
-        messages = None
-        if isinstance(content, list) or self.config.chat is True:
-            messages = self.messages(with_system)
-        ids = self.tokenize([text])[0]
-        return Prompt(ModelInput(ids), content, text, messages, self.with_answer(row))
+    def _own_setting(self, name: str, row: Row) -> Any:
+        column = find_column(name, row)
+        return row[column] or None if column and column not in self.prompt_columns(row) else None
 
     def _other_prompt_cell(self, row: Row, remark: OnRemark) -> Any:
         """Read the prompt from a column that is spelled a little differently, or do without one where that works."""
@@ -245,9 +247,7 @@ class RowReader:
         if self._prompt_template or column is None or not isinstance(row[column], list):
             return None
         last = read_messages(row[column], self._respell, ignore)[-1]
-        if last["role"] == "assistant":
-            return last
-        return None
+        return last if last["role"] == "assistant" else None
 
     def _without_last_turn(self, messages: Messages, row: Row, remark: OnRemark) -> Messages:
         if messages[-1]["role"] != "assistant":
@@ -259,6 +259,82 @@ class RowReader:
         if _has_answer(self._with_answer_column(row)):
             remark(TURN_UNUSED)
         return messages[:-1]
+
+
+class _PromptTemplate:
+    """Fills `data.prompt_template` from rows, and refuses cells that would not read as a prompt."""
+
+    def __init__(self, template: str) -> None:
+        self._template = template
+        fields = _template_fields(template)
+        self._fields = list(dict.fromkeys(field for field, _ in fields))  # such as `question` and `info[unit]`
+        self._converted = {field for field, conversion in fields if conversion}  # `{chat!r}` asks for the repr
+        self.columns = list(dict.fromkeys(field.partition("[")[0] for field in self._fields))
+
+    def fill(self, row: Row, remark: OnRemark) -> str:
+        """Write the row's prompt. A cell may be empty, as an optional one is, but not all of them."""
+        cells = {name: required_cell(row, name, "data.prompt_template") for name in self.columns}
+        try:
+            prompt = self._template.format_map(cells)
+        except (LookupError, AttributeError, TypeError, ValueError) as error:
+            raise BadRow(f"data.prompt_template does not fit the row ({error!r}).") from None
+
+        has_text = False
+        for field in self._fields:
+            value = cells[field] if field in cells else FORMATTER.get_field(field, (), cells)[0]
+            if self._has_text(field, value, remark):
+                has_text = True
+            else:
+                remark(Remark(note=f"'{field}', which data.prompt_template uses, is empty in <rows>."))
+        if not has_text:
+            raise BadRow(f"the prompt is empty: data.prompt_template finds no text in {', '.join(self._fields)}.")
+        return prompt
+
+    def _has_text(self, field: str, value: Any, remark: OnRemark) -> bool:
+        """Tell whether a value adds anything to the prompt. Raises `BadRow` if it adds what nobody would write."""
+        if field in self._converted:
+            return True
+        if holds_messages(value):
+            raise BadRow(
+                f"'{field}' holds chat messages. In data.prompt_template, write {_text_field(field, value)} "
+                f"for the first one's text, or {{{field}!s}} to show them as they are stored."
+            )
+        if isinstance(value, str):
+            if value in ("nan", "NaN"):
+                remark(Remark(note=f"'{field}' is the text '{value}' in <rows>, which may stand for an empty cell."))
+            return bool(value.strip())
+        if value is None or value != value:
+            raise BadRow(f"'{field}' is empty: data.prompt_template would write it as '{value}'.")
+        if not isinstance(value, WRITABLE):
+            raise BadRow(f"'{field}' holds {type(value).__name__}, which data.prompt_template cannot write as text.")
+        return value not in ([], {})
+
+
+def _text_field(field: str, messages: Any) -> str:
+    """Write the template field that reads the text of the first of these messages."""
+    first = messages
+    if not isinstance(messages, dict):
+        first = messages[0]
+        field += "[0]"
+    for key in ("content", "value", "text"):
+        if isinstance(first, dict) and key in first:
+            return f"{{{field}[{key}]}}"
+    return f"{{{field}[content]}}, once they are saved as a list,"
+
+
+def _template_fields(template: str) -> list[tuple[str, str | None]]:
+    """List the template's fields, each with its conversion, such as the `r` of `{name!r}`."""
+    advice = "Write a column as {name}, and double any other brace, as in \\boxed{{}}."
+    try:
+        parts = list(FORMATTER.parse(template))
+    except ValueError as error:
+        raise UserError(f"data.prompt_template: {error}. {advice}") from None
+    fields = [(field, conversion) for _, field, _, conversion in parts if field is not None]
+    if not fields:
+        raise UserError(f"data.prompt_template has no column in it. {advice}")
+    if not all(field for field, _ in fields):
+        raise UserError(f"data.prompt_template has empty braces. {advice}")
+    return fields
 
 
 def _has_answer(row: Row) -> bool:
@@ -273,11 +349,3 @@ def _answer_columns(name: str, columns: tuple[str, ...]) -> tuple[str | None, st
     """Find the answer's column, and the one that stands in for it in other common layouts."""
     fallback = find_column("solution", columns) or find_column("ground_truth", columns)
     return find_column(name, columns), fallback
-
-
-def _start_ids(tokenizer: Any) -> list[int]:
-    """Return the BOS token in a list if the tokenizer puts one before every text, and an empty list otherwise."""
-    bos = tokenizer.bos_token_id
-    if bos is not None and tokenizer("a")["input_ids"][:1] == [bos]:
-        return [bos]
-    return []

@@ -1,4 +1,6 @@
-"""The user's own agent loop, with the endpoint that it calls."""
+"""The user's own agent loop, and the OpenAI-compatible server that it calls."""
+
+from __future__ import annotations
 
 import asyncio
 import os
@@ -20,11 +22,42 @@ from gspo_trainer.errors import UserError
 from gspo_trainer.types import Messages, Prompt
 from gspo_trainer.user_code import find_callable, takes_any_keyword
 
-# MERGED: The OpenAI-compatible server that agents call. It listens on loopback, and knows each episode by its
+FIELDS = ("base_url", "api_key", "prompt", "messages")  # what an agent can ask for beside the row's columns
 HOST = "127.0.0.1"
 MAX_REQUEST_BYTES = 64 << 20
-BACKLOG = 1024  # every agent of a draw connects at the same moment
+BACKLOG = 1024  # every agent of a rollout connects at the same moment
 EPISODE_OVER = "This key belongs to no episode that is under way."
+
+
+class Agent:
+    """The function that `agent` names."""
+
+    def __init__(self, name: str, loop: BackgroundLoop) -> None:
+        self.title = f"The agent '{name.rpartition(':')[2]}'"
+        _bypass_proxies()  # before the import, which may make a client
+        self._function = find_callable(name, "agent")
+        self._loop = loop
+        self.arguments = Arguments(self._function, "the agent", FIELDS)
+        asked_for = self.arguments.parameters.keys()
+        if not (asked_for >= {"base_url", "api_key"} or takes_any_keyword(self._function)):
+            raise UserError(f"{self.title} must have the parameters base_url and api_key, to reach the model with.")
+        self.reads_prompt = not asked_for.isdisjoint({"prompt", "messages"})
+        self.endpoint = Endpoint()
+
+    @contextmanager
+    def running(self, prompt: Prompt, messages: Messages) -> Iterator[tuple[Line, Future[Outcome]]]:
+        """Start the agent on one episode. If it has not returned when the block ends, it is cancelled."""
+        line = self.endpoint.connect()
+        fields = {"base_url": self.endpoint.url, "api_key": line.key, "prompt": prompt.content, "messages": messages}
+        thread = UserThread(self._loop)
+        returned = thread.call(partial(self._function, **self.arguments.of(prompt.row, **fields)), seconds=None)
+        thread.stop()
+        returned.add_done_callback(lambda _: line.hang_up())
+        try:
+            yield line, returned
+        finally:
+            returned.cancel()
+            self.endpoint.disconnect(line)
 
 
 @dataclass
@@ -65,7 +98,10 @@ class Line:
 
 
 class Endpoint:
-    """Serves on a loop of its own, so that an agent that blocks while it waits for a reply still gets one."""
+    """Listens on loopback, and knows each episode by its key.
+
+    It has a loop of its own, so that an agent that blocks while it waits for a reply still gets one.
+    """
 
     def __init__(self) -> None:
         self._loop = BackgroundLoop()
@@ -77,15 +113,15 @@ class Endpoint:
         self.url = f"http://{HOST}:{listener.getsockname()[1]}/v1"
         self._loop.run(self._start(listener)).result()
 
-    @contextmanager
-    def line(self) -> Iterator[Line]:
-        """A line whose key works until the block ends."""
+    def connect(self) -> Line:
+        """A line whose key works until `disconnect`."""
         line = Line(self._loop)
         self._lines[line.key] = line
-        try:
-            yield line
-        finally:
-            self._loop.run(self._cut(line))
+        return line
+
+    def disconnect(self, line: Line) -> None:
+        """Refuse the line's calls, including those that are waiting."""
+        self._loop.run(self._cut(line))
 
     def close(self) -> None:
         """Stop listening."""
@@ -139,40 +175,6 @@ async def _answer(call: Call) -> web.Response:
 def _error(status: int, message: str) -> web.Response:
     error = {"message": message, "type": "invalid_request_error", "param": None, "code": None}
     return web.json_response({"error": error}, status=status)
-
-
-FIELDS = ("base_url", "api_key", "prompt", "messages")
-
-
-class Agent:
-    """The function that `agent` names."""
-
-    def __init__(self, name: str, loop: BackgroundLoop) -> None:
-        self.title = f"The agent '{name.rpartition(':')[2]}'"
-        _bypass_proxies()  # before the import, which may make a client
-        self._function = find_callable(name, "agent")
-        self._loop = loop
-        self.arguments = Arguments(self._function, "the agent", FIELDS)
-        asked_for = self.arguments.parameters.keys()
-        if not (asked_for >= {"base_url", "api_key"} or takes_any_keyword(self._function)):
-            raise UserError(f"{self.title} must have the parameters base_url and api_key, to reach the model with.")
-        self.reads_prompt = not asked_for.isdisjoint({"prompt", "messages"})
-        self.endpoint = Endpoint()
-
-    @contextmanager
-    def running(self, prompt: Prompt, messages: Messages) -> Iterator[tuple[Line, Future[Outcome]]]:
-        """Start the agent on one episode. If it has not returned when the block ends, it is cancelled."""
-        thread = UserThread(self._loop)
-        with self.endpoint.line() as line:
-            fields = {"base_url": self.endpoint.url, "api_key": line.key, "prompt": prompt.content}
-            arguments = self.arguments.of(prompt.row, **fields, messages=messages)
-            returned = thread.call(partial(self._function, **arguments), seconds=None)
-            thread.stop()
-            returned.add_done_callback(lambda _: line.hang_up())
-            try:
-                yield line, returned
-            finally:
-                returned.cancel()
 
 
 def _bypass_proxies() -> None:

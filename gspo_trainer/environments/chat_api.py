@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from gspo_trainer.data.chat_template import ChatTemplate
-from gspo_trainer.data.columns import BadRow, Tools, function_name, ignore
-from gspo_trainer.data.messages import read_messages
-from gspo_trainer.environments.replies import Message
+from gspo_trainer.data.columns import BadRow, Tools, ignore
+from gspo_trainer.data.messages import function_name, read_messages
+from gspo_trainer.environments.chat_format import Message
 from gspo_trainer.types import Messages
 
 MODEL_NAME = "policy"
@@ -76,26 +76,6 @@ def read_options(body: Body) -> TurnOptions:
     return TurnOptions(tuple(stop), min(limits, default=None), body.get("tool_choice") != "none")
 
 
-def _for_template(sent: Message) -> Message:
-    """Clients send a reply back with empty fields, which a template would take for real ones."""
-    message = {key: value for key, value in sent.items() if value}
-    message.setdefault("content", "")
-    if "tool_calls" in message:
-        try:
-            message["tool_calls"] = list(map(_with_parsed_arguments, message["tool_calls"]))
-        except (KeyError, TypeError, ValueError, AttributeError):
-            raise BadRow("a tool call must have a function with a name, and its arguments as JSON.") from None
-    return message
-
-
-def _with_parsed_arguments(call: dict[str, Any]) -> dict[str, Any]:
-    arguments = call["function"].get("arguments") or {}
-    if isinstance(arguments, str):
-        arguments = json.loads(arguments)
-    function = {"name": call["function"]["name"], "arguments": arguments}
-    return {"id": call.get("id"), "type": "function", "function": function}
-
-
 def completion(request: Body, reply: Reply) -> Body:
     """The answer to a request that is not streamed."""
     choice = {"index": 0, "message": _message(reply), "finish_reason": _finish_reason(reply), "logprobs": None}
@@ -117,6 +97,26 @@ def events(request: Body, reply: Reply) -> Iterator[str]:
     for chunk in chunks:
         yield f"data: {json.dumps(chunk)}\n\n"
     yield "data: [DONE]\n\n"
+
+
+def _for_template(sent: Message) -> Message:
+    """Clients send a reply back with empty fields, which a template would take for real ones."""
+    message = {key: value for key, value in sent.items() if value}
+    message.setdefault("content", "")
+    if "tool_calls" in message:
+        try:
+            message["tool_calls"] = list(map(_with_parsed_arguments, message["tool_calls"]))
+        except (KeyError, TypeError, ValueError, AttributeError):
+            raise BadRow("a tool call must have a function with a name, and its arguments as JSON.") from None
+    return message
+
+
+def _with_parsed_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    arguments = call["function"].get("arguments") or {}
+    if isinstance(arguments, str):
+        arguments = json.loads(arguments)
+    function = {"name": call["function"]["name"], "arguments": arguments}
+    return {"id": call.get("id"), "type": "function", "function": function}
 
 
 def _header(request: Body, kind: str) -> Body:

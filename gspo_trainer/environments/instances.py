@@ -1,5 +1,7 @@
 """Makes, resets and closes the user's environments: subclasses of `Environment`, and classes in TRL's form."""
 
+from __future__ import annotations
+
 import inspect
 import math
 import random
@@ -22,39 +24,116 @@ from gspo_trainer.rewards.calls import Broken, as_float, plain_result
 from gspo_trainer.types import Routine
 from gspo_trainer.user_code import find_callable, named_parameters, takes_any_keyword
 
-
-# MERGED: Gives an environment's `reset`, or an agent, the columns that it asks for by name.
-class Arguments:
-    """What a function asks for: any of `fields`, which the trainer supplies, and otherwise columns."""
-
-    def __init__(self, function: Callable[..., Any], owner: str, fields: Collection[str] = ()) -> None:
-        self.parameters = named_parameters(function)
-        self._takes_any_keyword = takes_any_keyword(function)
-        self._owner = owner
-        self._fields = fields
-
-    def check_row(self, row: Row) -> None:
-        """Raise `BadRow` if the row lacks a column that the function needs."""
-        for name, is_required in self.parameters.items():
-            if is_required and name not in self._fields and find_column(name, row) is None:
-                advice = f" It can also ask for {', '.join(self._fields)}." if self._fields else ""
-                raise BadRow(f"{self._owner} asks for '{name}', but there is {missing_column(name, row)}{advice}")
-
-    def of(self, row: Row, **fields: Any) -> dict[str, Any]:
-        """The keyword arguments for a call. They are copies, because the episodes of a group share the row."""
-        offered = dict(row)
-        for name in self.parameters:
-            if column := find_column(name, row):
-                offered[name] = row[column]
-        offered |= fields
-        if not self._takes_any_keyword:
-            offered = {name: value for name, value in offered.items() if name in self.parameters}
-        return deepcopy(offered)
-
-
 CHOOSING_COLUMN = "environment"
 NOT_TOOLS = ("reset", "get_reward")
 SECONDS_TO_CLOSE_AFTER_A_SIGNAL = 5
+
+
+class Environments:
+    """What `environment` names: a factory, or a dict of them from which each row's `environment` column chooses."""
+
+    def __init__(self, name: str, plain_tools: Sequence[Function], loop: BackgroundLoop, seconds: float) -> None:
+        found = find_callable(name, "environment", or_else=Mapping)
+        self._is_chosen_by_row = isinstance(found, Mapping)
+        makers = found if self._is_chosen_by_row else {name: found}
+        self.factories = {key: Factory(make, key, plain_tools, loop, seconds) for key, make in makers.items()}
+        self._closings: list[Future[Outcome]] = []
+
+    def factory_for(self, row: Row) -> Factory:
+        """Raises `BadRow` if the row names none."""
+        if not self._is_chosen_by_row:
+            return next(iter(self.factories.values()))
+        key = required_cell(row, CHOOSING_COLUMN, "the data: that column chooses among the environments")
+        if not isinstance(key, str) or key not in self.factories:
+            raise BadRow(f"there is no environment {key!r:.60}. The environments are {', '.join(self.factories)}.")
+        return self.factories[key]
+
+    def open(self, row: Row, seed: int) -> Routine[tuple[Instance, str]]:
+        """An instance that has been reset for the row, and its text. No other user code may run meanwhile."""
+        factory = self.factory_for(row)
+        with _seeded(seed):
+            instance = yield from factory.take()
+        if self._is_chosen_by_row:
+            row = {name: value for name, value in row.items() if name != CHOOSING_COLUMN}
+        with _seeded(seed + 1):  # anew, because an instance that is used again drew nothing above
+            text = yield from instance.reset(factory.arguments.of(row))
+        return instance, text
+
+    def put_away(self) -> None:
+        """End the use of every instance that has been opened. It does not wait for their `close`."""
+        for factory in self.factories.values():
+            self._closings += factory.put_away()
+
+    def closed(self) -> Routine[None]:
+        """Wait until those that were put away have closed."""
+        yield from self._closings
+        closings, self._closings = self._closings, []
+        for closing in closings:
+            closing.result().required("The environment's close")
+
+    def end_idle_threads(self) -> None:
+        """Drop the instances that were kept."""
+        for factory in self.factories.values():
+            while factory.idle:
+                factory.idle.pop().thread.stop()
+
+    def close(self) -> None:
+        """End all threads. A `close` is still under way only after a signal, and the run has saved by now."""
+        self.end_idle_threads()
+        wait(self._closings, SECONDS_TO_CLOSE_AFTER_A_SIGNAL)
+
+
+class Factory:
+    """One class or factory. It is tried once at start-up, to learn what its instances ask for and offer."""
+
+    def __init__(
+        self, make: Callable[[], Any], name: str, plain_tools: Sequence[Function], loop: BackgroundLoop, seconds: float
+    ) -> None:
+        self._make = make
+        title = name.rpartition(":")[2]
+        self._caller = f"Making the environment '{title}'"
+        self._loop = loop
+        self._seconds = seconds
+        self.idle: list[Instance] = []
+        thread = UserThread(loop)
+        sample = Instance(thread.call(make, seconds).result().required(self._caller), thread, seconds)
+        self._in_use = [sample]
+        for closing in self.put_away():
+            closing.result().required("The environment's close")
+        if not callable(getattr(sample.value, "reset", None)):
+            raise UserError(f"The environment '{title}' has no reset method, and is no gspo_trainer.Environment.")
+        if not sample.talks and "step" in dir(sample.value) and not inspect.getdoc(sample.value.step):
+            raise UserError(f"The environment '{title}' has a step method, so make it a gspo_trainer.Environment.")
+        if sample.talks and hasattr(sample.value, "get_reward"):
+            raise UserError(f"The environment '{title}' gives its reward in each step's Turn, so drop get_reward.")
+        self.gives_reward = sample.talks or hasattr(sample.value, "get_reward")
+        self.arguments = Arguments(sample.value.reset, f"the environment's {type(sample.value).__name__}.reset")
+        self.schemas = schemas_of([*plain_tools, *sample.tools])
+
+    def take(self) -> Routine[Instance]:
+        """An instance that no other episode is using."""
+        if self.idle:
+            instance = self.idle.pop()
+        else:
+            thread = UserThread(self._loop)
+            outcome = yield from thread.run(self._make, self._seconds)
+            instance = Instance(outcome.required(self._caller), thread, self._seconds)
+        self._in_use.append(instance)
+        return instance
+
+    def put_away(self) -> list[Future[Outcome]]:
+        """Start to close each `Environment` in use. Those in TRL's form have no clean-up, and are kept to be reset."""
+        closings = []
+        in_use, self._in_use = self._in_use, []
+        for instance in in_use:
+            if instance.talks or instance.thread.may_be_stuck:
+                # To TRL, a method called `close` is a tool like any other.
+                close = instance.value.close if instance.talks else lambda: None
+                closings.append(instance.thread.call(close, self._seconds))
+                instance.thread.stop()
+            else:
+                self.idle.append(instance)
+        return closings
 
 
 @dataclass(frozen=True)
@@ -84,7 +163,7 @@ class Instance:
         if isinstance(text, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in text):
             text = "".join(part["text"] for part in text)
         if not isinstance(text, str | None):
-            raise EpisodeFailed(f"{self.name_of('reset')} returned {text!r:.80}. It must return text or None.")
+            raise EpisodeFailed(f"{self._name_of('reset')} returned {text!r:.80}. It must return text or None.")
         return text or ""
 
     def step(self, reply: str) -> Routine[Turn]:
@@ -93,7 +172,7 @@ class Instance:
         reward = as_float(turn.reward) if isinstance(turn, Turn) else None
         if reward is None or not math.isfinite(reward) or not isinstance(turn.text, str):
             raise EpisodeFailed(
-                f"{self.name_of('step')} returned {turn!r:.200}. "
+                f"{self._name_of('step')} returned {turn!r:.200}. "
                 "It must return a gspo_trainer.Turn, with text and a finite reward."
             )
         return Turn(turn.text, reward, bool(turn.done))
@@ -110,126 +189,41 @@ class Instance:
                 return Broken("get_reward failed after one of the environment's tools had run late")
             raise
 
-    def start_closing(self) -> Future[Outcome]:
-        """Have it clean up, and end its thread. To TRL, a method called `close` is a tool like any other."""
-        closing = self.thread.call(self.value.close if self.talks else lambda: None, self.seconds)
-        self.thread.stop()
-        return closing
-
-    def name_of(self, method: str) -> str:
-        """The method as an error message calls it."""
-        return f"The environment's {type(self.value).__name__}.{method}"
-
     def _call(self, method: str, /, *args: Any, **kwargs: Any) -> Routine[Any]:
         function = partial(getattr(self.value, method), *args, **kwargs)
         outcome = yield from self.thread.run(function, self.seconds)
-        return outcome.required(self.name_of(method))
+        return outcome.required(self._name_of(method))
+
+    def _name_of(self, method: str) -> str:
+        return f"The environment's {type(self.value).__name__}.{method}"
 
 
-class Factory:
-    """One class or factory. It is tried once at start-up, to learn what its instances ask for and offer."""
+class Arguments:
+    """What a `reset` or an agent asks for by name: any of `fields`, which the trainer supplies, or else columns."""
 
-    def __init__(
-        self, make: Callable[[], Any], name: str, plain_tools: Sequence[Function], loop: BackgroundLoop, seconds: float
-    ) -> None:
-        self._make = make
-        title = name.rpartition(":")[2]
-        self._caller = f"Making the environment '{title}'"
-        self._loop = loop
-        self._seconds = seconds
-        self._idle: list[Instance] = []
-        thread = UserThread(loop)
-        sample = Instance(thread.call(make, seconds).result().required(self._caller), thread, seconds)
-        for closing in self.put_away([sample]):
-            closing.result().required("The environment's close")
-        if not callable(getattr(sample.value, "reset", None)):
-            raise UserError(f"The environment '{title}' has no reset method, and is no gspo_trainer.Environment.")
-        if not sample.talks and "step" in dir(sample.value) and not inspect.getdoc(sample.value.step):
-            raise UserError(f"The environment '{title}' has a step method, so make it a gspo_trainer.Environment.")
-        if sample.talks and hasattr(sample.value, "get_reward"):
-            raise UserError(f"The environment '{title}' pays through the Turn that step returns, so drop get_reward.")
-        self.gives_reward = sample.talks or hasattr(sample.value, "get_reward")
-        self.arguments = Arguments(sample.value.reset, f"the environment's {type(sample.value).__name__}.reset")
-        self.schemas = schemas_of([*plain_tools, *sample.tools])
+    def __init__(self, function: Callable[..., Any], owner: str, fields: Collection[str] = ()) -> None:
+        self.parameters = named_parameters(function)
+        self._takes_any_keyword = takes_any_keyword(function)
+        self._owner = owner
+        self._fields = fields
 
-    def take(self) -> Routine[Instance]:
-        """An instance that no other episode is using."""
-        if self._idle:
-            return self._idle.pop()
-        thread = UserThread(self._loop)
-        outcome = yield from thread.run(self._make, self._seconds)
-        return Instance(outcome.required(self._caller), thread, self._seconds)
+    def check_row(self, row: Row) -> None:
+        """Raise `BadRow` if the row lacks a column that the function needs."""
+        for name, is_required in self.parameters.items():
+            if is_required and name not in self._fields and find_column(name, row) is None:
+                advice = f" It can also ask for {', '.join(self._fields)}." if self._fields else ""
+                raise BadRow(f"{self._owner} asks for '{name}', but there is {missing_column(name, row)}{advice}")
 
-    def put_away(self, instances: Sequence[Instance]) -> list[Future[Outcome]]:
-        """Start to close each `Environment`. Those in TRL's form have no clean-up, and are kept to be reset."""
-        closings = []
-        for instance in instances:
-            if instance.talks or instance.thread.may_be_stuck:
-                closings.append(instance.start_closing())
-            else:
-                self._idle.append(instance)
-        return closings
-
-    def close(self) -> None:
-        """End the threads of the instances that were kept."""
-        while self._idle:
-            self._idle.pop().thread.stop()
-
-
-class Environments:
-    """What `environment` names: a factory, or a dict of them from which each row's `environment` column chooses."""
-
-    def __init__(self, name: str, plain_tools: Sequence[Function], loop: BackgroundLoop, seconds: float) -> None:
-        found = find_callable(name, "environment", or_else=Mapping)
-        self._is_chosen_by_row = isinstance(found, Mapping)
-        makers = found if self._is_chosen_by_row else {name: found}
-        self.factories = {key: Factory(make, key, plain_tools, loop, seconds) for key, make in makers.items()}
-        self._in_use: dict[Factory, list[Instance]] = {factory: [] for factory in self.factories.values()}
-        self._closings: list[Future[Outcome]] = []
-
-    def factory_for(self, row: Row) -> Factory:
-        """Raises `BadRow` if the row names none."""
-        if not self._is_chosen_by_row:
-            return next(iter(self.factories.values()))
-        key = required_cell(row, CHOOSING_COLUMN, "the data: that column chooses among the environments")
-        if not isinstance(key, str) or key not in self.factories:
-            raise BadRow(f"there is no environment {key!r:.60}. The environments are {', '.join(self.factories)}.")
-        return self.factories[key]
-
-    def open(self, row: Row, seed: int) -> Routine[tuple[Instance, str]]:
-        """An instance that has been reset for the row, and its text. No other user code may run meanwhile."""
-        factory = self.factory_for(row)
-        with _seeded(seed):
-            instance = yield from factory.take()
-        self._in_use[factory].append(instance)
-        if self._is_chosen_by_row:
-            row = {name: value for name, value in row.items() if name != CHOOSING_COLUMN}
-        with _seeded(seed + 1):  # anew, because an instance that is used again drew nothing above
-            text = yield from instance.reset(factory.arguments.of(row))
-        return instance, text
-
-    def put_away(self) -> None:
-        """End the use of every instance that has been opened. It does not wait for their `close`."""
-        for factory, instances in self._in_use.items():
-            self._in_use[factory] = []
-            self._closings += factory.put_away(instances)
-
-    def closed(self) -> Routine[None]:
-        """Wait until those that were put away have closed."""
-        yield from self._closings
-        closings, self._closings = self._closings, []
-        for closing in closings:
-            closing.result().required("The environment's close")
-
-    def end_idle_threads(self) -> None:
-        """Drop the instances that were kept."""
-        for factory in self.factories.values():
-            factory.close()
-
-    def close(self) -> None:
-        """End all threads. A `close` is still under way only after a signal, and the run has saved by now."""
-        self.end_idle_threads()
-        wait(self._closings, SECONDS_TO_CLOSE_AFTER_A_SIGNAL)
+    def of(self, row: Row, **fields: Any) -> dict[str, Any]:
+        """The keyword arguments for a call. They are copies, because the episodes of a group share the row."""
+        offered = dict(row)
+        for name in self.parameters:
+            if column := find_column(name, row):
+                offered[name] = row[column]
+        offered |= fields
+        if not self._takes_any_keyword:
+            offered = {name: value for name, value in offered.items() if name in self.parameters}
+        return deepcopy(offered)
 
 
 @contextmanager

@@ -1,12 +1,12 @@
 """Loads what `tools`, `environment` and `agent` name, and tells the rewards and the data what follows from it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from gspo_trainer.config.schema import PYTHON_TOOL, RolloutConfig
-from gspo_trainer.data.columns import Row, Tools
+from gspo_trainer.data.columns import Row, Tools, find_column
 from gspo_trainer.data.rows import RowUse
 from gspo_trainer.environments.agent import Agent
-from gspo_trainer.environments.instances import Environments, Factory
+from gspo_trainer.environments.instances import CHOOSING_COLUMN, Environments
 from gspo_trainer.environments.threads import BackgroundLoop
 from gspo_trainer.environments.tools import schemas_of
 from gspo_trainer.sandbox.running import sandbox
@@ -26,34 +26,23 @@ class Task:
         self.environments = None
         if environment:
             self.environments = Environments(environment, self.tools, self.loop, limits.environment_timeout)
+        self._factories = list(self.environments.factories.values()) if self.environments else []
         self.agent = Agent(agent, self.loop) if agent else None
         self._names = [name for name in (*tools, environment, agent) if name]
 
-    @property
-    def has_turns(self) -> bool:
-        """Whether an episode can be more than one response."""
-        return bool(self._names)
-
-    @property
-    def gives_reward(self) -> bool:
-        """Whether it has a reward of its own."""
-        return self.agent is not None or any(factory.gives_reward for factory in self._factories)
-
-    @property
-    def tool_names(self) -> list[str]:
-        """Of every tool that some episode offers. An agent's are not known in advance."""
+        self.has_turns = bool(self._names)  # an episode can be more than one response
+        self.gives_reward = self.agent is not None or any(factory.gives_reward for factory in self._factories)
+        # Of every tool that some episode offers. An agent's are not known in advance.
         schemas = self._schemas + [schema for factory in self._factories for schema in factory.schemas]
-        return list(dict.fromkeys(schema["function"]["name"] for schema in schemas))
+        self.tool_names = list(dict.fromkeys(schema["function"]["name"] for schema in schemas))
 
     def row_use(self) -> RowUse:
         """How it changes the reading of the data."""
         if self.agent:
-            return RowUse(prompt_is_optional=not self.agent.reads_prompt, whole_row_is_the_task=True)
+            return RowUse(prompt_is_optional=not self.agent.reads_prompt, reads=self._columns_read, has_turns=True)
         if self.environments:
-            return RowUse(self.schemas_for, prompt_is_optional=True, whole_row_is_the_task=True)
-        if self.tools:
-            return RowUse(self.schemas_for)
-        return RowUse()
+            return RowUse(self.schemas_for, prompt_is_optional=True, reads=self._columns_read, has_turns=True)
+        return RowUse(self.schemas_for, has_turns=True) if self.tools else RowUse()
 
     def schemas_for(self, row: Row) -> Tools:
         """The tools of an episode of this row."""
@@ -81,8 +70,14 @@ class Task:
             self.agent.endpoint.close()
         self.loop.close()
 
-    @property
-    def _factories(self) -> list[Factory]:
-        if self.environments is None:
-            return []
-        return list(self.environments.factories.values())
+    def _columns_read(self, columns: Collection[str]) -> Collection[str]:
+        """Those that an episode gets. If it gets nothing, it makes up its own task, and no two rows are the same."""
+        blank = dict.fromkeys(columns)
+        if self.agent:
+            asked = list(self.agent.arguments.of(blank))
+        else:
+            asked = [name for factory in self._factories for name in factory.arguments.of(blank)]
+            asked += [CHOOSING_COLUMN] if asked else []
+        if not (asked or (self.agent and self.agent.reads_prompt)):
+            return columns
+        return [column for name in asked if (column := find_column(name, columns))]

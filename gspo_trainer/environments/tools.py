@@ -18,6 +18,17 @@ from gspo_trainer.types import Routine, ToolUse
 Function = Callable[..., Any]
 
 
+# The built-in tool. Its docstring is what the model reads.
+def python(code: str) -> str:
+    """Run a Python program, and get what it prints. Each call starts afresh, with no network and no files.
+
+    Args:
+        code: The program.
+    """
+    execution = run_python(code, shows_last_value=True)
+    return (execution.stdout + execution.stderr).rstrip() or "The program printed nothing."
+
+
 def schemas_of(functions: Sequence[Function]) -> Tools:
     """What the model is told of each function, from its name, its type hints and its docstring."""
     schemas = list(map(_schema, functions))
@@ -26,19 +37,6 @@ def schemas_of(functions: Sequence[Function]) -> Tools:
         if names.count(name) > 1:
             raise UserError(f"Two tools are called '{name}'. The model calls a tool by its name, so rename one.")
     return schemas
-
-
-def _schema(function: Function) -> dict[str, Any]:
-    if not hasattr(function, "__name__") or isinstance(function, type):
-        raise UserError(f"A tool must be a function, not {function!r:.80}. For a class, set environment.")
-    try:
-        return get_json_schema(function)
-    except (DocstringParsingException, TypeHintParsingException, NameError) as error:
-        why = "In TRL's form, every public method is a tool. " if inspect.ismethod(function) else ""
-        raise UserError(
-            f"{why}The tool '{function.__qualname__}' needs a type hint for each argument, "
-            f"and a docstring that describes each under 'Args:'. {error}"
-        ) from None
 
 
 class Toolbox:
@@ -72,6 +70,19 @@ class Toolbox:
         return {"role": "tool", "name": name, "content": text}
 
 
+def _schema(function: Function) -> dict[str, Any]:
+    if not hasattr(function, "__name__") or isinstance(function, type):
+        raise UserError(f"A tool must be a function, not {function!r:.80}. For a class, set environment.")
+    try:
+        return get_json_schema(function)
+    except (DocstringParsingException, TypeHintParsingException, NameError) as error:
+        why = "In TRL's form, every public method is a tool. " if inspect.ismethod(function) else ""
+        raise UserError(
+            f"{why}The tool '{function.__qualname__}' needs a type hint for each argument, "
+            f"and a docstring that describes each under 'Args:'. {error}"
+        ) from None
+
+
 def _result_text(outcome: Outcome) -> tuple[str, bool]:
     """What the model reads, and whether that is an error."""
     if isinstance(outcome.error, RunError):  # as from a sandbox that is out of order, which is not the model's doing
@@ -86,14 +97,3 @@ def _result_text(outcome: Outcome) -> tuple[str, bool]:
 
 def _error_text(reason: str) -> str:
     return str({"error": reason})
-
-
-# MERGED: The built-in tools. A docstring here is what the model reads.
-def python(code: str) -> str:
-    """Run a Python program, and get what it prints. Each call starts afresh, with no network and no files.
-
-    Args:
-        code: The program.
-    """
-    execution = run_python(code, shows_last_value=True)
-    return (execution.stdout + execution.stderr).rstrip() or "The program printed nothing."

@@ -1,10 +1,9 @@
 """Start-up, the inputs: every task's code, tokenizer and data, so that a mistake in any shows within seconds."""
 
 import hashlib
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 
@@ -13,10 +12,9 @@ from gspo_trainer.config.schema import PYTHON_TOOL, Config, share_of
 from gspo_trainer.config.secrets import masked
 from gspo_trainer.config.tasks import MAIN_TASK, about_task, naming_the_task, task_weights, unused_keys
 from gspo_trainer.config.validation import task_configs, uses_chat
-from gspo_trainer.data.columns import Row, Unscorable, find_column
-from gspo_trainer.data.held_out import seeded_sample, separated
+from gspo_trainer.data.columns import Row, Unscorable
 from gspo_trainer.data.identity import Past, marks_of
-from gspo_trainer.data.prompts import Mixture, Prompts, Purpose, load_prompts
+from gspo_trainer.data.prompts import Prompts, Purpose, keep_apart, load_prompts
 from gspo_trainer.data.rows import RowReader
 from gspo_trainer.environments.task import Task
 from gspo_trainer.errors import UserError
@@ -26,6 +24,7 @@ from gspo_trainer.model.tokens import ResponseTokens
 from gspo_trainer.rewards.scorer import Scorer
 from gspo_trainer.rollout.episodes import EpisodeRunner
 from gspo_trainer.rollout.evaluation import TOTAL
+from gspo_trainer.rollout.schedule import Mixture
 from gspo_trainer.sandbox.running import configured
 from gspo_trainer.storage.provenance import PROMPTS, ROWS, Provenance
 from gspo_trainer.types import ONLY_TASK, ModelInput, SampleRow
@@ -85,36 +84,34 @@ class Inputs:
         return [*trained, *self.held_out][0][0].input
 
     def steps_for(self, epochs: float, prompts_per_step: int) -> int:
-        """How many steps draw that many times as many prompts as the trained tasks have."""
+        """How many steps take that many times as many prompts as the trained tasks have."""
         return max(share_of(len(self.training) / prompts_per_step, epochs), 1)
 
     def evaluation_digest(self) -> str:
-        """Of all that the held-out figures depend on, apart from the weights."""
-        return _joined(_evaluation_digest(task) for _, task in sorted(self.tasks.items()))
+        """Of all that the held-out metrics depend on, apart from the weights."""
+        return " ".join(_evaluation_digest(task) for _, task in sorted(self.tasks.items()))
 
     def provenance(self, weights: dict[str, str]) -> Provenance:
         """What a checkpoint records of these inputs, beside the fingerprints of the starting `weights`."""
         training = [task.as_read for _, task in sorted(self.tasks.items()) if task.weight]
         fingerprints = {
-            PROMPTS: _joined(prompts.fingerprint() for prompts in training),
-            ROWS: _joined(prompts.rows_fingerprint() for prompts in training),
+            PROMPTS: " ".join(prompts.fingerprint() for prompts in training),
+            ROWS: " ".join(prompts.rows_fingerprint() for prompts in training),
         }
         code: dict[str, tuple[str, str]] = {}
         for name, task in self.tasks.items():
             prefix = "" if name in (ONLY_TASK, MAIN_TASK) else f"{name}/"
-            code |= {prefix + label: entry for label, entry in _code_digests(task).items() if task.weight}
+            for target, (setting, label) in _code_names(task.config).items():
+                if task.weight and (digest := file_digest(target)):
+                    code[prefix + label] = setting, digest
         corrections = [phrase for prompts in training for phrase in prompts.corrections]
         evaluation = self.evaluation_digest()
-        format_1_tokens = self.source.format_1_tokens
-        return Provenance(weights | fingerprints, code, corrections, format_1_tokens, evaluation)
+        return Provenance(weights | fingerprints, code, corrections, self.source.format_1_tokens, evaluation)
 
     def marks_of(self, rows: Sequence[SampleRow]) -> list[int]:
         """By which the prompts of these training samples are known in any task, spelling or later run."""
-        keys = []
-        for task, row in {(row.get("task", ONLY_TASK), row["row"]) for row in rows}:
-            prompts = self.tasks[task].training
-            keys.append(prompts.keys[prompts.rows.searchsorted(row)])
-        return marks_of(np.stack(keys)).tolist()
+        places = {(row.get("task", ONLY_TASK), row["row"]) for row in rows}
+        return marks_of(np.stack([self.tasks[task].training.scan.keys[index] for task, index in places])).tolist()
 
 
 def read_inputs(
@@ -135,14 +132,30 @@ def read_inputs(
 
     for note in unused_keys(config).values():
         warn(note)
-    loader = _TaskLoader(source, tokens, warn, purpose)
     tasks = {}
     for name, weight in task_weights(config).items():
+        own, (task, scorer) = configs[name], code[name]
         with naming_the_task(name):
-            tasks[name] = loader.load(name, configs[name], weight, *code[name])
-    splits = separated({name: (task.training, task.held_out) for name, task in tasks.items()}, past, warn)
+            reader = RowReader(own.data, source.tokenizer, task.row_use())
+            runner = EpisodeRunner(task, tokens, reader, source.context_length)
+            training, held_out = load_prompts(
+                reader,
+                _prompt_token_limit(own, source.context_length),
+                _row_check(task, scorer),
+                lambda note: warn(about_task(name, note)),  # noqa: B023 (it is called within this iteration)
+                own.scoring.max_unscored,
+                scorer.columns(),
+                purpose if weight else "evaluation only",
+            )
+            for reward in scorer.rewards:
+                reward.require_answer()
+            scorer.start_workers()
+        training, held_out = replace(training, task=name), replace(held_out, task=name)
+        tasks[name] = TaskInputs(own, weight, runner, scorer, training, held_out, as_read=training)
+
+    splits = keep_apart({name: (task.training, task.held_out) for name, task in tasks.items()}, past, warn)
     for name, (training, held_out) in splits.items():
-        tasks[name] = replace(tasks[name], training=training, held_out=seeded_sample(held_out, config.eval.max_prompts))
+        tasks[name] = replace(tasks[name], training=training, held_out=held_out.fixed_sample(config.eval.max_prompts))
     return Inputs(source, tokens, tasks)
 
 
@@ -155,90 +168,43 @@ def _code_names(config: Config) -> dict[str, tuple[str, str]]:
     return names | {entry.fn: ("rewards", entry.name) for entry in reward_entries(config.rewards) if ":" in entry.fn}
 
 
-def _code_digests(task: TaskInputs) -> dict[str, tuple[str, str]]:
-    named = _code_names(task.config).items()
-    return {label: (setting, digest) for name, (setting, label) in named if (digest := file_digest(name))}
-
-
-def _columns_read(task: Task, columns: Collection[str]) -> Collection[str]:
-    """Those that an episode gets. If it gets nothing, it makes up its own task, and no two rows are the same."""
-    blank = dict.fromkeys(columns)
-    if task.agent:
-        asked = task.agent.arguments.of(blank)
-        return _found(asked, columns) if asked or task.agent.reads_prompt else columns
-    factories = task.environments.factories.values() if task.environments else []
-    asked = {name: None for factory in factories for name in factory.arguments.of(blank)}
-    return _found([*asked, "environment"], columns) if asked else columns
-
-
-def _found(names: Iterable[str], columns: Collection[str]) -> list[str]:
-    return [column for name in names if (column := find_column(name, columns))]
-
-
 def _load_code(config: Config, cleanup: ExitStack) -> tuple[Task, Scorer]:
     task = Task(config.tool_names(), config.environment, config.agent, config.rollout)
     cleanup.callback(task.close)
     entries = reward_entries(config.rewards)
     if not (entries or task.gives_reward):
         raise UserError("The environment has no get_reward method, so rewards is required, as in rewards=my.py:score")
-    episode_fields = []
-    if task.has_turns:
-        episode_fields.append("messages")
+    episode_fields = ["messages"] if task.has_turns else []
     if task.environments:
         episode_fields.append("environment")
-    scorer = Scorer(
-        entries, config.scoring, tuple(episode_fields), config.env_reward_name() if task.gives_reward else None
-    )
+    env_reward = config.env_reward_name() if task.gives_reward else None
+    scorer = Scorer(entries, config.scoring, tuple(episode_fields), env_reward)
     cleanup.callback(scorer.close)
     return task, scorer
 
 
-@dataclass(frozen=True)
-class _TaskLoader:
-    source: ModelSource
-    tokens: ResponseTokens
-    warn: Warn
-    purpose: Purpose
+def _row_check(task: Task, scorer: Scorer) -> Callable[[Row], None]:
+    """What the environment, the agent and the rewards ask of each row."""
+    # Built-in rewards check their own answers. `"" in completion` would reward anything.
+    own = [reward for reward in scorer.rewards if ":" in reward.entry.fn]
+    needs_answer = any({"answer", "ground_truth"} & named_parameters(each.function).keys() for each in own)
 
-    def load(self, name: str, config: Config, weight: float, task: Task, scorer: Scorer) -> TaskInputs:
-        use = replace(task.row_use(), reads=partial(_columns_read, task), has_turns=task.has_turns)
-        reader = RowReader(config.data, self.source.tokenizer, use)
-        runner = EpisodeRunner(task, self.tokens, reader, self.source.context_length)
-        # Built-in rewards check their own answers. `"" in completion` would reward anything.
-        own = [reward for reward in scorer.rewards if ":" in reward.entry.fn]
-        needs_answer = any({"answer", "ground_truth"} & named_parameters(each.function).keys() for each in own)
+    def check_row(row: Row) -> None:
+        task.check_row(row)
+        scorer.check_scorable(row)
+        if needs_answer and isinstance(row.get("answer"), str) and not row["answer"].strip():
+            raise Unscorable("its answer is empty.")
 
-        def check_row(row: Row) -> None:
-            task.check_row(row)
-            scorer.check_scorable(row)
-            if needs_answer and isinstance(row.get("answer"), str) and not row["answer"].strip():
-                raise Unscorable("its answer is empty.")
+    return check_row
 
-        training, held_out = load_prompts(
-            reader,
-            self._prompt_token_limit(config),
-            check_row,
-            lambda note: self.warn(about_task(name, note)),
-            config.scoring.max_unscored,
-            scorer.columns(),
-            self.purpose if weight else "evaluation only",
-        )
-        for reward in scorer.rewards:
-            reward.require_answer()
-        scorer.start_workers()
-        training = replace(training, task=name)
-        return TaskInputs(config, weight, runner, scorer, training, replace(held_out, task=name), as_read=training)
 
-    def _prompt_token_limit(self, config: Config) -> int | None:
-        context = self.source.context_length
-        if not context:
-            return config.data.max_prompt_tokens
-        for section, limit in (("rollout", config.rollout.max_new_tokens), ("eval", config.eval.max_new_tokens)):
-            if limit and limit >= context:
-                raise UserError(
-                    f"{section}.max_new_tokens={limit} leaves no room for a prompt: the context is {context}."
-                )
-        return min(context - config.rollout.max_new_tokens, config.data.max_prompt_tokens or context)
+def _prompt_token_limit(config: Config, context: int | None) -> int | None:
+    if not context:
+        return config.data.max_prompt_tokens
+    for section, limit in (("rollout", config.rollout.max_new_tokens), ("eval", config.eval.max_new_tokens)):
+        if limit and limit >= context:
+            raise UserError(f"{section}.max_new_tokens={limit} leaves no room for a prompt: the context is {context}.")
+    return min(context - config.rollout.max_new_tokens, config.data.max_prompt_tokens or context)
 
 
 def _evaluation_digest(task: TaskInputs) -> str:
@@ -254,7 +220,3 @@ def _evaluation_digest(task: TaskInputs) -> str:
     if task.runner.task.has_turns:
         parts += task.runner.task.code_digests(), config.rollout.max_turns, config.rollout.max_result_chars
     return hashlib.sha256(repr(parts).encode()).hexdigest()
-
-
-def _joined(digests: Iterable[str]) -> str:
-    return " ".join(digests)

@@ -1,1 +1,1 @@
-"""From prompts to scored groups: which prompts a step draws, sampling them on all ranks, and evaluation."""
+"""From prompts to scored groups, in this order: `schedule.py`, `sampler.py`, `episodes.py` and `scoring.py`."""

@@ -12,7 +12,7 @@ from contextlib import closing
 from functools import partial
 from itertools import islice
 from queue import Empty, SimpleQueue
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from gspo_trainer.runtime.signals import StopRequest
 from gspo_trainer.types import Advance, Engine, ModelInput, Request, Response, Routine, SamplingParams
@@ -21,8 +21,8 @@ T = TypeVar("T")
 IDLE_SECONDS = 0.05  # between two looks at the signals and at the other ranks, while every episode waits
 
 
-class Taken(NamedTuple):
-    """A turn that has ended."""
+class EndedTurn(NamedTuple):
+    """What the engine gives back for a turn."""
 
     sequence: int
     response: Response  # all that follows the sequence's prompt
@@ -41,16 +41,16 @@ class TurnQueue:
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        self._unsent: defaultdict[_Cohort, list[tuple[int, Future[Taken]]]] = defaultdict(list)
-        self._newest: dict[int, Future[Taken]] = {}  # for each sequence that the engine holds
+        self._unsent: defaultdict[_Cohort, list[tuple[int, Future[EndedTurn]]]] = defaultdict(list)
+        self._newest: dict[int, Future[EndedTurn]] = {}  # for each sequence that the engine holds
 
-    def start(self, group: int, prompt: ModelInput, seed: int, sampling: SamplingParams) -> Future[Taken]:
+    def start(self, group: int, prompt: ModelInput, seed: int, sampling: SamplingParams) -> Future[EndedTurn]:
         """The first turn of a new sequence."""
-        turn: Future[Taken] = Future()
+        turn: Future[EndedTurn] = Future()
         self._unsent[_Cohort(group, prompt, sampling)].append((seed, turn))
         return turn
 
-    def extend(self, sequence: int, supplied: list[int]) -> Future[Taken]:
+    def extend(self, sequence: int, supplied: list[int]) -> Future[EndedTurn]:
         """The next turn of a sequence, after tokens that the model did not sample."""
         self.engine.extend(sequence, supplied)
         self._newest[sequence] = Future()
@@ -80,7 +80,7 @@ class TurnQueue:
         if ended is None:
             return False
         for sequence, response in ended.items():
-            self._newest[sequence].set_result(Taken(sequence, response))
+            self._newest[sequence].set_result(EndedTurn(sequence, response))
         return True
 
 
@@ -118,7 +118,7 @@ def run_all(
             except Empty:
                 continue
             try:
-                next(routines[number]).add_done_callback(partial(_wake, ready, number))
+                next(routines[number]).add_done_callback(partial(lambda waiter, _: ready.put(waiter), number))
             except StopIteration as end:
                 results[number] = end.value
                 advance(1)
@@ -127,7 +127,3 @@ def run_all(
     finally:
         for routine in routines:
             routine.close()
-
-
-def _wake(ready: SimpleQueue[int], number: int, awaited: Future[Any]) -> None:
-    ready.put(number)

@@ -22,7 +22,7 @@ TOTAL = "weighted sum"  # decides a pass where there is only one reward
 
 @dataclass(frozen=True)
 class Evaluation:
-    """The responses to the held-out prompts, and their figures. Only rank 0 has the responses' tokens."""
+    """The responses to the held-out prompts, and their metrics. Only rank 0 has the responses' tokens."""
 
     groups: list[ScoredGroup]  # one for each row
     prompts: list[ScoredGroup]  # the same, with the copies of a prompt joined
@@ -62,14 +62,16 @@ class Evaluator:
         groups = sharder.gather(request, scored)
         if step == 0:  # later, a bad evaluation is no reason to stop training, which has the same check
             self.scoring.require_mostly_scored(groups)
-            _require_reported(self.config.pass_reward, groups)
+            wanted, names = self.config.pass_reward, metric_names(groups)
+            if wanted and wanted not in names:
+                raise UserError(f"eval.pass_reward={wanted}, but the rewards reported only {', '.join(names)}.")
         self.scoring.report_unscored(groups, "in the evaluation")
         prompts = self._pooled(groups)
         metrics = sharder.ranks.broadcast_result(self._metrics, prompts)
         return Evaluation(groups, prompts, metrics | {"time/eval": timer.seconds["eval"]})
 
     def _group_requests(self) -> list[GroupRequest]:
-        """Every evaluation draws the same random numbers, so that two differ by their weights alone."""
+        """Every evaluation has the same seeds, so that two differ by their weights alone."""
         groups: list[GroupRequest] = []
         for prompts in self.prompts:
             for index in range(len(prompts)):
@@ -79,7 +81,8 @@ class Evaluator:
 
     def _pooled(self, groups: Sequence[ScoredGroup]) -> list[ScoredGroup]:
         """One group for each different prompt. Responses to the copies of a prompt are samples of that one prompt."""
-        never_copies = {prompts.task for prompts in self.prompts if prompts.reader.use.whole_row_is_the_task}
+        # An environment or an agent may make different tasks of one prompt.
+        never_copies = {prompts.task for prompts in self.prompts if prompts.scan.reader.use.reads}
         by_prompt: dict[object, ScoredGroup] = {}
         for position, group in enumerate(groups):
             task = group.prompt.task
@@ -88,18 +91,18 @@ class Evaluator:
         return list(by_prompt.values())
 
     def _metrics(self, prompts: Sequence[ScoredGroup]) -> Metrics:
-        metrics = self._figures("eval", prompts)
+        metrics = self._summary("eval", prompts)
         for name, own in splits(prompts).items():
             metrics[f"eval/{name}/prompts"] = len(own)
-            metrics |= self._figures(f"eval/{name}", own)
+            metrics |= self._summary(f"eval/{name}", own)
         return metrics
 
-    def _figures(self, prefix: str, prompts: Sequence[ScoredGroup]) -> Metrics:
+    def _summary(self, prefix: str, prompts: Sequence[ScoredGroup]) -> Metrics:
         samples = self.config.samples
         if self.sampling.temperature:  # copies of a prompt then give independent samples
             samples = min(len(prompt.scores) for prompt in prompts)
-        figures = summarize(prompts, self.config.pass_threshold, self.pass_rewards, samples)
-        return {f"{prefix}/{name}": value for name, value in figures.items()}
+        summary = summarize(prompts, self.config.pass_threshold, self.pass_rewards, samples)
+        return {f"{prefix}/{name}": value for name, value in summary.items()}
 
 
 def summarize(
@@ -108,30 +111,26 @@ def summarize(
     pass_rewards: Mapping[str, str | None],
     largest_k: int | None = None,
 ) -> Metrics:
-    """Each figure beside its standard error. Responses to one prompt are alike, so the prompt is the unit."""
+    """Each metric beside its standard error. Responses to one prompt are alike, so the prompt is the unit."""
     names = metric_names(groups)
     largest_k = largest_k or len(groups[0].scores)
     ks = sorted({2**power for power in range(largest_k.bit_length())} | {largest_k})
     deciding = [pass_rewards[group.prompt.task] for group in groups]
     by_prompt = []
     for group, scores, pass_reward in zip(groups, counted_scores(groups), deciding, strict=True):
-        by_prompt.append(
-            _reward_figures(scores, names)
-            | (_pass_figures(group, ks, pass_threshold, str(pass_reward)) if None not in deciding else {})
-            | _shape_figures(group)
-        )
+        own: Metrics = {"reward": mean(score.total for score in scores)}
+        own |= {f"rewards/{name}": mean(score.metric(name) for score in scores) for name in names}
+        if None not in deciding:
+            values = [score.total if pass_reward == TOTAL else score.metric(str(pass_reward)) for score in group.scores]
+            passed = sum(value is not None and value >= pass_threshold for value in values)
+            own |= {f"pass@{k}": pass_at_k(len(values), passed, k) for k in ks}
+        by_prompt.append(own | _episode_metrics(group))
     metrics: Metrics = {}
-    for name in dict.fromkeys(name for figures in by_prompt for name in figures):
-        values = [figures.get(name) for figures in by_prompt]
+    for name in dict.fromkeys(name for own in by_prompt for name in own):
+        values = [own.get(name) for own in by_prompt]
         metrics[name] = mean(values)
         metrics[f"{name}/stderr"] = standard_error(values)
     return metrics
-
-
-def _require_reported(pass_reward: str | None, groups: Sequence[ScoredGroup]) -> None:
-    names = metric_names(groups)
-    if pass_reward and pass_reward not in names:
-        raise UserError(f"eval.pass_reward={pass_reward}, but the rewards reported only {', '.join(names)}.")
 
 
 def counted_scores(groups: Sequence[ScoredGroup]) -> list[list[Score]]:
@@ -156,32 +155,19 @@ def counted_scores(groups: Sequence[ScoredGroup]) -> list[list[Score]]:
     return [[counted(score, group.prompt.task) for score in group.scores] for group in groups]
 
 
-def _reward_figures(scores: Sequence[Score], names: Sequence[str]) -> Metrics:
-    figures: Metrics = {"reward": mean(score.total for score in scores)}
-    for name in names:
-        figures[f"rewards/{name}"] = mean(score.metric(name) for score in scores)
-    return figures
+def pass_at_k(samples: int, passed: int, k: int) -> float:
+    """The chance that k of the samples, drawn without replacement, hold a pass: unbiased for k fresh samples."""
+    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
 
 
-def _pass_figures(group: ScoredGroup, ks: Sequence[int], threshold: float, pass_reward: str) -> Metrics:
-    values = [score.total if pass_reward == TOTAL else score.metric(pass_reward) for score in group.scores]
-    passed = sum(value is not None and value >= threshold for value in values)
-    return {f"pass@{k}": pass_at_k(len(values), passed, k) for k in ks}
-
-
-def _shape_figures(group: ScoredGroup) -> Metrics:
-    figures = {
+def _episode_metrics(group: ScoredGroup) -> Metrics:
+    metrics = {
         "length": mean(episode.sampled_count for episode in group.episodes),
         "truncated_share": mean(episode.truncated for episode in group.episodes),
         "unscored_share": mean(score.total is None for score in group.scores),
     }
     if dialogues := dialogues_in([group]):
-        figures["turns"] = mean(dialogue.turns for dialogue in dialogues)
-        figures["tool_calls"] = mean(len(dialogue.tool_uses) for dialogue in dialogues)
-        figures["tool_error_share"] = mean(use.failed for dialogue in dialogues for use in dialogue.tool_uses)
-    return figures
-
-
-def pass_at_k(samples: int, passed: int, k: int) -> float:
-    """The chance that k of the samples, drawn without replacement, hold a pass: unbiased for k fresh samples."""
-    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
+        metrics["turns"] = mean(dialogue.turns for dialogue in dialogues)
+        metrics["tool_calls"] = mean(len(dialogue.tool_uses) for dialogue in dialogues)
+        metrics["tool_error_share"] = mean(use.failed for dialogue in dialogues for use in dialogue.tool_uses)
+    return metrics

@@ -1,5 +1,7 @@
 """From prompts to groups: which rank samples which responses of a request, and where the ranks meet afterwards."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -14,6 +16,57 @@ from gspo_trainer.runtime.signals import Interrupted, StoppedAtOnce, StopRequest
 from gspo_trainer.types import Engine, Group, ModelInput, Prompt, ScoredGroup, StartPhase, episodes_in
 
 STOPS = (Interrupted, StepFailed)  # after these the weights are whole, so the ranks can agree to stop and save
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """Runs a request's episodes on the right version of the weights. All ranks call each method together."""
+
+    engine: Engine | None  # None on a rank that only trains
+    weights: WeightSync
+    runners: Mapping[str, EpisodeRunner]  # by the name of the task
+    sharder: RolloutSharder
+    start_phase: StartPhase
+
+    def sample(self, request: RolloutRequest) -> list[Group]:
+        """The groups of the request that this rank is to score."""
+        if not self.sharder.splits(request):
+            return self._sample_own_share(request)
+        pieces, failure = [], None
+        try:
+            pieces = self._sample_own_share(request)
+        except STOPS as error:
+            failure = error
+        self.sharder.stop_together(failure, among=self.sharder.ranks.samplers)
+        return self.sharder.whole_groups(request, pieces)
+
+    def load(self, request: RolloutRequest) -> None:
+        """Give the engine the request's weights, unless it has them already."""
+        try:
+            self.weights.push(request.weights_step)
+        except (OutOfMemory, RuntimeError, MemoryError) as error:
+            raise self._explained(error, request) from None
+
+    def unload(self) -> None:
+        """Free the engine's memory."""
+        self.weights.release()
+
+    def _sample_own_share(self, request: RolloutRequest) -> list[Group]:
+        share = self.sharder.own_share(request)
+        advance = self.start_phase(_phase(request), sum(len(group.seeds) for group in share))
+        self.load(request)
+        if self.engine is None:
+            return []
+        try:
+            return run_episodes(self.runners, self.engine, share, request.sampling, advance, self.sharder.stop)
+        except (OutOfMemory, RuntimeError, MemoryError) as error:
+            raise self._explained(error, request) from None
+
+    def _explained(self, error: Exception, request: RolloutRequest) -> Exception:
+        """With several ranks, only an engine knows which of its work involves no other, and so lets the run save."""
+        if isinstance(error, OutOfMemory) or (self.sharder.ranks.count == 1 and is_out_of_memory(error)):
+            return StepFailed(out_of_memory_message(_phase(request)))
+        return error
 
 
 @dataclass(frozen=True)
@@ -84,57 +137,6 @@ class RolloutSharder:
 
 def _outline(group: ScoredGroup) -> ScoredGroup:
     return ScoredGroup(Prompt(ModelInput([]), "", "", None, {}, task=group.prompt.task), [], group.scores)
-
-
-@dataclass(frozen=True)
-class Sampler:
-    """Runs a request's episodes on the right version of the weights. All ranks call each method together."""
-
-    engine: Engine | None  # None on a rank that only trains
-    weights: WeightSync
-    runners: Mapping[str, EpisodeRunner]  # by the name of the task
-    sharder: RolloutSharder
-    start_phase: StartPhase
-
-    def sample(self, request: RolloutRequest) -> list[Group]:
-        """The groups of the request that this rank is to score."""
-        if not self.sharder.splits(request):
-            return self._sample_own_share(request)
-        pieces, failure = [], None
-        try:
-            pieces = self._sample_own_share(request)
-        except STOPS as error:
-            failure = error
-        self.sharder.stop_together(failure, among=self.sharder.ranks.samplers)
-        return self.sharder.whole_groups(request, pieces)
-
-    def load(self, request: RolloutRequest) -> None:
-        """Give the engine the request's weights, unless it has them already."""
-        try:
-            self.weights.push(request.weights_step)
-        except (OutOfMemory, RuntimeError, MemoryError) as error:
-            raise self._explained(error, request) from None
-
-    def unload(self) -> None:
-        """Free the engine's memory."""
-        self.weights.release()
-
-    def _sample_own_share(self, request: RolloutRequest) -> list[Group]:
-        share = self.sharder.own_share(request)
-        advance = self.start_phase(_phase(request), sum(len(group.seeds) for group in share))
-        self.load(request)
-        if self.engine is None:
-            return []
-        try:
-            return run_episodes(self.runners, self.engine, share, request.sampling, advance, self.sharder.stop)
-        except (OutOfMemory, RuntimeError, MemoryError) as error:
-            raise self._explained(error, request) from None
-
-    def _explained(self, error: Exception, request: RolloutRequest) -> Exception:
-        """With several ranks, only an engine knows which of its work involves no other, and so lets the run save."""
-        if isinstance(error, OutOfMemory) or (self.sharder.ranks.count == 1 and is_out_of_memory(error)):
-            return StepFailed(out_of_memory_message(_phase(request)))
-        return error
 
 
 def _phase(request: RolloutRequest) -> str:

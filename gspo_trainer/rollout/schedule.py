@@ -1,18 +1,23 @@
 """Which prompts a step samples, and with which random numbers. Both follow from the seed and the step alone."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from functools import cached_property, partial
 
 import numpy as np
 
 from gspo_trainer.config.schema import RolloutConfig
-from gspo_trainer.data.prompts import Mixture
+from gspo_trainer.config.tasks import MAIN_TASK, drawn_before, place_in_a_task, task_shares
+from gspo_trainer.data.prompts import Prompts
 from gspo_trainer.rollout.metrics import UnscoredCount, rollout_metrics, wholly_failed
 from gspo_trainer.types import Metrics, Prompt, SamplingParams, ScoredGroup, mean, responses_in
 
 TRAINING, EVALUATION = 0, 1  # separate random streams, so that evaluating never changes what training samples
-MAX_RETRIES = 3  # in a step that drew too many prompts that the rewards cannot score
+MAX_RETRIES = 3  # in a step that got too many prompts that the rewards cannot score
 
 
 def response_seeds(count: int, *place: int) -> list[int]:
@@ -52,12 +57,12 @@ class RolloutRequest:
 
 @dataclass(frozen=True)
 class Rollout:
-    """What a step has drawn so far."""
+    """What a step has sampled and scored so far."""
 
-    attempts: tuple[dict[int, ScoredGroup], ...] = ()  # each draw's groups, by their position in the batch
+    attempts: tuple[dict[int, ScoredGroup], ...] = ()  # each request's groups, by their position in the batch
 
-    def extended(self, request: RolloutRequest, groups: list[ScoredGroup]) -> "Rollout":
-        """The rollout with one more draw, whose groups replace those at the same positions."""
+    def extended(self, request: RolloutRequest, groups: list[ScoredGroup]) -> Rollout:
+        """The rollout with one more request, whose groups replace those at the same positions."""
         positions = [asked.position for asked in request.groups]
         return Rollout((*self.attempts, dict(zip(positions, groups, strict=True))))
 
@@ -65,14 +70,14 @@ class Rollout:
     def groups(self) -> list[ScoredGroup]:
         """The batch to train on: the newest group at each position."""
         newest: dict[int, ScoredGroup] = {}
-        for request in self.attempts:
-            newest |= request
+        for attempt in self.attempts:
+            newest |= attempt
         return list(newest.values())
 
     @property
     def every_group(self) -> list[ScoredGroup]:
         """Those that were replaced too."""
-        return [group for request in self.attempts for group in request.values()]
+        return [group for attempt in self.attempts for group in attempt.values()]
 
     @property
     def sampled_tokens(self) -> int:
@@ -81,18 +86,35 @@ class Rollout:
 
 
 @dataclass(frozen=True)
+class Mixture:
+    """Interleaves the tasks evenly, so that every step holds each in its share, to within a prompt or two."""
+
+    prompts: Mapping[str, Prompts]  # of the tasks that are trained on
+    weights: Mapping[str, float]
+
+    def __len__(self) -> int:
+        return sum(map(len, self.prompts.values()))
+
+    @cached_property
+    def shares(self) -> dict[str, Fraction]:
+        """Each task's share of the prompts."""
+        return task_shares(self.weights)
+
+
+@dataclass(frozen=True)
 class PromptSchedule:
-    """Decides what each step draws: its batch of prompts, and then new ones in place of flat or unscored groups."""
+    """Decides what each step samples: its batch of prompts, and then new ones in place of flat or unscored groups."""
 
     config: RolloutConfig
-    prompts: Mixture
+    mixture: Mixture
     sampling: SamplingParams
     seed: int
     max_unscored: float
     steps: int = 0
+    offsets: Mapping[str, int] = field(default_factory=dict)  # by task, if earlier steps had other shares
 
     def next_request(self, step: int, rollout: Rollout) -> RolloutRequest | None:
-        """The draw that should follow those in `rollout`, or None if the batch is complete."""
+        """The request that should follow those in `rollout`, or None if the batch is complete."""
         attempt = len(rollout.attempts)
         positions = self._open_positions(attempt, rollout.groups)
         if not positions:
@@ -101,21 +123,25 @@ class PromptSchedule:
         return RolloutRequest(groups, self.sampling, step, training=True, lag=self.config.lag)
 
     def request_during(self, step: int) -> RolloutRequest | None:
-        """With a lag, the next step's first draw, which is made while this one trains."""
+        """With a lag, the next step's first request, which is sampled while this one trains."""
         if self.config.lag and step < self.steps:
             return self.next_request(step + 1, Rollout())
         return None
 
     def drawn_after(self, step: int) -> dict[str, int]:
-        """Each task's place in its data."""
-        return self.prompts.drawn(step * self.config.prompts)
+        """How many prompts each task has given by then, including tasks that are paused."""
+        counts = Counter(self.offsets)
+        counts.update(drawn_before(self.mixture.shares, step * self.config.prompts))
+        return dict(counts)
 
-    def going_on_from(self, step: int, drawn: dict[str, int]) -> "PromptSchedule":
-        """The schedule whose tasks are at those places after the step."""
-        return replace(self, prompts=self.prompts.going_on_from(drawn, step * self.config.prompts))
+    def going_on_from(self, step: int, drawn: dict[str, int]) -> PromptSchedule:
+        """The schedule in which each task has given so many prompts by then, whatever the earlier steps' shares."""
+        offsets = Counter(drawn)
+        offsets.subtract(drawn_before(self.mixture.shares, step * self.config.prompts))
+        return replace(self, offsets=offsets)
 
     def metrics(self, rollout: Rollout) -> Metrics:
-        """The figures of the first draw, because a refill keeps only prompts of middling difficulty."""
+        """The metrics of the first request, because a refill keeps only prompts of middling difficulty."""
         metrics = rollout_metrics(list(rollout.attempts[0].values()))
         if self.config.refill_rounds:
             metrics["refill/groups"] = len(rollout.every_group) - len(rollout.groups)
@@ -128,13 +154,14 @@ class PromptSchedule:
         retry = attempt - self.config.refill_rounds
         if retry <= 0:
             return [position for position, group in enumerate(groups) if group.flat]
-        # A resumed run draws the same prompts, so bad luck would otherwise stop it at this step for good.
+        # A resumed run gets the same prompts, so bad luck would otherwise stop it at this step for good.
         if retry <= MAX_RETRIES and UnscoredCount.of(groups).exceeds(self.max_unscored):
             return [position for position, group in enumerate(groups) if wholly_failed(group)]
         return []
 
     def _group_request(self, step: int, attempt: int, position: int) -> GroupRequest:
-        place_in_the_data = (step - 1) * self.config.prompts + position
-        read_prompt = partial(self.prompts.draw, self.seed, attempt, place_in_the_data)
+        task, own_position = place_in_a_task(self.mixture.shares, (step - 1) * self.config.prompts + position)
+        own_position += self.offsets.get(task or MAIN_TASK, 0)
+        read_prompt = partial(self.mixture.prompts[task].draw, self.seed, attempt, own_position)
         seeds = response_seeds(self.config.group_size, TRAINING, step, attempt, position, self.seed)
         return GroupRequest(position, read_prompt, seeds)

@@ -1,12 +1,15 @@
-"""The token sequences of one episode, as the model sees and samples them, within the episode's length limit."""
+"""One episode as the model sees and samples it.
+
+`TrajectoryBuilder` keeps its token sequences within the length limit. Above that, `Conversation` works in messages,
+and maps each history back to the ids that the model has seen, wherever it can.
+"""
 
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from gspo_trainer.data.columns import Tools
 from gspo_trainer.environments.chat_api import PLAIN_TURN, Reply, TurnOptions
-from gspo_trainer.environments.history import History
-from gspo_trainer.environments.replies import Message, ReplyParser, begun_reply
+from gspo_trainer.environments.chat_format import History, Message, ReplyParser
 from gspo_trainer.model.tokens import ResponseTokens, with_limits
 from gspo_trainer.rewards.calls import Unscored
 from gspo_trainer.rollout.driver import TurnQueue
@@ -109,7 +112,6 @@ class TrajectoryBuilder:
         return self.last_text
 
 
-# MERGED: An episode as messages. It maps each history back to the ids that the model has seen, wherever it ca
 class _Ending(NamedTuple):
     """How a segment stands after its newest turn."""
 
@@ -137,7 +139,7 @@ class Conversation:
     _opening: int = 0
     _last_rendering: str | None = None
     _for_template: dict[tuple[str, ...], Message] = field(default_factory=dict)  # by a reply's role and texts
-    _unplayable: Unscored | None = None
+    _no_room: Unscored | None = None
 
     def may_go_on(self) -> bool:
         """Ask for another turn. The answer is no once a limit is reached, and the episode notes that."""
@@ -162,12 +164,12 @@ class Conversation:
         if text is None:
             if not self.turns:
                 row = "" if self.row_index is None else f" (row {self.row_index + 1} of the data)"
-                self._unplayable = Unscored(f"its first prompt leaves no room in the model's context{row}")
+                self._no_room = Unscored(f"its first prompt leaves no room in the model's context{row}")
                 self._note(earlier, {"role": "assistant", "content": ""})
             return None
 
         stop = next((stop for stop in options.stop if text.endswith(stop)), "")
-        begun = begun_reply(messages)
+        begun = messages[-1]["content"] if len(earlier) < len(messages) else ""  # the prompt starts the reply
         before_text = rendering[: rendering.rfind(begun.strip())]
         may_call = options.may_call and not self.trajectory.is_cut_off  # the parser accepts a call that lacks its end
         message, for_template = self.parser.parse(
@@ -179,7 +181,7 @@ class Conversation:
         tokens = self.trajectory.tokens
         stop_token = tokens.tokenizer.decode([last_id]) if last_id in tokens.stop_ids else ""
         self._endings[index] = _Ending(rendering, len(earlier), shown, stop_token, options)
-        if stop:  # the agent never sees its stop string, so no history of its goes on from these ids
+        if stop:  # the agent never sees its stop string, so none of its histories goes on from these ids
             del self._endings[index]
         self._last_rendering = rendering
         self._note(earlier, shown)
@@ -190,7 +192,7 @@ class Conversation:
 
     def finish(self, env_reward: Any = None, environment: Any = None) -> Episode:
         """End the episode."""
-        env_reward = self._unplayable or env_reward
+        env_reward = self._no_room or env_reward
         record = (self._transcript, self._opening, self._was_refused_a_turn, self.tool_uses)
         return self.trajectory.finish(Dialogue(*record, env_reward, environment, self._last_rendering))
 
@@ -235,9 +237,7 @@ class Conversation:
 
 def before_reply(messages: Messages) -> Messages:
     """The messages without a last one that only begins the model's reply."""
-    if messages[-1]["role"] == "assistant":
-        return messages[:-1]
-    return messages
+    return messages[:-1] if messages[-1]["role"] == "assistant" else messages
 
 
 def _gist(message: Message) -> tuple[Any, ...]:

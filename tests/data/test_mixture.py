@@ -50,7 +50,7 @@ def test_any_position_is_that_of_the_merged_order_and_every_stretch_has_each_sha
     assert all(abs(counts[task] - 33 * share) <= 3 for task, share in shares.items())
 
 
-def test_each_task_has_its_share_its_rewards_and_its_figures(mixture, capsys):
+def test_each_task_has_its_share_its_rewards_and_its_metrics(mixture, capsys):
     run = mixture.write_reports().train("run")
     printed = capsys.readouterr().out
     assert "unseen: only evaluated" in printed and "task words" in printed and "  unseen: " in printed

@@ -11,6 +11,8 @@ from transformers import PreTrainedTokenizerFast
 
 from gspo_trainer.config.schema import DataConfig
 from gspo_trainer.data.columns import BadRow, Unscorable
+from gspo_trainer.data.identity import Past
+from gspo_trainer.data.prompts import keep_apart
 from gspo_trainer.data.rows import MAX_PROMPT_BYTES, RowReader
 from gspo_trainer.data.scan import scan_table
 from gspo_trainer.errors import UserError
@@ -38,12 +40,13 @@ def test_holding_out_everything_is_refused(tmp_path):
         load(write_jsonl(tmp_path / "a.jsonl", numbered(3)), holdout=3)
 
 
-def test_held_out_prompts_that_occur_in_training_are_counted_even_as_messages(tmp_path):
+def test_held_out_prompts_that_occur_in_training_leave_it_even_as_messages(tmp_path):
     chats = [{"prompt": [{"role": "user", "content": row["prompt"]}]} for row in numbered(4, start=3)]
     eval_path = str(write_jsonl(tmp_path / "eval.jsonl", chats))
     train, held_out, notes = load(write_jsonl(tmp_path / "a.jsonl", numbered(5)), eval_path=eval_path)
-    assert (len(train), len(held_out)) == (5, 4)
-    assert notes[0].startswith("2 of 4 held-out prompts also occur in training")
+    ((train, held_out),) = keep_apart({"": (train, held_out)}, Past(), notes.append).values()
+    assert (list(train.rows), len(held_out)) == ([0, 1, 2], 4)
+    assert notes[0].startswith("Dropped 2 of 5 training prompts that are also held out")
 
 
 def test_long_prompts_are_measured_after_templating_then_dropped_and_counted(tmp_path):
@@ -52,7 +55,7 @@ def test_long_prompts_are_measured_after_templating_then_dropped_and_counted(tmp
     train, held_out, notes = load(path, limit, eval_path=str(path))
     assert [len(train[index].ids) for index in range(len(train))] == [limit - 1, limit]
     assert contents(held_out) == ["x" * 9, "x" * 10]
-    assert notes[1:] == [
+    assert notes == [
         f"Dropped 2 of 4 {kind} prompts that are over {limit} tokens (first: {path}, line 3)."
         for kind in ("training", "held-out")
     ]
@@ -109,7 +112,7 @@ ROWS = st.fixed_dictionaries({"prompt": TEXTS | CHATS | AFTER_EMPTY_SYSTEM}, opt
 @pytest.mark.parametrize("reader", [*map(byte_reader, TEMPLATES.values())], ids=list(TEMPLATES))
 @settings(derandomize=True, database=None, deadline=None, max_examples=50)
 @given(rows=st.lists(ROWS, max_size=8), limit=st.integers(1, 400))
-def test_the_length_shortcut_agrees_with_tokenizing_everything(reader, rows, limit):
+def test_the_quick_length_check_agrees_with_tokenizing_everything(reader, rows, limit):
     scan = scan_table(rows, reader, limit, lambda row: None, None)
     lengths = [len(reader.prompt(row).ids) for row in rows]
     assert list(scan.too_long) == [index for index, length in enumerate(lengths) if length > limit]
@@ -219,7 +222,7 @@ def test_a_tables_notes_are_shown(tmp_path):
     path = str(write_jsonl(tmp_path / "a.jsonl", numbered(2)))
     train, _, notes = load([path, path])
     assert len(train) == 4
-    assert notes == list(train.table.notes) != []
+    assert notes == list(train.scan.table.notes) != []
 
 
 ROW = {"prompt": chat(user="q"), "answer": "7", "level": 1, "info": {"a": 1, "b": [2]}}

@@ -114,7 +114,7 @@ def test_the_builtin_tasks_answers_are_right():
     for prompt, answer in pairs(train.where(slice(None, None, 37))):
         first, sign, second = prompt.removeprefix("What is ").removesuffix("?").split()
         assert int(answer) == int(first) + int(sign + second)
-    assert len(set(train.hashes)) == 3600
+    assert len(set(train.scan.hashes)) == 3600
 
 
 @pytest.mark.parametrize(
@@ -142,7 +142,7 @@ def test_a_hub_id_that_cannot_be_reached_is_a_users_error(monkeypatch, settings)
 
 def test_the_cache_is_reused_until_the_file_changes(tmp_path):
     def cache_file(prompts):
-        return Path(prompts.table.dataset.cache_files[0]["filename"])
+        return Path(prompts.scan.table.dataset.cache_files[0]["filename"])
 
     path = write_jsonl(tmp_path / "a.jsonl", numbered(2))
     first = load(path)[0]
@@ -155,7 +155,7 @@ def test_the_cache_is_reused_until_the_file_changes(tmp_path):
 
 @pytest.mark.parametrize("count", [1, 50, 51, 1000, 1001])
 def test_every_row_of_a_text_file_is_found_by_its_index(tmp_path, count):
-    table = load(write_jsonl(tmp_path / "a.jsonl", numbered(count)))[0].table
+    table = load(write_jsonl(tmp_path / "a.jsonl", numbered(count)))[0].scan.table
     assert list(table) == [table[index] for index in range(len(table))] == numbered(count)
     assert table.place(count - 1).endswith(f"a.jsonl, line {count}")
 

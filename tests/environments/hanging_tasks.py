@@ -42,13 +42,13 @@ class Door:
 
     def reset(self):
         self.is_slow, self.reward = DOORS.pop(0)
-        self.paid, self.is_open = 0, False
+        self.earned, self.is_open = 0, False
         self.ended = threading.Event()
 
     def push(self) -> str:
         """Open it."""
         try:
-            self.paid = self.reward
+            self.earned = self.reward
             if self.is_slow:
                 RELEASE.wait(60)
             self.is_open = True
@@ -57,7 +57,7 @@ class Door:
         return "open"
 
     def get_reward(self):
-        return {"score": float(self.paid), "pushed": 1}
+        return {"score": float(self.earned), "pushed": 1}
 
 
 class Signalling(Environment):

@@ -138,10 +138,10 @@ def test_the_documented_agents_compare_whole_answers(model, number):
     async def script(client):
         return await names["agent"](str(client.base_url), client.api_key, "go", 7)
 
-    paid = [
+    rewards = [
         Stage(model, agent="scripted").recite(reply, script=script).dialogue.env_reward for reply in ("17", "7", "")
     ]
-    assert paid == [0, 1, 0]
+    assert rewards == [0, 1, 0]
 
 
 def test_an_agent_that_is_not_async_works(model):
@@ -247,7 +247,7 @@ def test_past_a_limit_replies_are_empty_and_an_endless_agent_is_stopped(model):
     assert "stopped after 100 calls" in dialogue.env_reward.reason
 
 
-def test_an_agent_that_raises_hangs_or_never_calls_stops_the_draw(model, model_with):
+def test_an_agent_that_raises_hangs_or_never_calls_stops_the_rollout(model, model_with):
     async def raises(client):
         json.loads((await ask(client)).choices[0].message.content)
 

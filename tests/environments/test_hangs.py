@@ -62,11 +62,11 @@ def test_a_tool_that_computes_for_too_long_is_stopped_and_frees_its_lock(model_w
         assert result_of("1 + 2") == ["3"]
 
 
-@pytest.mark.parametrize(("reward", "paid"), [(1, 0), (-2, -2)])
-def test_a_late_tool_goes_no_further_and_earns_no_reward_but_keeps_a_penalty(model_with, user, reward, paid):
+@pytest.mark.parametrize(("reward", "expected"), [(1, 0), (-2, -2)])
+def test_a_late_tool_goes_no_further_and_earns_no_reward_but_keeps_a_penalty(model_with, user, reward, expected):
     user["DOORS"] = [(True, reward)]
     episode = Stage(model_with(), environment="Door", tool_timeout=0.2).recite(call("push"), "ok")
-    assert episode.dialogue.env_reward == {"score": paid, "pushed": 1}
+    assert episode.dialogue.env_reward == {"score": expected, "pushed": 1}
     user["RELEASE"].set()
     door = episode.dialogue.environment
     assert door.ended.wait(30) and not door.is_open
@@ -103,7 +103,7 @@ def test_a_signal_ends_the_wait_for_a_close_that_blocks(model_with, user, monkey
     assert user["EVENTS"] == ["closed", "signalled"]
 
 
-def test_a_thread_that_cannot_start_stops_the_draw_with_its_cause(model_with, user):
+def test_a_thread_that_cannot_start_stops_the_rollout_with_its_cause(model_with, user):
     stage = Stage(model_with(), environment="Greedy")
     with closing(stage.task), pytest.raises(EpisodeFailed, match=r"refuses to start more than \d+ threads"):
         stage.groups(Reciter(stage.tokens, ["ok"]), [{"prompt": "go"}], group_size=2)

@@ -39,7 +39,7 @@ def test_a_late_tool_gives_an_error_and_the_next_call_still_runs(model, tasks, t
         assert tasks.release.wait(20), "an async tool is cancelled"
 
 
-def test_a_result_that_has_no_text_is_an_error_and_a_broken_sandbox_stops_the_draw(model):
+def test_a_result_that_has_no_text_is_an_error_and_a_broken_sandbox_stops_the_rollout(model):
     episode = Stage(model, ["fail"], max_new_tokens=2000).recite(call("fail", how="digits"), "ok")
     assert "Exceeds the limit" in results(episode)[0] and episode.dialogue.tool_uses[0].failed
     with pytest.raises(EpisodeFailed, match="the sandbox is down"):
@@ -112,8 +112,8 @@ def test_an_environment_in_trls_form_offers_its_methods_and_is_used_again(model,
 
 
 def test_a_column_chooses_from_a_dict_of_factories(model):
-    paid = Stage(model, environment="FACTORIES").recite("ok", environment="ledger").dialogue
-    assert (paid.env_reward, paid.environment.row) == (0, {"prompt": "go"})
+    rewarded = Stage(model, environment="FACTORIES").recite("ok", environment="ledger").dialogue
+    assert (rewarded.env_reward, rewarded.environment.row) == (0, {"prompt": "go"})
     stage = Stage(model, environment="FACTORIES")
     with pytest.raises(BadRow, match=r"no environment 'other'\. The environments are ledger, unpaid"):
         stage.task.check_row({"environment": "other"})
@@ -121,7 +121,7 @@ def test_a_column_chooses_from_a_dict_of_factories(model):
     assert (unpaid.env_reward, unpaid.messages[0]["content"]) == (None, "go!")
 
 
-def test_an_environment_answers_each_reply_pays_the_sum_and_is_closed(model, tasks):
+def test_an_environment_answers_each_reply_gives_the_sum_of_its_rewards_and_is_closed(model, tasks):
     episode = Stage(model, environment="Guess").recite("<think>[7]?</think>[1]", "[2]", "[7]")
     assert [message["content"] for message in episode.dialogue.messages] == [
         "go guess",
@@ -135,8 +135,8 @@ def test_an_environment_answers_each_reply_pays_the_sum_and_is_closed(model, tas
     assert tasks.events == ["closed", "[1]", "[2]", "[7]", "closed"]  # the first is the start-up trial's
 
 
-@pytest.mark.parametrize(("limits", "pay"), [({"max_turns": 2}, -0.5), ({"max_new_tokens": 2}, -0.25)])
-def test_the_reply_that_reaches_a_limit_is_still_paid_for(model, limits, env_reward):
+@pytest.mark.parametrize(("limits", "env_reward"), [({"max_turns": 2}, -0.5), ({"max_new_tokens": 2}, -0.25)])
+def test_the_reply_that_reaches_a_limit_is_still_rewarded(model, limits, env_reward):
     episode = Stage(model, environment="Guess", **limits).recite("[1]")
     assert episode.dialogue.env_reward == env_reward and episode.dialogue.messages[-1]["role"] == "assistant"
     assert (episode.truncated, episode.dialogue.out_of_turns) == (env_reward == -0.25, env_reward == -0.5)
@@ -150,7 +150,7 @@ def test_a_first_prompt_that_fills_the_context_leaves_only_its_own_episode_unsco
     fitting, too_long = (group.episodes[0] for group in groups)
     assert (fitting.completion, fitting.dialogue.env_reward, too_long.completion) == ("ok", 0, "")
     assert "no room in the model's context" in too_long.dialogue.env_reward.reason
-    assert too_long.sampled_count == 1 and not engine.drafts
+    assert too_long.sampled_count == 1 and not engine.seqs
 
 
 def test_a_random_reset_gives_a_group_one_task_and_a_rerun_the_same_tasks(model):
@@ -177,13 +177,13 @@ def test_a_random_reset_gives_a_group_one_task_and_a_rerun_the_same_tasks(model)
         ("hang", r"Faulty\.step did not return within rollout\.environment_timeout=1 "),
     ],
 )
-def test_a_faulty_environment_stops_the_draw_and_is_still_closed(model, tasks, fault, message):
+def test_a_faulty_environment_stops_the_rollout_and_is_still_closed(model, tasks, fault, message):
     stage = Stage(model, environment="Faulty", environment_timeout=1)
     engine = Reciter(stage.tokens, ["ok"])
     with closing(stage.task), pytest.raises(EpisodeFailed, match=message) as raised:
         stage.groups(engine, [{"prompt": "go", "fault": None}, {"prompt": "go", "fault": fault}])
     assert "gspo_trainer/" not in str(raised.value)
-    assert tasks.events.count("closed") == 3 and not engine.drafts
+    assert tasks.events.count("closed") == 3 and not engine.seqs
 
 
 @pytest.mark.parametrize(

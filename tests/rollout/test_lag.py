@@ -48,9 +48,9 @@ def test_the_next_steps_reward_runs_while_this_one_trains(project):
 
 
 def test_the_last_steps_speed_counts_the_rollout_that_was_made_earlier():
-    clock = Timer(Ranks(DistributedConfig()))
-    clock.seconds.update(sample=3000, score=1000)
-    assert clock.metrics(sampled_tokens=8000)["speed/tokens_per_second"] == 2
+    timer = Timer(Ranks(DistributedConfig()))
+    timer.seconds.update(sample=3000, score=1000)
+    assert timer.metrics(sampled_tokens=8000)["speed/tokens_per_second"] == 2
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the heaps are glibc's")
@@ -68,7 +68,9 @@ def test_refills_get_the_same_old_weights_whether_or_not_an_evaluation_came_betw
 
 
 @pytest.mark.parametrize(("moment", "status"), [("4 SIGTERM 20", 143), ("4 raise 20", 2)])
-def test_a_stop_in_the_early_draw_saves_the_step_that_trains_and_resumes_exactly(project, monkeypatch, moment, status):
+def test_a_stop_in_the_prefetched_request_saves_the_step_that_trains_and_resumes_exactly(
+    project, monkeypatch, moment, status
+):
     settings = [*LAG, "rewards=rewards.py:signalling", "gspo.kl_coef=0.1"]
     monkeypatch.setenv("SIGNAL_AT", moment)
     assert project.exit_status("stopped", *settings) == status

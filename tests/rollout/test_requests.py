@@ -1,4 +1,4 @@
-"""What a run asks of its engine, and what happens when a draw goes wrong."""
+"""What a run asks of its engine, and what happens when a request goes wrong."""
 
 import torch
 from projects import assert_identical
@@ -8,23 +8,23 @@ from gspo_trainer.rollout import sampler
 
 
 def test_the_engine_gets_each_version_of_the_weights_once_and_responses_name_it(project, monkeypatch):
-    calls, load, play = [], NativeEngine.load, sampler.run_episodes
+    calls, load, run_episodes = [], NativeEngine.load, sampler.run_episodes
 
     def loading(engine, weights_step):
         calls.append(f"load {weights_step}")
         load(engine, weights_step)
 
-    def playing(*given):
-        groups = play(*given)
+    def sampling(*given):
+        groups = run_episodes(*given)
         (step,) = {response.weights_step for group in groups for response in group.responses}
         calls.append(f"sample {step}")
         return groups
 
     monkeypatch.setattr(NativeEngine, "load", loading)
-    monkeypatch.setattr(sampler, "run_episodes", playing)
+    monkeypatch.setattr(sampler, "run_episodes", sampling)
     all_flat = "rewards={fn:regex,args:{pattern:XYZ}}"
     project.train("run", "steps=2", "eval.every=1", "rollout.refill_rounds=1", all_flat)
-    # An evaluation, a draw and its refill; twice; and the last evaluation.
+    # An evaluation, a request and its refill; twice; and the last evaluation.
     assert calls == ["load 0", *["sample 0"] * 3, "load 1", *["sample 1"] * 3, "load 2", "sample 2"]
 
 

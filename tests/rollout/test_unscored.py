@@ -23,7 +23,7 @@ def write_proofs(project, every):
     (project.folder / "proofs.py").write_text(PROOFS)
 
 
-def test_an_unlucky_step_draws_other_prompts_and_resumes_the_same(project, capsys):
+def test_an_unlucky_step_takes_other_prompts_and_resumes_the_same(project, capsys):
     write_proofs(project, every=3)
     settings = ["rewards=proofs.py:score", "rollout.prompts=3", "gspo.minibatches=1", "data.holdout=0"]
     run = project.train("run", *settings, "steps=12")

@@ -1,4 +1,4 @@
-"""The data that needs no download."""
+"""The data that needs no download: `data.path=builtin:NAME`."""
 
 import random
 from collections.abc import Callable, Iterator
@@ -7,7 +7,7 @@ from typing import Any
 
 from gspo_trainer.config.schema import BLANK_PROMPTS
 
-# MERGED: Small programming exercises, each with three tests: the data of the `code` recipe.
+# Small programming exercises, each with three tests, are the data of the `code` recipe.
 NAMES = ("solve", "compute", "process", "convert", "evaluate", "transform", "apply_rule", "get_result")
 NUMBERS = [-7, 4, 30]
 LISTS = [[3, 8, 1, 12, 6, 9, 2, 4, 11, 5], [10, 7, 7, 2, 20, 5, 3, 6, 4, 8, 9], [9, 2, 14, 3, 18, 18, 25]]
@@ -54,6 +54,16 @@ EXERCISES: list[tuple[str, list[Any], dict[str, Callable[[Any, int], Any]]]] = [
     ),
 ]
 
+ROWS = 2000  # of word problems, and of blank prompts
+# Each with the sign of its `other`.
+STORIES = {
+    "A shop sells {count} bikes at {size} dollars each, and pays {other} in rent. How much is left?": -1,
+    "A depot has {count} crates of {size} bolts, and ships {other} bolts. How many bolts remain?": -1,
+    "A farm picks {count} baskets of {size} plums, and {other} plums go bad. How many are good?": -1,
+    "A hall sells {count} tickets at {size} dollars each, and gets a gift of {other}. What is its income?": 1,
+    "A library has {count} shelves of {size} books, and buys {other} more books. How many has it now?": 1,
+}
+
 
 def exercise_rows() -> Iterator[dict[str, Any]]:
     """Yield each task for each k from 2 to 9, under each name."""
@@ -67,18 +77,7 @@ def exercise_rows() -> Iterator[dict[str, Any]]:
                     }
 
 
-ROWS = 2000
-# Each with the sign of its `other`.
-STORIES = {
-    "A shop sells {count} bikes at {size} dollars each, and pays {other} in rent. How much is left?": -1,
-    "A depot has {count} crates of {size} bolts, and ships {other} bolts. How many bolts remain?": -1,
-    "A farm picks {count} baskets of {size} plums, and {other} plums go bad. How many are good?": -1,
-    "A hall sells {count} tickets at {size} dollars each, and gets a gift of {other}. What is its income?": 1,
-    "A library has {count} shelves of {size} books, and buys {other} more books. How many has it now?": 1,
-}
-
-
-def arithmetic_rows() -> Iterator[dict[str, Any]]:
+def _arithmetic_rows() -> Iterator[dict[str, Any]]:
     """Yield every sum and difference of a number below 60 and a number below 30."""
     for first in range(60):
         for second in range(30):
@@ -86,7 +85,7 @@ def arithmetic_rows() -> Iterator[dict[str, Any]]:
             yield {"prompt": f"What is {first} - {second}?", "answer": str(first - second)}
 
 
-def word_problem_rows() -> Iterator[dict[str, Any]]:
+def _word_problem_rows() -> Iterator[dict[str, Any]]:
     """Yield stories about a product and then a sum or a difference, too large for a small model to work out unaided."""
     draw = random.Random(0).random  # the one method whose numbers are the same in every version of Python
     for story, sign in islice(cycle(STORIES.items()), ROWS):
@@ -97,15 +96,15 @@ def word_problem_rows() -> Iterator[dict[str, Any]]:
         yield {"prompt": prompt, "answer": str(count * size + sign * other)}
 
 
-def blank_rows() -> Iterator[dict[str, Any]]:
+def _blank_rows() -> Iterator[dict[str, Any]]:
     """Yield numbered rows with no prompt, for an environment that makes up its own tasks."""
     for index in range(ROWS):
         yield {"prompt": "", "index": index}
 
 
 BUILTIN_DATA: dict[str, Callable[[], Iterator[dict[str, Any]]]] = {
-    "builtin:arithmetic": arithmetic_rows,
+    "builtin:arithmetic": _arithmetic_rows,
     "builtin:exercises": exercise_rows,
-    "builtin:word_problems": word_problem_rows,
-    BLANK_PROMPTS: blank_rows,
+    "builtin:word_problems": _word_problem_rows,
+    BLANK_PROMPTS: _blank_rows,
 }

@@ -1,4 +1,7 @@
-"""Reads CSV and TSV files. Every value stays the text that was written."""
+"""Reads CSV and TSV files. Every value stays the text that was written.
+
+People often put a title above the header, or join files. Finding the header and naming the cells serve workbooks too.
+"""
 
 import csv
 import re
@@ -7,17 +10,59 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from gspo_trainer.data.columns import Row
 from gspo_trainer.data.sources import reading
-from gspo_trainer.data.sources.reading import Notes, read_lines
+from gspo_trainer.data.sources.reading import Notes, PlacedRows, read_lines
 from gspo_trainer.errors import UserError
 
-# MERGED: Finds the header among the first rows of a table, where people often put a title.
 OPENING_ROWS = 12  # how many rows that are not empty are searched
 USUAL_COLUMNS = frozenset(
     ("prompt", "question", "problem", "instruction", "input", "query", "messages", "answer", "solution", "ground_truth")
 )
 COLUMN_NAME = re.compile(r"[^\W\d][\w.:/()%#-]*( [\w./()%#-]+){0,3}")
+CODE_FENCE = "```"
+MAX_PADDING = 40  # spaces and quotes around a name in a repeated header
+QUOTING_ADVICE = 'Put the whole cell in double quotes, and write each " in it as "".'
+EXCELS_DELIMITER_NOTE = re.compile(r"sep=([,;|\t])[,;|\t]*\s*")
+PlacedCells = tuple[str, list[str]]  # a place, such as "data.csv, line 3", and the cells found there
+
+
+class OpeningLine(NamedTuple):
+    """Holds one of a file's first lines, split as it would be if it were the header."""
+
+    number: int
+    text: str
+    delimiter: str
+    cells: list[str]
+
+
+def delimited_rows(path: Path, notes: Notes, usual_delimiter: str) -> PlacedRows:
+    """Read a table of text. Only its header decides the delimiter, because prompts are full of commas."""
+    opening = opening_lines(path, usual_delimiter)
+    if not opening:
+        return iter(())
+    position = header_position([line.cells for line in opening])
+    titles = [(f"{path}, line {line.number}", line.cells) for line in opening[:position]]
+    splitter = _Splitter(path, opening[position], notes)
+    return named_rows(titles, splitter.names, splitter.body, notes)
+
+
+def opening_lines(path: Path, usual_delimiter: str) -> list[OpeningLine]:
+    """Read the first lines that have text, among which the header must be."""
+    csv.field_size_limit(reading.MAX_ROW_SIZE)
+    lines: list[OpeningLine] = []
+    stated_delimiter = None
+    for number, text in enumerate(read_lines(path), 1):
+        if not lines and (match := EXCELS_DELIMITER_NOTE.fullmatch(text)):
+            stated_delimiter = match[1]
+            continue
+        start = text[:100_000].rstrip("\n")  # enough for any header, and a huge row is not split twice
+        delimiter = stated_delimiter or _likeliest_delimiter(start, usual_delimiter)
+        cells = next(csv.reader([start], delimiter=delimiter))
+        if filled(cells):
+            lines.append(OpeningLine(number, start, delimiter, cells))
+        if len(lines) == OPENING_ROWS:
+            break
+    return lines
 
 
 def header_position(rows: Sequence[list[str]]) -> int:
@@ -50,37 +95,6 @@ def filled(cells: list[str]) -> list[str]:
 def plain_name(cell: str) -> str:
     """Drop a name's letter case and padding. Where files were joined, it may also have a byte-order mark."""
     return cell.strip(' \t\ufeff"').casefold()
-
-
-def _is_title(cells: list[str]) -> bool:
-    first, *others = filled(cells)
-    is_comment = first.startswith("#")
-    is_label = first.rstrip().endswith(":")
-    is_prose = all(cell.startswith(" ") for cell in others)  # one cell, or a sentence that was split at its commas
-    return is_comment or is_label or is_prose
-
-
-def _is_header_below_title(rows: Sequence[list[str]], position: int) -> bool:
-    cells = rows[position]
-    if not are_column_names(cells):
-        return False
-    has_several_names = len(filled(cells)) > 1
-    top = filled(rows[0])
-    top_is_a_phrase = " " in top[0].strip()  # one word is more likely the header of a table with one column
-    if has_usual_column(cells):
-        return has_several_names or top_is_a_phrase
-
-    # With unfamiliar names, the table's shape must bear the guess out.
-    next_rows = rows[position + 1 :]
-    same_shape = bool(next_rows) and all(len(row) == len(cells) for row in next_rows)
-    return len(top) == 1 and top_is_a_phrase and not _is_title(cells) and same_shape
-
-
-# MERGED: Turns the cells of a CSV file or a sheet into rows, by naming them after the header.
-PlacedCells = tuple[str, list[str]]  # a place, such as "data.csv, line 3", and the cells found there
-PlacedRows = Iterator[tuple[str, Row]]
-CODE_FENCE = "```"
-MAX_PADDING = 40  # spaces and quotes around a name in a repeated header
 
 
 def column_names(place: str, cells: list[str]) -> list[str]:
@@ -125,57 +139,34 @@ def named_rows(titles: list[PlacedCells], names: list[str], body: Iterable[Place
         row = dict(zip(names, cells))  # noqa: B905 (a keyword makes this call much slower)
         if "" in row:
             del row[""]
-            _note_unnamed_cells(place, names, cells, notes)
+            for name, cell in zip(names, cells, strict=False):
+                if not name and cell.strip():
+                    notes.add(place, "left out a cell whose column has no name.")
         yield place, row
 
 
-def _note_unnamed_cells(place: str, names: list[str], cells: list[str], notes: Notes) -> None:
-    for name, cell in zip(names, cells, strict=False):
-        if not name and cell.strip():
-            notes.add(place, "left out a cell whose column has no name.")
+def _is_title(cells: list[str]) -> bool:
+    first, *others = filled(cells)
+    is_comment = first.startswith("#")
+    is_label = first.rstrip().endswith(":")
+    is_prose = all(cell.startswith(" ") for cell in others)  # one cell, or a sentence that was split at its commas
+    return is_comment or is_label or is_prose
 
 
-QUOTING_ADVICE = 'Put the whole cell in double quotes, and write each " in it as "".'
-EXCELS_DELIMITER_NOTE = re.compile(r"sep=([,;|\t])[,;|\t]*\s*")
+def _is_header_below_title(rows: Sequence[list[str]], position: int) -> bool:
+    cells = rows[position]
+    if not are_column_names(cells):
+        return False
+    has_several_names = len(filled(cells)) > 1
+    top = filled(rows[0])
+    top_is_a_phrase = " " in top[0].strip()  # one word is more likely the header of a table with one column
+    if has_usual_column(cells):
+        return has_several_names or top_is_a_phrase
 
-
-class OpeningLine(NamedTuple):
-    """Holds one of a file's first lines, split as it would be if it were the header."""
-
-    number: int
-    text: str
-    delimiter: str
-    cells: list[str]
-
-
-def opening_lines(path: Path, usual_delimiter: str) -> list[OpeningLine]:
-    """Read the first lines that have text, among which the header must be."""
-    csv.field_size_limit(reading.MAX_ROW_SIZE)
-    lines: list[OpeningLine] = []
-    stated_delimiter = None
-    for number, text in enumerate(read_lines(path), 1):
-        if not lines and (match := EXCELS_DELIMITER_NOTE.fullmatch(text)):
-            stated_delimiter = match[1]
-            continue
-        start = text[:100_000].rstrip("\n")  # enough for any header, and a huge row is not split twice
-        delimiter = stated_delimiter or _likeliest_delimiter(start, usual_delimiter)
-        cells = next(csv.reader([start], delimiter=delimiter))
-        if filled(cells):
-            lines.append(OpeningLine(number, start, delimiter, cells))
-        if len(lines) == OPENING_ROWS:
-            break
-    return lines
-
-
-def delimited_rows(path: Path, notes: Notes, usual_delimiter: str) -> PlacedRows:
-    """Read a table of text. Only its header decides the delimiter, because prompts are full of commas."""
-    opening = opening_lines(path, usual_delimiter)
-    if not opening:
-        return iter(())
-    position = header_position([line.cells for line in opening])
-    titles = [(f"{path}, line {line.number}", line.cells) for line in opening[:position]]
-    splitter = _Splitter(path, opening[position], notes)
-    return named_rows(titles, splitter.names, splitter.body, notes)
+    # With unfamiliar names, the table's shape must bear the guess out.
+    next_rows = rows[position + 1 :]
+    same_shape = bool(next_rows) and all(len(row) == len(cells) for row in next_rows)
+    return len(top) == 1 and top_is_a_phrase and not _is_title(cells) and same_shape
 
 
 def _likeliest_delimiter(line: str, usual_delimiter: str) -> str:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import yaml
 from datasets.data_files import FILES_TO_IGNORE, get_data_patterns, resolve_pattern, sanitize_patterns
@@ -17,19 +17,13 @@ from gspo_trainer.data.sources.text_files import SUFFIXES, format_suffix
 from gspo_trainer.errors import UserError
 
 Subset = dict[str, Any]  # an entry of `configs` in a dataset card
+FilesBySplit = dict[str, list[Path]]
 
 # A split is read in one format, since another is often a copy or a side file. Of two as common, the earlier wins.
-PREFERENCE = (".parquet", ".jsonl", ".json", ".csv", ".txt", ".tsv", ".ndjson", ".xlsx", ".xlsm")
+PREFERENCE = (".parquet", ".jsonl", ".json", ".csv", ".txt", ".tsv", ".ndjson", *SUFFIXES)
 SAME_FORMAT = {".jsonl": ".json", ".ndjson": ".json", ".tsv": ".csv", ".xlsm": ".xlsx"}
 NOT_DATA_SUFFIXES = (".md", ".py", ".pyc", ".ipynb", ".sh", ".yaml", ".yml")
 NOT_DATA_PREFIXES = ("README", "LICENSE", "_SUCCESS", "~$")  # the last marks Excel's lock file
-
-
-class FolderContents(NamedTuple):
-    """Holds the files of each of a folder's splits, and warnings about its other files."""
-
-    files_by_split: dict[str, list[Path]]
-    notes: list[str]
 
 
 def declared_subsets(folder: Path) -> dict[str, Subset]:
@@ -45,9 +39,9 @@ def declared_subsets(folder: Path) -> dict[str, Subset]:
         raise UserError(f"Cannot read the dataset card in {folder}: {error!r}") from None
 
 
-def folder_contents(folder: Path, subsets: dict[str, Subset], subset_name: str | None) -> FolderContents:
-    """Sort a folder's files into splits. `subsets` is what its card declares, if it has one."""
-    subset = _choose_subset(folder, subsets, subset_name)
+def folder_contents(folder: Path, subsets: dict[str, Subset], wanted: str | None) -> tuple[FilesBySplit, list[str]]:
+    """The files of each split of the wanted subset, and a note on any others. `subsets` is what the card declares."""
+    subset = _choose_subset(folder, subsets, wanted)
     files_by_split = {}
     for split, matches in _matches_by_split(folder, subset).items():
         if files := _in_one_format(matches):
@@ -57,17 +51,19 @@ def folder_contents(folder: Path, subsets: dict[str, Subset], subset_name: str |
     for other in subsets.values():
         if other is not subset:
             accounted_for.update(*_matches_by_split(folder, other).values())
-    left_out = [file.relative_to(folder) for file in _possible_data(folder) if file not in accounted_for]
+    others = [folder / name for name in sorted(glob.glob("**", root_dir=folder, recursive=True))]
+    others = [file for file in others if not (file in accounted_for or file.is_dir() or _is_side_file(file))]
+    left_out = [file.relative_to(folder) for file in others]
 
     if not files_by_split:
         raise UserError(f"Cannot find data files in {folder}. It has: {listed(left_out) or 'no files to read'}.")
     if not left_out:
-        return FolderContents(files_by_split, notes=[])
+        return files_by_split, []
     note = (
         f"{folder}: left out {listed(left_out)}. A folder gives only the files that belong to a split, such as train "
         "or test, in one format. To read others, give a list of files or a glob such as folder/*.jsonl."
     )
-    return FolderContents(files_by_split, [note])
+    return files_by_split, [note]
 
 
 def _choose_subset(folder: Path, subsets: dict[str, Subset], name: str | None) -> Subset:
@@ -83,7 +79,7 @@ def _choose_subset(folder: Path, subsets: dict[str, Subset], name: str | None) -
     raise UserError(f"{folder} has several subsets. Set data.subset to one of: {', '.join(subsets)}.")
 
 
-def _matches_by_split(folder: Path, subset: Subset) -> dict[str, list[Path]]:
+def _matches_by_split(folder: Path, subset: Subset) -> FilesBySplit:
     root = folder / (subset.get("data_dir") or "")
     matches_by_split = {}
     with _plainly_named(root) as base, suppress(FileNotFoundError):
@@ -143,13 +139,6 @@ def _in_one_format(matches: list[Path]) -> list[Path]:
 def _format(file: Path) -> str:
     suffix = format_suffix(file)
     return SAME_FORMAT.get(suffix, suffix)
-
-
-def _possible_data(folder: Path) -> Iterator[Path]:
-    for name in sorted(glob.glob("**", root_dir=folder, recursive=True)):
-        file = folder / name
-        if not file.is_dir() and not _is_side_file(file):
-            yield file
 
 
 def _is_side_file(file: Path) -> bool:

@@ -1,4 +1,4 @@
-"""Turns a file, which may be compressed, into text."""
+"""What the readers of all formats share: a file's text, the limit on a row's size, and notes for the user."""
 
 import io
 import json
@@ -10,27 +10,18 @@ from typing import Any, TextIO
 
 from xopen import xopen
 
+from gspo_trainer.data.columns import Row
 from gspo_trainer.errors import UserError
 
-# MERGED: The limit on the size of a row, and so of each cell in it.
+COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst")
 # In characters, or in bytes for Arrow data. It is this high because code datasets keep whole test suites in one cell.
 MAX_ROW_SIZE = 250_000_000
-
-
-def row_too_large(place: str) -> UserError:
-    """Make the error for a row that is over the limit."""
-    return UserError(
-        f"{place}: the row is over the limit of {MAX_ROW_SIZE:,} characters. "
-        "Keep such data in a file of its own, and put that file's path in the cell."
-    )
-
-
-# MERGED: Collects what the readers skip or fill in, so that the user is told.
 MAX_NAMES_SHOWN = 10
+PlacedRows = Iterator[tuple[str, Row]]  # each row after its place, such as "data.csv, line 3"
 
 
 class Notes:
-    """Keeps one sentence for each kind of finding, however many rows it concerns."""
+    """What the readers skip or fill in: one sentence for each kind of finding, however many rows it concerns."""
 
     def __init__(self) -> None:
         self._first_places: dict[str, str] = {}
@@ -52,17 +43,6 @@ class Notes:
         return sentences
 
 
-def listed(names: Sequence[object]) -> str:
-    """Join names for a message, and count those that would make it too long."""
-    text = ", ".join(map(str, names[:MAX_NAMES_SHOWN]))
-    if len(names) > MAX_NAMES_SHOWN:
-        text += f" and {len(names) - MAX_NAMES_SHOWN:,} more"
-    return text
-
-
-COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst")
-
-
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
     """Open a file as UTF-8, or as the UTF-16 or UTF-32 that its first bytes announce. Only read it in this context."""
@@ -81,12 +61,6 @@ def open_text(path: Path) -> Iterator[TextIO]:
         raise UserError(f"Cannot read {path}: {error}") from None
 
 
-def read_text(path: Path) -> str:
-    """Read the whole of a file's text."""
-    with open_text(path) as file:
-        return file.read()
-
-
 def read_lines(path: Path) -> Iterator[str]:
     """Yield a file's lines. One that is too long for a row is refused before the rest of it is read."""
     limit = MAX_ROW_SIZE
@@ -97,3 +71,19 @@ def read_lines(path: Path) -> Iterator[str]:
             number += 1
     if line:
         raise row_too_large(f"{path}, line {number}")
+
+
+def row_too_large(place: str) -> UserError:
+    """Make the error for a row that is over the limit."""
+    return UserError(
+        f"{place}: the row is over the limit of {MAX_ROW_SIZE:,} characters. "
+        "Keep such data in a file of its own, and put that file's path in the cell."
+    )
+
+
+def listed(names: Sequence[object]) -> str:
+    """Join names for a message, and count those that would make it too long."""
+    text = ", ".join(map(str, names[:MAX_NAMES_SHOWN]))
+    if len(names) > MAX_NAMES_SHOWN:
+        text += f" and {len(names) - MAX_NAMES_SHOWN:,} more"
+    return text

@@ -1,18 +1,27 @@
-"""Opens any source of rows as a `Table`: files, a folder, a saved dataset, a dataset on the Hub, or a list of them."""
+"""Opens any source of rows as a `Table`: files, a folder, a saved dataset, a dataset on the Hub, or a list of them.
+
+A file is read by the function that `text_files.READERS` has for its suffix. A new format is one more entry there.
+"""
 
 import glob
 import os
 import re
+from abc import ABC, abstractmethod
+from bisect import bisect_right
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import replace
-from itertools import groupby
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate, chain, groupby
 from pathlib import Path
+from typing import Any
 
 import datasets
 from datasets.exceptions import DatasetGenerationError
 
-from gspo_trainer.data.sources.arrow import ArrowTable, JoinedTable, Table, TextTable, cached_rows, parquet_datasets
+from gspo_trainer.data.columns import Row
+from gspo_trainer.data.sources import reading
+from gspo_trainer.data.sources.arrow import ROWS_PER_BLOCK, cached_parquet, cached_rows, unpacked
 from gspo_trainer.data.sources.builtin import BUILTIN_DATA
 from gspo_trainer.data.sources.folders import declared_subsets, folder_contents
 from gspo_trainer.data.sources.reading import COMPRESSIONS, listed
@@ -20,6 +29,30 @@ from gspo_trainer.data.sources.text_files import SUFFIXES, format_suffix
 from gspo_trainer.errors import UserError
 
 HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+ROWS_PER_BATCH = 1000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Table(ABC):
+    """Gives rows that are mapped from disk. A row becomes an object only when it is read."""
+
+    name: str
+    has_splits: bool = False  # its source holds named splits, of which this is one
+    notes: tuple[str, ...] = ()  # warnings for the user, such as what was skipped
+    files: tuple[Path, ...] = ()  # the data files that it was read from
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def __getitem__(self, index: int) -> Row: ...
+
+    @abstractmethod
+    def __iter__(self) -> Iterator[Row]: ...
+
+    @abstractmethod
+    def place(self, index: int) -> str:
+        """Say where a row is, for use in messages."""
 
 
 def open_table(
@@ -42,21 +75,10 @@ def open_table(
     return table
 
 
-def _from_list(paths: list[str], split: str | None, subset: str | None, revision: str | None) -> Table:
-    if not paths:
-        raise UserError("The list of data files is empty.")
-    table = _joined(", ".join(paths), [open_table(path, split, subset, revision) for path in paths])
-    times_read = Counter(file.resolve() for file in table.files)
-    repeated = [file for file, count in times_read.items() if count > 1]
-    if repeated:
-        return _with_notes(table, f"These files are listed more than once, so their rows repeat: {listed(repeated)}.")
-    return table
-
-
 def _open(path: str, split: str | None, subset: str | None, revision: str | None) -> Table:
     local = Path(path)
     if path in BUILTIN_DATA:
-        return ArrowTable(name=path, dataset=datasets.Dataset.from_list(list(BUILTIN_DATA[path]())))
+        return _ArrowTable(name=path, dataset=datasets.Dataset.from_list(list(BUILTIN_DATA[path]())))
     if local.is_file():
         return _from_files(path, [local])
     if (local / "state.json").exists() or (local / "dataset_dict.json").exists():
@@ -70,13 +92,43 @@ def _open(path: str, split: str | None, subset: str | None, revision: str | None
     return _from_hub(path, split, subset, revision)
 
 
+def _from_list(paths: list[str], split: str | None, subset: str | None, revision: str | None) -> Table:
+    if not paths:
+        raise UserError("The list of data files is empty.")
+    table = _joined(", ".join(paths), [open_table(path, split, subset, revision) for path in paths])
+    times_read = Counter(file.resolve() for file in table.files)
+    repeated = [file for file, count in times_read.items() if count > 1]
+    if repeated:
+        return _with_notes(table, f"These files are listed more than once, so their rows repeat: {listed(repeated)}.")
+    return table
+
+
+def _from_files(name: str, files: list[Path]) -> Table:
+    unreadable = [file for file in files if format_suffix(file) not in SUFFIXES]
+    if unreadable:
+        raise UserError(
+            f"Cannot read {listed(unreadable)}: a data file's name must end in {', '.join(SUFFIXES)}. "
+            f"A text file's may also have {', '.join(COMPRESSIONS)} after that."
+        )
+    parts: list[Table] = []
+    for is_parquet, group in groupby(files, key=lambda file: format_suffix(file) == ".parquet"):
+        neighbours = tuple(group)
+        if is_parquet:
+            for file, shard in zip(neighbours, cached_parquet(neighbours), strict=True):
+                parts.append(_ArrowTable(name=str(file), dataset=shard, files=(file,)))
+        else:
+            blocks, notes = cached_rows(neighbours)
+            parts.append(_TextTable(name=name, dataset=blocks, notes=tuple(notes), files=neighbours))
+    return _joined(name, parts)
+
+
 def _from_saved_dataset(path: str, split: str | None) -> Table:
     saved = datasets.load_from_disk(path)
     saved.reset_format()  # a saved format would turn cells into tensors
     if isinstance(saved, dict):
         split = _choose_split(path, list(saved), split)
-        return ArrowTable(name=path, dataset=saved[split], has_splits=True)
-    return ArrowTable(name=path, dataset=saved)
+        return _ArrowTable(name=path, dataset=saved[split], has_splits=True)
+    return _ArrowTable(name=path, dataset=saved)
 
 
 def _from_folder(path: str, split: str | None, subset: str | None) -> Table:
@@ -87,14 +139,13 @@ def _from_folder(path: str, split: str | None, subset: str | None) -> Table:
         if (folder / subset).is_dir():
             return _open(str(folder / subset), split, subset=None, revision=None)
         notes.append(f"{path} has no subset '{subset}', so the whole folder is read.")
-    contents = folder_contents(folder, subsets, subset)
-    notes += contents.notes
+    files_by_split, left_out = folder_contents(folder, subsets, subset)
     try:
-        split = _choose_split(path, list(contents.files_by_split), split)
+        split = _choose_split(path, list(files_by_split), split)
     except UserError as error:
-        raise UserError(" ".join([str(error), *contents.notes])) from None
-    table = _from_files(path, contents.files_by_split[split])
-    return _with_notes(replace(table, has_splits=True), *notes)
+        raise UserError(" ".join([str(error), *left_out])) from None
+    table = _from_files(path, files_by_split[split])
+    return _with_notes(replace(table, has_splits=True), *notes, *left_out)
 
 
 def _from_glob(pattern: str) -> Table:
@@ -107,9 +158,7 @@ def _from_glob(pattern: str) -> Table:
         raise UserError(f"No file matches {pattern}")
     table = _from_files(pattern, files)
 
-    accounted_for = set(files)
-    for file in files:
-        accounted_for.update(file.parents)
+    accounted_for = set(files).union(*(file.parents for file in files))
     folders = [match for match in matches if match not in accounted_for]
     if folders:
         return _with_notes(table, f"{pattern}: left out the folders {listed(folders)}. Write ** to look inside them.")
@@ -121,7 +170,7 @@ def _from_hub(path: str, split: str | None, subset: str | None, revision: str | 
         present = datasets.get_dataset_split_names(path, subset, revision=revision)
         split = _choose_split(path, present, wanted=None)
     dataset = datasets.load_dataset(path, subset, split=split, revision=revision)
-    return ArrowTable(name=path, dataset=dataset, has_splits=True)
+    return _ArrowTable(name=path, dataset=dataset, has_splits=True)
 
 
 def _choose_split(path: str, present: list[str], wanted: str | None) -> str:
@@ -140,45 +189,108 @@ def _choose_split(path: str, present: list[str], wanted: str | None) -> str:
     )
 
 
-def _from_files(name: str, files: list[Path]) -> Table:
-    unreadable = [file for file in files if format_suffix(file) not in SUFFIXES]
-    if unreadable:
-        raise UserError(
-            f"Cannot read {listed(unreadable)}: a data file's name must end in {', '.join(SUFFIXES)}. "
-            f"A text file's may also have {', '.join(COMPRESSIONS)} after that."
-        )
-    parts: list[Table] = []
-    for is_parquet, neighbours in groupby(files, key=lambda file: format_suffix(file) == ".parquet"):
-        if is_parquet:
-            parts += _parquet_tables(tuple(neighbours))
-        else:
-            parts.append(_text_table(name, tuple(neighbours)))
-    return _joined(name, parts)
-
-
-def _parquet_tables(files: tuple[Path, ...]) -> list[Table]:
-    tables: list[Table] = []
-    for file, dataset in zip(files, parquet_datasets(files), strict=True):
-        tables.append(ArrowTable(name=str(file), dataset=dataset, files=(file,)))
-    return tables
-
-
-def _text_table(name: str, files: tuple[Path, ...]) -> Table:
-    dataset, notes = cached_rows(files)
-    return TextTable(name=name, dataset=dataset, notes=tuple(notes), files=files)
-
-
 def _joined(name: str, parts: Sequence[Table]) -> Table:
     if len(parts) == 1 and parts[0].name == name:
         return parts[0]
-    notes: list[str] = []
-    files: list[Path] = []
-    for part in parts:
-        notes += part.notes
-        files += part.files
+    notes = tuple(note for part in parts for note in part.notes)
+    files = tuple(file for part in parts for file in part.files)
     has_splits = all(part.has_splits for part in parts)
-    return JoinedTable(name=name, parts=tuple(parts), has_splits=has_splits, notes=tuple(notes), files=tuple(files))
+    return _JoinedTable(name=name, parts=tuple(parts), has_splits=has_splits, notes=notes, files=files)
 
 
 def _with_notes(table: Table, *notes: str) -> Table:
     return replace(table, notes=(*notes, *table.notes))
+
+
+@dataclass(frozen=True, kw_only=True)
+class _ArrowTable(Table):
+    """Gives the rows of a `datasets.Dataset`."""
+
+    dataset: Any
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, index: int) -> Row:
+        return self.dataset[index]
+
+    def __iter__(self) -> Iterator[Row]:
+        batches = self.dataset.with_format("arrow").iter(ROWS_PER_BATCH)  # far quicker than the dataset's own iterator
+        for number, batch in enumerate(batches):
+            self._check_sizes(batch, start=number * ROWS_PER_BATCH)
+            columns = self.dataset.features.decode_batch(batch.to_pydict())
+            for values in zip(*columns.values(), strict=True):
+                yield dict(zip(columns, values, strict=True))
+
+    def place(self, index: int) -> str:
+        """Give the source and the row's number in it."""
+        return f"{self.name}, row {index + 1}"
+
+    def _check_sizes(self, batch: Any, start: int) -> None:
+        if batch.nbytes <= reading.MAX_ROW_SIZE:
+            return
+        for offset in range(len(batch)):
+            if batch.slice(offset, 1).nbytes > reading.MAX_ROW_SIZE:
+                raise reading.row_too_large(self.place(start + offset))
+
+
+@dataclass(frozen=True, kw_only=True)
+class _TextTable(Table):
+    """Gives the rows of text files and workbooks, from the blocks that `cached_rows` writes."""
+
+    dataset: Any
+
+    def __len__(self) -> int:
+        if len(self.dataset) == 0:
+            return 0
+        last = len(self.dataset) - 1  # every block before it is full
+        return last * ROWS_PER_BLOCK + len(self._block(last))
+
+    def __getitem__(self, index: int) -> Row:
+        number, offset = divmod(index, ROWS_PER_BLOCK)
+        _, row = self._block(number)[offset]
+        return row
+
+    def __iter__(self) -> Iterator[Row]:
+        for block in self.dataset.data["block"]:
+            for _, row in unpacked(block.as_py()):
+                yield row
+
+    def place(self, index: int) -> str:
+        """Give the row's file, and its line there."""
+        number, offset = divmod(index, ROWS_PER_BLOCK)
+        place, _ = self._block(number)[offset]
+        return place
+
+    def _block(self, number: int) -> list[Any]:
+        return unpacked(self.dataset.data["block"][number].as_py())
+
+
+@dataclass(frozen=True, kw_only=True)
+class _JoinedTable(Table):
+    """Gives the rows of several tables, one table after another. Their columns need not agree."""
+
+    parts: tuple[Table, ...]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, index: int) -> Row:
+        part, offset = self._locate(index)
+        return part[offset]
+
+    def __iter__(self) -> Iterator[Row]:
+        return chain.from_iterable(self.parts)
+
+    def place(self, index: int) -> str:
+        """Give the row's place in the part that it comes from."""
+        part, offset = self._locate(index)
+        return part.place(offset)
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        return list(accumulate(map(len, self.parts), initial=0))
+
+    def _locate(self, index: int) -> tuple[Table, int]:
+        number = bisect_right(self._starts, index) - 1
+        return self.parts[number], index - self._starts[number]

@@ -1,4 +1,4 @@
-"""Reads the rows of any data file but parquet, each with its place in the file.
+"""The formats of data files: `READERS`, at the end, has a function for each suffix but .parquet.
 
 Arrow's readers give a column one type, which turns `007` into 7, `7` into 7.0 and `2024-01-01`
 into a timestamp. These readers keep every value as it was written.
@@ -12,7 +12,6 @@ from typing import Any
 
 from gspo_trainer.data.sources.delimited import (
     OpeningLine,
-    PlacedRows,
     are_column_names,
     delimited_rows,
     filled,
@@ -21,12 +20,26 @@ from gspo_trainer.data.sources.delimited import (
     opening_lines,
     plain_name,
 )
-from gspo_trainer.data.sources.reading import COMPRESSIONS, Notes, listed, read_lines, read_text
+from gspo_trainer.data.sources.reading import COMPRESSIONS, Notes, PlacedRows, listed, open_text, read_lines
+from gspo_trainer.data.sources.workbooks import workbook_rows
 from gspo_trainer.errors import UserError
 
 
-# MERGED: Reads JSONL and JSON files. Every value keeps its own type, row by row.
-def json_lines_rows(path: Path, notes: Notes) -> PlacedRows:
+def read_rows(path: Path, notes: Notes | None = None) -> PlacedRows:
+    """Yield each row of a file after its place, such as "data.csv, line 3". What is skipped is added to `notes`."""
+    return READERS[format_suffix(path)](path, notes or Notes())
+
+
+def format_suffix(path: Path) -> str:
+    """Give the suffix that decides a file's format, which is .jsonl for data.jsonl.gz."""
+    suffix = path.suffix.lower()
+    inner_suffix = Path(path.stem).suffix.lower()
+    if suffix in COMPRESSIONS and inner_suffix in TEXT_READERS:
+        return inner_suffix
+    return suffix
+
+
+def _json_lines_rows(path: Path, notes: Notes) -> PlacedRows:
     """Read a file that has one object per line."""
     prefix = f"{path}, line "
     decode = json.JSONDecoder().decode  # `json.loads` would look at its options for every row
@@ -49,13 +62,15 @@ def json_lines_rows(path: Path, notes: Notes) -> PlacedRows:
         yield place, row
 
 
-def json_rows(path: Path, notes: Notes) -> PlacedRows:
+def _json_rows(path: Path, notes: Notes) -> PlacedRows:
     """Read a file that is one JSON document."""
+    with open_text(path) as file:
+        text = file.read()
     try:
-        document = json.loads(read_text(path))
+        document = json.loads(text)
     except json.JSONDecodeError as error:
         if error.msg == "Extra data":  # `Dataset.to_json` writes one object per line, whatever the file is called
-            return json_lines_rows(path, notes)
+            return _json_lines_rows(path, notes)
         raise UserError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from None
     except (RecursionError, ValueError) as error:
         raise UserError(f"{path}: cannot read the JSON ({error}).") from None
@@ -78,7 +93,8 @@ def _placed_items(path: Path, items: list[Any]) -> PlacedRows:
 def _items_of_object(path: Path, document: dict[str, Any], notes: Notes) -> list[Any]:
     """Find the rows in an object that wraps a list of them, that holds columns, or that is the only row."""
     if _holds_columns(document):
-        return _rows_of_columns(document)
+        labels = next(iter(document.values()))
+        return [{name: column[label] for name, column in document.items()} for label in labels]
     keys = [key for key, value in document.items() if _is_list_of_rows(value)]
     if not keys or has_usual_column(document):
         return [document]
@@ -108,29 +124,8 @@ def _holds_columns(document: dict[str, Any]) -> bool:
     return all(map(str.isdigit, labels)) and all(column.keys() == labels for column in columns)
 
 
-def _rows_of_columns(columns: dict[str, dict[str, Any]]) -> list[Any]:
-    rows = []
-    for label in next(iter(columns.values())):
-        rows.append({name: column[label] for name, column in columns.items()})
-    return rows
-
-
 def _not_an_object(place: str, value: Any) -> UserError:
     return UserError(f'{place}: expected an object such as {{"prompt": "..."}}, but found {value!r:.60}.')
-
-
-def read_rows(path: Path, notes: Notes | None = None) -> PlacedRows:
-    """Yield each row of a file after its place, such as "data.csv, line 3". What is skipped is added to `notes`."""
-    return READERS[format_suffix(path)](path, notes or Notes())
-
-
-def format_suffix(path: Path) -> str:
-    """Give the suffix that decides a file's format, which is .jsonl for data.jsonl.gz."""
-    suffix = path.suffix.lower()
-    inner_suffix = Path(path.stem).suffix.lower()
-    if suffix in COMPRESSIONS and inner_suffix in TEXT_READERS:
-        return inner_suffix
-    return suffix
 
 
 def _txt_rows(path: Path, notes: Notes) -> PlacedRows:
@@ -165,22 +160,16 @@ def _one_prompt_per_line(path: Path) -> PlacedRows:
             yield f"{prefix}{number}", {"prompt": prompt}
 
 
-def _workbook_rows(path: Path, notes: Notes) -> PlacedRows:
-    from gspo_trainer.data.sources.workbooks import (
-        workbook_rows,  # few runs need openpyxl, which is slow to import
-    )
-
-    return workbook_rows(path, notes)
-
-
+# To add a format, write a function that yields each row after its place, and list it here. Folders, globs and the
+# cache then take it, and so does compression if it is among the text readers.
 Reader = Callable[[Path, Notes], PlacedRows]
 TEXT_READERS: dict[str, Reader] = {
-    ".jsonl": json_lines_rows,
-    ".ndjson": json_lines_rows,
-    ".json": json_rows,
+    ".jsonl": _json_lines_rows,
+    ".ndjson": _json_lines_rows,
+    ".json": _json_rows,
     ".csv": partial(delimited_rows, usual_delimiter=","),
     ".tsv": partial(delimited_rows, usual_delimiter="\t"),
     ".txt": _txt_rows,
 }
-READERS: dict[str, Reader] = TEXT_READERS | {".xlsx": _workbook_rows, ".xlsm": _workbook_rows}
+READERS: dict[str, Reader] = TEXT_READERS | {".xlsx": workbook_rows, ".xlsm": workbook_rows}
 SUFFIXES = (*READERS, ".parquet")

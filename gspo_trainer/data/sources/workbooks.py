@@ -4,23 +4,20 @@ import datetime
 import re
 from collections.abc import Iterator
 from contextlib import closing
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
-
-import openpyxl
 
 from gspo_trainer.data.sources.delimited import (
     OPENING_ROWS,
     PlacedCells,
-    PlacedRows,
     column_names,
     filled,
     has_usual_column,
     header_position,
     named_rows,
 )
-from gspo_trainer.data.sources.reading import Notes, listed
+from gspo_trainer.data.sources.reading import Notes, PlacedRows, listed
 from gspo_trainer.errors import UserError, summary
 
 CHANGES_THE_NUMBER = re.compile(r"%|\?/|^00")  # formats that show 0.5 as 50% or 1/2, or 7 as 007
@@ -40,6 +37,8 @@ def workbook_rows(path: Path, notes: Notes) -> PlacedRows:
 
 
 def _load(path: Path, results: bool) -> Any:
+    import openpyxl  # slow to import, and few runs need it
+
     workbook = openpyxl.load_workbook(path, read_only=True, data_only=results)
     for sheet in workbook.worksheets:
         sheet.reset_dimensions()  # some programs state too small a size, which would cut rows off
@@ -49,7 +48,8 @@ def _load(path: Path, results: bool) -> Any:
 def _choose_sheet(path: Path, workbook: Any, notes: Notes) -> Any:
     candidates = []
     for sheet in workbook.worksheets:
-        opening = list(islice(_rows_with_text(sheet), OPENING_ROWS))
+        rows = (list(map(_as_text, values)) for values in sheet.iter_rows(values_only=True))
+        opening = list(islice(filter(filled, rows), OPENING_ROWS))
         if opening:
             is_hidden = sheet.sheet_state != "visible"
             is_unfamiliar = not has_usual_column(opening[header_position(opening)])
@@ -61,13 +61,6 @@ def _choose_sheet(path: Path, workbook: Any, notes: Notes) -> Any:
     if others:
         notes.add(str(path), f"read the sheet '{chosen.title}', and left out the others: {listed(others)}.")
     return chosen
-
-
-def _rows_with_text(sheet: Any) -> Iterator[list[str]]:
-    for values in sheet.iter_rows(values_only=True):
-        cells = list(map(_as_text, values))
-        if filled(cells):
-            yield cells
 
 
 def _placed_cells(path: Path, results: Any, formulas: Any, notes: Notes) -> Iterator[PlacedCells]:
@@ -114,12 +107,11 @@ def _sheet_rows(rows: Iterator[PlacedCells], notes: Notes) -> PlacedRows:
     names = column_names(*opening[position])
 
     def body() -> Iterator[PlacedCells]:
-        for part in (opening[position + 1 :], rows):
-            for place, cells in part:
-                if filled(cells[len(names) :]):
-                    notes.add(place, "left out a cell whose column has no name.")
-                if filled(cells[: len(names)]):
-                    yield place, _padded(cells, len(names))
+        for place, cells in chain(opening[position + 1 :], rows):
+            if filled(cells[len(names) :]):
+                notes.add(place, "left out a cell whose column has no name.")
+            if filled(cells[: len(names)]):
+                yield place, _padded(cells, len(names))
 
     return named_rows(opening[:position], names, body(), notes)
 
