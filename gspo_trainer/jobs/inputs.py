@@ -134,25 +134,8 @@ def read_inputs(
         warn(note)
     tasks = {}
     for name, weight in task_weights(config).items():
-        own, (task, scorer) = configs[name], code[name]
         with naming_the_task(name):
-            reader = RowReader(own.data, source.tokenizer, task.row_use())
-            runner = EpisodeRunner(task, tokens, reader, source.context_length)
-            training, held_out = load_prompts(
-                reader,
-                _prompt_token_limit(own, source.context_length),
-                _row_check(task, scorer),
-                lambda note: warn(about_task(name, note)),  # noqa: B023 (it is called within this iteration)
-                own.scoring.max_unscored,
-                scorer.columns(),
-                purpose if weight else "evaluation only",
-            )
-            for reward in scorer.rewards:
-                reward.require_answer()
-            scorer.start_workers()
-        training, held_out = replace(training, task=name), replace(held_out, task=name)
-        tasks[name] = TaskInputs(own, weight, runner, scorer, training, held_out, as_read=training)
-
+            tasks[name] = _read_task(name, configs[name], weight, code[name], source, tokens, purpose, warn)
     splits = keep_apart({name: (task.training, task.held_out) for name, task in tasks.items()}, past, warn)
     for name, (training, held_out) in splits.items():
         tasks[name] = replace(tasks[name], training=training, held_out=held_out.fixed_sample(config.eval.max_prompts))
@@ -183,8 +166,20 @@ def _load_code(config: Config, cleanup: ExitStack) -> tuple[Task, Scorer]:
     return task, scorer
 
 
-def _row_check(task: Task, scorer: Scorer) -> Callable[[Row], None]:
-    """What the environment, the agent and the rewards ask of each row."""
+def _read_task(
+    name: str,
+    config: Config,
+    weight: float,
+    code: tuple[Task, Scorer],
+    source: ModelSource,
+    tokens: ResponseTokens,
+    purpose: Purpose,
+    warn: Warn,
+) -> TaskInputs:
+    """Read a task's data, and check each row against what its environment, its agent and its rewards ask for."""
+    task, scorer = code
+    reader = RowReader(config.data, source.tokenizer, task.row_use())
+    runner = EpisodeRunner(task, tokens, reader, source.context_length)
     # Built-in rewards check their own answers. `"" in completion` would reward anything.
     own = [reward for reward in scorer.rewards if ":" in reward.entry.fn]
     needs_answer = any({"answer", "ground_truth"} & named_parameters(each.function).keys() for each in own)
@@ -195,7 +190,20 @@ def _row_check(task: Task, scorer: Scorer) -> Callable[[Row], None]:
         if needs_answer and isinstance(row.get("answer"), str) and not row["answer"].strip():
             raise Unscorable("its answer is empty.")
 
-    return check_row
+    training, held_out = load_prompts(
+        reader,
+        _prompt_token_limit(config, source.context_length),
+        check_row,
+        lambda note: warn(about_task(name, note)),
+        config.scoring.max_unscored,
+        scorer.columns(),
+        purpose if weight else "evaluation only",
+    )
+    for reward in scorer.rewards:
+        reward.require_answer()
+    scorer.start_workers()
+    training = replace(training, task=name)
+    return TaskInputs(config, weight, runner, scorer, training, replace(held_out, task=name), as_read=training)
 
 
 def _prompt_token_limit(config: Config, context: int | None) -> int | None:

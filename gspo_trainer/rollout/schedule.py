@@ -87,9 +87,9 @@ class Rollout:
 
 @dataclass(frozen=True)
 class Mixture:
-    """Interleaves the tasks evenly, so that every step holds each in its share, to within a prompt or two."""
+    """The tasks that are trained on. Every step holds each in its share, to within a prompt or two."""
 
-    prompts: Mapping[str, Prompts]  # of the tasks that are trained on
+    prompts: Mapping[str, Prompts]
     weights: Mapping[str, float]
 
     def __len__(self) -> int:

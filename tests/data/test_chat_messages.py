@@ -278,9 +278,6 @@ def test_a_template_with_no_generation_prompt_is_reported(read, template, is_rep
     assert ["has no generation prompt" in note for note in notes] == [True] * is_reported
 
 
-def test_a_system_column_that_the_model_does_not_see_is_reported(read):
-    rows = [{"prompt": "a", "system": ""}, {"prompt": "b", "system": "be brief"}]
-    assert read(rows)[1] == [
-        "The model does not see the column 'system', which has a value in 1 of 2 rows (first: line 2)."
-    ]
-    assert read(rows[1:], prompt_template="{system} {prompt}")[1] == []
+def test_a_system_column_that_the_prompt_template_uses_is_no_system_message(read):
+    prompts, notes = read([{"prompt": "b", "system": "be brief"}], prompt_template="{system} {prompt}")
+    assert (prompts[0].text, notes) == ("user: be brief b\nassistant: ", [])

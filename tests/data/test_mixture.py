@@ -75,13 +75,14 @@ def test_each_task_has_its_share_its_rewards_and_its_metrics(mixture, capsys):
 
 
 def test_a_mixture_resumes_exactly_and_only_its_held_out_tasks_may_change(mixture, capsys):
-    whole = mixture.train("whole", "eval.every=1")
-    mixture.train("parts", "eval.every=1", "steps=2")
-    assert mixture.exit_status("parts", "tasks.words.weight=1") == 2
+    settings = "eval.every=1", "checkpoint.best=null", "steps=2"
+    whole = mixture.train("whole", *settings)
+    mixture.train("parts", *settings, "steps=1")
+    assert mixture.exit_status("parts", *settings, "tasks.words.weight=1") == 2
     assert "allow_changes=[tasks]" in capsys.readouterr().err
-    assert_identical(mixture.train("parts", "eval.every=1"), whole)
+    assert_identical(mixture.train("parts", *settings), whole)
     more = "tasks.more.data.path=unseen.jsonl", "tasks.more.weight=0"
-    assert "eval/more/reward" in mixture.train("parts", "steps=4", *more).metrics[-1]
+    assert "eval/more/reward" in mixture.train("parts", *settings, "steps=3", *more).metrics[-1]
 
 
 def test_a_typed_key_that_no_task_would_take_is_refused(mixture, capsys):

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import talker
 import trl
+from projects import Project
 
 from gspo_trainer.user_code import find_callable
 
@@ -20,6 +21,12 @@ CONTROL_TOKENS = {
 @pytest.fixture(scope="session")
 def talking_model(tmp_path_factory):
     return talker.save(tmp_path_factory.mktemp("talker"))
+
+
+@pytest.fixture
+def project(tmp_path, talking_model, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return Project(tmp_path, talking_model)
 
 
 @pytest.fixture(scope="session")

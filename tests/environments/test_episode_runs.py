@@ -11,7 +11,7 @@ import oracle
 import pytest
 import talker
 import torch
-from projects import Project, assert_same_up_to_rounding, grouped
+from projects import assert_same_up_to_rounding, grouped
 from talker import TASKS
 
 import gspo_trainer
@@ -20,16 +20,11 @@ from gspo_trainer.cli.files import CONFIGS
 
 ROOT = Path(__file__).parents[2]
 SIZES = ["rollout.max_new_tokens=80", "rollout.max_turns=4", "rollout.prompts=4", "steps=2", "optim.max_grad_norm=0"]
+SIZES += ["checkpoint.best=null"]
 TOOLS = [f"tools={TASKS}:add", f"rewards={TASKS}:checksum", *SIZES]
 TRL_FORM = [f"environment={TASKS}:Ledger", f"rewards={TASKS}:trl_ledger", *SIZES]
 GAME = [f"environment={TASKS}:Guess", "rewards=null", *SIZES]
 AGENT = [f"agent={TASKS}:with_a_summary", "rewards=null", *SIZES]
-
-
-@pytest.fixture
-def project(tmp_path, talking_model, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    return Project(tmp_path, talking_model)
 
 
 def replay(model, samples, lr=0.02, low=3e-4, high=4e-4):

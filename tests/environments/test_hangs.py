@@ -2,6 +2,7 @@
 
 import threading
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -32,14 +33,6 @@ def user(monkeypatch):
     names["RELEASE"].set()
 
 
-@pytest.fixture
-def project(tmp_path, talking_model, monkeypatch):
-    from projects import Project
-
-    monkeypatch.chdir(tmp_path)
-    return Project(tmp_path, talking_model)
-
-
 @pytest.mark.parametrize(
     ("tool", "expression"),
     [
@@ -58,7 +51,7 @@ def test_a_tool_that_computes_for_too_long_is_stopped_and_frees_its_lock(model_w
             return results(stage.groups(engine, [{"prompt": "go"}])[0].episodes[0])
 
         assert result_of(expression) == [str({"error": "No result within 0.3 seconds."})]
-        stage.limits.tool_timeout = 30
+        stage.task.limits = replace(stage.limits, tool_timeout=30)
         assert result_of("1 + 2") == ["3"]
 
 

@@ -54,13 +54,18 @@ def covering_cases():
     return cases
 
 
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return talker.save(tmp_path_factory.mktemp("talker"))
+
+
 @pytest.fixture
-def project(tmp_path, tmp_path_factory, monkeypatch):
+def project(tmp_path, model, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
     monkeypatch.setenv("COMMAND_PID", str(os.getpid()))
     Path("pairs.py").write_text(REWARD)
-    return Project(tmp_path, talker.save(tmp_path_factory.mktemp("talker")))
+    return Project(tmp_path, model)
 
 
 @pytest.mark.parametrize("case", covering_cases(), ids=", ".join)
@@ -84,8 +89,10 @@ def test_features_work_together(project, case, capfd):
     command([*plain, *output, *ranks.split()])
 
     if "train" in case:
-        train_command([*plain, "output_dir=expected"])
-        assert_same_up_to_rounding(project.run("run"), project.run("expected"))
+        assert project.run("run").metrics[-1]["step"] == 3 and project.run("run").weights
+        if "signal" in case or "two ranks" in case:  # any other is its own plainest equivalent
+            train_command([*plain, "output_dir=expected"])
+            assert_same_up_to_rounding(project.run("run"), project.run("expected"))
     elif "eval" in case:
         eval_command([*plain, "eval.output=expected", "model.fast_paths=false", "rollout.lag=0"])
         scores, expected = (json.loads(Path(name, "rewards.json").read_text()) for name in ("run", "expected"))

@@ -116,7 +116,7 @@ def test_a_part_of_a_sorted_file_is_a_sample_that_no_seed_or_order_changes(proje
 
 
 def test_what_a_run_trained_on_is_never_held_out_later(project, capsys):
-    run = project.train("run", "steps=2")
+    run = project.train("run", "steps=2", "checkpoint.best=null")
     trained, own = {row["answer"] for row in run.samples}, evaluated("run")
     assert len(trained) == 10 and len(own) == 3
     for model in ("run", "run/final", "run/checkpoints/step-2"):
@@ -124,7 +124,7 @@ def test_what_a_run_trained_on_is_never_held_out_later(project, capsys):
     assert own < evaluated("run", "data.holdout=15") <= set(range(19)) - trained
 
     train_command(["run/checkpoints/step-2", "output_dir=branch", "steps=3", "data.holdout=15"])
-    second = project.train("second", "model.name=run/final", "steps=1", "data.holdout=15")
+    second = project.train("second", "model.name=run/final", "steps=1", "data.holdout=15", "checkpoint.best=null")
     for later in (project.run("branch"), second):
         assert not trained & {row["answer"] for row in later.rows("eval_samples")}
     assert not trained & evaluated("second")

@@ -15,7 +15,7 @@ from gspo_trainer.distributed.ranks import Ranks
 from gspo_trainer.distributed.timer import Timer
 from gspo_trainer.runtime.device_lock import DeviceLock
 
-LAG = ["rollout.lag=1", "optim.name=adamw", "optim.lr=3e-3", "steps=5"]
+LAG = ["rollout.lag=1", "optim.name=adamw", "optim.lr=3e-3", "steps=5", "checkpoint.best=null"]
 # It can only return once the update before it has taken a whole optimizer step.
 WAITING = """
 import threading
@@ -67,14 +67,12 @@ def test_refills_get_the_same_old_weights_whether_or_not_an_evaluation_came_betw
     assert {(row["step"], row["weights_step"]) for row in never.samples} == {(1, 0), (2, 0), (3, 1), (4, 2), (5, 3)}
 
 
-@pytest.mark.parametrize(("moment", "status"), [("4 SIGTERM 20", 143), ("4 raise 20", 2)])
-def test_a_stop_in_the_prefetched_request_saves_the_step_that_trains_and_resumes_exactly(
-    project, monkeypatch, moment, status
-):
+def test_a_stop_in_the_prefetched_request_saves_the_step_that_trains_and_resumes_exactly(project, monkeypatch):
     settings = [*LAG, "rewards=rewards.py:signalling", "gspo.kl_coef=0.1"]
-    monkeypatch.setenv("SIGNAL_AT", moment)
-    assert project.exit_status("stopped", *settings) == status
-    assert project.run("stopped").checkpoints == ["step-3"]
+    for moment, status, newest in (("3 SIGTERM 20", 143, "step-2"), ("5 raise 20", 2, "step-4")):
+        monkeypatch.setenv("SIGNAL_AT", moment)
+        assert project.exit_status("stopped", *settings) == status
+        assert project.run("stopped").checkpoints[-1] == newest
     monkeypatch.delenv("SIGNAL_AT")
     assert_identical(project.train("stopped", *settings), project.train("whole", *settings))
 
@@ -88,7 +86,7 @@ def test_episodes_with_tools_take_turns_with_the_update_and_resume(project):
 
 
 def test_a_branch_can_turn_the_lag_on_and_off(project):
-    project.train("plain", "steps=2", "rewards=rewards.py:vowels")
+    project.train("plain", "steps=2", "rewards=rewards.py:vowels", "eval.max_prompts=0")
     train_command(["plain/checkpoints/step-2", "output_dir=on", "steps=4", "rollout.lag=1"])
     train_command(["on/checkpoints/step-4", "output_dir=off", "steps=5", "rollout.lag=0"])
     assert [row["sampler/gap"] > 1e-4 for row in project.run("off").metrics[1:]] == [False, False, False, True, False]

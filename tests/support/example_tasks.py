@@ -6,6 +6,7 @@ import json
 import os
 import random
 import sqlite3
+import ssl
 import sys
 import threading
 import time
@@ -18,6 +19,7 @@ from gspo_trainer import Turn
 
 EVENTS = []  # what the tests look at afterwards
 RELEASE = threading.Event()
+TLS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # or every client would load the certificates, for plain HTTP
 
 
 def add(a: int, b: int) -> int:
@@ -233,7 +235,8 @@ ADD = {"type": "function", "function": {"name": "add", "description": "Add.", "p
 def client_for(base_url, api_key, **options):
     import openai
 
-    return openai.AsyncOpenAI(base_url=base_url, api_key=api_key, **options)
+    http_client = openai.DefaultAsyncHttpxClient(verify=TLS)
+    return openai.AsyncOpenAI(base_url=base_url, api_key=api_key, http_client=http_client, **options)
 
 
 async def tool_loop(base_url, api_key, messages, streamed=False):
