@@ -86,7 +86,7 @@ def test_episodes_with_tools_take_turns_with_the_update_and_resume(project):
 
 
 def test_a_branch_can_turn_the_lag_on_and_off(project):
-    project.train("plain", "steps=2", "rewards=rewards.py:vowels", "eval.max_prompts=0")
+    project.train("plain", "steps=2", "rewards=rewards.py:vowels")
     train_command(["plain/checkpoints/step-2", "output_dir=on", "steps=4", "rollout.lag=1"])
     train_command(["on/checkpoints/step-4", "output_dir=off", "steps=5", "rollout.lag=0"])
     assert [row["sampler/gap"] > 1e-4 for row in project.run("off").metrics[1:]] == [False, False, False, True, False]
