@@ -63,23 +63,25 @@ def run(
     with _composed(configs, given, stack_for_training) as config:
         if on_step and config.distributed.processes not in ("auto", 1) and "WORLD_SIZE" not in os.environ:
             raise UserError("on_step cannot be sent to other ranks. Leave distributed.processes out, or use torchrun.")
-        branches = [branch_at(name) for name in _names(configs)]
-        (config,) = train_jobs([config], _run_name(configs), branches[-1] if branches else None, on_step)
+        names = _names(configs)
+        branch = branch_at(names[-1]) if names else None
+        (config,) = train_jobs([config], Path(names[0]).stem if names else "run", branch, on_step)
     folder = RunFolder(str(config.output_dir))
     return Result(folder.path, folder.final, folder.report, list(folder.rows(METRICS)))
 
 
 def evaluate(*configs: Source, rewards: Any = None, data: Any = None) -> Scores:
     """Score a model, a run or a checkpoint, as `gspo-eval` does. `data` replaces the held-out prompts."""
-    if sum(map(os.path.isdir, _names(configs))) > 1:
+    names = _names(configs)
+    if sum(map(os.path.isdir, names)) > 1:
         raise UserError("evaluate scores one model. Call it for each, or compare them with gspo-eval.")
     with _composed(configs, {"rewards": rewards, "data.eval_path": data}, stack_for_evaluation) as config:
-        (config,) = evaluate_jobs([config], _run_name(configs), must_save=True)
+        (config,) = evaluate_jobs([config], Path(names[0]).stem if names else "run", must_save=True)
     folder = EvaluationFolder(str(config.eval.output))
     if not is_main():
         return Scores(folder.path, {}, [])
     with folder.responses.open(encoding="utf-8") as lines:
-        return Scores(folder.path, folder.figures(), list(map(json.loads, lines)))
+        return Scores(folder.path, folder.metrics(), list(map(json.loads, lines)))
 
 
 @contextmanager
@@ -95,7 +97,11 @@ def _composed(configs: Sequence[Source], given: Layer, stack_for: Callable[[str]
             require_used(config, given)
             config = with_launcher_settings(config)
             if "WORLD_SIZE" not in os.environ:
-                config = _with_processes(config)
+                if config.distributed.processes == "auto":  # a run stays in this process unless it asks for more
+                    config = config.changed({"distributed.processes": 1})
+                has_functions = any(GIVEN in str(getattr(config, key)) for key in (*CODE_KEYS, "tasks"))
+                if config.distributed.processes > 1 and has_functions:
+                    raise UserError("A function cannot be sent to other ranks. Name it as file.py:function.")
             yield config
     finally:
         given_code.clear()
@@ -112,16 +118,6 @@ def _layer(settings: Mapping[str, Any]) -> Layer:
     return layer
 
 
-def _with_processes(config: Config) -> Config:
-    """From Python, a run stays in the calling process unless it asks for more."""
-    if config.distributed.processes == "auto":
-        config = config.changed({"distributed.processes": 1})
-    has_functions = any(GIVEN in str(getattr(config, key)) for key in (*CODE_KEYS, "tasks"))
-    if config.distributed.processes > 1 and has_functions:
-        raise UserError("A function cannot be sent to other ranks. Name it as file.py:function.")
-    return config
-
-
 def _name(source: Any) -> str:
     if not isinstance(source, str | os.PathLike):
         raise UserError(f"A config is a name, a path or a mapping, not a {type(source).__name__}. Rows go in data=.")
@@ -133,10 +129,6 @@ def _name(source: Any) -> str:
 
 def _names(sources: Sequence[Source]) -> list[str]:
     return [_name(source) for source in sources if not isinstance(source, Mapping)]
-
-
-def _run_name(sources: Sequence[Source]) -> str:
-    return Path([*_names(sources), "run"][0]).stem
 
 
 def _nested(settings: Mapping[str, Any]) -> Layer:

@@ -2,8 +2,10 @@
 
 import difflib
 import errno
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+
+Warn = Callable[[str], None]  # tells the user of a fault that the run survives
 
 
 class RunError(Exception):

@@ -9,19 +9,17 @@ from pathlib import Path
 from typing import NamedTuple, cast
 
 from hydra import version
-from hydra._internal.hydra import Hydra
-from hydra._internal.utils import get_args_parser
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
-from hydra.errors import HydraException
+from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from gspo_trainer.cli.files import BASE, Layer, anchor_paths, config_folders
-from gspo_trainer.cli.loader import Loader, explain_hydra_error, hydra_name
+from gspo_trainer.cli.files import BASE, Layer, Stack, anchor_paths, config_folders, no_such_config
+from gspo_trainer.cli.loader import FILE_NAME, FolderSource, Loader, file_of, hydra_name, named_file
 from gspo_trainer.config.rewards import BUILTIN_REWARDS
 from gspo_trainer.config.schema import CODE_KEYS, REPLACED_BY, Config
 from gspo_trainer.config.secrets import register_secrets
@@ -31,18 +29,20 @@ from gspo_trainer.config.validation import (
     OPEN_KEYS,
     PATH_LISTS,
     SECTIONS,
-    TOP_LEVEL_KEYS,
     check_key,
     check_keys,
     escaped,
+    explain,
     parse_config,
     writable_schema,
 )
-from gspo_trainer.errors import UserError
+from gspo_trainer.errors import UserError, suggestion
 
 # Reserved names, which no user's file shares.
 PRIMARY = "_gspo_job"
 SCHEMA = "_gspo_schema"
+INFO_TOPICS = ("all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
+PLACE = re.compile(r"In '?(.+?)'?: ")  # how Hydra starts a message about one config
 
 Choices = dict[str, str]  # the option of each config group
 
@@ -54,63 +54,55 @@ class Job(NamedTuple):
     choices: str
 
 
-def compose(
-    stack: Sequence[Path | Layer], overrides: Sequence[str], flags: Sequence[str], folders: Sequence[Path] = ()
-) -> list[Config]:
+def hydra_flags() -> argparse.ArgumentParser:
+    """The parser of the flags that say what Hydra is to do."""
+    parser = argparse.ArgumentParser(add_help=False)
+    parser.add_argument("--multirun", "-m", action="store_true", help="sweep, as in -m optim.lr=1e-6,3e-6")
+    parser.add_argument("--cfg", "-c", choices=("job", "hydra", "all"), help="print the config, and run nothing")
+    parser.add_argument("--package", "-p", metavar="SECTION", help="with --cfg, print only this section")
+    parser.add_argument("--resolve", action="store_true", help="with --cfg, resolve interpolations")
+    parser.add_argument("--info", "-i", nargs="?", const="all", choices=INFO_TOPICS, help="print how Hydra composed it")
+    return parser
+
+
+def compose(stack: Stack, overrides: Sequence[str], flags: Sequence[str], folders: Sequence[Path] = ()) -> list[Config]:
     """The configs alone, of `compose_jobs`."""
-    return [job.config for job in compose_jobs(stack, overrides, flags, folders)]
+    return [job.config for job in compose_jobs(stack, overrides, hydra_flags().parse_args(flags), folders)]
 
 
-def compose_jobs(
-    stack: Sequence[Path | Layer], overrides: Sequence[str], flags: Sequence[str], folders: Sequence[Path] = ()
-) -> list[Job]:
-    """Return every job. Flags that print, such as `--cfg=job`, give no job.
+def compose_jobs(stack: Stack, words: Sequence[str], flags: argparse.Namespace, folders: Sequence[Path]) -> list[Job]:
+    """Return every job, with the `key=value` words applied. Flags that print, such as `--cfg=job`, give no job.
 
     `stack` holds files and mappings of settings, and the later one wins. Config groups are looked up beside
     those files, then in `folders`, and then among the bundled ones.
     """
-    options = _parse_flags(flags)
+    if flags.resolve and not flags.cfg:
+        raise UserError("--resolve needs --cfg, as in --cfg job --resolve.")
+    if sum(map(bool, [flags.multirun, flags.cfg, flags.info])) > 1:
+        raise UserError("Give only one of --multirun, --cfg and --info.")
     version.setbase("1.3")
-    loader = Loader([*_folders_of(stack), *folders])
-    hydra = Hydra("gspo-train", loader)
-    jobs = []
+    beside = [folder for layer in reversed(stack) if isinstance(layer, Path) for folder in config_folders(layer)]
+    loader = Loader([*beside, *folders])
+    composed = []
     try:
         _store_primary(stack)
-        arguments = hydra_overrides(overrides, loader, PRIMARY, options.multirun)
-        if options.cfg:
-            hydra.show_cfg(PRIMARY, arguments, options.cfg, options.package, options.resolve)
-        elif options.info:
-            hydra.show_info(options.info, PRIMARY, arguments)
+        overrides = _hydra_overrides(words, loader, flags.multirun)
+        if flags.cfg:
+            loader.hydra.show_cfg(PRIMARY, overrides, flags.cfg, flags.package, flags.resolve)
+        elif flags.info:
+            loader.hydra.show_info(flags.info, PRIMARY, overrides)
         else:
-            jobs = _collect_jobs(hydra, arguments, options.multirun)
+            composed = _collect_jobs(loader, overrides, flags.multirun)
     except (HydraException, OmegaConfBaseException, ValueError) as error:
-        raise explain_hydra_error(error, loader) from None
-    return [Job(parse_config(settings), _swept(choices, [each for _, each in jobs])) for settings, choices in jobs]
+        raise _explained(error, loader) from None
+    jobs = []
+    for settings, own in composed:
+        swept = [group for group in own if any(other.get(group) != own[group] for _, other in composed)]
+        jobs.append(Job(parse_config(settings), " ".join(f"{group}={own[group]}" for group in swept)))
+    return jobs
 
 
-def _swept(own: Choices, of_all_jobs: Sequence[Choices]) -> str:
-    swept = [group for group, option in own.items() if any(other.get(group) != option for other in of_all_jobs)]
-    return " ".join(f"{group}={own[group]}" for group in swept)
-
-
-def _parse_flags(flags: Sequence[str]) -> argparse.Namespace:
-    options = get_args_parser().parse_args(flags)
-    if options.resolve and not options.cfg:
-        raise UserError("--resolve needs --cfg, as in --cfg job --resolve.")
-    if sum(map(bool, [options.multirun, options.cfg, options.info])) > 1:
-        raise UserError("Give only one of --multirun, --cfg and --info.")
-    return options
-
-
-def _folders_of(stack: Sequence[Path | Layer]) -> list[Path]:
-    folders = []
-    for layer in reversed(stack):
-        if isinstance(layer, Path):
-            folders += config_folders(layer)
-    return folders
-
-
-def _store_primary(stack: Sequence[Path | Layer]) -> None:
+def _store_primary(stack: Stack) -> None:
     """Hydra's primary config only lists the schema, the base and the stack, so a user's file need not name them."""
     store = ConfigStore.instance()
     store.store(SCHEMA, writable_schema())
@@ -125,7 +117,7 @@ def _store_primary(stack: Sequence[Path | Layer]) -> None:
     store.store(PRIMARY, {"defaults": [*defaults, "_self_"]})
 
 
-def _collect_jobs(hydra: Hydra, arguments: list[str], sweep: bool) -> list[tuple[Layer, Choices]]:
+def _collect_jobs(loader: Loader, overrides: list[str], sweep: bool) -> list[tuple[Layer, Choices]]:
     """Hydra runs a function that only notes each job's settings, so all are checked before the first one starts."""
     jobs = []
 
@@ -137,22 +129,23 @@ def _collect_jobs(hydra: Hydra, arguments: list[str], sweep: bool) -> list[tuple
 
     if not sweep:
         try:
-            hydra.run(PRIMARY, collect, arguments)
+            loader.hydra.run(PRIMARY, collect, overrides)
             return jobs
         except (HydraException, AssertionError):
             # `hydra.mode` asks for a sweep too. Looking at it first would compose every config twice.
-            if hydra.get_mode(PRIMARY, arguments) != RunMode.MULTIRUN:
+            if loader.hydra.get_mode(PRIMARY, overrides) != RunMode.MULTIRUN:
                 raise
     with tempfile.TemporaryDirectory() as scratch:
-        hydra.multirun(PRIMARY, collect, [*arguments, "hydra.mode=MULTIRUN", f"hydra.sweep.dir='{scratch}'"])
+        loader.hydra.multirun(PRIMARY, collect, [*overrides, "hydra.mode=MULTIRUN", f"hydra.sweep.dir='{scratch}'"])
     return jobs
 
 
-# MERGED: Checks the `key=value` words of a command line, and writes them as Hydra needs them.
-def hydra_overrides(words: Sequence[str], loader: Loader, config_name: str, sweep: bool) -> list[str]:
+def _hydra_overrides(words: Sequence[str], loader: Loader, sweep: bool) -> list[str]:
     """Return the overrides in Hydra's grammar, and tell the loader which keys they replace."""
-    words = [_with_algorithm_added(word, loader, config_name) for word in words]
-    choices = _group_choices(words, loader, config_name)
+    # The bundled `algorithm` group needs no plus sign, whether or not the user's file lists it.
+    if any(word.startswith("algorithm=") for word in words) and "algorithm" not in _listed_groups(loader, []):
+        words = [f"+{word}" if word.startswith("algorithm=") else word for word in words]
+    choices = _group_choices(words, loader)
     overrides = []
     for word in words:
         if word in choices:
@@ -168,21 +161,18 @@ def hydra_overrides(words: Sequence[str], loader: Loader, config_name: str, swee
     return [f"{other}=null" for key, other in REPLACED_BY.items() if key in keys and other not in keys] + overrides
 
 
-def _with_algorithm_added(word: str, loader: Loader, config_name: str) -> str:
-    """The bundled `algorithm` group needs no plus sign, whether or not the user's file lists it."""
-    if not word.startswith("algorithm="):
-        return word
-    listed = loader.compute_defaults_list(config_name, [], RunMode.MULTIRUN).overrides.known_choices
-    return word if "algorithm" in listed else f"+{word}"
-
-
 def _split(word: str) -> tuple[str, str]:
     """Return an override's key, without a leading `+` or `~`, and its value."""
     target, _, value = word.partition("=")
     return target.lstrip("+~"), value
 
 
-def _group_choices(words: Sequence[str], loader: Loader, config_name: str) -> list[str]:
+def _listed_groups(loader: Loader, choices: list[str]) -> set[str]:
+    """The config groups in the defaults lists, once these options are chosen."""
+    return set(loader.compute_defaults_list(PRIMARY, choices, RunMode.MULTIRUN).overrides.known_choices)
+
+
+def _group_choices(words: Sequence[str], loader: Loader) -> list[str]:
     """Return the overrides that choose, add or remove an option of a config group. The others set keys."""
     choices = []
     ambiguous = []  # `rewards=math` and `~lora` also have a meaning without a group
@@ -197,7 +187,7 @@ def _group_choices(words: Sequence[str], loader: Loader, config_name: str) -> li
             choices.append(word)
     if not ambiguous:
         return choices
-    listed = loader.compute_defaults_list(config_name, choices, RunMode.MULTIRUN).overrides.known_choices
+    listed = _listed_groups(loader, choices)
     for word in ambiguous:
         key, value = _split(word)
         is_added = word.startswith(f"+{key}")
@@ -220,9 +210,12 @@ def _key_override(word: str, sweep: bool) -> str:
     key, value = _split(word)
     if key.startswith("hydra") or word.startswith("~"):
         return word
-    if word.startswith("+") and "." not in key and key not in TOP_LEVEL_KEYS:
-        _check_key_or_group(key)
-    check_key(key)
+    try:
+        check_key(key)
+    except UserError as error:
+        if word.startswith("+") and "." not in key:
+            raise UserError(f"{error} A config group is a folder beside your file, or in --config-dir.") from None
+        raise
     stands_for = (key.startswith("tasks.") and check_task_key(key)) or key
     if stands_for in SECTIONS and not value.startswith("{"):
         check_keys({stands_for: value})
@@ -237,13 +230,6 @@ def _key_override(word: str, sweep: bool) -> str:
     if key.startswith((*OPEN_KEYS, "tasks")):
         return f"++{key}={value}"
     return f"{key}={value}"
-
-
-def _check_key_or_group(key: str) -> None:
-    try:
-        check_key(key)
-    except UserError as error:
-        raise UserError(f"{error} A config group is a folder beside your file, or in --config-dir.") from None
 
 
 def _is_path_with_braces(key: str, value: str) -> bool:
@@ -269,8 +255,47 @@ def _needs_quotes(word: str, sweep: bool) -> bool:
                 f"Cannot read {word}. Inside brackets, put text with special characters in quotes."
             ) from None
         return True
-    if isinstance(parsed._value, QuotedString):
-        return False
-    if sweep and parsed.is_sweep_override():
+    if isinstance(parsed._value, QuotedString) or (sweep and parsed.is_sweep_override()):
         return False
     return is_text
+
+
+def _explained(error: Exception, loader: Loader) -> UserError:
+    """An error that Hydra raised while composing, as one line that names the file and the cause."""
+    place = PLACE.match(str(error))
+    reason = _reason(error, str(error)[place.end() if place else 0 :], loader)
+    path = file_of(place[1], loader.repository) if place else None
+    return UserError(f"{path}: {reason}" if path else reason)
+
+
+def _reason(error: Exception, message: str, loader: Loader) -> str:
+    if isinstance(error, MissingConfigException):
+        return _missing(error, loader)
+    cause: BaseException | None = error
+    while cause:
+        if isinstance(cause, OmegaConfBaseException):
+            return str(explain(cause))
+        cause = cause.__cause__ or cause.__context__
+    if "Ambiguous value" in message:
+        return f"{message.splitlines()[0]}. Add -m to sweep over the values, or write a list as [a,b]."
+    if "hydra.searchpath is only supported" in message:
+        return "hydra.searchpath cannot be set in a file. Give the folder with --config-dir."
+    for name in FILE_NAME.finditer(message):
+        if (path := named_file(name[0])) and path.is_file():
+            message = message.replace(name[0], str(path))
+    return " ".join(message.split())
+
+
+def _missing(error: MissingConfigException, loader: Loader) -> str:
+    name = str(error.missing_cfg_file)
+    group, _, option = name.rpartition("/")
+    options = error.options
+    if group and not options:
+        options = loader.get_group_options(group)
+    if options:
+        hint = suggestion(option, options)
+        return f"The config group '{group}' has no option '{option}'.{hint} Its options are {', '.join(options)}."
+    if error.options is None:
+        return no_such_config(name)
+    folders = [source.path for source in loader.get_sources() if isinstance(source, FolderSource)]
+    return f"There is no config group '{group}': {name}.yaml is not in {' or '.join(folders)}."

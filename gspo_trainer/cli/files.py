@@ -1,4 +1,4 @@
-"""Finds recipes and users' YAML files, and the files that they build on."""
+"""What the names on a command line stand for: recipes, YAML files, runs and checkpoints, and the paths inside them."""
 
 import glob
 import os
@@ -20,18 +20,16 @@ CONFIGS = PACKAGE / "configs"  # where a wheel puts them
 if not CONFIGS.is_dir():
     CONFIGS = PACKAGE.parent / "configs"  # where a checkout has them
 BASE = CONFIGS / "base.yaml"
+PATH_KEYS = {"model": ("name", "adapter"), "data": ("path", "eval_path")}
 
 Layer = dict[str, Any]
+Stack = list[Path | Layer]  # the files and the settings that make a config; the later one wins
 
 
 def recipes() -> dict[str, str]:
     """Return each bundled recipe's name, with the comment on its first line."""
-    found = {}
-    for path in sorted(CONFIGS.glob("*.yaml")):
-        if path != BASE:
-            first_line = path.read_text(encoding="utf-8").partition("\n")[0]
-            found[path.stem] = first_line.removeprefix("# ")
-    return found
+    paths = [path for path in sorted(CONFIGS.glob("*.yaml")) if path != BASE]
+    return {path.stem: path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ") for path in paths}
 
 
 def find_config(name: str, folders: Sequence[Path] = ()) -> Path:
@@ -53,19 +51,60 @@ def no_such_config(name: str) -> str:
     return f"There is no recipe or file '{name}'.{suggestion(name, names)} The recipes are {', '.join(names)}."
 
 
-def _look_up(name: str, folder: Path) -> Path | None:
-    """A name with no suffix is a recipe before it is a file. With a suffix, it is a file first."""
-    if name in recipes():
-        return CONFIGS / f"{name}.yaml"
-    path = folder / Path(name).expanduser()
-    if (path / EXPORT_MARKER).exists():
-        path = path.absolute().parent  # a run's final model stands for the run
-    for candidate in (path, path / "config.yaml", Path(f"{path}.yaml"), Path(f"{path}.yml")):
-        if candidate.is_file():
-            return candidate
-    if path.stem in recipes() and name == f"{path.stem}.yaml":
-        return CONFIGS / name
+def named_config(source: str | None, folders: Sequence[Path] = ()) -> Stack:
+    """The file that the name stands for, if there is a name."""
+    return [find_config(source, folders)] if source else []
+
+
+def branch_at(source: str | None) -> Branch | None:
+    """Training from a checkpoint makes a branch."""
+    folder = _as_folder(source)
+    return Branch(folder) if folder and (folder / CHECKPOINT_STATE).exists() else None
+
+
+def stack_for_training(source: str | None, folders: Sequence[Path] = ()) -> Stack:
+    """A branch writes to none of the places that the first run does."""
+    if branch_at(source):
+        return [*named_config(source, folders), {"output_dir": None, "hub": {"repo": None}, "wandb": {"name": None}}]
+    return named_config(source, folders)
+
+
+def stack_for_evaluation(source: str | None, folders: Sequence[Path] = ()) -> Stack:
+    """A run, a checkpoint or a run's exported model gives the config, and is the model to score too."""
+    if folder := _as_folder(source):
+        return [*named_config(source, folders), {"model": {"name": escaped(str(folder))}}]
+    return named_config(source, folders)
+
+
+def stack_for_scoring(source: str | None, folders: Sequence[Path], overrides: Sequence[str]) -> Stack:
+    """No model is needed. Samples bring their run's config. A run means its samples, unless a column is named."""
+    stack: Stack = [{"model": {"name": NO_MODEL}}]
+    path = Path(source or "").absolute()
+    if not any(word.startswith("score.column=") for word in overrides) and path.is_dir():
+        path /= SAMPLES
+    if source and (run := run_of_samples(path)):
+        return [*stack, run.config_file, {"data": {"path": escaped(str(path))}}]
+    return stack + named_config(source, folders)
+
+
+def bare_folder(source: str, holding: str) -> Path | None:
+    """A folder with that file, if it is no part of a run that would bring its config."""
+    folder = _as_folder(source)
+    if folder and (folder / holding).exists() and not RunFolder(folder.parent).is_run:
+        return folder
     return None
+
+
+def with_sweeps_opened(sources: Sequence[str]) -> list[str]:
+    """A folder that holds runs stands for all of them, in the order of their numbers."""
+    opened = []
+    for source in sources:
+        runs = []
+        folder = _as_folder(source)
+        if folder and not (folder / "config.yaml").exists():
+            runs = [str(path) for path in folder.iterdir() if RunFolder(path).is_run]
+        opened += sorted(runs, key=lambda path: (len(path), path)) or [source]
+    return opened
 
 
 def defaults_list(path: Path, settings: Layer) -> list[Any]:
@@ -81,37 +120,12 @@ def defaults_list(path: Path, settings: Layer) -> list[Any]:
     return entries
 
 
-def _is_entry(entry: Any) -> bool:
-    if not isinstance(entry, dict) or len(entry) != 1:
-        return isinstance(entry, str)
-    ((group, option),) = entry.items()
-    if not isinstance(group, str) or not group:
-        return False
-    if isinstance(option, list):
-        return all(isinstance(name, str) for name in option)
-    return option is None or isinstance(option, str)
-
-
 def whole_config(entry: Any, folder: Path) -> Path | None:
     """Return the recipe or file that an entry of `defaults` names, or None if the entry is for Hydra to find."""
     if not isinstance(entry, str) or entry in ("_self_", BASE.stem):
         return None
     path = _look_up(entry, folder)
-    if path is None or _is_part_of_a_section(entry, path):
-        return None
-    return path
-
-
-def _is_part_of_a_section(name: str, path: Path) -> bool:
-    """Hydra's `defaults: [model/small]` fills one section. A file with top-level keys is whole, wherever it lies."""
-    package = package_header(path) or name.rpartition("/")[0]
-    if re.split(r"[./]", package)[0] not in TOP_LEVEL_KEYS:
-        return False
-    settings = load_yaml(path)
-    if isinstance(settings, list):
-        return True
-    keys = settings.keys() - {"defaults", "hydra"}
-    return bool(keys) and keys.isdisjoint(TOP_LEVEL_KEYS)
+    return None if path is None or _is_part_of_a_section(entry, path) else path
 
 
 def package_header(path: Path) -> str | None:
@@ -135,88 +149,10 @@ def config_folders(path: Path, including: Sequence[Path] = ()) -> list[Path]:
     return folders
 
 
-# MERGED: What the recipe, file, run or checkpoint on a command line stands for: the layers that its config is
-Stack = list[Path | Layer]
-
-
-def named_config(source: str | None, folders: Sequence[Path] = ()) -> Stack:
-    """The file that the name stands for, if there is a name."""
-    return [find_config(source, folders)] if source else []
-
-
-def branch_at(source: str | None) -> Branch | None:
-    """Training from a checkpoint makes a branch."""
-    folder = _as_folder(source)
-    if folder and (folder / CHECKPOINT_STATE).exists():
-        return Branch(folder)
-    return None
-
-
-def stack_for_training(source: str | None, folders: Sequence[Path] = ()) -> Stack:
-    """A branch writes to none of the places that the first run does."""
-    if branch_at(source):
-        return [*named_config(source, folders), {"output_dir": None, "hub": {"repo": None}, "wandb": {"name": None}}]
-    return named_config(source, folders)
-
-
-def stack_for_evaluation(source: str | None, folders: Sequence[Path] = ()) -> Stack:
-    """A run, a checkpoint or a run's exported model gives the config, and is the model to score too."""
-    if folder := _as_folder(source):
-        return [*named_config(source, folders), model_layer(folder)]
-    return named_config(source, folders)
-
-
-def stack_for_scoring(source: str | None, folders: Sequence[Path], overrides: Sequence[str]) -> Stack:
-    """No model is needed. Samples bring their run's config. A run means its samples, unless a column is named."""
-    stack: Stack = [{"model": {"name": NO_MODEL}}]
-    path = Path(source or "").absolute()
-    if not any(word.startswith("score.column=") for word in overrides) and path.is_dir():
-        path /= SAMPLES
-    if source and (run := run_of_samples(path)):
-        return [*stack, run.config_file, {"data": {"path": escaped(str(path))}}]
-    return stack + named_config(source, folders)
-
-
-def model_layer(folder: Path) -> Layer:
-    """The setting that names a folder as the model."""
-    return {"model": {"name": escaped(str(folder))}}
-
-
-def bare_folder(source: str, holding: str) -> Path | None:
-    """A folder with that file, if it is no part of a run that would bring its config."""
-    folder = _as_folder(source)
-    if folder and (folder / holding).exists() and not RunFolder(folder.parent).is_run:
-        return folder
-    return None
-
-
-def with_sweeps_opened(sources: Sequence[str]) -> list[str]:
-    """A folder that holds runs stands for all of them, in the order of their numbers."""
-    opened = []
-    for source in sources:
-        runs = []
-        folder = _as_folder(source)
-        if folder and not (folder / "config.yaml").exists():
-            runs = [str(path) for path in folder.iterdir() if RunFolder(path).is_run]
-        opened += sorted(runs, key=lambda path: (len(path), path)) or [source]
-    return opened
-
-
-def _as_folder(source: str | None) -> Path | None:
-    if not source or source in recipes():
-        return None
-    folder = Path(source).expanduser().absolute()
-    return folder if folder.is_dir() else None
-
-
-# MERGED: Makes the paths in a config absolute, so that the saved config works from anywhere.
-PATH_KEYS = {"model": ("name", "adapter"), "data": ("path", "eval_path")}
-
-
 def anchor_paths(settings: dict[str, Any], folders: Sequence[Path], resolved: bool) -> None:
-    """Make each path in `settings` absolute, if it exists in one of the folders. The first folder wins.
+    """Make each path that exists in one of the folders absolute, so that the saved config works from anywhere.
 
-    Until the settings are `resolved`, a `${` in the name of a folder has to be escaped.
+    The first folder wins. Until the settings are `resolved`, a `${` in the name of a folder has to be escaped.
     """
 
     def anchored(value: Any) -> Any:
@@ -243,6 +179,51 @@ def anchor_paths(settings: dict[str, Any], folders: Sequence[Path], resolved: bo
     for task in tasks.values() if isinstance(tasks, dict) else []:
         if isinstance(task, dict):
             anchor_paths(task, folders, resolved)
+
+
+def _look_up(name: str, folder: Path) -> Path | None:
+    """A name with no suffix is a recipe before it is a file. With a suffix, it is a file first."""
+    if name in recipes():
+        return CONFIGS / f"{name}.yaml"
+    path = folder / Path(name).expanduser()
+    if (path / EXPORT_MARKER).exists():
+        path = path.absolute().parent  # a run's final model stands for the run
+    for candidate in (path, path / "config.yaml", Path(f"{path}.yaml"), Path(f"{path}.yml")):
+        if candidate.is_file():
+            return candidate
+    if path.stem in recipes() and name == f"{path.stem}.yaml":
+        return CONFIGS / name
+    return None
+
+
+def _as_folder(source: str | None) -> Path | None:
+    if not source or source in recipes():
+        return None
+    folder = Path(source).expanduser().absolute()
+    return folder if folder.is_dir() else None
+
+
+def _is_entry(entry: Any) -> bool:
+    if not isinstance(entry, dict) or len(entry) != 1:
+        return isinstance(entry, str)
+    ((group, option),) = entry.items()
+    if not isinstance(group, str) or not group:
+        return False
+    if isinstance(option, list):
+        return all(isinstance(name, str) for name in option)
+    return option is None or isinstance(option, str)
+
+
+def _is_part_of_a_section(name: str, path: Path) -> bool:
+    """Hydra's `defaults: [model/small]` fills one section. A file with top-level keys is whole, wherever it lies."""
+    package = package_header(path) or name.rpartition("/")[0]
+    if re.split(r"[./]", package)[0] not in TOP_LEVEL_KEYS:
+        return False
+    settings = load_yaml(path)
+    if isinstance(settings, list):
+        return True
+    keys = settings.keys() - {"defaults", "hydra"}
+    return bool(keys) and keys.isdisjoint(TOP_LEVEL_KEYS)
 
 
 def _find(value: str, folders: Sequence[Path]) -> str | None:

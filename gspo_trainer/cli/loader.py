@@ -1,13 +1,13 @@
 """Hydra's config loader, extended to check keys, anchor paths and replace `rewards` as each file loads.
 
 All three depend on where a file's keys land in the config, which Hydra tells no plugin. So this module subclasses
-Hydra's own classes, and pyproject.toml holds Hydra to one minor version.
+Hydra's own classes. It alone imports `hydra._internal`, and pyproject.toml holds Hydra to one minor version.
 """
 
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 from urllib.parse import quote, unquote
@@ -15,16 +15,15 @@ from urllib.parse import quote, unquote
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.config_repository import CachingConfigRepository, ConfigRepository, IConfigRepository
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
 from hydra.core.default_element import ResultDefault
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
-from hydra.errors import MissingConfigException
 from hydra.plugins.config_source import ConfigResult
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
-from omegaconf.errors import OmegaConfBaseException
 
 from gspo_trainer.cli.files import (
     BASE,
@@ -32,21 +31,21 @@ from gspo_trainer.cli.files import (
     Layer,
     anchor_paths,
     defaults_list,
-    no_such_config,
     package_header,
     recipes,
     whole_config,
 )
-from gspo_trainer.config.rewards import RewardEntry, reward_entries
+from gspo_trainer.config.rewards import ENTRY_KEYS, reward_entries
 from gspo_trainer.config.schema import REPLACED_BY
-from gspo_trainer.config.validation import SECTIONS, TOP_LEVEL_KEYS, check_keys, escaped, explain
+from gspo_trainer.config.validation import SECTIONS, TOP_LEVEL_KEYS, check_keys, escaped
 from gspo_trainer.config.yaml_files import is_saved_by_a_run, load_yaml, read_yaml
 from gspo_trainer.errors import UserError, suggestion
 from gspo_trainer.storage.run_folder import RunFolder
 
-# MERGED: Serves Hydra the YAML files of a folder.
 NOT_FOR_HYDRA = ("accelerate", "data", BASE.stem)  # what lies in the bundled folder, but is no group or recipe
 FILE_NAME = re.compile(r"<([\w.~%|-]+)>")  # matches what `hydra_name` returns
+LATE_OVERRIDE = re.compile(r"\+\+(rewards\.|tasks\.[^.=]+\.rewards\b)")
+MAX_LOADS = 200  # of one file in one composition, which loads a file about six times for each time it is listed
 
 
 def hydra_name(path: Path) -> str:
@@ -58,6 +57,14 @@ def named_file(name: str) -> Path | None:
     """Return the file that `hydra_name` gave this name, or None for any other name."""
     if match := FILE_NAME.fullmatch(name):
         return Path(unquote(match[1].replace("|", "/"), errors="surrogateescape"))
+    return None
+
+
+def file_of(name: str, repository: IConfigRepository) -> Path | None:
+    """Return the file that Hydra loads for a config's name, or None if the config is not in a folder."""
+    for source in repository.get_sources():
+        if isinstance(source, FolderSource) and source.is_config(name):
+            return source.file(name)
     return None
 
 
@@ -76,9 +83,7 @@ class FolderSource(FileConfigSource):
 
     def is_config(self, config_path: str) -> bool:
         """Say whether this source can load the config."""
-        if named_file(config_path):
-            return True
-        return not self._is_hidden(config_path) and super().is_config(config_path)
+        return bool(named_file(config_path)) or (not self._is_hidden(config_path) and super().is_config(config_path))
 
     def file(self, config_path: str) -> Path:
         """Return the file that holds the config."""
@@ -98,6 +103,115 @@ class FolderSource(FileConfigSource):
 
     def _is_hidden(self, config_path: str) -> bool:
         return Path(self.path) == CONFIGS and config_path.partition("/")[0] in NOT_FOR_HYDRA
+
+
+class Repository(ConfigRepository):
+    """Hydra's search path, with each folder served by a `FolderSource`."""
+
+    def __init__(self, search_path: ConfigSearchPath) -> None:
+        super().__init__(search_path)
+        self.plain_keys: set[str] = set()  # keys that the command line sets, even if a group has the same name
+
+    def initialize_sources(self, config_search_path: ConfigSearchPath) -> None:
+        """Make a source for each entry of the search path."""
+        super().initialize_sources(config_search_path)
+        for index, source in enumerate(self.sources):
+            if source.scheme() == FolderSource.scheme():
+                self.sources[index] = FolderSource(source.provider, source.full_path())
+
+    def group_exists(self, config_path: str) -> bool:
+        """Tell Hydra whether an override with this key chooses an option of a config group."""
+        return config_path not in self.plain_keys and super().group_exists(config_path)
+
+
+class CycleGuard(CachingConfigRepository):
+    """The files of one composition. It stops a cycle of defaults lists, which Hydra would follow forever."""
+
+    def __init__(self, repository: CachingConfigRepository) -> None:
+        # Not `super().__init__`, which would copy every stored config a second time.
+        self.delegate, self.cache = repository.delegate, {}
+        self._loads: Counter[str] = Counter()
+
+    def load_config(self, config_path: str) -> ConfigResult | None:
+        """Load a config, unless it has been asked for too often."""
+        self._loads[config_path] += 1
+        if self._loads[config_path] > MAX_LOADS:
+            raise UserError(f"{file_of(config_path, self)} includes itself through 'defaults'.")
+        return super().load_config(config_path)
+
+
+class Loader(ConfigLoaderImpl):
+    """Composes configs from the groups in the user's folders, and then from the bundled ones."""
+
+    repository: Repository
+
+    def __init__(self, folders: Sequence[Path]) -> None:
+        search_path = create_config_search_path(None)
+        before_schema = SearchPathQuery(provider="schema")
+        for folder in dict.fromkeys(map(Path.absolute, folders)):
+            if folder != CONFIGS:
+                search_path.prepend("user", f"file://{folder}", before_schema)
+        search_path.prepend("gspo-train", f"file://{CONFIGS}", before_schema)
+        super().__init__(search_path)
+        self.repository = Repository(search_path)
+        self.hydra = Hydra("gspo-train", self)
+        self.rewards_overridden = False  # whether the command line replaces the files' `rewards`
+        self._replaced_rewards: set[int] = set()  # the ids of the defaults whose `rewards` a later one replaces
+
+    def _parse_overrides_and_create_caching_repo(
+        self, config_name: str | None, overrides: list[str]
+    ) -> tuple[list[Override], CachingConfigRepository]:
+        parsed, repository = super()._parse_overrides_and_create_caching_repo(config_name, overrides)
+        return parsed, CycleGuard(repository)
+
+    def _load_configuration_impl(
+        self,
+        config_name: str | None,
+        overrides: list[str],
+        run_mode: RunMode,
+        from_shell: bool = True,
+        validate_sweep_overrides: bool = True,
+    ) -> DictConfig:
+        # An override that reaches into a reward comes last, when it is known which rewards there are.
+        late = [word for word in overrides if LATE_OVERRIDE.match(word)]
+        early = [word for word in overrides if word not in late]
+        parser = OverridesParser.create(self)
+        parsed = parser.parse_overrides(late)
+        if validate_sweep_overrides:
+            self.validate_sweep_overrides_legal(parsed, run_mode, from_shell)
+        config = super()._load_configuration_impl(config_name, early, run_mode, from_shell, validate_sweep_overrides)
+        if not late:
+            return config
+        config.hydra.overrides.task = [word for word in overrides if word not in config.hydra.overrides.hydra]
+        if run_mode == RunMode.RUN:  # each job of a sweep is composed again, with one value
+            for override in parsed:
+                key = _open_rewards(config, override.key_or_group)
+                self._apply_overrides_to_config([replace(override, key_or_group=key)], config)
+        return config
+
+    def _compose_config_from_defaults_list(self, defaults: list[ResultDefault], repo: IConfigRepository) -> DictConfig:
+        # Hydra merges mappings, but one reward's arguments must not reach another.
+        is_replaced = self.rewards_overridden
+        self._replaced_rewards.clear()
+        for default in reversed(defaults):
+            if is_replaced:
+                self._replaced_rewards.add(id(default))
+            elif _names_rewards(default, repo):
+                is_replaced = True
+        return super()._compose_config_from_defaults_list(defaults, repo)
+
+    def _load_single_config(self, default: ResultDefault, repo: IConfigRepository) -> ConfigResult:
+        loaded = super()._load_single_config(default, repo)
+        if OmegaConf.get_type(loaded.config) is not dict or str(default.config_path).startswith("hydra/"):
+            return loaded  # the schema, or Hydra's own settings
+        settings = cast(Layer, OmegaConf.to_container(loaded.config))
+        if path := file_of(str(default.config_path), repo):
+            settings = _checked(settings, path, default.package)
+            anchor_paths(settings, [Path(), path.parent], resolved=False)
+        if id(default) in self._replaced_rewards:
+            settings.pop("rewards", None)
+        _reset_what_would_replace(settings)
+        return replace(loaded, config=OmegaConf.create(settings))
 
 
 def _whole_settings(path: Path) -> Layer:
@@ -146,125 +260,6 @@ def _group_settings(path: Path, package: str | None) -> Layer | list[Any]:
     return settings
 
 
-LATE_OVERRIDE = re.compile(r"\+\+(rewards\.|tasks\.[^.=]+\.rewards\b)")
-MAX_LOADS = 200  # of one file in one composition, which loads a file about six times for each time it is listed
-
-
-class Repository(ConfigRepository):
-    """Hydra's search path, with each folder served by a `FolderSource`."""
-
-    def __init__(self, search_path: ConfigSearchPath) -> None:
-        super().__init__(search_path)
-        self.plain_keys: set[str] = set()  # keys that the command line sets, even if a group has the same name
-
-    def initialize_sources(self, config_search_path: ConfigSearchPath) -> None:
-        """Make a source for each entry of the search path."""
-        super().initialize_sources(config_search_path)
-        for index, source in enumerate(self.sources):
-            if source.scheme() == FolderSource.scheme():
-                self.sources[index] = FolderSource(source.provider, source.full_path())
-
-    def group_exists(self, config_path: str) -> bool:
-        """Tell Hydra whether an override with this key chooses an option of a config group."""
-        return config_path not in self.plain_keys and super().group_exists(config_path)
-
-
-class CycleGuard(CachingConfigRepository):
-    """The files of one composition. It stops a cycle of defaults lists, which Hydra would follow forever."""
-
-    def __init__(self, delegate: IConfigRepository) -> None:
-        super().__init__(delegate)
-        self._loads: Counter[str] = Counter()
-
-    def load_config(self, config_path: str) -> ConfigResult | None:
-        """Load a config, unless it has been asked for too often."""
-        self._loads[config_path] += 1
-        if self._loads[config_path] > MAX_LOADS:
-            raise UserError(f"{file_of(config_path, self)} includes itself through 'defaults'.")
-        return super().load_config(config_path)
-
-
-class Loader(ConfigLoaderImpl):
-    """Composes configs from the groups in the user's folders, and then from the bundled ones."""
-
-    repository: Repository
-
-    def __init__(self, folders: Sequence[Path]) -> None:
-        search_path = create_config_search_path(None)
-        before_schema = SearchPathQuery(provider="schema")
-        for folder in dict.fromkeys(map(Path.absolute, folders)):
-            if folder != CONFIGS:
-                search_path.prepend("user", f"file://{folder}", before_schema)
-        search_path.prepend("gspo-train", f"file://{CONFIGS}", before_schema)
-        super().__init__(search_path)
-        self.repository = Repository(search_path)
-        self.rewards_overridden = False  # whether the command line replaces the files' `rewards`
-        self._replaced_rewards: set[int] = set()  # the ids of the defaults whose `rewards` a later one replaces
-
-    def _parse_overrides_and_create_caching_repo(
-        self, config_name: str | None, overrides: list[str]
-    ) -> tuple[list[Override], CachingConfigRepository]:
-        parsed, repository = super()._parse_overrides_and_create_caching_repo(config_name, overrides)
-        return parsed, CycleGuard(repository.delegate)
-
-    def _load_configuration_impl(
-        self,
-        config_name: str | None,
-        overrides: list[str],
-        run_mode: RunMode,
-        from_shell: bool = True,
-        validate_sweep_overrides: bool = True,
-    ) -> DictConfig:
-        # An override that reaches into a reward comes last, when it is known which rewards there are.
-        late = [word for word in overrides if LATE_OVERRIDE.match(word)]
-        early = [word for word in overrides if word not in late]
-        parser = OverridesParser.create(self)
-        parsed = parser.parse_overrides(late)
-        if validate_sweep_overrides:
-            self.validate_sweep_overrides_legal(parsed, run_mode, from_shell)
-        config = super()._load_configuration_impl(config_name, early, run_mode, from_shell, validate_sweep_overrides)
-        if not late:
-            return config
-        config.hydra.overrides.task = [word for word in overrides if word not in config.hydra.overrides.hydra]
-        if run_mode == RunMode.RUN:  # each job of a sweep is composed again, with one value
-            for override in parsed:
-                key = open_rewards(config, override.key_or_group)
-                self._apply_overrides_to_config([replace(override, key_or_group=key)], config)
-        return config
-
-    def _compose_config_from_defaults_list(self, defaults: list[ResultDefault], repo: IConfigRepository) -> DictConfig:
-        # Hydra merges mappings, but one reward's arguments must not reach another.
-        is_replaced = self.rewards_overridden
-        self._replaced_rewards.clear()
-        for default in reversed(defaults):
-            if is_replaced:
-                self._replaced_rewards.add(id(default))
-            elif _names_rewards(default, repo):
-                is_replaced = True
-        return super()._compose_config_from_defaults_list(defaults, repo)
-
-    def _load_single_config(self, default: ResultDefault, repo: IConfigRepository) -> ConfigResult:
-        loaded = super()._load_single_config(default, repo)
-        if OmegaConf.get_type(loaded.config) is not dict or str(default.config_path).startswith("hydra/"):
-            return loaded  # the schema, or Hydra's own settings
-        settings = cast(Layer, OmegaConf.to_container(loaded.config))
-        if path := file_of(str(default.config_path), repo):
-            settings = _checked(settings, path, default.package)
-            anchor_paths(settings, [Path(), path.parent], resolved=False)
-        if id(default) in self._replaced_rewards:
-            settings.pop("rewards", None)
-        _reset_what_would_replace(settings)
-        return replace(loaded, config=OmegaConf.create(settings))
-
-
-def file_of(name: str, repository: IConfigRepository) -> Path | None:
-    """Return the file that Hydra loads for a config's name, or None if the config is not in a folder."""
-    for source in repository.get_sources():
-        if isinstance(source, FolderSource) and source.is_config(name):
-            return source.file(name)
-    return None
-
-
 def _reset_what_would_replace(settings: Layer) -> None:
     """A file that sets `steps` means it, even if one that it builds on sets `epochs`."""
     for key, other in REPLACED_BY.items():
@@ -296,10 +291,7 @@ def _checked(settings: Layer, path: Path, package: str | None) -> Layer:
             f"{path}: Its keys would go under '{section}', which is not a section. "
             "To set top-level keys, make '# @package _global_' the file's first line."
         )
-    kept = {}
-    for name, value in settings.items():
-        if value is not None or name not in SECTIONS | {"hydra"}:
-            kept[name] = value
+    kept = {name: value for name, value in settings.items() if value is not None or name not in SECTIONS | {"hydra"}}
     try:
         check_keys({name: value for name, value in kept.items() if name != "hydra"})
     except UserError as error:
@@ -307,12 +299,8 @@ def _checked(settings: Layer, path: Path, package: str | None) -> Layer:
     return kept
 
 
-# MERGED: Overrides that reach into one entry of `rewards`, such as `rewards.1.weight=0.5` or `rewards.length.
-ENTRY_KEYS = [declared.name for declared in fields(RewardEntry)]
-
-
-def open_rewards(config: DictConfig, key: str) -> str:
-    """Prepare the rewards of the run or of a task for an override, and return the key that Hydra can set."""
+def _open_rewards(config: DictConfig, key: str) -> str:
+    """Prepare the rewards for an override such as `rewards.length.weight=0.5`. Returns the key that Hydra can set."""
     if not key.startswith("tasks."):
         return _open_entry(config, key)
     _, name, inner = key.split(".", 2)
@@ -360,58 +348,3 @@ def _index_of(selector: str, entries: list[Any], key: str) -> int:
         f"{key}: there is no reward '{selector}'.{suggestion(selector, names)} The rewards are "
         f"{', '.join(names)}. Name one, or number it from 0, as in rewards.{names[0]}.weight=0.5"
     )
-
-
-# MERGED: Rewrites Hydra's errors as one line that names the file and the cause.
-PLACE = re.compile(r"In '?(.+?)'?: ")  # how Hydra starts a message about one config
-
-
-def explain_hydra_error(error: Exception, loader: Loader) -> UserError:
-    """Turn an error that Hydra raised while composing into a message for the user."""
-    message = str(error)
-    path = None
-    if place := PLACE.match(message):
-        path = file_of(place[1], loader.repository)
-        message = message[place.end() :]
-    reason = _reason(error, message, loader)
-    if path:
-        return UserError(f"{path}: {reason}")
-    return UserError(reason)
-
-
-def _reason(error: Exception, message: str, loader: Loader) -> str:
-    if isinstance(error, MissingConfigException):
-        return _missing(error, loader)
-    cause: BaseException | None = error
-    while cause:
-        if isinstance(cause, OmegaConfBaseException):
-            return str(explain(cause))
-        cause = cause.__cause__ or cause.__context__
-    if "Ambiguous value" in message:
-        return f"{message.splitlines()[0]}. Add -m to sweep over the values, or write a list as [a,b]."
-    if "hydra.searchpath is only supported" in message:
-        return "hydra.searchpath cannot be set in a file. Give the folder with --config-dir."
-    message = FILE_NAME.sub(_with_path, message)
-    return " ".join(message.split())
-
-
-def _with_path(name: re.Match[str]) -> str:
-    path = named_file(name[0])
-    if path and path.is_file():
-        return str(path)
-    return name[0]
-
-
-def _missing(error: MissingConfigException, loader: Loader) -> str:
-    name = str(error.missing_cfg_file)
-    group, _, option = name.rpartition("/")
-    options = error.options
-    if group and not options:
-        options = loader.get_group_options(group)
-    if options:
-        hint = suggestion(option, options)
-        return f"The config group '{group}' has no option '{option}'.{hint} Its options are {', '.join(options)}."
-    if error.options is None:
-        return no_such_config(name)
-    folders = [source.path for source in loader.get_sources() if isinstance(source, FolderSource)]
-    return f"There is no config group '{group}': {name}.yaml is not in {' or '.join(folders)}."

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any
 
 from gspo_trainer.errors import UserError, suggestion
@@ -18,6 +18,7 @@ BUILTIN_REWARDS = {
     "reward_model": "gspo_trainer.rewards.builtin.reward_model:RewardModel",
     "think_format": "gspo_trainer.rewards.builtin.text:think_format",
 }
+ENTRY_KEYS = ("fn", "name", "weight", "args")  # the fields of `RewardEntry`
 
 
 @dataclass
@@ -61,11 +62,17 @@ def _reward_entry(item: Any) -> RewardEntry:
             f"rewards: {item!r} is not a built-in's name, file.py:function, module:function or a mapping. "
             "A weight is set as in rewards.NAME.weight=0.5"
         )
-    _check_entry_keys(item)
+    for name in item:
+        if name not in ENTRY_KEYS:
+            hint = suggestion(str(name), ENTRY_KEYS)
+            raise UserError(f"rewards: unknown key '{name}'.{hint} An entry has {', '.join(ENTRY_KEYS)}.")
     fn = item.get("fn")
     if not isinstance(fn, str):
         raise UserError(f"rewards: the entry {item} needs 'fn', the function to call.")
-    _check_function_name(fn)
+    if fn not in BUILTIN_REWARDS and not fn.rpartition(":")[0]:
+        hint = f" Name the function, as in {fn}:score." if fn.endswith(".py") else suggestion(fn, BUILTIN_REWARDS)
+        known = ", ".join(BUILTIN_REWARDS)
+        raise UserError(f"Unknown reward '{fn}'.{hint} Give file.py:name, module:name or one of {known}.")
     weight = item.get("weight", 1.0)
     if not isinstance(weight, int | float) or not math.isfinite(weight):
         raise UserError(f"rewards: the weight of '{fn}' must be a finite number, not {weight!r}.")
@@ -74,22 +81,3 @@ def _reward_entry(item: Any) -> RewardEntry:
         raise UserError(f"rewards: the args of '{fn}' must be a mapping, not {args!r}.")
     name = item.get("name") or fn.rpartition(":")[2]
     return RewardEntry(fn, str(name), float(weight), args)
-
-
-def _check_entry_keys(item: dict[Any, Any]) -> None:
-    allowed = [declared.name for declared in fields(RewardEntry)]
-    for name in item:
-        if name not in allowed:
-            hint = suggestion(str(name), allowed)
-            raise UserError(f"rewards: unknown key '{name}'.{hint} An entry has {', '.join(allowed)}.")
-
-
-def _check_function_name(fn: str) -> None:
-    file_or_module = fn.rpartition(":")[0]
-    if fn in BUILTIN_REWARDS or file_or_module:
-        return
-    hint = suggestion(fn, BUILTIN_REWARDS)
-    if fn.endswith(".py"):
-        hint = f" Name the function, as in {fn}:score."
-    known = ", ".join(BUILTIN_REWARDS)
-    raise UserError(f"Unknown reward '{fn}'.{hint} Give file.py:name, module:name or one of {known}.")

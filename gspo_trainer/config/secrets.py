@@ -37,7 +37,7 @@ def without_secrets(text: str, setting: str = "") -> str:
     """Also for text that may quote a key, as a server's error does."""
     for variable in _names():
         secret = os.environ.get(variable, "")
-        if len(secret) >= SHORTEST or (secret == text != "" and _is_for_a_key(setting)):
+        if len(secret) >= SHORTEST or (secret == text != "" and SECRET_NAME.search(setting)):
             text = text.replace(secret, f"${{oc.env:{variable}}}")
     return text
 
@@ -48,16 +48,12 @@ def _register_references(text: str, setting: str) -> str:
 
 
 def _register_literal(text: str, setting: str) -> str:
-    for secret in [text] if _is_for_a_key(setting) else PASSWORD_IN_URL.findall(text):
+    for secret in [text] if SECRET_NAME.search(setting) else PASSWORD_IN_URL.findall(text):
         if secret and without_secrets(secret, setting) == secret:
             stem = "GSPO_" + re.sub(r"\W", "_", setting.upper())
             variable = next(each for number in count(1) if (each := f"{stem}_{number}") not in _names())
             os.environ |= {variable: secret, NAMES: " ".join([*_names(), variable])}
     return text
-
-
-def _is_for_a_key(setting: str) -> bool:
-    return SECRET_NAME.search(setting) is not None
 
 
 def _names() -> list[str]:

@@ -48,19 +48,6 @@ def drawn_before(shares: Mapping[str, Fraction], position: int) -> dict[str, int
     return {task or MAIN_TASK: count for task, count in _drawn(shares, position).items()}
 
 
-def _drawn(shares: Mapping[str, Fraction], position: int) -> dict[str, int]:
-    shortly_before = max(position - len(shares), 0)
-    drawn = {task: math.floor(shortly_before * share + HALF) for task, share in shares.items()}
-    while sum(drawn.values()) < position:
-        drawn[_due_next(shares, drawn)] += 1
-    return drawn
-
-
-def _due_next(shares: Mapping[str, Fraction], drawn: Mapping[str, int]) -> str:
-    """A task's prompt number n is due at the time (n + 1/2) / share."""
-    return min(shares, key=lambda name: (drawn[name] + HALF) / shares[name])
-
-
 def task_settings(config: Config, name: str) -> dict[str, Any]:
     """All the settings, with the task's own in place of the top-level ones."""
     entry = _entry(config, name)
@@ -120,9 +107,7 @@ def check_task_key(key: str) -> str | None:
     if inside and inside[0] not in TASK_KEYS:
         hint = suggestion(inside[0], TASK_KEYS)
         raise UserError(f"Unknown key '{key}'.{hint} A task has {', '.join(TASK_KEYS)}; all tasks share the others.")
-    if inside in ([], ["weight"]):
-        return None
-    return ".".join(inside)
+    return None if inside in ([], ["weight"]) else ".".join(inside)
 
 
 def _entry(config: Config, name: str) -> Mapping[str, Any]:
@@ -133,3 +118,16 @@ def _entry(config: Config, name: str) -> Mapping[str, Any]:
     if type(weight) not in (int, float) or not 0 <= weight < math.inf:
         raise UserError(f"tasks.{name}.weight must be a number of at least 0, not {weight!r}.")
     return entry
+
+
+def _drawn(shares: Mapping[str, Fraction], position: int) -> dict[str, int]:
+    shortly_before = max(position - len(shares), 0)
+    drawn = {task: math.floor(shortly_before * share + HALF) for task, share in shares.items()}
+    while sum(drawn.values()) < position:
+        drawn[_due_next(shares, drawn)] += 1
+    return drawn
+
+
+def _due_next(shares: Mapping[str, Fraction], drawn: Mapping[str, int]) -> str:
+    """A task's prompt number n is due at the time (n + 1/2) / share."""
+    return min(shares, key=lambda name: (drawn[name] + HALF) / shares[name])

@@ -5,7 +5,7 @@ import math
 import operator
 import re
 from collections.abc import Mapping
-from contextlib import suppress
+from functools import cache
 from typing import Any, cast
 
 from omegaconf import DictConfig, OmegaConf
@@ -13,7 +13,7 @@ from omegaconf.errors import GrammarParseError, InterpolationResolutionError, Om
 
 from gspo_trainer.config.other_trainers import translation
 from gspo_trainer.config.rewards import reward_entries
-from gspo_trainer.config.schema import ALL_LINEAR, BLANK_PROMPTS, OTHER_CLIP_RANGES, Config, DistributedConfig, settings
+from gspo_trainer.config.schema import ALL_LINEAR, BLANK_PROMPTS, OTHER_CLIP_RANGES, Config, settings
 from gspo_trainer.config.tasks import check_task_key, naming_the_task, task_settings, task_weights
 from gspo_trainer.errors import UserError, suggestion
 from gspo_trainer.types import ONLY_TASK
@@ -36,8 +36,13 @@ def parse_config(values: Mapping[str, Any]) -> Config:
         raise UserError("model.name is required, as in model.name=Qwen/Qwen3-0.6B")
     if not config.tasks:
         config = _completed_task(config)
-    rewards = [name for task in task_configs(config).values() for name in _reward_names(task)]
-    _check_pass_reward(config.eval.pass_reward, list(dict.fromkeys(rewards)))
+    rewards = list(dict.fromkeys(name for task in task_configs(config).values() for name in _reward_names(task)))
+    chosen = config.eval.pass_reward
+    if chosen and chosen not in rewards and chosen.partition("/")[0] not in rewards:
+        raise UserError(
+            f"eval.pass_reward: there is no reward '{chosen}'.{suggestion(chosen, rewards)} The rewards are "
+            f"{', '.join(rewards)}. For a metric that one reports, write {rewards[0]}/{chosen}."
+        )
     check_combinations(config)
     return config
 
@@ -70,208 +75,6 @@ def require_training_data(config: Config) -> None:
         if weights[name] and not task.data.path:
             with naming_the_task(name):
                 raise UserError(NO_DATA)
-
-
-def _completed_task(config: Config) -> Config:
-    if config.environment and not config.data.path:
-        config = config.changed({"data.path": BLANK_PROMPTS})
-    if not (config.data.path or config.data.eval_path):
-        raise UserError(NO_DATA)
-    _check_episodes(config)
-    _reward_names(config)
-    return config
-
-
-def writable_schema() -> DictConfig:
-    """The defaults, for settings to be merged into. OmegaConf would make a frozen dataclass read-only."""
-    schema = OmegaConf.structured(Config)
-    for section in (schema, *(schema[name] for name in SECTIONS)):
-        OmegaConf.set_readonly(section, None)
-    return schema
-
-
-def _typed(values: Mapping[str, Any]) -> Config:
-    """The settings as a `Config`, each checked by itself."""
-    check_keys(values)
-    try:
-        merged = OmegaConf.merge(writable_schema(), escaped(dict(values)))
-        config = cast(Config, OmegaConf.to_object(merged))
-    except OmegaConfBaseException as error:
-        raise explain(error) from None
-    _check_text_or_list(config)
-    config = config.changed({"optim.lr": _rate(config.optim.lr)})
-    for name, value, declared in settings(config):
-        _check_value(name, value, declared.metadata)
-    return config
-
-
-def check_key(name: str) -> None:
-    """Refuse a dotted key that the schema does not have, and suggest the nearest one."""
-    if name in KEYS or name in SECTIONS:
-        return
-    if name.startswith("tasks."):
-        if stands_for := check_task_key(name):
-            with naming_the_task(name.split(".")[1]):
-                check_key(stands_for)
-        return
-    for key in OPEN_KEYS:
-        if name.startswith(f"{key}."):
-            return
-    raise UserError(f"Unknown key '{name}'.{key_hint(name) or ' Add --help to list the keys.'}")
-
-
-def key_hint(name: str) -> str:
-    """Our name for another trainer's setting comes first, then the key in another section, then a near spelling."""
-    section, _, leaf = name.rpartition(".")
-    elsewhere = [key for key in KEYS if key.rpartition(".")[2] == leaf]
-    if len(elsewhere) == 1 and section in ("", *SECTIONS):
-        return f" Did you mean '{elsewhere[0]}'?"
-    if translated := translation(name):
-        return f" {translated}"
-    if elsewhere:
-        return suggestion(name, elsewhere, NEAR) or f" Did you mean one of {', '.join(elsewhere)}?"
-    # Spellings are compared without the section, whose shared letters would make any two of its keys look alike.
-    near_sections = difflib.get_close_matches(section, SECTIONS, n=1, cutoff=NEAR)
-    candidates = {key.rpartition(".")[2]: key for key in KEYS if not section or key.partition(".")[0] in near_sections}
-    if not section:
-        candidates |= {each: each for each in TOP_LEVEL_KEYS}
-    near = difflib.get_close_matches(leaf, candidates, n=1, cutoff=NEAR)
-    return f" Did you mean '{candidates[near[0]]}'?" if near else ""
-
-
-def check_keys(values: Mapping[str, Any]) -> None:
-    """Refuse nested settings that hold an unknown key, a dotted key, or a value in place of a section."""
-    for name, value in values.items():
-        if "." in str(name):
-            section, _, rest = str(name).partition(".")
-            raise UserError(
-                f"'{name}' cannot be dotted in a file: write '{section}:' with '{rest}:' indented below it."
-            )
-        check_key(_first_setting_in(str(name), value))
-        if name in SECTIONS:
-            if not isinstance(value, Mapping):
-                inside = ", ".join(key for key in KEYS if key.startswith(f"{name}."))
-                raise UserError(f"'{name}' is a section and cannot be {value!r}. Its keys are {inside}.")
-            for inner in value:
-                check_key(f"{name}.{inner}")
-        if name == "tasks":
-            _check_keys_of_tasks(value)
-
-
-def _check_keys_of_tasks(tasks: Any) -> None:
-    if not isinstance(tasks, Mapping):
-        raise UserError(f"tasks holds each task under its name, as in tasks.maths.data.path=..., not {tasks!r:.80}.")
-    for name, entry in tasks.items():
-        if "." in str(name):
-            raise UserError(f"'{name}' cannot name a task, because of its dot.")
-        check_key(f"tasks.{name}")
-        for inner in entry if isinstance(entry, Mapping) else []:
-            check_key(f"tasks.{name}.{inner}")
-            if "." in str(inner):
-                check_keys({inner: entry[inner]})
-
-
-def _first_setting_in(name: str, value: Any) -> str:
-    """verl's `trainer: {save_freq: 5}` gets a better answer as `trainer.save_freq` than as `trainer`."""
-    if name in TOP_LEVEL_KEYS or not isinstance(value, Mapping):
-        return name
-    for inner, item in value.items():
-        dotted = _first_setting_in(f"{name}.{inner}", item)
-        if not suggestion(name, TOP_LEVEL_KEYS, NEAR) and translation(dotted):
-            return dotted
-    return name
-
-
-def explain(error: OmegaConfBaseException) -> UserError:
-    """Turn an OmegaConf error into one line that names the key."""
-    reason = str(error).splitlines()[0]
-    if isinstance(error, InterpolationResolutionError | GrammarParseError):
-        reason = reason.rstrip(".") + (
-            ". In a config, ${...} stands for another setting. For a dollar sign before a brace, write \\${, "
-            "and in a YAML file use single quotes: 'Cost: \\${answer}'"
-        )
-    if error.full_key == "optim.warmup_steps":
-        reason += ". For a share of the steps, set optim.warmup_ratio."
-    if error.full_key:
-        return UserError(f"{error.full_key}: {reason}")
-    return UserError(reason)
-
-
-def _check_text_or_list(config: Config) -> None:
-    """OmegaConf has no type for a key that takes either."""
-    for name in PATH_LISTS:
-        value = operator.attrgetter(name)(config)
-        if not (value is None or isinstance(value, str) or _is_list_of_text(value)):
-            raise UserError(f"{name} must be a path or a list of paths, not {value!r}. Put a number in quotes.")
-    targets = config.lora.targets
-    if targets != ALL_LINEAR and not _is_list_of_text(targets):
-        example = targets if isinstance(targets, str) else "q_proj,v_proj"
-        raise UserError(f"lora.targets takes {ALL_LINEAR} or a list, as in 'lora.targets=[{example}]'.")
-
-
-def _rate(value: Any) -> float | str:
-    """OmegaConf has no type for a number or a word either."""
-    if value == "auto":
-        return value
-    with suppress(ValueError):
-        return float(str(value))
-    raise UserError(f"optim.lr must be auto or a number, not {value!r}.")
-
-
-def _is_list_of_text(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(item, str) for item in value)
-
-
-def _check_episodes(config: Config) -> None:
-    if not (isinstance(config.tools, str | None) or _is_list_of_text(config.tools)):
-        raise UserError(f"tools takes one name or a list, as in 'tools=[my.py:search,my.py:add]', not {config.tools}.")
-    named = [("tools", name) for name in config.tool_names()]
-    named += [("environment", config.environment or ""), ("agent", config.agent or "")]
-    for key, name in named:
-        if name and not all(name.rpartition(":")):
-            raise UserError(f"{key}: '{name}' is not of the form file.py:name or module:name.")
-    if config.agent and (config.tools or config.environment):
-        raise UserError("An agent runs its own tools and its own environment, so leave tools and environment out.")
-    if (config.tools or config.environment) and "tools" in config.data.chat_template_kwargs:
-        raise UserError("The model is shown the tools that it can call, so leave data.chat_template_kwargs.tools out.")
-
-
-def _reward_names(config: Config) -> list[str]:
-    """Refuses a run that has no reward, or two of one name."""
-    names = [entry.name for entry in reward_entries(config.rewards)]
-    if own := config.env_reward_name():
-        if own in names:
-            raise UserError(f"The {own}'s reward is logged as '{own}'. Give the reward of that name another.")
-        names.append(own)
-    if not names:
-        raise UserError("rewards is required, as in rewards=my.py:score")
-    return names
-
-
-def _check_pass_reward(name: str | None, rewards: list[str]) -> None:
-    if name and name not in rewards and name.partition("/")[0] not in rewards:
-        hint = suggestion(name, rewards)
-        raise UserError(
-            f"eval.pass_reward: there is no reward '{name}'.{hint} The rewards are {', '.join(rewards)}. "
-            f"For a figure that one reports, write {rewards[0]}/{name}."
-        )
-
-
-def _check_value(name: str, value: Any, rules: Mapping[str, Any]) -> None:
-    if value is None or (name, value) == ("optim.lr", "auto"):
-        return
-    if isinstance(value, float) and not math.isfinite(value):
-        raise UserError(f"{name} must be a finite number, not {value}.")
-    if rules.get("or_code") and all(value.rpartition(":")):
-        return
-    if "choices" in rules and value not in rules["choices"]:
-        allowed = ", ".join(str(choice).lower() for choice in rules["choices"])
-        if rules.get("or_code"):
-            allowed += ", file.py:function"
-        raise UserError(f"{name} must be one of {allowed}, not '{value}'.")
-    for rule, holds in BOUNDS.items():
-        if rule in rules and not holds(value, rules[rule]):
-            raise UserError(f"{name} must be {rule.replace('_', ' ')} {rules[rule]}, not {value}.")
 
 
 def check_combinations(config: Config) -> None:
@@ -312,7 +115,11 @@ def check_combinations(config: Config) -> None:
             "With rollout.lag=1, the engine's log-probs are a step old, and the clip would drop most responses. "
             "Set gspo.old_logprobs=trainer."
         )
-    _check_shard_size(config.distributed)
+    size = config.distributed.shard_size
+    if size not in (None, "machine") and (type(size) is not int or size < 2):
+        raise UserError(f"distributed.shard_size must be machine or a whole number of at least 2, not '{size}'.")
+    if size and not config.distributed.shards:
+        raise UserError("distributed.shard_size is for FSDP. Set it to null, or set distributed.strategy=fsdp.")
     if config.sandbox.url and not config.sandbox.url.startswith(("http://", "https://")):
         raise UserError(f"sandbox.url must start with http:// or https://, and is '{config.sandbox.url}'.")
     if config.rollout.engine == "vllm":
@@ -321,12 +128,176 @@ def check_combinations(config: Config) -> None:
         check_key(name)
 
 
-def _check_shard_size(config: DistributedConfig) -> None:
-    size = config.shard_size
-    if size not in (None, "machine") and (type(size) is not int or size < 2):
-        raise UserError(f"distributed.shard_size must be machine or a whole number of at least 2, not '{size}'.")
-    if size and not config.shards:
-        raise UserError("distributed.shard_size is for FSDP. Set it to null, or set distributed.strategy=fsdp.")
+def check_keys(values: Mapping[str, Any]) -> None:
+    """Refuse nested settings that hold an unknown key, a dotted key, or a value in place of a section."""
+    for name, value in values.items():
+        if "." in str(name):
+            section, _, rest = str(name).partition(".")
+            raise UserError(
+                f"'{name}' cannot be dotted in a file: write '{section}:' with '{rest}:' indented below it."
+            )
+        check_key(_first_setting_in(str(name), value))
+        if name in SECTIONS:
+            if not isinstance(value, Mapping):
+                inside = ", ".join(key for key in KEYS if key.startswith(f"{name}."))
+                raise UserError(f"'{name}' is a section and cannot be {value!r}. Its keys are {inside}.")
+            for inner in value:
+                check_key(f"{name}.{inner}")
+        if name == "tasks":
+            _check_keys_of_tasks(value)
+
+
+def check_key(name: str) -> None:
+    """Refuse a dotted key that the schema does not have, and suggest the nearest one."""
+    if name in KEYS or name in SECTIONS:
+        return
+    if name.startswith("tasks."):
+        if stands_for := check_task_key(name):
+            with naming_the_task(name.split(".")[1]):
+                check_key(stands_for)
+        return
+    if not any(name.startswith(f"{key}.") for key in OPEN_KEYS):
+        raise UserError(f"Unknown key '{name}'.{key_hint(name) or ' Add --help to list the keys.'}")
+
+
+def key_hint(name: str) -> str:
+    """Our name for another trainer's setting comes first, then the key in another section, then a near spelling."""
+    section, _, leaf = name.rpartition(".")
+    elsewhere = [key for key in KEYS if key.rpartition(".")[2] == leaf]
+    if len(elsewhere) == 1 and section in ("", *SECTIONS):
+        return f" Did you mean '{elsewhere[0]}'?"
+    if translated := translation(name):
+        return f" {translated}"
+    if elsewhere:
+        return suggestion(name, elsewhere, NEAR) or f" Did you mean one of {', '.join(elsewhere)}?"
+    # Spellings are compared without the section, whose shared letters would make any two of its keys look alike.
+    near_sections = difflib.get_close_matches(section, SECTIONS, n=1, cutoff=NEAR)
+    candidates = {key.rpartition(".")[2]: key for key in KEYS if not section or key.partition(".")[0] in near_sections}
+    if not section:
+        candidates |= {each: each for each in TOP_LEVEL_KEYS}
+    near = difflib.get_close_matches(leaf, candidates, n=1, cutoff=NEAR)
+    return f" Did you mean '{candidates[near[0]]}'?" if near else ""
+
+
+@cache  # it is slow to build, and merging or storing it makes a copy
+def writable_schema() -> DictConfig:
+    """The defaults, for settings to be merged into. OmegaConf would make a frozen dataclass read-only."""
+    schema = OmegaConf.structured(Config)
+    for section in (schema, *(schema[name] for name in SECTIONS)):
+        OmegaConf.set_readonly(section, None)
+    return schema
+
+
+def explain(error: OmegaConfBaseException) -> UserError:
+    """Turn an OmegaConf error into one line that names the key."""
+    reason = str(error).splitlines()[0]
+    if isinstance(error, InterpolationResolutionError | GrammarParseError):
+        reason = reason.rstrip(".") + (
+            ". In a config, ${...} stands for another setting. For a dollar sign before a brace, write \\${, "
+            "and in a YAML file use single quotes: 'Cost: \\${answer}'"
+        )
+    if error.full_key == "optim.warmup_steps":
+        reason += ". For a share of the steps, set optim.warmup_ratio."
+    return UserError(f"{error.full_key}: {reason}" if error.full_key else reason)
+
+
+def escaped(value: Any) -> Any:
+    """Escape `${` in text that is already resolved, so that it is not read as an interpolation again."""
+    if isinstance(value, dict):
+        return {name: escaped(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [escaped(item) for item in value]
+    if isinstance(value, str):
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
+    return value
+
+
+def _typed(values: Mapping[str, Any]) -> Config:
+    """The settings as a `Config`, each checked by itself."""
+    check_keys(values)
+    try:
+        merged = OmegaConf.merge(writable_schema(), escaped(dict(values)))
+        config = cast(Config, OmegaConf.to_object(merged))
+    except OmegaConfBaseException as error:
+        raise explain(error) from None
+    _check_text_or_list(config)
+    if config.optim.lr != "auto":  # OmegaConf has no type for a number or a word
+        try:
+            config = config.changed({"optim.lr": float(str(config.optim.lr))})
+        except ValueError:
+            raise UserError(f"optim.lr must be auto or a number, not {config.optim.lr!r}.") from None
+    for name, value, declared in settings(config):
+        _check_value(name, value, declared.metadata)
+    return config
+
+
+def _check_text_or_list(config: Config) -> None:
+    """OmegaConf has no type for a key that takes either."""
+    for name in PATH_LISTS:
+        value = operator.attrgetter(name)(config)
+        if not (value is None or isinstance(value, str) or _is_list_of_text(value)):
+            raise UserError(f"{name} must be a path or a list of paths, not {value!r}. Put a number in quotes.")
+    targets = config.lora.targets
+    if targets != ALL_LINEAR and not _is_list_of_text(targets):
+        example = targets if isinstance(targets, str) else "q_proj,v_proj"
+        raise UserError(f"lora.targets takes {ALL_LINEAR} or a list, as in 'lora.targets=[{example}]'.")
+
+
+def _is_list_of_text(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, str) for item in value)
+
+
+def _check_value(name: str, value: Any, rules: Mapping[str, Any]) -> None:
+    if value is None or (name, value) == ("optim.lr", "auto"):
+        return
+    if isinstance(value, float) and not math.isfinite(value):
+        raise UserError(f"{name} must be a finite number, not {value}.")
+    if rules.get("or_code") and all(value.rpartition(":")):
+        return
+    if "choices" in rules and value not in rules["choices"]:
+        allowed = ", ".join(str(choice).lower() for choice in rules["choices"])
+        if rules.get("or_code"):
+            allowed += ", file.py:function"
+        raise UserError(f"{name} must be one of {allowed}, not '{value}'.")
+    for rule, holds in BOUNDS.items():
+        if rule in rules and not holds(value, rules[rule]):
+            raise UserError(f"{name} must be {rule.replace('_', ' ')} {rules[rule]}, not {value}.")
+
+
+def _completed_task(config: Config) -> Config:
+    if config.environment and not config.data.path:
+        config = config.changed({"data.path": BLANK_PROMPTS})
+    if not (config.data.path or config.data.eval_path):
+        raise UserError(NO_DATA)
+    _check_episodes(config)
+    _reward_names(config)
+    return config
+
+
+def _check_episodes(config: Config) -> None:
+    if not (isinstance(config.tools, str | None) or _is_list_of_text(config.tools)):
+        raise UserError(f"tools takes one name or a list, as in 'tools=[my.py:search,my.py:add]', not {config.tools}.")
+    named = [("tools", name) for name in config.tool_names()]
+    named += [("environment", config.environment or ""), ("agent", config.agent or "")]
+    for key, name in named:
+        if name and not all(name.rpartition(":")):
+            raise UserError(f"{key}: '{name}' is not of the form file.py:name or module:name.")
+    if config.agent and (config.tools or config.environment):
+        raise UserError("An agent runs its own tools and its own environment, so leave tools and environment out.")
+    if (config.tools or config.environment) and "tools" in config.data.chat_template_kwargs:
+        raise UserError("The model is shown the tools that it can call, so leave data.chat_template_kwargs.tools out.")
+
+
+def _reward_names(config: Config) -> list[str]:
+    """Refuses a run that has no reward, or two of one name."""
+    names = [entry.name for entry in reward_entries(config.rewards)]
+    if own := config.env_reward_name():
+        if own in names:
+            raise UserError(f"The {own}'s reward is logged as '{own}'. Give the reward of that name another.")
+        names.append(own)
+    if not names:
+        raise UserError("rewards is required, as in rewards=my.py:score")
+    return names
 
 
 def _check_for_vllm(config: Config) -> None:
@@ -346,12 +317,25 @@ def _check_for_vllm(config: Config) -> None:
             raise UserError(f"vLLM samples at temperatures from 0.01 to 2, and {name}.temperature is {value:g}.")
 
 
-def escaped(value: Any) -> Any:
-    """Escape `${` in text that is already resolved, so that it is not read as an interpolation again."""
-    if isinstance(value, dict):
-        return {name: escaped(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return [escaped(item) for item in value]
-    if isinstance(value, str):
-        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
-    return value
+def _check_keys_of_tasks(tasks: Any) -> None:
+    if not isinstance(tasks, Mapping):
+        raise UserError(f"tasks holds each task under its name, as in tasks.maths.data.path=..., not {tasks!r:.80}.")
+    for name, entry in tasks.items():
+        if "." in str(name):
+            raise UserError(f"'{name}' cannot name a task, because of its dot.")
+        check_key(f"tasks.{name}")
+        for inner in entry if isinstance(entry, Mapping) else []:
+            check_key(f"tasks.{name}.{inner}")
+            if "." in str(inner):
+                check_keys({inner: entry[inner]})
+
+
+def _first_setting_in(name: str, value: Any) -> str:
+    """verl's `trainer: {save_freq: 5}` gets a better answer as `trainer.save_freq` than as `trainer`."""
+    if name in TOP_LEVEL_KEYS or not isinstance(value, Mapping):
+        return name
+    for inner, item in value.items():
+        dotted = _first_setting_in(f"{name}.{inner}", item)
+        if not suggestion(name, TOP_LEVEL_KEYS, NEAR) and translation(dotted):
+            return dotted
+    return name

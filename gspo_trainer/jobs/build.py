@@ -7,7 +7,7 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +15,6 @@ import datasets
 import transformers
 
 from gspo_trainer.config.schema import Config
-from gspo_trainer.config.secrets import masked
 from gspo_trainer.data.prompts import Purpose
 from gspo_trainer.distributed.ranks import HOST, Ranks, joined
 from gspo_trainer.engines.base import Budget, ColocatedEngine, default_block_size, default_burst, default_cache_bytes
@@ -31,7 +30,6 @@ from gspo_trainer.learn.algorithm import Advantages, find_advantage, try_out
 from gspo_trainer.learn.balance import attention_span
 from gspo_trainer.learn.batching import Batcher
 from gspo_trainer.learn.learner import Learner
-from gspo_trainer.learn.memory import update_bytes
 from gspo_trainer.learn.optimizer import Optimizer
 from gspo_trainer.learn.passes import PassRunner
 from gspo_trainer.learn.weight_copies import PreviousWeights, Reference
@@ -50,22 +48,13 @@ from gspo_trainer.runtime.out_of_memory import is_out_of_memory, out_of_memory_m
 from gspo_trainer.runtime.signals import StopRequest
 from gspo_trainer.storage.checkpoints import Checkpoints
 from gspo_trainer.storage.formats import Progress
-from gspo_trainer.storage.provenance import past_of
+from gspo_trainer.storage.provenance import began_in_format_1, past_of
 from gspo_trainer.storage.run_folder import METRICS, RunFolder
+from gspo_trainer.tracking import summary
 from gspo_trainer.tracking.advice import Adviser
 from gspo_trainer.tracking.console import Display
-from gspo_trainer.tracking.logs import JsonlLogs
+from gspo_trainer.tracking.logs import JsonlLogs, TensorBoardLog, require_tensorboard
 from gspo_trainer.tracking.results import starting_score
-from gspo_trainer.tracking.summary import (
-    batch_plan,
-    data_line,
-    episode_lines,
-    pass_lines,
-    setup_lines,
-    task_line,
-    token_lines,
-)
-from gspo_trainer.tracking.tensorboard_log import TensorBoardLog, require_tensorboard
 from gspo_trainer.tracking.text import escape_what_stdout_cannot_encode
 from gspo_trainer.train import Run, Stages
 from gspo_trainer.types import Engine, OnStep, SamplingParams, StartPhase, TopKTopP, Tracker
@@ -120,15 +109,11 @@ def quiet_libraries() -> Iterator[None]:
 
 
 def load_inputs(
-    config: Config,
-    context: RankContext,
-    format_1_tokens: bool = False,
-    purpose: Purpose = "training",
-    weights: Path | None = None,
+    config: Config, context: RankContext, purpose: Purpose = "training", weights: Path | None = None
 ) -> Inputs:
     """Check all that can be checked before the model loads.
 
-    `weights` is the run or the checkpoint that will be loaded over the model. What it trained on is not held out.
+    `weights` is the run, checkpoint or model to go on from or to score. What it trained on is not held out.
     """
     display = context.display
     if config.rollout.engine == "vllm":
@@ -137,6 +122,7 @@ def load_inputs(
         require_tensorboard()
     display.start_phase("loading the rewards and the data", 0)
     past = context.ranks.broadcast_result(past_of, config.model.name, config.model.adapter, weights)
+    format_1_tokens = weights is not None and context.ranks.broadcast_result(began_in_format_1, weights)
     inputs = read_inputs(config, context.cleanup, display.warn, format_1_tokens, purpose, past)
     try_out(config.gspo, [name for task in inputs.tasks.values() for name in task.scorer.names])
     return inputs
@@ -163,24 +149,24 @@ def load_policy(config: Config, inputs: Inputs, context: RankContext, trainable:
     if config.model.compile:
         display.start_phase("compiling", 0)
         compile_and_compare(loaded.policy, loaded.snapshot)
-    for line in [*setup_lines(config, loaded, ranks), *token_lines(inputs.source), *_task_lines(config, inputs)]:
+    for line in [*summary.setup_lines(config, inputs.source, loaded, ranks), *_task_lines(config, inputs)]:
         display.say(line)
     return loaded
 
 
 def _task_lines(config: Config, inputs: Inputs) -> Iterator[str]:
-    yield data_line(len(inputs.training), sum(map(len, inputs.held_out)))
+    yield summary.data_line(len(inputs.training), sum(map(len, inputs.held_out)))
     for name, task in inputs.tasks.items():
         if name:
             share = inputs.training.shares.get(name, 0)
-            yield task_line(name, float(share), len(task.training), len(task.held_out), task.scorer.names)
-        yield from episode_lines(task.config, task.runner.task.tool_names)
+            yield summary.task_line(name, float(share), len(task.training), len(task.held_out), task.scorer.names)
+        yield from summary.episode_lines(task.config, task.runner.task.tool_names)
         if len(task.held_out):
-            yield from pass_lines(config.eval, task.scorer.names, task.pass_reward)
+            yield from summary.pass_lines(config.eval, task.scorer.names, task.pass_reward)
 
 
 class Sizes(NamedTuple):
-    """They follow from the config and the shapes alone."""
+    """How much memory the passes and the engine may take. It follows from the config and the shapes alone."""
 
     pass_tokens: int
     budget: Budget
@@ -193,7 +179,7 @@ def overlaps_on_one_device(config: Config) -> bool:
 
 
 def sizes_for(config: Config, policy: Policy, ranks: Ranks) -> Sizes:
-    """This rank's."""
+    """The sizes for this rank."""
     device = policy.device
     overlaps = overlaps_on_one_device(config)
     has_memory_to_itself = ranks.data_parallel.sharded and not overlaps
@@ -237,7 +223,7 @@ def build_stages(config: Config, inputs: Inputs, loaded: LoadedModel, context: R
     if ranks.trainers.is_member:
         learner = build_learner(config, loaded, ranks, sampler.engine, context.display.start_phase, lock, previous)
 
-    for line in batch_plan(config, len(inputs.training), sizes.pass_tokens):
+    for line in summary.batch_plan(config, len(inputs.training), sizes.pass_tokens):
         context.display.say(line)
     if settings.prompts < ranks.samplers.count and not sampler.sharder.may_split_groups:
         context.display.warn(
@@ -267,7 +253,7 @@ def build_sampler(
         engine, check = _build_vllm(config, inputs, loaded, sizes.budget, context)
     else:
         largest_pass = max(sizes.budget.prefill_tokens, config.rollout.max_new_tokens)
-        needed_elsewhere = update_bytes(policy, largest_pass, sizes.holds_whole_gradients)
+        needed_elsewhere = memory.update_bytes(policy, largest_pass, sizes.holds_whole_gradients)
         engine = NativeEngine(loaded.snapshot, sizes.budget, needed_elsewhere, outlives_updates=overlaps)
     if not ranks.samplers.is_member:
         engine = None
@@ -419,7 +405,7 @@ def build_trackers(
     if config.wandb.project and config.wandb.mode != "disabled":
         from gspo_trainer.tracking.wandb_run import WandbRun  # slow to import, and it starts a service
 
-        remote = WandbRun(config.wandb, masked(asdict(config)), config.log.sample_groups, folder, warn)
+        remote = WandbRun(config, folder, warn)
         context.cleanup.push(lambda error_type, *_: remote.close(failed=error_type is not None))
         trackers.append(remote)
     return trackers

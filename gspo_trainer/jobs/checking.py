@@ -11,7 +11,6 @@ from gspo_trainer.config.schema import Config
 from gspo_trainer.engines.snapshot import LoadedModel
 from gspo_trainer.errors import RunError
 from gspo_trainer.jobs import build
-from gspo_trainer.jobs.build import as_rank
 from gspo_trainer.model.lora import check_targets
 from gspo_trainer.model.source import ModelSource
 from gspo_trainer.probes.exactness import gradient_error, sampler_gaps
@@ -43,7 +42,7 @@ def run_check(config: Config) -> None:
     """This rank's part of the trial step. Raises if it finds a fault."""
     has_overlap = config != config.without_overlap()
     config = config.without_overlap().changed({"optim.lr": 0.0})
-    with as_rank(config) as context:
+    with build.as_rank(config) as context:
         display = context.display
         inputs = build.load_inputs(config, context)
         config = build.with_steps(config, inputs)
@@ -67,8 +66,11 @@ def run_check(config: Config) -> None:
             _rounding(config, metrics, loaded.precision),
             _cost(config, metrics),
         ]
-        for finding in findings:
-            _show_finding(finding, display)
+        for topic, fact, advice, is_fault in findings:
+            label, style = ("FAULT", "red") if is_fault else ("warn", "yellow") if advice else ("ok", None)
+            display.say(f"{label:6}{topic:12}{fact}", style)
+            if advice:
+                display.say(f"{'':18}{advice}")
         if has_overlap:
             display.warn("This step ran without rollout.lag and distributed.samplers. They change its time and memory.")
     faults = [finding.topic for finding in findings if finding.is_fault]
@@ -81,7 +83,7 @@ def _show_group(group: ScoredGroup, source: ModelSource, display: Display) -> No
         _show_episode(group.episodes[0], source, display)
     else:
         display.say(f"\nThe first prompt as the model sees it, {counted(len(group.prompt.ids), 'token')}:", "bold")
-        _quote(group.prompt.text, "|", display)
+        display.say(_quoted(group.prompt.text, "|"))
     display.say("\nResponses to it:", "bold")
     for sample, episode in enumerate(group.episodes[:RESPONSES_SHOWN]):
         score = group.scores[sample]
@@ -104,32 +106,18 @@ def _show_episode(episode: Episode, source: ModelSource, display: Display) -> No
         sampled = [False] * len(segment.prompt.ids) + segment.response.sampled
         for is_sampled, stretch in groupby(zip(ids, sampled, strict=True), key=itemgetter(1)):
             text = source.tokenizer.decode([token for token, _ in stretch], clean_up_tokenization_spaces=False)
-            _quote(text, ">" if is_sampled else "|", display)
+            display.say(_quoted(text, ">" if is_sampled else "|"))
 
 
-def _quote(text: str, margin: str, display: Display) -> None:
-    for line in text.split("\n"):
-        display.say(f"  {margin} {line}")
-
-
-def _show_finding(finding: Finding, display: Display) -> None:
-    line = f"{finding.topic:12}{finding.fact}"
-    if finding.is_fault:
-        display.say(f"FAULT {line}", "red")
-    elif finding.advice:
-        display.say(f"warn  {line}", "yellow")
-    else:
-        display.say(f"ok    {line}")
-    if finding.advice:
-        display.say(f"{'':18}{finding.advice}")
+def _quoted(text: str, margin: str) -> str:
+    return "\n".join(f"  {margin} {line}" for line in text.split("\n"))
 
 
 def _rewards(metrics: Metrics) -> Finding:
     flat = metrics["reward/flat_share"] or 0.0
     unscored = metrics["reward/unscored_share"] or 0.0
-    fact = (
-        f"mean {format_number(metrics['reward/mean'])}, {flat:.0%} of groups flat, {unscored:.0%} of responses unscored"
-    )
+    mean = format_number(metrics["reward/mean"])
+    fact = f"mean {mean}, {flat:.0%} of groups flat, {unscored:.0%} of responses unscored"
     return Finding("rewards", fact, flat_advice(flat))
 
 
@@ -151,13 +139,12 @@ def _turns(step: Step) -> Iterator[Finding]:
 
 
 def _fast_paths(loaded: LoadedModel) -> Finding:
-    states = []
-    for name, is_on in applicable_fast_paths(loaded.policy).items():
-        states.append(f"{name.replace('_', ' ')} {'on' if is_on else 'off'}")
-    advice = None
+    paths = applicable_fast_paths(loaded.policy)
+    fact = ", ".join(f"{name.replace('_', ' ')} {'on' if is_on else 'off'}" for name, is_on in paths.items())
     if loaded.plain_because:
         advice = f"Exact but slower, because {loaded.plain_because}. No setting changes that."
-    return Finding("fast paths", ", ".join(states), advice)
+        return Finding("fast paths", fact, advice)
+    return Finding("fast paths", fact)
 
 
 def _gradient(error: float, rounding: str) -> Finding:

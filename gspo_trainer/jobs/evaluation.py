@@ -1,34 +1,33 @@
 """`gspo-eval`: score a model, a run or a checkpoint on the held-out prompts."""
 
 import json
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from rich.table import Column, Table
+from rich.text import Text
+
 from gspo_trainer.config.schema import Config, LoraConfig
 from gspo_trainer.config.yaml_files import from_yaml
-from gspo_trainer.errors import UserError
+from gspo_trainer.errors import UserError, Warn
 from gspo_trainer.jobs import build
-from gspo_trainer.jobs.build import as_rank
 from gspo_trainer.rollout.evaluation import Evaluation
 from gspo_trainer.storage.checkpoints import WEIGHTS, keyed, load_rows
 from gspo_trainer.storage.checksums import find_checkpoint
 from gspo_trainer.storage.formats import CHECKPOINT_STATE, EXPORT_MARKER, read_record
-from gspo_trainer.storage.run_folder import EvaluationFolder, RunFolder, run_around
+from gspo_trainer.storage.run_folder import EvaluationFolder, RunFolder
 from gspo_trainer.tracking.console import Display
 from gspo_trainer.tracking.logs import every_row, rewards_by_prompt
-from gspo_trainer.tracking.summary import evaluation_table
-from gspo_trainer.tracking.text import counted
+from gspo_trainer.tracking.text import counted, format_number, inert
 
 
 def run_evaluation(config: Config, as_json: bool) -> None:
     """This rank's part of scoring the model that `model.name` names."""
-    run = run_around(Path(str(config.model.name)))
     notes: list[str] = []
     config, checkpoint = _model_to_score(config.without_overlap(), notes.append)
-    with as_rank(config, stderr=as_json) as context:
+    with build.as_rank(config, stderr=as_json) as context:
         display = context.display
-        inputs = build.load_inputs(config, context, run is not None and run.format_1_tokens, "evaluation", checkpoint)
+        inputs = build.load_inputs(config, context, "evaluation", checkpoint or Path(str(config.model.name)))
         if not inputs.held_out:
             raise UserError("There are no held-out prompts. Set data.eval_path, data.eval_split or data.holdout.")
         for note in notes:
@@ -44,34 +43,24 @@ def run_evaluation(config: Config, as_json: bool) -> None:
         if not context.ranks.is_main:
             return
         _show(evaluation, config, display)
-        about = {
+        deciding = ", ".join(sorted({*filter(None, evaluator.pass_rewards.values())}))
+        metrics = {
             "model": str(checkpoint or config.model.name),
             "prompts": len(evaluation.prompts),
             "samples": config.eval.samples,
             "temperature": config.eval_temperature(),
-            "pass_reward": config.eval.pass_reward
-            or ", ".join(sorted({*filter(None, evaluator.pass_rewards.values())})),
+            "pass_reward": config.eval.pass_reward or deciding,
+            **evaluation.metrics,
         }
-        figures = about | evaluation.metrics
         if config.eval.output:
             folder = EvaluationFolder(config.eval.output)
-            folder.write(every_row(evaluation.groups), figures, rewards_by_prompt(evaluation.prompts))
+            folder.write(every_row(evaluation.groups), metrics, rewards_by_prompt(evaluation.prompts))
             display.say(f"\nResponses: {folder.responses}")
     if as_json:
-        print(json.dumps(figures), flush=True)
+        print(json.dumps(metrics), flush=True)
 
 
-def _show(evaluation: Evaluation, config: Config, display: Display) -> None:
-    temperature = config.eval_temperature()
-    manner = f"at temperature {temperature:g}" if temperature else "greedy"
-    if len(evaluation.prompts) < len(evaluation.groups):
-        different = counted(len(evaluation.prompts), "different prompt")
-        display.say(f"The held-out rows hold {different}. Copies count as samples of one prompt.")
-    display.say(f"Sampling {counted(config.eval.samples, 'response')} per prompt, {manner}\n")
-    display.console.print(evaluation_table(evaluation.metrics))
-
-
-def _model_to_score(config: Config, warn: Callable[[str], None]) -> tuple[Config, Path | None]:
+def _model_to_score(config: Config, warn: Warn) -> tuple[Config, Path | None]:
     """The config without what only training needs, and the checkpoint to load over its model, if any."""
     if config.rollout.engine == "native":  # it samples from a whole copy, so shards would only add to that
         config = config.changed({"distributed.strategy": "ddp"})
@@ -99,3 +88,18 @@ def _is_scored_by_its_export(run: RunFolder) -> bool:
         return False
     # A QLoRA run trained an adapter over 4-bit weights, which only its checkpoint reproduces.
     return not (run.saved_steps() and from_yaml(run.config_file).lora.quantize)
+
+
+def _show(evaluation: Evaluation, config: Config, display: Display) -> None:
+    temperature = config.eval_temperature()
+    manner = f"at temperature {temperature:g}" if temperature else "greedy"
+    if len(evaluation.prompts) < len(evaluation.groups):
+        different = counted(len(evaluation.prompts), "different prompt")
+        display.say(f"The held-out rows hold {different}. Copies count as samples of one prompt.")
+    display.say(f"Sampling {counted(config.eval.samples, 'response')} per prompt, {manner}\n")
+    table = Table("", *(Column(each, justify="right") for each in ("mean", "standard error")), box=None, pad_edge=False)
+    for name, value in evaluation.metrics.items():
+        if f"{name}/stderr" in evaluation.metrics:
+            label = Text(inert(name.removeprefix("eval/")))
+            table.add_row(label, format_number(value), format_number(evaluation.metrics[f"{name}/stderr"]))
+    display.console.print(table)

@@ -1,10 +1,9 @@
-"""Makes the text that `gspo-score` is given into groups, as if the model had sampled it."""
+"""Reads what `gspo-score` is given, a column of the data or a run's samples, as if the model had just sampled it."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from transformers import ByT5Tokenizer
@@ -16,72 +15,107 @@ from gspo_trainer.data.columns import BadRow, MissingColumn, Row, find_column, i
 from gspo_trainer.data.messages import holds_messages, read_messages
 from gspo_trainer.data.rows import RowReader, RowUse
 from gspo_trainer.data.sources.tables import Table, open_table
-from gspo_trainer.errors import UserError
+from gspo_trainer.errors import UserError, Warn
 from gspo_trainer.model.source import ModelSource
 from gspo_trainer.rewards.builtin.answers import is_still_thinking, prompt_opens_thinking
 from gspo_trainer.rewards.scorer import Scorer
 from gspo_trainer.storage.run_folder import run_of_samples
 from gspo_trainer.types import ONLY_TASK, Dialogue, Episode, Group, ModelInput, Prompt, Response
 
-# MERGED: Reads responses that already exist, for `gspo-score`: a column of the data, or a run's logged sample
+PLAIN_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 RowsByPrompt = dict[str, dict[int, Row]]  # and then by the row's index
 
 
-@dataclass(frozen=True)
-class GivenResponse:
-    """A response with the row of data that it answers."""
+class GivenResponse(NamedTuple):
+    """A response to score, as a group of one."""
 
-    index: int  # of its line, from 0
-    text: str
-    row: Row
-    logged: Row  # its line of a run's samples, or empty
+    line: int  # its index in the file
+    step: int  # in which it was sampled, or 0
+    group: Group
 
 
-def responses_in_column(table: Table, column: str, reader: RowReader) -> Iterator[GivenResponse]:
-    """Each row's cell in the column."""
+def read_responses(config: Config, task: str, scorer: Scorer, warn: Warn) -> list[GivenResponse]:
+    """The responses of one task, in order. All are checked before any is scored."""
+    data = config.data
+    run = run_of_samples(data.path)
+    tokenizer = _tokenizer(config, scorer, needs_ids=run is None, warn=warn)
+    if run:
+        table = open_table(data.path, data.split)
+        trained = task_configs(from_yaml(run.config_file))[task]
+        reader = RowReader(trained.data, tokenizer, RowUse(prompt_is_optional=trained.env_reward_name() is not None))
+        rows = _rows_of_samples(table, reader, warn)
+    else:
+        table = open_table(data.path or data.eval_path, data.split, data.subset, data.revision)
+        reader = RowReader(data, tokenizer)
+    for note in table.notes:
+        warn(note)
+
+    responses = []
     for index, row in enumerate(table):
-        with naming_the_row(table, index):
-            yield GivenResponse(index, _response_text(reader.with_answer(row), column, reader), row, logged={})
-
-
-def logged_responses(
-    samples: Table, column: str, rows: RowsByPrompt, reader: RowReader, task: str
-) -> Iterator[GivenResponse]:
-    """Each logged sample of a task, joined with its row of the data, whose other columns a reward may need."""
-    for index, logged in enumerate(samples):
-        if (logged.get("task") or ONLY_TASK) != task:
+        logged = row if run else {}
+        if run and (logged.get("task") or ONLY_TASK) != task:
             continue
-        with naming_the_row(samples, index):
-            matches = rows.get(_key(logged.get("prompt")))
-            if not matches:
-                raise BadRow("its prompt is not in the config's data, so its answer is unknown.")
-            row = matches.get(logged.get("row", -1)) or next(iter(matches.values()))
-            yield GivenResponse(index, _response_text(logged, column, reader), row, logged)
+        with _naming_the_row(table, index):
+            if run:  # a reward may need the other columns of the sample's row of the data
+                matches = rows[_key(logged.get("prompt"))]
+                if not matches:
+                    raise BadRow("its prompt is not in the config's data, so its answer is unknown.")
+                row = matches.get(logged.get("row", -1)) or next(iter(matches.values()))
+            text = _response_text(logged if run else reader.with_answer(row), config.score.column, reader)
+            prompt = _prompt(row, reader, scorer)
+            scorer.check_row(prompt.row)
+        group = Group(prompt, [_episode(text, logged, tokenizer)])
+        responses.append(GivenResponse(index, logged.get("step", 0), group))
+    for reward in scorer.rewards if responses else []:
+        reward.require_answer()
+    if not run:
+        _warn_of_open_thinking([each.group for each in responses], warn)
+    return responses
 
 
-def rows_of_samples(samples: Table, data: list[Table], reader: RowReader) -> RowsByPrompt:
+def _tokenizer(config: Config, scorer: Scorer, needs_ids: bool, warn: Warn) -> Any:
+    """The model's. Most rewards read only text, so without one each byte counts as a token."""
+    problem = "model.name is not set."
+    if config.model.name != NO_MODEL:
+        try:
+            return ModelSource(config.model).tokenizer
+        except UserError as error:
+            problem = str(error)
+            warn(f"{problem}\nScoring without the model's tokenizer and chat template.")
+    if needs_ids and (name := scorer.first_asking_for("completion_ids")):
+        raise UserError(f"The reward '{name}' asks for completion_ids, so it needs the model's tokenizer. {problem}")
+    return ByT5Tokenizer(chat_template=PLAIN_TEMPLATE)
+
+
+def _rows_of_samples(samples: Table, reader: RowReader, warn: Warn) -> RowsByPrompt:
     """For each prompt in the samples, the rows of the data that have it."""
-    rows: RowsByPrompt = {_key(logged.get("prompt")): {} for logged in samples}
-    for table in data:
+    logged = [(_key(sample.get("prompt")), sample.get("row")) for sample in samples]
+    rows: RowsByPrompt = {prompt: {} for prompt, _ in logged}
+    for table in _every_split(reader.config):
         for index, row in enumerate(table):
-            with naming_the_row(table, index):
+            with _naming_the_row(table, index):
                 matches = rows.get(_key(reader.content(row)))
             if matches is not None:
                 matches.setdefault(index, row)
+    unsure = {prompt for prompt, index in logged if index not in rows[prompt]}  # they do not say which row is theirs
+    if ambiguous := sum(len(set(map(_key, rows[prompt].values()))) > 1 for prompt in unsure):
+        warn(f"{ambiguous} of the samples' prompts are in several rows of the data that differ. The first is used.")
     return rows
 
 
-def count_ambiguous(samples: Table, rows: RowsByPrompt) -> int:
-    """The prompts that several different rows have, among the samples that do not say which row is theirs."""
-    unsure = {
-        _key(logged.get("prompt")) for logged in samples if logged.get("row") not in rows[_key(logged.get("prompt"))]
-    }
-    return sum(len(set(map(_key, rows[prompt].values()))) > 1 for prompt in unsure)
+def _every_split(data: DataConfig) -> list[Table]:
+    if not data.path:
+        return [open_table(data.eval_path, data.eval_split)]
+    tables = [open_table(data.path, data.split, data.subset, data.revision)]
+    if data.eval_path and data.eval_path != data.path:
+        tables.append(open_table(data.eval_path, data.eval_split))
+    elif data.eval_path or (data.eval_split and tables[0].has_splits):
+        tables.append(open_table(data.path, data.eval_split, data.subset, data.revision))
+    return tables
 
 
 @contextmanager
-def naming_the_row(table: Table, index: int) -> Iterator[None]:
-    """Say where a bad row is."""
+def _naming_the_row(table: Table, index: int) -> Iterator[None]:
     try:
         yield
     except BadRow as error:
@@ -108,108 +142,29 @@ def _response_text(row: Row, name: str, reader: RowReader) -> str:
     return str(cell)
 
 
-Warn = Callable[[str], None]
-PLAIN_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
-
-
-class Given(NamedTuple):
-    """A response to score, as a group of one."""
-
-    line: int  # its index in the file
-    step: int  # in which it was sampled, or 0
-    group: Group
-
-
-def given_groups(config: Config, task: str, scorer: Scorer, warn: Warn) -> list[Given]:
-    """The responses of one task, in order. All are checked before any is scored."""
-    data = config.data
-    run = run_of_samples(Path(data.path)) if isinstance(data.path, str) else None
-    tokenizer = _tokenizer(config, scorer, needs_ids=run is None, warn=warn)
-    if run:
-        table = open_table(data.path, data.split)
-        trained = task_configs(from_yaml(run.config_file))[task]
-        reader = RowReader(trained.data, tokenizer, RowUse(prompt_is_optional=trained.env_reward_name() is not None))
-        responses = _joined_with_the_data(table, config.score.column, reader, task, warn)
-    else:
-        table = open_table(data.path or data.eval_path, data.split, data.subset, data.revision)
-        reader = RowReader(data, tokenizer)
-        responses = responses_in_column(table, config.score.column, reader)
-    for note in table.notes:
-        warn(note)
-
-    groups = []
-    for given in responses:
-        with naming_the_row(table, given.index):
-            prompt = _prompt(given, reader, scorer)
-            scorer.check_row(prompt.row)
-        groups.append(Given(given.index, given.logged.get("step", 0), Group(prompt, [_episode(given, tokenizer)])))
-    for reward in scorer.rewards if groups else []:
-        reward.require_answer()
-    if not run:
-        _warn_of_open_thinking([each.group for each in groups], warn)
-    return groups
-
-
-def _tokenizer(config: Config, scorer: Scorer, needs_ids: bool, warn: Warn) -> Any:
-    """The model's. Most rewards read only text, so without one each byte counts as a token."""
-    problem = "model.name is not set."
-    if config.model.name != NO_MODEL:
-        try:
-            return ModelSource(config.model).tokenizer
-        except UserError as error:
-            problem = str(error)
-            warn(f"{problem}\nScoring without the model's tokenizer and chat template.")
-    if needs_ids and (name := scorer.first_asking_for("completion_ids")):
-        raise UserError(f"The reward '{name}' asks for completion_ids, so it needs the model's tokenizer. {problem}")
-    return ByT5Tokenizer(chat_template=PLAIN_TEMPLATE)
-
-
-def _joined_with_the_data(
-    samples: Table, column: str, reader: RowReader, task: str, warn: Warn
-) -> Iterator[GivenResponse]:
-    rows = rows_of_samples(samples, _every_split(reader.config), reader)
-    if ambiguous := count_ambiguous(samples, rows):
-        warn(f"{ambiguous} of the samples' prompts are in several rows of the data that differ. The first is used.")
-    return logged_responses(samples, column, rows, reader, task)
-
-
-def _every_split(data: DataConfig) -> list[Table]:
-    if not data.path:
-        return [open_table(data.eval_path, data.eval_split)]
-    tables = [open_table(data.path, data.split, data.subset, data.revision)]
-    if data.eval_path and data.eval_path != data.path:
-        tables.append(open_table(data.eval_path, data.eval_split))
-    elif data.eval_path or (data.eval_split and tables[0].has_splits):
-        tables.append(open_table(data.path, data.eval_split, data.subset, data.revision))
-    return tables
-
-
-def _prompt(given: GivenResponse, reader: RowReader, scorer: Scorer) -> Prompt:
+def _prompt(row: Row, reader: RowReader, scorer: Scorer) -> Prompt:
     try:
-        prompt = reader.prompt(given.row)
+        prompt = reader.prompt(row)
     except MissingColumn:
         if scorer.first_asking_for("prompt") or scorer.first_asking_for("prompts"):
             raise
-        return Prompt(ModelInput([]), "", "", None, reader.with_answer(given.row))
+        return Prompt(ModelInput([]), "", "", None, reader.with_answer(row))
     return replace(prompt, input=ModelInput([]))  # no reward gets them, and every row is kept in memory
 
 
-def _episode(given: GivenResponse, tokenizer: Any) -> Episode:
-    episode = Episode.of_one_turn(ModelInput([]), _response(given, tokenizer), given.text)
-    if given.logged.get("messages"):
-        return replace(episode, dialogue=Dialogue(given.logged["messages"], given.logged["prompt_messages"]))
-    return episode
-
-
-def _response(given: GivenResponse, tokenizer: Any) -> Response:
-    if "completion_ids" in given.logged:
-        sequences = [given.logged, *(given.logged.get("later_sequences") or [])]
+def _episode(text: str, logged: Row, tokenizer: Any) -> Episode:
+    """`logged` is the response's line of a run's samples, or empty."""
+    if "completion_ids" in logged:
+        sequences = [logged, *(logged.get("later_sequences") or [])]
         ids = [token for sequence in sequences for token in sequence["completion_ids"]]
-        return Response.all_sampled(ids, finish_reason=given.logged["finish_reason"])
-    ids = tokenizer(given.text, add_special_tokens=False, verbose=False)["input_ids"]
-    if tokenizer.eos_token_id is not None:
-        ids.append(tokenizer.eos_token_id)  # as a sampled response that stopped has
-    return Response.all_sampled(ids)
+        response = Response.all_sampled(ids, finish_reason=logged["finish_reason"])
+    else:
+        ids = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        if tokenizer.eos_token_id is not None:
+            ids.append(tokenizer.eos_token_id)  # as a sampled response that stopped has
+        response = Response.all_sampled(ids)
+    dialogue = Dialogue(logged["messages"], logged["prompt_messages"]) if logged.get("messages") else None
+    return replace(Episode.of_one_turn(ModelInput([]), response, text), dialogue=dialogue)
 
 
 def _warn_of_open_thinking(groups: list[Group], warn: Warn) -> None:

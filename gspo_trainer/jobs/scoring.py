@@ -20,12 +20,12 @@ from gspo_trainer.config.yaml_files import from_yaml
 from gspo_trainer.data.columns import Unscorable
 from gspo_trainer.errors import UserError
 from gspo_trainer.jobs.build import quiet_libraries
-from gspo_trainer.jobs.responses import Given, given_groups
+from gspo_trainer.jobs.responses import GivenResponse, read_responses
 from gspo_trainer.rewards.forms import RewardContext
 from gspo_trainer.rewards.scorer import Scorer
 from gspo_trainer.rollout.metrics import UnscoredCount
 from gspo_trainer.sandbox.running import configured
-from gspo_trainer.storage.atomic import partial_path, publish
+from gspo_trainer.storage.atomic import partial_path, write_atomically
 from gspo_trainer.storage.run_folder import RunFolder, run_of_samples
 from gspo_trainer.tracking.console import Display
 from gspo_trainer.tracking.text import counted, format_number, one_line
@@ -33,13 +33,15 @@ from gspo_trainer.types import Group, ScoredGroup, mean
 
 BATCH_RESPONSES = 256
 SCORES_START = re.compile(rb'\{"reward": [^,]+, "rewards": \{')
+EXAMPLES = 3  # of the best responses, and of the worst
+BARS, BAR_WIDTH = 10, 30
 
 
 def run_scoring(config: Config) -> None:
     """Score every response in order, print the spread, and write `score.output` if it is set."""
     display = Display(config.steps)
     output = _output_path(config)
-    run = run_of_samples(Path(config.data.path)) if isinstance(config.data.path, str) else None
+    run = run_of_samples(config.data.path)
     lines: list[tuple[int, str]] = []
     tasks = _tasks_of_samples(config, run, display) if run else task_configs(config)
     for name, task in tasks.items():
@@ -50,35 +52,30 @@ def run_scoring(config: Config) -> None:
             scored = _score_task(task, name, display)
         if name and scored:
             display.say(f"\nTask {name}", "bold")
-        for line in spread_lines(scored) if scored else []:
+        for line in _spread_lines(scored) if scored else []:
             display.say(line)
         lines += [(index, _output_line(group, name)) for index, group in scored.items()]
     if run:  # its tasks take turns in one file
         lines.sort()
     if output:
-        partial_path(output).write_text("".join(line for _, line in lines), encoding="utf-8")
-        publish(output)
+        write_atomically(output, "".join(line for _, line in lines))
         display.say(f"\nScores: {output}")
 
 
 def _tasks_of_samples(config: Config, run: RunFolder, display: Display) -> dict[str, Config]:
     """For each task of the run, the config to score its samples with."""
-    without_samples = replace(config, data=replace(config.data, path=None))
-    for note in unused_keys(without_samples).values():
+    for note in unused_keys(config.changed({"data.path": None})).values():
         display.warn(note)
     own = task_configs(config)
-    tasks = {}
-    for name in task_configs(from_yaml(run.config_file)):
-        task = own.get(name, config)
-        tasks[name] = replace(task, data=replace(task.data, path=config.data.path))
-    return tasks
+    names = task_configs(from_yaml(run.config_file))
+    return {name: own.get(name, config).changed({"data.path": config.data.path}) for name in names}
 
 
 def _score_task(config: Config, name: str, display: Display) -> dict[int, ScoredGroup]:
     """By the index of each response's line."""
     scored = []
     with closing(_scorer(config)) as scorer:
-        given = given_groups(config, name, scorer, display.warn)
+        given = read_responses(config, name, scorer, display.warn)
         scorer.start_workers()
         advance = display.start_phase("scoring", len(given))
         for context, batch in _batches(given, config):
@@ -95,12 +92,11 @@ def _scorer(config: Config) -> Scorer:
         raise UserError(
             f"gspo-score runs rewards, and this config has only the {config.env_reward_name()}'s. Set rewards."
         )
-    is_samples = isinstance(config.data.path, str) and run_of_samples(Path(config.data.path))
-    has_messages = is_samples and (config.tools or config.env_reward_name())
+    has_messages = run_of_samples(config.data.path) and (config.tools or config.env_reward_name())
     scorer = Scorer(reward_entries(config.rewards), config.scoring, ("messages",) if has_messages else ())
     name = scorer.first_asking_for("environment") or scorer.first_asking_for("environments")
     if name and config.environment:
-        raise UserError(f"The reward '{name}' looks at the environment, which exists only while an episode is played.")
+        raise UserError(f"The reward '{name}' looks at the environment, which exists only while an episode runs.")
     return scorer
 
 
@@ -138,7 +134,7 @@ def _holds_scores(path: Path) -> bool:
     return not start or SCORES_START.match(start) is not None
 
 
-def _batches(given: Sequence[Given], config: Config) -> Iterator[tuple[RewardContext, list[Group]]]:
+def _batches(given: Sequence[GivenResponse], config: Config) -> Iterator[tuple[RewardContext, list[Group]]]:
     """Consecutive responses of one step, since a reward may ask which step it is."""
     for step, of_step in groupby(given, key=lambda each: each.step):
         remaining = (each.group for each in of_step)
@@ -158,14 +154,8 @@ def _output_line(scored: ScoredGroup, task: str) -> str:
     return json.dumps(row) + "\n"
 
 
-# MERGED: What `gspo-score` prints: how the scores are spread, and the best and the worst responses.
-EXAMPLES = 3
-BARS = 10
-BAR_WIDTH = 30
-
-
-def spread_lines(by_index: dict[int, ScoredGroup]) -> Iterator[str]:
-    """The summary of groups that hold one response each, given by the index of their row."""
+def _spread_lines(by_index: dict[int, ScoredGroup]) -> Iterator[str]:
+    """How the scores are spread, and the best and the worst responses. A group holds one response."""
     groups = list(by_index.values())
     totals = {index + 1: group.scores[0].total for index, group in by_index.items()}
     scored = {row: total for row, total in totals.items() if total is not None}
@@ -181,7 +171,10 @@ def spread_lines(by_index: dict[int, ScoredGroup]) -> Iterator[str]:
         f"Reward: mean {fmean(values):.3f}, standard deviation {pstdev(values):.3f}, "
         f"min {min(values):.3g}, median {median(values):.3g}, max {max(values):.3g}"
     )
-    yield from _part_lines(groups)
+    parts = [group.scores[0].parts | group.scores[0].extras for group in groups]
+    names = dict.fromkeys(name for each in parts for name in each)
+    for name in names if len(names) > 1 else []:
+        yield f"  {name}: mean {format_number(mean(each.get(name) for each in parts))}"
     yield ""
     yield from _histogram(values)
     ranked = sorted(scored, key=scored.__getitem__)
@@ -191,15 +184,7 @@ def spread_lines(by_index: dict[int, ScoredGroup]) -> Iterator[str]:
         if rows_shown:
             yield f"\n{title}:"
         for row in rows_shown:
-            yield from _example(row, by_index[row - 1])
-
-
-def _part_lines(groups: list[ScoredGroup]) -> Iterator[str]:
-    figures = [group.scores[0].parts | group.scores[0].extras for group in groups]
-    names = dict.fromkeys(name for each in figures for name in each)
-    if len(names) > 1:
-        for name in names:
-            yield f"  {name}: mean {format_number(mean(each.get(name) for each in figures))}"
+            yield _example(row, by_index[row - 1])
 
 
 def _histogram(values: list[float]) -> Iterator[str]:
@@ -215,11 +200,10 @@ def _histogram(values: list[float]) -> Iterator[str]:
         yield f"  {label:>{width}}  {count:>7,}  {bar}"
 
 
-def _example(row: int, group: ScoredGroup) -> Iterator[str]:
+def _example(row: int, group: ScoredGroup) -> str:
     line = f"  row {row}, reward {format_number(group.scores[0].total, '.3g')}"
     for name, outcome in group.scores[0].outcomes.items():
         line += f", {name}: {one_line(outcome, 60)}"
     if "answer" in group.prompt.row:
         line += f", answer {one_line(str(group.prompt.row['answer']), 60)}"
-    yield line
-    yield f"  | {one_line(group.episodes[0].completion, 200)}"
+    return f"{line}\n  | {one_line(group.episodes[0].completion, 200)}"

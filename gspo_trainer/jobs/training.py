@@ -20,7 +20,7 @@ from gspo_trainer.storage.formats import Progress
 from gspo_trainer.storage.provenance import PROMPTS
 from gspo_trainer.storage.run_folder import RunFolder
 from gspo_trainer.tracking.results import finished_line
-from gspo_trainer.tracking.summary import run_result
+from gspo_trainer.tracking.verdict import run_result
 from gspo_trainer.train import Run, train
 from gspo_trainer.types import OnStep
 from gspo_trainer.user_code import given_code
@@ -33,9 +33,8 @@ def run_training(config: Config, branch: Branch | None = None, on_step: OnStep |
     with build.as_rank(config) as context:
         ranks, display = context.ranks, context.display
         folder = RunFolder(str(ranks.broadcast_object(config.output_dir)))  # a new folder's name differs between ranks
-        format_1_tokens = branch.state["format_1_tokens"] if branch else folder.format_1_tokens
         weights = branch.checkpoint if branch and branch.is_pending(folder) else folder.path
-        inputs = build.load_inputs(config, context, format_1_tokens, weights=weights)
+        inputs = build.load_inputs(config, context, weights=weights)
         if config.checkpoint.best not in (None, "auto") and not inputs.held_out:
             raise UserError("checkpoint.best needs held-out prompts. Set data.eval_path or data.holdout.")
         if not (branch or folder.saved_steps()):  # a run that has begun goes on with the layers that it has
@@ -75,9 +74,9 @@ def _load_and_train(config: Config, inputs: Inputs, context: RankContext, on_ste
         with handling_signals(context.stop):
             train(run)
     except Interrupted as signalled:
-        raise Interrupted(signalled.number, f"Interrupted. {_way_on(run)}") from None
+        raise Interrupted(signalled.number, f"Interrupted. {_how_to_continue(run)}") from None
     except StepFailed as error:
-        raise type(error)(f"{error}\n{_way_on(run)}") from None
+        raise type(error)(f"{error}\n{_how_to_continue(run)}") from None
     return run.progress
 
 
@@ -104,7 +103,7 @@ def _wait_until_visible(folder: RunFolder, ranks: Ranks) -> None:
             os.listdir(folder.path.parent)  # makes NFS forget that the folder was missing
 
 
-def _way_on(run: Run) -> str:
+def _how_to_continue(run: Run) -> str:
     saved = f"Saved step {run.progress.step}" if run.progress.step else "No step had ended"
     if given_code:
         return f"{saved}. To continue, run it again with output_dir={run.config.output_dir}"

@@ -1,1 +1,1 @@
-"""What a run keeps on disk: its folder, its checkpoints, and the exported model."""
+"""What a run keeps on disk: its folder and its checkpoints, in every released format."""

@@ -24,7 +24,7 @@ class Branch:
 
     @property
     def state(self) -> Record:
-        """The checkpoint's."""
+        """The checkpoint's record."""
         return read_record(self.checkpoint / CHECKPOINT_STATE)
 
     @property

@@ -2,7 +2,7 @@
 
 import math
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -15,7 +15,7 @@ from gspo_trainer.config.yaml_files import from_yaml
 from gspo_trainer.distributed.communicator import Communicator
 from gspo_trainer.distributed.data_parallel import DataParallelGroup
 from gspo_trainer.distributed.tensor_files import Shard, read_rows, stored_shapes, write_rows
-from gspo_trainer.errors import RunError, UserError
+from gspo_trainer.errors import RunError, UserError, Warn
 from gspo_trainer.learn.optimizer import Optimizer, OptimizerCounters
 from gspo_trainer.learn.step_size import AutoRate
 from gspo_trainer.learn.weight_copies import PreviousWeights
@@ -39,7 +39,7 @@ class Checkpoints:
     ranks: DataParallelGroup
     writers: Communicator  # the same ranks, for that thread alone
     provenance: Provenance
-    warn: Callable[[str], None]
+    warn: Warn
     _saved: Progress | None = None
     _checksums: dict[str, str] = field(default_factory=dict)  # of the files of the newest checkpoint
     _thread: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
@@ -168,7 +168,10 @@ class Checkpoints:
         target = path if rows is None else partial_path(path)
         try:
             if rows is not None:
-                self._checksums = self._write_tensors(target, rows)
+                own_files = write_rows(target, rows, self.writers)
+                rows.clear()  # which frees the copy
+                by_rank = self.writers.all_gather({file.name: checksum(file) for file in own_files})
+                self._checksums = {name: value for found in by_rank for name, value in found.items()}
             if self.writers.is_main:
                 self.folder.flush_logs()
                 write_atomically(target / CHECKPOINT_STATE, record(**state, checksums=self._checksums))
@@ -179,15 +182,6 @@ class Checkpoints:
         except (OSError, SafetensorError) as error:
             shutil.rmtree(partial_path(path), ignore_errors=True)
             raise RunError(f"Cannot save {path}: {error}. Earlier checkpoints are untouched.") from None
-
-    def _write_tensors(self, folder: Path, rows: dict[str, Shard]) -> dict[str, str]:
-        """Returns the checksum of every rank's files."""
-        own_files = write_rows(folder, rows, self.writers)
-        rows.clear()  # which frees the copy
-        checksums: dict[str, str] = {}
-        for found in self.writers.all_gather({file.name: checksum(file) for file in own_files}):
-            checksums |= found
-        return checksums
 
     def _prune(self, progress: Progress) -> None:
         if not self.config.keep:

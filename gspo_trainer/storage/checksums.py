@@ -7,7 +7,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from gspo_trainer.config.yaml_files import read_yaml
-from gspo_trainer.errors import UserError
+from gspo_trainer.errors import UserError, Warn
 from gspo_trainer.storage.formats import CHECKPOINT_STATE, DamagedRecord, read_record
 from gspo_trainer.storage.run_folder import RunFolder, exported_step
 
@@ -45,9 +45,7 @@ def damage(checkpoint: Path, rank: int = 0, ranks: int = 1) -> str | None:
     return None
 
 
-def newest_sound(
-    checkpoints: list[Path], warn: Callable[[str], None], find_damage: Callable[[Path], str | None] = damage
-) -> Path:
+def newest_sound(checkpoints: list[Path], warn: Warn, find_damage: Callable[[Path], str | None] = damage) -> Path:
     """The last checkpoint of the list that is not damaged. Any later ones are reported."""
     problems: list[str] = []
     for checkpoint in reversed(checkpoints):
@@ -60,18 +58,15 @@ def newest_sound(
     raise UserError(" ".join([*problems, "There is no sound checkpoint to use, and nothing was changed."]))
 
 
-def find_checkpoint(path: Path, warn: Callable[[str], None]) -> Path:
+def find_checkpoint(path: Path, warn: Warn) -> Path:
     """A checkpoint itself, or a run's newest sound one, or the one that a run's exported model was made from."""
-    if (path / CHECKPOINT_STATE).exists():
-        return _sound(path)
-    if saved := RunFolder(path).saved_steps():
-        return newest_sound(list(saved.values()), warn)
-    if made_from := RunFolder(path.absolute().parent).saved_steps().get(exported_step(path) or 0):
-        return _sound(made_from)
-    raise UserError(f"{path} is neither a checkpoint nor a run that has one.")
-
-
-def _sound(checkpoint: Path) -> Path:
+    checkpoint: Path | None = path
+    if not (path / CHECKPOINT_STATE).exists():
+        if saved := RunFolder(path).saved_steps():
+            return newest_sound(list(saved.values()), warn)
+        checkpoint = RunFolder(path.absolute().parent).saved_steps().get(exported_step(path) or 0)
+    if not checkpoint:
+        raise UserError(f"{path} is neither a checkpoint nor a run that has one.")
     if problem := damage(checkpoint):
         raise UserError(f"{checkpoint} is damaged: {problem}. If the run has another checkpoint, give that one.")
     return checkpoint

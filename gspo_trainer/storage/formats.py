@@ -25,29 +25,16 @@ class DamagedRecord(UserError):
     """A record cannot be read at all, as opposed to being of a later format."""
 
 
-def _from_format_1(file_name: str, values: Record) -> Record:
-    """Format 2 adds checksums and digests of the rewards' code to a checkpoint, and reads tokens differently.
+@dataclass(frozen=True)
+class Progress:
+    """How far a run is, as its checkpoints record it. Every random number follows from the step."""
 
-    Its files of tensors hold each rank's rows. Format 1's hold whole tensors, which the same reader takes.
-    """
-    if file_name != CHECKPOINT_STATE:
-        return values
-    return values | {"checksums": {}, "reward_code": {}, "evaluation": None, "format_1_tokens": True}
-
-
-def _from_format_2(file_name: str, values: Record) -> Record:
-    """Format 3 adds what `optim.lr=auto` has found, and has the digests of all the user's code together.
-
-    It also counts the prompts that each task has drawn. `checkpoint_progress` works that out from the config.
-    """
-    if file_name != CHECKPOINT_STATE:
-        return values
-    code = values.pop("reward_code", {}) | values.pop("episode_code", {})
-    return values | {"auto_rate": None, "target_kl": None, "code": code}
-
-
-# By the version that each reads. Given the record's file name and values, it returns the next version's values.
-MIGRATIONS: dict[int, Callable[[str, Record], Record]] = {1: _from_format_1, 2: _from_format_2}
+    step: int = 0
+    # The step's metrics, until its evaluation is over and its row is written.
+    unlogged: Metrics | None = field(default_factory=dict)
+    best: Best | None = None
+    drawn: dict[str, int] = field(default_factory=dict)  # each task's place in its data
+    kept: list[int] = field(default_factory=list)  # the steps of checkpoints that earlier settings kept
 
 
 def record(**values: Any) -> str:
@@ -71,19 +58,6 @@ def read_record(path: Path) -> Record:
     return values
 
 
-# MERGED: How far a run is, as its checkpoints record it. Imports no torch.
-@dataclass(frozen=True)
-class Progress:
-    """Every random number follows from the step."""
-
-    step: int = 0
-    # The step's metrics, until its evaluation is over and its row is written.
-    unlogged: Metrics | None = field(default_factory=dict)
-    best: Best | None = None
-    drawn: dict[str, int] = field(default_factory=dict)  # each task's place in its data
-    kept: list[int] = field(default_factory=list)  # the steps of checkpoints that earlier settings kept
-
-
 def checkpoint_progress(checkpoint: Path) -> Progress:
     """Before format 3 the place in the data was one number, under the checkpoint's settings."""
     values = read_record(checkpoint / CHECKPOINT_STATE)["progress"]
@@ -93,3 +67,28 @@ def checkpoint_progress(checkpoint: Path) -> Progress:
         values["drawn"] = drawn_before(task_shares(task_weights(config)), position)
     progress = Progress(**values)
     return replace(progress, best=Best(*progress.best)) if progress.best else progress
+
+
+def _from_format_1(file_name: str, values: Record) -> Record:
+    """Format 2 adds checksums and digests of the rewards' code to a checkpoint, and reads tokens differently.
+
+    Its files of tensors hold each rank's rows. Format 1's hold whole tensors, which the same reader takes.
+    """
+    if file_name != CHECKPOINT_STATE:
+        return values
+    return values | {"checksums": {}, "reward_code": {}, "evaluation": None, "format_1_tokens": True}
+
+
+def _from_format_2(file_name: str, values: Record) -> Record:
+    """Format 3 adds what `optim.lr=auto` has found, and has the digests of all the user's code together.
+
+    It also counts the prompts that each task has drawn. `checkpoint_progress` works that out from the config.
+    """
+    if file_name != CHECKPOINT_STATE:
+        return values
+    code = values.pop("reward_code", {}) | values.pop("episode_code", {})
+    return values | {"auto_rate": None, "target_kl": None, "code": code}
+
+
+# By the version that each reads. Given the record's file name and values, it returns the next version's values.
+MIGRATIONS: dict[int, Callable[[str, Record], Record]] = {1: _from_format_1, 2: _from_format_2}

@@ -1,6 +1,7 @@
-"""What a run was started from, beyond its settings, and whether that is still the same when it resumes."""
+"""What weights came from, beyond the settings: the model, data and code that a resume compares, and earlier runs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from gspo_trainer.config.schema import CODE_KEYS
 from gspo_trainer.config.validation import task_configs
 from gspo_trainer.config.yaml_files import from_yaml
 from gspo_trainer.data.identity import Past
-from gspo_trainer.errors import UserError
+from gspo_trainer.errors import UserError, Warn
 from gspo_trainer.storage.formats import CHECKPOINT_STATE, FORMAT_VERSION, DamagedRecord, Record, read_record
 from gspo_trainer.storage.run_folder import TRAINED, RunFolder, exported_step, may_change, run_around
 
@@ -23,7 +24,7 @@ class Provenance:
     code: dict[str, tuple[str, str]]  # by the name of each piece of the user's code: its setting, and its digest
     corrections: Sequence[str]  # the ways in which the prompts differ from those that format 1 made of the same rows
     format_1_tokens: bool
-    evaluation: str  # a digest of the held-out rows, the rewards and the sampling that held-out figures depend on
+    evaluation: str  # a digest of the held-out rows, the rewards and the sampling that held-out metrics depend on
 
     def recorded(self) -> Record:
         """The fields of a checkpoint's state."""
@@ -34,35 +35,32 @@ class Provenance:
             "evaluation": self.evaluation,
         }
 
-    def compare(self, checkpoint: Path, state: Record, allowed: Sequence[str], warn: Callable[[str], None]) -> None:
+    def compare(self, checkpoint: Path, state: Record, allowed: Sequence[str], warn: Warn) -> None:
         """Refuse changed weights, data or code, unless the user allows them."""
         if "tasks" in allowed:  # other tasks bring other data and code
             allowed = [*allowed, "data", *CODE_KEYS]
-        for name, change in (self._changes(checkpoint, state, allowed) | self._code_changes(checkpoint, state)).items():
-            if not may_change(name, allowed):
-                raise UserError(f"{change} choose another output_dir, or continue: 'checkpoint.allow_changes=[{name}]'")
-        if self.evaluates_differently(state):
-            warn(
-                f"The held-out prompts, the rewards or the evaluation's settings have changed since {checkpoint.name}. "
-                "Held-out figures from now on cannot be compared with the earlier ones, so the summary, the model card "
-                "and any best checkpoint start afresh. gspo-eval scores any two models alike."
-            )
-
-    def evaluates_differently(self, state: Record) -> bool:
-        """Whether held-out figures will measure something else than before the checkpoint."""
-        return state["evaluation"] not in (None, self.evaluation)
-
-    def _code_changes(self, checkpoint: Path, state: Record) -> dict[str, str]:
-        changes = {}
+        changes = self._changed_fingerprints(checkpoint, state, allowed)
         for name, (setting, digest) in self.code.items():
             if not digest.startswith(state["code"].get(name, "")):  # format 2's digests end before the imports'
                 changes[setting] = (
                     f"The code of '{name}', or a file that it imports, has changed since {checkpoint} was saved. "
                     "Restore it,"
                 )
-        return changes
+        for name, change in changes.items():
+            if not may_change(name, allowed):
+                raise UserError(f"{change} choose another output_dir, or continue: 'checkpoint.allow_changes=[{name}]'")
+        if self.evaluates_differently(state):
+            warn(
+                f"The held-out prompts, the rewards or the evaluation's settings have changed since {checkpoint.name}. "
+                "Held-out metrics from now on cannot be compared with the earlier ones, so the summary, the model card "
+                "and any best checkpoint start afresh. gspo-eval scores any two models alike."
+            )
 
-    def _changes(self, checkpoint: Path, state: Record, allowed: Sequence[str]) -> dict[str, str]:
+    def evaluates_differently(self, state: Record) -> bool:
+        """Whether held-out metrics will measure something else than before the checkpoint."""
+        return state["evaluation"] not in (None, self.evaluation)
+
+    def _changed_fingerprints(self, checkpoint: Path, state: Record, allowed: Sequence[str]) -> dict[str, str]:
         """By the setting that must be allowed to change, the start of the message that says so."""
         saved = state["fingerprints"]
         changes = {}
@@ -93,9 +91,17 @@ class Provenance:
         return changes
 
 
-# MERGED: What some weights have trained on, from the records of the run that made them. Imports no torch.
+def began_in_format_1(weights: Path) -> bool:
+    """Whether a run, a checkpoint or an export keeps format 1's tokenizer, stop tokens and responses' text."""
+    run = run_around(weights) if exported_step(weights) is not None else RunFolder(weights)
+    for checkpoint in [weights, *(run.saved_steps().values() if run else [])]:
+        with suppress(DamagedRecord):
+            return read_record(checkpoint / CHECKPOINT_STATE)["format_1_tokens"]
+    return False
+
+
 def past_of(*weights: Path | str | None) -> Past:
-    """Of runs, checkpoints, and runs' models or adapters, and of whatever those runs started from."""
+    """What these runs, checkpoints, models or adapters have trained on, and so has whatever they started from."""
     past = Past()
     waiting, seen = list(weights), set()
     while waiting:
@@ -125,8 +131,6 @@ def _step_of(path: Path, run: RunFolder) -> int:
 
 def _data_fingerprints(run: RunFolder) -> list[str]:
     for checkpoint in reversed(run.saved_steps().values()):
-        try:
+        with suppress(DamagedRecord):
             return read_record(checkpoint / CHECKPOINT_STATE)["fingerprints"].get(PROMPTS, "").split()
-        except DamagedRecord:
-            continue
     return []

@@ -1,11 +1,11 @@
-"""The run folder: what is where, who may write it, and whether a config may continue it. Imports no torch."""
+"""The folders of runs and evaluations: what is where, and which config may write or continue one. Imports no torch."""
 
 import json
 import os
 import re
 import secrets
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import datetime
@@ -19,9 +19,9 @@ from gspo_trainer.config.schema import Config, settings
 from gspo_trainer.config.secrets import masked
 from gspo_trainer.config.tasks import task_weights
 from gspo_trainer.config.yaml_files import from_yaml, to_yaml
-from gspo_trainer.errors import UserError
+from gspo_trainer.errors import UserError, Warn
 from gspo_trainer.storage.atomic import PARTIAL, flush_to_disk, write_atomically
-from gspo_trainer.storage.formats import CHECKPOINT_STATE, EXPORT_MARKER, RUN_MARKER, DamagedRecord, read_record, record
+from gspo_trainer.storage.formats import EXPORT_MARKER, RUN_MARKER, read_record, record
 from gspo_trainer.types import SampleRow
 
 LOCK = ".lock"
@@ -31,11 +31,6 @@ HELD_OUT_REWARDS = "eval_rewards.jsonl"
 TRAINED = "trained_prompts.jsonl"
 LOGS = (METRICS, SAMPLES, HELD_OUT, HELD_OUT_REWARDS, TRAINED)
 WARNINGS = "warnings.jsonl"  # not among the logs that a resume cuts back: it may say why the run stopped
-
-
-def new_output_dir(name: str) -> str:
-    """A folder under `runs/` for a run that names none."""
-    return str(Path("runs", f"{name}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}").absolute())
 
 
 class RunFolder:
@@ -71,14 +66,6 @@ class RunFolder:
             if match := re.fullmatch(r"step-(\d+)", path.name):
                 saved[int(match[1])] = path
         return dict(sorted(saved.items()))
-
-    @property
-    def format_1_tokens(self) -> bool:
-        """Whether the run began in format 1, and so keeps that format's tokenizer, stop tokens and responses' text."""
-        for checkpoint in self.saved_steps().values():
-            with suppress(DamagedRecord):
-                return read_record(checkpoint / CHECKPOINT_STATE)["format_1_tokens"]
-        return False
 
     def rows(self, log: str) -> Iterator[dict[str, Any]]:
         """The rows of one of the logs, without lines that are unfinished or damaged."""
@@ -118,13 +105,8 @@ class RunFolder:
 
     def rate_to_go_on_with(self, config: Config) -> float | str:
         """A run that began with a number keeps it under `auto`. That number may have been an earlier default."""
-        if (
-            config.optim.lr != "auto"
-            or not self.saved_steps()
-            or may_change("optim.lr", config.checkpoint.allow_changes)
-        ):
-            return config.optim.lr
-        return from_yaml(self.config_file).optim.lr
+        is_bound = self.saved_steps() and not may_change("optim.lr", config.checkpoint.allow_changes)
+        return from_yaml(self.config_file).optim.lr if config.optim.lr == "auto" and is_bound else config.optim.lr
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -144,10 +126,10 @@ class RunFolder:
         finally:
             lock.release()
 
-    def start(self, config: Config, log_sizes: dict[str, int], warn: Callable[[str], None]) -> None:
+    def start(self, config: Config, log_sizes: dict[str, int], warn: Warn) -> None:
         """Record the config, and drop what was written after the checkpoint that the run starts from."""
-        strict = replace(config.checkpoint, allow_changes=[])  # the permission was for this command only
-        write_atomically(self.config_file, to_yaml(replace(config, checkpoint=strict)))
+        strict = config.changed({"checkpoint.allow_changes": []})  # the permission was for this command only
+        write_atomically(self.config_file, to_yaml(strict))
         for log in LOGS:
             size = log_sizes.get(log, 0)
             try:
@@ -188,7 +170,7 @@ class RunFolder:
         return from_yaml(self.config_file)
 
     def _refuse_changes(self, config: Config) -> None:
-        config = replace(config, optim=replace(config.optim, lr=self.rate_to_go_on_with(config)))
+        config = config.changed({"optim.lr": self.rate_to_go_on_with(config)})
         before = {name: value for name, value, _ in settings(_what_is_trained(self._recorded_config()))}
         changed = {}
         for name, value, declared in settings(_what_is_trained(config)):
@@ -202,10 +184,69 @@ class RunFolder:
             )
 
 
+class EvaluationFolder:
+    """A path that holds what `gspo-eval` wrote for one model, or is to hold it."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self.responses = self.path / "responses.jsonl"
+        self._metrics = self.path / "figures.json"
+        self._rewards = self.path / "rewards.json"
+
+    def require_new(self) -> None:
+        """Refuse a folder that holds anything, or that cannot be made."""
+        if self.path.exists() and (not self.path.is_dir() or any(self.path.iterdir())):
+            raise UserError(f"eval.output={self.path} exists already. Choose a new folder.")
+        existing = next(path for path in (self.path, *self.path.parents) if path.exists())
+        if not (existing.is_dir() and os.access(existing, os.W_OK)):
+            raise UserError(f"Cannot write to {existing}. Set eval.output to a new folder elsewhere.")
+
+    def write(self, responses: Iterable[SampleRow], metrics: dict[str, Any], rewards: dict[str, float]) -> None:
+        """`rewards` has each prompt's mean, by which two evaluations are paired."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        write_atomically(self.responses, "".join(json.dumps(row, default=str) + "\n" for row in responses))
+        write_atomically(self._rewards, json.dumps(rewards) + "\n")
+        write_atomically(self._metrics, json.dumps(metrics, indent=2) + "\n")
+
+    def metrics(self) -> dict[str, Any]:
+        """What `gspo-eval --json` prints."""
+        return json.loads(self._metrics.read_text(encoding="utf-8"))
+
+    def rewards(self) -> dict[str, float]:
+        """Each prompt's mean reward."""
+        return json.loads(self._rewards.read_text(encoding="utf-8"))
+
+
+def new_output_dir(name: str) -> str:
+    """A folder under `runs/` for a run that names none."""
+    return str(Path("runs", f"{name}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}").absolute())
+
+
 def exported_step(model: Path) -> int | None:
     """The step of an exported model, or None if the folder holds none."""
     marker = model / EXPORT_MARKER
     return read_record(marker)["step"] if marker.exists() else None
+
+
+def run_around(path: Path) -> RunFolder | None:
+    """The run that the path is, or whose exported model or checkpoint it is."""
+    for run in map(RunFolder, [path, *path.parents[:2]]):
+        if run.is_run and run.config_file.exists():
+            return run
+    return None
+
+
+def run_of_samples(path: object) -> RunFolder | None:
+    """The run whose log of training or held-out responses this path or `data.path` is, if it is one."""
+    if isinstance(path, str | Path) and Path(path).name in (SAMPLES, HELD_OUT):
+        run = RunFolder(Path(path).parent)
+        return run if run.is_run else None
+    return None
+
+
+def may_change(name: str, allowed: Sequence[str]) -> bool:
+    """Whether `checkpoint.allow_changes` lists the key or its section."""
+    return name in allowed or name.partition(".")[0] in allowed
 
 
 def _what_is_trained(config: Config) -> Config:
@@ -225,22 +266,6 @@ def _means_the_same(name: str, before: Any, now: Any) -> bool:
     return before == now
 
 
-def run_around(path: Path) -> RunFolder | None:
-    """The run that the path is, or whose exported model or checkpoint it is."""
-    for run in map(RunFolder, [path, *path.parents[:2]]):
-        if run.is_run and run.config_file.exists():
-            return run
-    return None
-
-
-def run_of_samples(path: Path) -> RunFolder | None:
-    """The run whose log of training or held-out responses this file is, if it is one."""
-    run = RunFolder(path.parent)
-    if path.name in (SAMPLES, HELD_OUT) and run.is_run:
-        return run
-    return None
-
-
 def _cut_to_whole_lines(log: Path, size: int) -> int:
     """Cut a log back to the last line that ends within `size` bytes, and return its new length."""
     with log.open("a+b") as file:
@@ -252,42 +277,3 @@ def _cut_to_whole_lines(log: Path, size: int) -> int:
             if newline >= 0:
                 break
         return file.truncate(end)
-
-
-def may_change(name: str, allowed: Sequence[str]) -> bool:
-    """Whether `checkpoint.allow_changes` lists the key or its section."""
-    return name in allowed or name.partition(".")[0] in allowed
-
-
-# MERGED: The folder that `gspo-eval` writes for one model: every response, and the figures. Imports no torch.
-class EvaluationFolder:
-    """A path that holds one evaluation, or is to hold one."""
-
-    def __init__(self, path: str | Path) -> None:
-        self.path = Path(path)
-        self.responses = self.path / "responses.jsonl"
-        self._figures = self.path / "figures.json"
-        self._rewards = self.path / "rewards.json"
-
-    def require_new(self) -> None:
-        """Refuse a folder that holds anything, or that cannot be made."""
-        if self.path.exists() and (not self.path.is_dir() or any(self.path.iterdir())):
-            raise UserError(f"eval.output={self.path} exists already. Choose a new folder.")
-        existing = next(path for path in (self.path, *self.path.parents) if path.exists())
-        if not (existing.is_dir() and os.access(existing, os.W_OK)):
-            raise UserError(f"Cannot write to {existing}. Set eval.output to a new folder elsewhere.")
-
-    def write(self, responses: Iterable[SampleRow], figures: dict[str, Any], rewards: dict[str, float]) -> None:
-        """`rewards` has each prompt's mean, by which two evaluations are paired."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        write_atomically(self.responses, "".join(json.dumps(row, default=str) + "\n" for row in responses))
-        write_atomically(self._rewards, json.dumps(rewards) + "\n")
-        write_atomically(self._figures, json.dumps(figures, indent=2) + "\n")
-
-    def figures(self) -> dict[str, Any]:
-        """What `gspo-eval --json` prints."""
-        return json.loads(self._figures.read_text(encoding="utf-8"))
-
-    def rewards(self) -> dict[str, float]:
-        """Each prompt's mean reward."""
-        return json.loads(self._rewards.read_text(encoding="utf-8"))

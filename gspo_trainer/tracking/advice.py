@@ -1,9 +1,11 @@
 """Watches the metrics for signs that a run will learn little, and names the setting to change."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from itertools import islice
 
 from gspo_trainer.config.schema import Config, GspoConfig, OptimConfig, RolloutConfig
+from gspo_trainer.errors import Warn
 from gspo_trainer.tracking.text import one_line
 from gspo_trainer.types import Metrics, SampleRow, Tracker, mean
 
@@ -17,6 +19,57 @@ COLLAPSED_SHARE = 0.2  # of its value at the start
 COLLAPSED_NATS = 0.1
 COLLAPSED_LENGTH = 0.5  # of its value at the start
 LARGE_STEP = 0.3  # a KL per token. Steps of 0.16 have been seen to learn, and one of 2 to break a model
+
+
+class Adviser(Tracker):
+    """Warns with each piece of advice at most once. `earlier` holds the rows that a resumed run has already logged."""
+
+    def __init__(self, config: Config, precision: str, earlier: Iterable[Metrics], warn: Warn) -> None:
+        self._config = config
+        self._precision = precision
+        self._warn = warn
+        self._first = list(islice((row for row in earlier if "time/step" in row), WINDOW))
+        self._recent: deque[Metrics] = deque(maxlen=WINDOW)
+        self._reward_values: dict[str, set[float]] = defaultdict(set)  # two values show that a reward varies
+        self._given: set[str] = set()
+        self._samples: Sequence[SampleRow] = []  # of the newest step
+
+    def log_samples(self, step: int, rows: Sequence[SampleRow]) -> None:
+        self._samples = rows
+        for row in rows:
+            for name, value in row["rewards"].items():
+                if value is not None and len(self._reward_values[name]) < 2:
+                    self._reward_values[name].add(value)
+
+    def log_metrics(self, step: int, metrics: Metrics) -> None:
+        if "time/step" not in metrics:  # the row holds only an evaluation
+            return
+        if len(self._first) < WINDOW:
+            self._first.append(metrics)
+        self._recent.append(metrics)
+        for topic, advice in self._advice_by_topic().items():
+            if advice and topic not in self._given:
+                self._given.add(topic)
+                self._warn(advice)
+
+    def _advice_by_topic(self) -> dict[str, str | None]:
+        config, recent = self._config, self._recent
+        advice = {
+            "step size": step_size_advice(recent[-1].get("update/kl") or 0, config.optim),
+            "length": _length_advice(self._first[0]["length/mean"] or 0, _average(list(recent)[-2:], "length/mean")),
+        }
+        if not config.rollout.lag:  # with one, the gap is that of a whole step's updates, and not of rounding
+            advice["noise"] = noise_advice(_average(recent, "sampler/sequence_gap"), config.gspo, self._precision)
+        if _average(recent, "tools/calls") * len(self._samples) * len(recent) >= FEWEST_CALLS:
+            advice["tools"] = tool_advice(_average(recent, "tools/error_share"), self._samples)
+        if len(recent) < WINDOW:
+            return advice
+        advice["flat"] = flat_advice(_average(recent, "reward/flat_share"))
+        advice["truncated"] = truncation_advice(_average(recent, "length/truncated_share"), config.rollout)
+        advice["entropy"] = _entropy_advice(_average(self._first, "policy/entropy"), _average(recent, "policy/entropy"))
+        for name, values in self._reward_values.items():
+            advice[f"rewards/{name}"] = _constant_reward_advice(name, values)
+        return advice
 
 
 def flat_advice(share: float) -> str | None:
@@ -49,43 +102,12 @@ def tool_advice(error_share: float, rows: Sequence[SampleRow]) -> str | None:
     return f"{error_share:.0%} of tool calls fail. Check the tools, and rollout.tool_timeout.{commonest}"
 
 
-def entropy_advice(at_first: float, now: float) -> str | None:
-    """Give advice if the entropy has collapsed since the start of the run."""
-    if now >= min(COLLAPSED_SHARE * at_first, COLLAPSED_NATS):
-        return None
-    return (
-        f"Entropy has fallen from {at_first:.2f} to {now:.2g} nats per token, so a prompt's responses are nearly all "
-        "the same. Unless the task is learnt, take smaller steps with optim.target_kl or optim.lr, or raise "
-        "gspo.kl_coef or rollout.temperature."
-    )
-
-
-def length_advice(at_first: float, now: float) -> str | None:
-    """Give advice if responses have become far shorter since the start of the run."""
-    if now >= COLLAPSED_LENGTH * at_first:
-        return None
-    return (
-        f"Responses have shrunk from {at_first:.0f} tokens to {now:.0f}. Unless the task wants short answers, read "
-        "samples.jsonl: the reward may favour them, or the model may be dropping its reasoning."
-    )
-
-
 def step_size_advice(kl: float, optim: OptimConfig) -> str | None:
     """Give advice if a step has moved the policy far enough to damage it."""
     if kl <= LARGE_STEP:
         return None
     cure = "Lower optim.target_kl" if optim.lr == "auto" else "Set optim.lr=auto, or a lower rate"
     return f"A step moved the policy by a KL of {kl:.2g} per token, which can break a model. {cure}."
-
-
-def constant_reward_advice(name: str, values: set[float]) -> str | None:
-    """Give advice if a reward has only ever given one value."""
-    if len(values) != 1:
-        return None
-    return (
-        f"The reward '{name}' has given {min(values):g} to every response so far, so it teaches nothing. Compare "
-        "samples.jsonl with what it expects, and change its entry in rewards, or data.answer_column."
-    )
 
 
 def noise_advice(noise: float, gspo: GspoConfig, precision: str) -> str | None:
@@ -108,67 +130,32 @@ def noise_advice(noise: float, gspo: GspoConfig, precision: str) -> str | None:
     )
 
 
-class Adviser(Tracker):
-    """Warns with each piece of advice at most once. `earlier` holds the rows that a resumed run has already logged."""
-
-    def __init__(self, config: Config, precision: str, earlier: Iterable[Metrics], warn: Callable[[str], None]) -> None:
-        self._rollout = config.rollout
-        self._gspo = config.gspo
-        self._optim = config.optim
-        self._precision = precision
-        self._warn = warn
-        self._first = _first_training_rows(earlier)
-        self._recent: deque[Metrics] = deque(maxlen=WINDOW)
-        self._reward_values: dict[str, set[float]] = defaultdict(set)  # two values show that a reward varies
-        self._given: set[str] = set()
-        self._samples: Sequence[SampleRow] = []  # of the newest step
-
-    def log_samples(self, step: int, rows: Sequence[SampleRow]) -> None:
-        self._samples = rows
-        for row in rows:
-            for name, value in row["rewards"].items():
-                if value is not None and len(self._reward_values[name]) < 2:
-                    self._reward_values[name].add(value)
-
-    def log_metrics(self, step: int, metrics: Metrics) -> None:
-        if "time/step" not in metrics:  # the row holds only an evaluation
-            return
-        if len(self._first) < WINDOW:
-            self._first.append(metrics)
-        self._recent.append(metrics)
-        for topic, advice in self._advice_by_topic().items():
-            if advice and topic not in self._given:
-                self._given.add(topic)
-                self._warn(advice)
-
-    def _advice_by_topic(self) -> dict[str, str | None]:
-        recent = self._recent
-        advice = {
-            "step size": step_size_advice(recent[-1].get("update/kl") or 0, self._optim),
-            "length": length_advice(self._first[0]["length/mean"] or 0, _average(list(recent)[-2:], "length/mean")),
-        }
-        if not self._rollout.lag:  # with one, the gap is that of a whole step's updates, and not of rounding
-            advice["noise"] = noise_advice(_average(recent, "sampler/sequence_gap"), self._gspo, self._precision)
-        if _average(recent, "tools/calls") * len(self._samples) * len(recent) >= FEWEST_CALLS:
-            advice["tools"] = tool_advice(_average(recent, "tools/error_share"), self._samples)
-        if len(recent) < WINDOW:
-            return advice
-        advice["flat"] = flat_advice(_average(recent, "reward/flat_share"))
-        advice["truncated"] = truncation_advice(_average(recent, "length/truncated_share"), self._rollout)
-        advice["entropy"] = entropy_advice(_average(self._first, "policy/entropy"), _average(recent, "policy/entropy"))
-        for name, values in self._reward_values.items():
-            advice[f"rewards/{name}"] = constant_reward_advice(name, values)
-        return advice
+def _entropy_advice(at_first: float, now: float) -> str | None:
+    if now >= min(COLLAPSED_SHARE * at_first, COLLAPSED_NATS):
+        return None
+    return (
+        f"Entropy has fallen from {at_first:.2f} to {now:.2g} nats per token, so a prompt's responses are nearly all "
+        "the same. Unless the task is learnt, take smaller steps with optim.target_kl or optim.lr, or raise "
+        "gspo.kl_coef or rollout.temperature."
+    )
 
 
-def _first_training_rows(rows: Iterable[Metrics]) -> list[Metrics]:
-    first = []
-    for row in rows:
-        if "time/step" in row:
-            first.append(row)
-        if len(first) == WINDOW:
-            break
-    return first
+def _length_advice(at_first: float, now: float) -> str | None:
+    if now >= COLLAPSED_LENGTH * at_first:
+        return None
+    return (
+        f"Responses have shrunk from {at_first:.0f} tokens to {now:.0f}. Unless the task wants short answers, read "
+        "samples.jsonl: the reward may favour them, or the model may be dropping its reasoning."
+    )
+
+
+def _constant_reward_advice(name: str, values: set[float]) -> str | None:
+    if len(values) != 1:
+        return None
+    return (
+        f"The reward '{name}' has given {min(values):g} to every response so far, so it teaches nothing. Compare "
+        "samples.jsonl with what it expects, and change its entry in rewards, or data.answer_column."
+    )
 
 
 def _average(rows: Iterable[Metrics], name: str) -> float:

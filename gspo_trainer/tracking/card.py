@@ -33,13 +33,15 @@ def model_card(
         pipeline_tag="text-generation",
         tags=[config.gspo.objective.rpartition(":")[2], "reinforcement-learning"],
     )
-    adapter = ""
     if config.lora.quantize or precision != "fp32" or not evaluations or evaluations[-1]["step"] != step:
         evaluations = []  # they are of other weights
+    adapter = ""
     if adapter_only:
         adapter = " This is the LoRA adapter alone."
     elif config.lora.rank or config.model.adapter:
         adapter = " The LoRA adapter is merged in; `adapter/` holds it alone."
+    listing = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+    fence = "```" + max(re.findall("`*", listing), key=len)  # longer than any run of backticks inside it
     paragraphs = [
         f"---\n{metadata.to_yaml()}\n---",
         f"# {_inline_code(base)}, trained with {objective}",
@@ -51,7 +53,7 @@ def model_card(
         _score_table(evaluations),
         "## Config",
         "Local folders and the rewards' arguments are left out.",
-        _yaml_block(settings),
+        f"{fence}yaml\n{listing}{fence}",
     ]
     return inert("\n\n".join(paragraphs)) + "\n"
 
@@ -61,13 +63,10 @@ def _public_settings(config: Config) -> dict[str, Any]:
     if not config.tasks:
         return _without_folders(settings | _public_code(config))
     del settings["data"]
-    settings["tasks"] = {}
-    for name, task in task_configs(config).items():
-        settings["tasks"][name] = {
-            "weight": task_weights(config)[name],
-            "data": asdict(task.data),
-            **_public_code(task),
-        }
+    settings["tasks"] = {
+        name: {"weight": task_weights(config)[name], "data": asdict(task.data), **_public_code(task)}
+        for name, task in task_configs(config).items()
+    }
     return _without_folders(settings)
 
 
@@ -95,31 +94,14 @@ def _score_table(evaluations: list[dict[str, Any]]) -> str:
     if not evaluations:
         return "None were measured with these weights."
     last = evaluations[-1]
-    shown = [last]
-    if len(evaluations) > 1:
-        shown = [evaluations[0], last]
-
-    steps = [f"Step {row['step']}" for row in shown]
-    lines = [_table_row("Mean +/- standard error", steps), _table_row("---", ["---"] * len(shown))]
+    shown = [evaluations[0], last] if len(evaluations) > 1 else [last]
+    table = [["Mean +/- standard error", *(f"Step {row['step']}" for row in shown)], ["---"] * (len(shown) + 1)]
     for name in last:
         if f"{name}/stderr" in last:
-            label = _inline_code(name.removeprefix("eval/"))
-            lines.append(_table_row(label, [with_error(row, name) for row in shown]))
-    return "\n".join(lines)
-
-
-def _table_row(label: str, cells: list[str]) -> str:
-    return f"| {label} | {' | '.join(cells)} |"
+            table.append([_inline_code(name.removeprefix("eval/")), *(with_error(row, name) for row in shown)])
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in table)
 
 
 def _inline_code(text: str) -> str:
     safe = re.sub(r"[`|]", " ", text)  # these would end the code span or the table cell
     return f"`{safe}`"
-
-
-def _yaml_block(settings: dict[str, Any]) -> str:
-    listing = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
-    # The fence must be longer than any run of backticks inside it.
-    longest_run = max(re.findall("`*", listing), key=len)
-    fence = "```" + longest_run
-    return f"{fence}yaml\n{listing}{fence}"

@@ -3,8 +3,8 @@
 import math
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from functools import partial
 from statistics import fmean
@@ -19,19 +19,9 @@ from gspo_trainer.tracking.text import discard_output, format_number, inert, one
 from gspo_trainer.types import Metrics, SampleRow, Tracker
 
 BARS = "▁▂▃▄▅▆▇█"
-TREND_WIDTH = 40
+SPARKLINE_WIDTH = 40
 MOST_PARTS = 8  # rewards or tasks that the terminal shows one by one; the logs have them all
 PACE_STEPS = 20  # the time left is estimated from this many recent steps
-
-
-class _LastingConsole(Console):
-    def _write_buffer(self) -> None:
-        """Fall silent and go on: Ctrl-C also ends a `tee`, a terminal can close, and the run has yet to save."""
-        try:
-            super()._write_buffer()
-        except OSError:
-            discard_output(self.file)
-            self._buffer.clear()
 
 
 class Display(Tracker):
@@ -66,14 +56,11 @@ class Display(Tracker):
         for text in self._early_warnings:
             store(text)
 
-    @contextmanager
-    def live(self) -> Iterator[None]:
-        """Show the live view while the block runs, if the output is a terminal."""
+    def live(self) -> AbstractContextManager[object]:
+        """Show the live view while a `with` block runs, if the output is a terminal."""
         if self.console.is_interactive and not self.console.quiet:
-            with Live(console=self.console, get_renderable=self._view, transient=True, refresh_per_second=4):
-                yield
-        else:
-            yield
+            return Live(console=self.console, get_renderable=self._view, transient=True, refresh_per_second=4)
+        return nullcontext()
 
     def start_phase(self, name: str, total: int) -> Callable[[int], None]:
         """Start the progress bar of a phase, and return the function that advances it. A `total` of 0 means unknown."""
@@ -89,16 +76,12 @@ class Display(Tracker):
                 self._bars.advance(bar, count)
 
     def log_samples(self, step: int, rows: Sequence[SampleRow]) -> None:
-        scored = [row for row in rows if row["reward"] is not None]
-        scored.sort(key=lambda row: row["reward"])
-        if scored:
-            self._extremes = [("best", scored[-1]), ("worst", scored[0])]
-        else:
-            self._extremes = []
+        scored = sorted((row for row in rows if row["reward"] is not None), key=lambda row: row["reward"])
+        self._extremes = [("best", scored[-1]), ("worst", scored[0])] if scored else []
 
     def log_metrics(self, step: int, metrics: Metrics) -> None:
-        self.say(step_line(step, self.steps, metrics))
-        for label, value in ({"reward": metrics.get("reward/mean")} | _training_parts(metrics)).items():
+        self.say(_step_line(step, self.steps, metrics))
+        for label, value in ({"reward": metrics.get("reward/mean")} | _parts(metrics, "task")).items():
             if value is not None:
                 self._curves[label].append(value)
         seconds = metrics.get("time/step")
@@ -115,7 +98,9 @@ class Display(Tracker):
         width = max(map(len, curves), default=0)
         for label, values in curves.items():
             if values:
-                lines.append(Text(f"{inert(label):{width}} {values[0]:6.3f} {trend(values)} {values[-1]:.3f}", "cyan"))
+                lines.append(
+                    Text(f"{inert(label):{width}} {values[0]:6.3f} {_sparkline(values)} {values[-1]:.3f}", "cyan")
+                )
         for label, row in self._extremes:
             start = f"{label:5} {row['reward']:6.3f}  "
             room = max(20, self.console.width - len(start))
@@ -123,27 +108,33 @@ class Display(Tracker):
         return Group(*lines, self._bars)
 
 
-def trend(values: Sequence[float]) -> str:
-    """Draw the values as a sparkline. In a long series, each bar is the mean of several values."""
-    per_bar = math.ceil(len(values) / TREND_WIDTH)
+class _LastingConsole(Console):
+    def _write_buffer(self) -> None:
+        """Fall silent and go on: Ctrl-C also ends a `tee`, a terminal can close, and the run has yet to save."""
+        try:
+            super()._write_buffer()
+        except OSError:
+            discard_output(self.file)
+            self._buffer.clear()
+
+
+def _sparkline(values: Sequence[float]) -> str:
+    """In a long series, each bar is the mean of several values."""
+    per_bar = math.ceil(len(values) / SPARKLINE_WIDTH)
     means = [fmean(values[start : start + per_bar]) for start in range(0, len(values), per_bar)]
     lowest = min(means)
     span = (max(means) - lowest) or 1
-    sparkline = ""
-    for value in means:
-        height = (value - lowest) / span
-        sparkline += BARS[round(height * (len(BARS) - 1))]
-    return sparkline
+    return "".join(BARS[round((value - lowest) / span * (len(BARS) - 1))] for value in means)
 
 
-def step_line(step: int, steps: int, metrics: Metrics) -> str:
-    """Write the line that is printed for a step: its main figures, and its held-out reward if it has one."""
+def _step_line(step: int, steps: int, metrics: Metrics) -> str:
+    """Write the line that is printed for a step: its main metrics, and its held-out reward if it has one."""
     digits = len(str(steps))
     parts = [f"step {step:>{digits}}/{steps}"]
     if "time/step" in metrics:
         clipped = (metrics["clip/low"] or 0) + (metrics["clip/high"] or 0)
         parts += [
-            f"reward {format_number(metrics['reward/mean'])}{_in_brackets(_training_parts(metrics))}",
+            f"reward {format_number(metrics['reward/mean'])}{_in_brackets(_parts(metrics, 'task'))}",
             f"flat {format_number(metrics['reward/flat_share'], '4.0%')}",
             f"length {format_number(metrics['length/mean'], '.0f')}",
             f"entropy {format_number(metrics['policy/entropy'], '.2f')}",
@@ -161,25 +152,16 @@ def step_line(step: int, steps: int, metrics: Metrics) -> str:
             parts.append(f"KL {format_number(metrics['policy/kl'])}")
         parts.append(f"{format_number(metrics['time/step'], '.1f')} s")
     if "eval/reward" in metrics:
-        parts.append(f"held-out {with_error(metrics, 'eval/reward')}{_in_brackets(_held_out_parts(metrics))}")
+        parts.append(f"held-out {with_error(metrics, 'eval/reward')}{_in_brackets(_parts(metrics, 'eval'))}")
         if metrics["eval/unscored_share"]:
             parts.append(f"({format_number(metrics['eval/unscored_share'], '.0%')} unscored)")
     return "  ".join(parts)
 
 
-def _training_parts(metrics: Metrics) -> Metrics:
-    return _parts(metrics, reward_prefix="", section="task")
-
-
-def _held_out_parts(metrics: Metrics) -> Metrics:
-    return _parts(metrics, reward_prefix="eval/", section="eval")
-
-
-def _parts(metrics: Metrics, reward_prefix: str, section: str) -> Metrics:
-    """Each reward and each task by its label, where there are several."""
-    parts = {}
-    for name in reward_names(metrics, reward_prefix)[:MOST_PARTS]:
-        parts[name] = metrics[f"{reward_prefix}rewards/{name}"]
+def _parts(metrics: Metrics, section: str) -> Metrics:
+    """Each reward and each task by its label, where there are several. `section` is `task` or `eval`."""
+    prefix = "eval/" if section == "eval" else ""
+    parts = {name: metrics[f"{prefix}rewards/{name}"] for name in reward_names(metrics, prefix)[:MOST_PARTS]}
     tasks = split_names(metrics, section)
     for name in tasks[:MOST_PARTS] if len(tasks) > 1 else []:
         parts[f"task {name}"] = metrics[f"{section}/{name}/reward"]
@@ -187,6 +169,5 @@ def _parts(metrics: Metrics, reward_prefix: str, section: str) -> Metrics:
 
 
 def _in_brackets(parts: Metrics) -> str:
-    if not parts:
-        return ""
-    return f" ({', '.join(f'{label} {format_number(value)}' for label, value in parts.items())})"
+    listed = ", ".join(f"{label} {format_number(value)}" for label, value in parts.items())
+    return f" ({listed})" if parts else ""

@@ -1,4 +1,4 @@
-"""Scored groups as rows of samples.jsonl and eval_samples.jsonl."""
+"""The logs in the run folder: one JSON object per line, and TensorBoard's files. Also the rows that they hold."""
 
 import hashlib
 import json
@@ -6,16 +6,102 @@ import math
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from itertools import zip_longest
+from pathlib import Path
 from typing import Any
 
 from gspo_trainer.config.secrets import without_secrets
+from gspo_trainer.errors import UserError, Warn
 from gspo_trainer.learn.batching import minibatch_ranges
 from gspo_trainer.rollout.evaluation import counted_scores
 from gspo_trainer.storage.run_folder import HELD_OUT, HELD_OUT_REWARDS, METRICS, SAMPLES, TRAINED, WARNINGS, RunFolder
 from gspo_trainer.types import Metrics, SampleRow, ScoredGroup, Segment, Step, Tracker, mean
 
 HELD_OUT_PROMPTS_SHOWN = 16
+
+
+@dataclass
+class JsonlLogs(Tracker):
+    """Appends each step's metrics, samples and held-out responses to the run folder's logs. A failure only warns."""
+
+    folder: RunFolder
+    sample_groups: int
+    setup: str  # a digest of all that held-out metrics depend on, apart from the weights
+    marks_of: Callable[[Sequence[SampleRow]], list[int]]  # by which those prompts are known later
+    warn: Warn
+    _failed: set[str] = field(default_factory=set)
+
+    def log_samples(self, step: int, rows: Sequence[SampleRow]) -> None:
+        self._append(SAMPLES, step, logged_groups(step, rows, self.sample_groups))
+        self._append(TRAINED, step, [{"marks": self.marks_of(rows)}])
+
+    def log_held_out(self, step: int, rows: Sequence[SampleRow]) -> None:
+        self._append(HELD_OUT, step, rows)
+
+    def log_held_out_rewards(self, step: int, rewards: dict[str, float]) -> None:
+        self._append(HELD_OUT_REWARDS, step, [{"setup": self.setup, "rewards": rewards}])
+
+    def log_metrics(self, step: int, metrics: Metrics) -> None:
+        # JSON has no NaN or infinity.
+        finite = {name: value if math.isfinite(value or 0) else None for name, value in metrics.items()}
+        self._append(METRICS, step, [finite])
+
+    def log_warning(self, text: str) -> None:
+        """Store a warning under the newest step that has a row. A resumed run does not repeat one."""
+        if all(row.get("warning") != without_secrets(text) for row in self.folder.rows(WARNINGS)):
+            step = max((row["step"] for row in self.folder.rows(METRICS)), default=0)
+            self._append(WARNINGS, step, [{"warning": text}])
+
+    def _append(self, log: str, step: int, rows: Iterable[dict[str, Any]]) -> None:
+        path = self.folder.path / log
+        try:
+            with path.open("a", encoding="utf-8") as file:
+                for row in rows:
+                    line = json.dumps({"step": step, **row}, default=str)
+                    file.write(without_secrets(line) + "\n")
+        except OSError as error:
+            if log not in self._failed:
+                self._failed.add(log)
+                self.warn(f"Cannot write {path}: {error.strerror}. The run goes on, and this log will lack rows.")
+
+
+@dataclass
+class TensorBoardLog(Tracker):
+    """Writes the metrics as scalars, until a failure. It leaves responses out: they would be rendered as Markdown."""
+
+    folder: Path
+    warn: Warn
+    _writer: Any = None
+    _failed: bool = False
+
+    def log_metrics(self, step: int, metrics: Metrics) -> None:
+        if self._failed:
+            return
+        try:
+            if not self._writer:
+                from torch.utils.tensorboard import SummaryWriter
+
+                # This hides what a killed run logged after the checkpoint that it now resumes from.
+                self._writer = SummaryWriter(str(self.folder), purge_step=step)
+            for name, value in metrics.items():
+                if value is not None:
+                    self._writer.add_scalar(name, value, step)
+            self._writer.flush()
+        except Exception as error:
+            self._failed = True
+            self.warn(f"TensorBoard failed, and the run goes on without it: {error}")
+
+    def close(self) -> None:
+        """Finish the event file."""
+        if self._writer and not self._failed:
+            self._writer.close()
+
+
+def require_tensorboard() -> None:
+    """Stop before the run starts if TensorBoard is not installed."""
+    if not find_spec("tensorboard"):
+        raise UserError("log.tensorboard needs TensorBoard: pip install tensorboard")
 
 
 def training_rows(step: Step, minibatches: int) -> list[SampleRow]:
@@ -96,12 +182,6 @@ def sample_row(group: ScoredGroup, sample: int) -> SampleRow:
     return row
 
 
-def _sequence(segment: Segment) -> SampleRow:
-    sampled = list(map(int, segment.response.sampled))
-    return {"prompt_ids": segment.prompt.ids, "completion_ids": segment.response.ids, "sampled": sampled}
-
-
-# MERGED: The run folder's logs, one JSON object per line.
 def logged_groups(step: int, rows: Sequence[SampleRow], sample_groups: int) -> list[SampleRow]:
     """Keep the rows of `sample_groups` groups, for which the tasks take turns. A negative number keeps them all."""
     if sample_groups < 0:
@@ -115,48 +195,6 @@ def logged_groups(step: int, rows: Sequence[SampleRow], sample_groups: int) -> l
     return [row for row in rows if row["group"] in in_turn[:sample_groups]]
 
 
-@dataclass
-class JsonlLogs(Tracker):
-    """Appends each step's metrics, samples and held-out responses to the run folder's logs. A failure only warns."""
-
-    folder: RunFolder
-    sample_groups: int
-    setup: str  # a digest of all that held-out figures depend on, apart from the weights
-    marks_of: Callable[[Sequence[SampleRow]], list[int]]  # by which those prompts are known later
-    warn: Callable[[str], None]
-    _failed: set[str] = field(default_factory=set)
-
-    def log_samples(self, step: int, rows: Sequence[SampleRow]) -> None:
-        self._append(SAMPLES, step, logged_groups(step, rows, self.sample_groups))
-        self._append(TRAINED, step, [{"marks": self.marks_of(rows)}])
-
-    def log_held_out(self, step: int, rows: Sequence[SampleRow]) -> None:
-        self._append(HELD_OUT, step, rows)
-
-    def log_held_out_rewards(self, step: int, rewards: dict[str, float]) -> None:
-        self._append(HELD_OUT_REWARDS, step, [{"setup": self.setup, "rewards": rewards}])
-
-    def log_metrics(self, step: int, metrics: Metrics) -> None:
-        finite = dict(metrics)
-        for name, value in metrics.items():
-            if value is not None and not math.isfinite(value):
-                finite[name] = None  # JSON has no NaN or infinity
-        self._append(METRICS, step, [finite])
-
-    def log_warning(self, text: str) -> None:
-        """Store a warning under the newest step that has a row. A resumed run does not repeat one."""
-        if all(row.get("warning") != without_secrets(text) for row in self.folder.rows(WARNINGS)):
-            step = max((row["step"] for row in self.folder.rows(METRICS)), default=0)
-            self._append(WARNINGS, step, [{"warning": text}])
-
-    def _append(self, log: str, step: int, rows: Iterable[dict[str, Any]]) -> None:
-        path = self.folder.path / log
-        try:
-            with path.open("a", encoding="utf-8") as file:
-                for row in rows:
-                    line = json.dumps({"step": step, **row}, default=str)
-                    file.write(without_secrets(line) + "\n")
-        except OSError as error:
-            if log not in self._failed:
-                self._failed.add(log)
-                self.warn(f"Cannot write {path}: {error.strerror}. The run goes on, and this log will lack rows.")
+def _sequence(segment: Segment) -> SampleRow:
+    sampled = list(map(int, segment.response.sampled))
+    return {"prompt_ids": segment.prompt.ids, "completion_ids": segment.response.ids, "sampled": sampled}

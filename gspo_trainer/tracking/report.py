@@ -3,7 +3,7 @@
 import base64
 import io
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
@@ -18,13 +18,36 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from gspo_trainer.config.yaml_files import from_yaml, to_yaml
+from gspo_trainer.errors import Warn
 from gspo_trainer.storage.atomic import write_atomically
 from gspo_trainer.storage.run_folder import METRICS, WARNINGS, RunFolder
-from gspo_trainer.tracking.comparison import Contender, differing_settings, score_table
 from gspo_trainer.tracking.results import before_and_after, evaluations, reward_names, split_names
 from gspo_trainer.tracking.text import format_number, inert, parts, shown_prompt, with_error
 from gspo_trainer.tracking.verdict import verdict
 from gspo_trainer.types import Metrics, SampleRow, Tracker
+
+Rows = Sequence[dict[str, Any]]
+Table = Sequence[Sequence[str]]  # the first row has the headings
+STYLE: Any = {
+    "svg.fonttype": "none",  # the browser sets the text, so a reward's name may be in any script
+    "text.parse_math": False,
+    "text.usetex": False,
+    "font.family": "sans-serif",
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "grid.alpha": 0.25,
+}
+MOST_TASK_CHARTS = 24
+SMOOTHED_POINTS = 30  # a longer curve is drawn faintly, behind its means over this many stretches
+
+
+class Chart(NamedTuple):
+    """One finished picture, as an SVG image."""
+
+    title: str
+    svg: bytes
 
 
 @dataclass
@@ -33,7 +56,7 @@ class Report(Tracker):
 
     folder: RunFolder
     every: int  # steps between refreshes, for a run with nothing held out
-    warn: Callable[[str], None]
+    warn: Warn
     _outdated: bool = False
     _group: Sequence[SampleRow] = ()  # the newest that was not flat, or else the first
 
@@ -61,35 +84,26 @@ def page(folder: RunFolder, group: Sequence[SampleRow] = ()) -> str:
     """Render the report's HTML from what the run folder holds, and one training group."""
     rows = list(folder.rows(METRICS))
     config = from_yaml(folder.config_file)
-    seconds = 0.0
-    for row in rows:
-        seconds += row.get("time/step") or 0
-        seconds += row.get("time/eval") or 0
     return _template("report.html").render(
         name=folder.path.name,
         config=config,
         settings=to_yaml(config),
         step=rows[-1]["step"],
-        duration=timedelta(seconds=round(seconds)),
+        duration=timedelta(seconds=round(_seconds(rows, "step") + _seconds(rows, "eval"))),
         evaluations=evaluations(folder),
         verdict=verdict(folder),
         warnings=list(folder.rows(WARNINGS)),
-        charts=charts(rows),
+        charts=_charts(rows),
         group=group,
         pairs=before_and_after(folder),
     )
 
 
-def comparison_page(contenders: Sequence[Contender], notes: Sequence[str]) -> str:
+def comparison_page(scores: Table, notes: Sequence[str], runs: Mapping[str, RunFolder], settings: Table) -> str:
     """Render the scores of several models, the curves of their runs, and the settings that differ."""
-    settings = differing_settings([each.config for each in contenders])
-    return _template("comparison.html").render(
-        name="Comparison",
-        scores=score_table(contenders),
-        notes=notes,
-        charts=comparison_charts({each.name: list(each.run.rows(METRICS)) for each in contenders if each.run}),
-        settings=[["", *(each.name for each in contenders)], *([key, *values] for key, values in settings.items())],
-    )
+    charts = _comparison_charts({name: list(run.rows(METRICS)) for name, run in runs.items()})
+    template = _template("comparison.html")
+    return template.render(name="Comparison", scores=scores, notes=notes, charts=charts, settings=settings)
 
 
 @cache
@@ -100,36 +114,12 @@ def _template(name: str) -> Template:
         undefined=StrictUndefined,
         finalize=lambda value: value if isinstance(value, Markup) else inert(str(value)),
     )
-    environment.filters |= {"figure": format_number, "with_error": with_error, "prompt": shown_prompt, "parts": parts}
+    environment.filters |= {"number": format_number, "with_error": with_error, "prompt": shown_prompt, "parts": parts}
     environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
     return environment.get_template(name)
 
 
-# MERGED: The report's charts, each an SVG image.
-Rows = Sequence[dict[str, Any]]
-STYLE: Any = {
-    "svg.fonttype": "none",  # the browser sets the text, so a reward's name may be in any script
-    "text.parse_math": False,
-    "text.usetex": False,
-    "font.family": "sans-serif",
-    "font.size": 9,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.grid": True,
-    "grid.alpha": 0.25,
-}
-MOST_TASK_CHARTS = 24
-SMOOTHED_POINTS = 30  # a longer curve is drawn faintly, behind its means over this many stretches
-
-
-class Chart(NamedTuple):
-    """Holds one finished picture for the report."""
-
-    title: str
-    svg: bytes
-
-
-def charts(rows: Rows) -> list[Chart]:
+def _charts(rows: Rows) -> list[Chart]:
     """Draw the report's charts from the rows of metrics.jsonl. A chart with no data is left out."""
     names = dict.fromkeys(name for row in rows for name in row)
     # For each chart's title, the metric behind each label of its legend.
@@ -159,7 +149,7 @@ def charts(rows: Rows) -> list[Chart]:
     return drawn
 
 
-def comparison_charts(runs: Mapping[str, Rows]) -> list[Chart]:
+def _comparison_charts(runs: Mapping[str, Rows]) -> list[Chart]:
     """Draw the main curves of several runs together, with a line for each run's rows."""
     names = dict.fromkeys(name for rows in runs.values() for row in rows for name in row)
     metrics = {"Training reward": "reward/mean", "Held-out reward, with standard errors": "eval/reward"}
@@ -192,12 +182,14 @@ def _rows_with(rows: Rows, name: str) -> Rows:
     return [row for row in rows if row.get(name) is not None]
 
 
+def _seconds(rows: Rows, phase: str) -> float:
+    return sum(row.get(f"time/{phase}") or 0 for row in rows)
+
+
 def _line_chart(title: str, lines: Mapping[str, tuple[Rows, str]]) -> Chart:
     """`lines` has, for each label of the legend, the rows to draw and the metric in them."""
     figure, axes = _blank_figure(left=0.14)
-    handles = []
-    for index, (rows, name) in enumerate(lines.values()):
-        handles.append(_draw_curve(axes, rows, name, color=f"C{index}"))
+    handles = [_draw_curve(axes, rows, name, color=f"C{index}") for index, (rows, name) in enumerate(lines.values())]
     if len(lines) > 1:
         axes.legend(handles, list(map(inert, lines)), loc="lower left", bbox_to_anchor=(0, 1), ncols=3, frameon=False)
     if all(name.startswith("clip/") or name.endswith("_share") for _, name in lines.values()):
@@ -224,12 +216,10 @@ def _draw_curve(axes: Axes, rows: Rows, name: str, color: str) -> Any:
 
 
 def _time_chart(rows: Rows) -> Chart:
-    def total(phase: str) -> float:
-        return sum(row.get(f"time/{phase}") or 0 for row in rows)
-
-    seconds = {"sampling": total("sample"), "scoring": total("score"), "updating": total("update")}
-    seconds["other"] = max(0, total("step") - sum(seconds.values()))
-    seconds["evaluating"] = total("eval")
+    phases = {"sampling": "sample", "scoring": "score", "updating": "update"}
+    seconds = {label: _seconds(rows, phase) for label, phase in phases.items()}
+    seconds["other"] = max(0, _seconds(rows, "step") - sum(seconds.values()))
+    seconds["evaluating"] = _seconds(rows, "eval")
 
     figure, axes = _blank_figure(left=0.2)
     whole = sum(seconds.values()) or 1

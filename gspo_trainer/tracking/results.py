@@ -1,11 +1,33 @@
 """What a run has reached, read from its logs, so that it covers the whole of a resumed run."""
 
 import math
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
 
 from gspo_trainer.storage.run_folder import HELD_OUT, HELD_OUT_REWARDS, METRICS, RunFolder
-from gspo_trainer.types import Best, SampleRow
+from gspo_trainer.types import Best, SampleRow, mean, standard_error
+
+
+class Difference(NamedTuple):
+    """The mean over the prompts that two evaluations share, of the second's reward less the first's."""
+
+    mean: float | None
+    stderr: float | None
+    prompts: int
+
+    def __str__(self) -> str:
+        if self.mean is None:
+            return "-"
+        if self.stderr is None:
+            return f"{self.mean:+.3f}"
+        return f"{self.mean:+.3f} +/- {self.stderr:.3f}"
+
+
+def paired_difference(first: Mapping[str, float], second: Mapping[str, float], task: str = "") -> Difference:
+    """How hard a prompt is cancels in its difference, so this error is smaller than that of either mean suggests."""
+    shared = [key for key in first if key in second and task in ("", key.partition(":")[0])]
+    differences = [second[key] - first[key] for key in shared]
+    return Difference(mean(differences), standard_error(differences), len(shared))
 
 
 def evaluations(folder: RunFolder, until: float = math.inf) -> list[dict[str, Any]]:
@@ -45,29 +67,13 @@ def before_and_after(folder: RunFolder) -> list[tuple[SampleRow, SampleRow | Non
     rows = [row for row in folder.rows(HELD_OUT) if row["step"] in comparable]
     if not rows:
         return []
-    first_step = rows[0]["step"]
-    last_step = rows[-1]["step"]
-
-    before = []
-    after_by_prompt = {}
-    for row in rows:
-        if row["step"] == first_step:
-            before.append(row)
-        elif row["step"] == last_step and last_step > first_step:
-            after_by_prompt[_task_of(row)] = row
-    return [(row, after_by_prompt.get(_task_of(row))) for row in before]
+    first_step, last_step = rows[0]["step"], rows[-1]["step"]
+    latest = {_task_of(row): row for row in rows if row["step"] == last_step > first_step}
+    return [(row, latest.get(_task_of(row))) for row in rows if row["step"] == first_step]
 
 
-def _task_of(row: SampleRow) -> str:
-    """With an environment or an agent, rows that have one prompt may still be different tasks."""
-    if "messages" in row:
-        return f"{row['group']} {row['prompt']}"
-    return f"{row.get('task')} {row['prompt']}"
-
-
-# MERGED: Finds the rewards and the tasks among the names of metrics, so that each can have a curve of its own
 def reward_names(metrics: Collection[str], prefix: str = "") -> list[str]:
-    """Those under the prefix, without the further figures that they report. One alone is the total, and is left out."""
+    """The rewards among the metrics under the prefix, without what else they report. One alone is only the total."""
     start = f"{prefix}rewards/"
     names = [name.removeprefix(start) for name in metrics if name.startswith(start)]
     names = [name for name in names if "/" not in name]
@@ -82,3 +88,10 @@ def split_names(metrics: Collection[str], section: str) -> list[str]:
         if name.startswith(f"{section}/") and stem != name and f"{stem}/reward" in metrics:
             names.append(stem.removeprefix(f"{section}/"))
     return names
+
+
+def _task_of(row: SampleRow) -> str:
+    """With an environment or an agent, rows that have one prompt may still be different tasks."""
+    if "messages" in row:
+        return f"{row['group']} {row['prompt']}"
+    return f"{row.get('task')} {row['prompt']}"

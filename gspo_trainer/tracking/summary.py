@@ -1,12 +1,8 @@
-"""What is printed before and after the work: the set-up, the result of a run, and the table of an evaluation."""
+"""What start-up prints: the model, the data, the tasks and the plan of a step."""
 
 import math
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any
-
-from rich.table import Table
-from rich.text import Text
 
 from gspo_trainer.config.schema import Config, EvalConfig, GspoConfig
 from gspo_trainer.distributed.ranks import Ranks
@@ -15,16 +11,12 @@ from gspo_trainer.learn.batching import minibatch_ranges
 from gspo_trainer.model.policy import Policy
 from gspo_trainer.model.source import ModelSource
 from gspo_trainer.rollout.evaluation import TOTAL
-from gspo_trainer.storage.run_folder import RunFolder, exported_step
-from gspo_trainer.tracking.comparison import paired_difference
-from gspo_trainer.tracking.results import before_and_after, evaluations, held_out_rewards
-from gspo_trainer.tracking.text import counted, format_number, inert, one_line, shown_prompt, shown_response, with_error
-from gspo_trainer.tracking.verdict import change_of_the_best, verdict
-from gspo_trainer.types import Best, Metrics, SampleRow, TopKTopP
+from gspo_trainer.tracking.text import counted
+from gspo_trainer.types import TopKTopP
 
 
-def setup_lines(config: Config, loaded: LoadedModel, ranks: Ranks) -> Iterator[str]:
-    """The model, and whatever was chosen for it or left out."""
+def setup_lines(config: Config, source: ModelSource, loaded: LoadedModel, ranks: Ranks) -> Iterator[str]:
+    """The model, whatever was chosen for it or left out, and any tokenizer or stop token that is not its own."""
     yield f"Model    {config.model.name}: {_size(config, loaded.policy)}; {_placement(loaded.precision, ranks)}"
     chosen_for_the_user = config.model.precision == "auto" and loaded.precision != "fp32"
     if chosen_for_the_user and os.environ.get("ACCELERATE_MIXED_PRECISION") == "no":
@@ -38,6 +30,16 @@ def setup_lines(config: Config, loaded: LoadedModel, ranks: Ranks) -> Iterator[s
         yield f"Taking the plain path, which is exact but slower: {loaded.plain_because}."
     if loaded.kernel_faults:
         yield f"Leaving out a GPU kernel, which costs only speed: {'; '.join(loaded.kernel_faults)}."
+    if source.adapter_files:
+        yield f"Using the adapter's own {' and '.join(source.adapter_files)}."
+    if source.added_stop_id is not None:
+        token = source.tokenizer.convert_ids_to_tokens(source.added_stop_id)
+        yield f"The chat template ends a turn with {token}, so that is a stop token too, here and in final/."
+    if source.format_1_tokens:
+        yield (
+            "This run began with an earlier release. It keeps the base model's tokenizer and stop tokens, "
+            "and its rewards see no special tokens."
+        )
 
 
 def data_line(training: int, held_out: int) -> str:
@@ -51,20 +53,6 @@ def task_line(name: str, share: float, training: int, held_out: int, rewards: Se
     """One task of a mixture."""
     use = f"{share:.0%} of each step, from {counted(training, 'prompt')}" if training else "only evaluated"
     return f"Task     {name}: {use}; {held_out:,} held out; scored by {', '.join(rewards)}"
-
-
-def token_lines(source: ModelSource) -> Iterator[str]:
-    """Where the tokenizer or the stop tokens are not simply the model's own."""
-    if source.adapter_files:
-        yield f"Using the adapter's own {' and '.join(source.adapter_files)}."
-    if source.added_stop_id is not None:
-        token = source.tokenizer.convert_ids_to_tokens(source.added_stop_id)
-        yield f"The chat template ends a turn with {token}, so that is a stop token too, here and in final/."
-    if source.format_1_tokens:
-        yield (
-            "This run began with an earlier release. It keeps the base model's tokenizer and stop tokens, "
-            "and its rewards see no special tokens."
-        )
 
 
 def episode_lines(config: Config, tool_names: Sequence[str]) -> Iterator[str]:
@@ -88,29 +76,6 @@ def pass_lines(config: EvalConfig, names: Sequence[str], pass_reward: str | None
     elif pass_reward != TOTAL:
         threshold = f"{config.pass_threshold:g} (eval.pass_threshold)"
         yield f"pass@k   A response passes if '{pass_reward}' is at least {threshold}"
-
-
-def _size(config: Config, policy: Policy) -> str:
-    weights = sum(weight.numel() for weight in policy.parameters())
-    trained = sum(weight.numel() for weight in policy.trained_weights().values())
-    size = "4-bit base" if config.lora.quantize else f"{weights / 1e6:,.1f}M weights"
-    if 0 < trained < weights:
-        return f"{size}, {trained / 1e6:,.1f}M trained by LoRA"
-    return size
-
-
-def _placement(precision: str, ranks: Ranks) -> str:
-    placement = f"{precision} on {ranks.device.type}"
-    if ranks.count == 1:
-        return placement
-    trainers = ranks.trainers
-    strategy = "FSDP" if trainers.sharded else "DDP"
-    if trainers.sharded and trainers.copies > 1:
-        strategy += f" in {trainers.copies} copies"
-    if ranks.has_own_samplers:
-        roles = f"{trainers.count} to train with {strategy}, {ranks.samplers.count} to sample"
-        return f"{placement}, {ranks.count} ranks: {roles}"
-    return f"{placement}, {ranks.count} ranks with {strategy}"
 
 
 def batch_plan(config: Config, training_prompts: int, pass_tokens: int) -> Iterator[str]:
@@ -149,6 +114,29 @@ def batch_plan(config: Config, training_prompts: int, pass_tokens: int) -> Itera
         yield "With one update per step the ratio is always 1, so the clip cannot act. Raise gspo.minibatches."
 
 
+def _size(config: Config, policy: Policy) -> str:
+    weights = sum(weight.numel() for weight in policy.parameters())
+    trained = sum(weight.numel() for weight in policy.trained_weights().values())
+    size = "4-bit base" if config.lora.quantize else f"{weights / 1e6:,.1f}M weights"
+    if 0 < trained < weights:
+        return f"{size}, {trained / 1e6:,.1f}M trained by LoRA"
+    return size
+
+
+def _placement(precision: str, ranks: Ranks) -> str:
+    placement = f"{precision} on {ranks.device.type}"
+    if ranks.count == 1:
+        return placement
+    trainers = ranks.trainers
+    strategy = "FSDP" if trainers.sharded else "DDP"
+    if trainers.sharded and trainers.copies > 1:
+        strategy += f" in {trainers.copies} copies"
+    if ranks.has_own_samplers:
+        roles = f"{trainers.count} to train with {strategy}, {ranks.samplers.count} to sample"
+        return f"{placement}, {ranks.count} ranks: {roles}"
+    return f"{placement}, {ranks.count} ranks with {strategy}"
+
+
 def _algorithm(gspo: GspoConfig) -> str:
     parts = [gspo.objective.rpartition(":")[2]]
     bounds = [f"{bound:g}" for bound in gspo.clip_range() if math.isfinite(bound)]
@@ -159,68 +147,3 @@ def _algorithm(gspo: GspoConfig) -> str:
     if gspo.weighting != GspoConfig.weighting:
         parts.append(f"{gspo.weighting} weighting")
     return ", ".join(parts)
-
-
-def run_result(folder: RunFolder, best: Best | None) -> Iterator[str]:
-    """The held-out reward and one response, before and after, where the report and the models are, and the verdict."""
-    scores = evaluations(folder)
-    if len(scores) > 1:
-        yield from _change_lines(folder, scores[0], scores[-1])
-    elif scores:
-        yield f"Held-out reward: {with_error(scores[0], 'eval/reward')} at step {scores[0]['step']}"
-    if pairs := before_and_after(folder):
-        before, after = pairs[0]  # the first prompt, not a flattering one
-        if after:
-            yield f"Prompt: {one_line(shown_prompt(after), 300)}"
-            yield _response_line("Before", before)
-            yield _response_line("After", after)
-    if folder.report.exists():
-        yield f"Report: {folder.report}"
-    if best:
-        yield from _best_lines(folder, best, len(scores))
-    yield f"Model: {folder.final}"
-    if found := verdict(folder):
-        yield from found.lines
-
-
-def _best_lines(folder: RunFolder, best: Best, evaluated: int) -> Iterator[str]:
-    name = best.metric.removeprefix("-")
-    if not best.step:
-        yield f"No step beat the starting model's {name} of {best.value:.3f}, so none is offered as the best."
-    elif exported_step(folder.best) == best.step:
-        yield f"Best: {folder.best} (step {best.step}, {name} {best.value:.3f})"
-        if best.metric == "eval/reward" and best.step != folder.final_step:
-            yield (
-                f"  The highest of {evaluated} evaluations is partly luck. Picked on half of the prompts and scored on "
-                f"the others, the best gains {change_of_the_best(folder)}."
-            )
-
-
-def _change_lines(folder: RunFolder, first: dict[str, Any], last: dict[str, Any]) -> Iterator[str]:
-    before = held_out_rewards(folder, first["step"])
-    after = held_out_rewards(folder, last["step"])
-    tasks = sorted({key.partition(":")[0] for key in after})
-    for task in ["", *tasks] if len(tasks) > 1 else [""]:
-        label, metric = (f"  {task}", f"eval/{task}/reward") if task else ("Held-out reward", "eval/reward")
-        line = f"{label}: {with_error(first, metric)} before, {with_error(last, metric)} after"
-        change = paired_difference(before, after, task)
-        if first["step"]:
-            line += f" (from step {first['step']})"
-        yield f"{line}; paired change {change}" if change.prompts else line
-
-
-def _response_line(label: str, row: SampleRow) -> str:
-    return f"{label} (reward {format_number(row['reward'], '.3g')}): {one_line(shown_response(row), 400)}"
-
-
-def evaluation_table(metrics: Metrics) -> Table:
-    """Each held-out figure with its standard error."""
-    table = Table(box=None, pad_edge=False)
-    table.add_column("")
-    table.add_column("mean", justify="right")
-    table.add_column("standard error", justify="right")
-    for name, value in metrics.items():
-        if f"{name}/stderr" in metrics:
-            label = Text(inert(name.removeprefix("eval/")))
-            table.add_row(label, format_number(value), format_number(metrics[f"{name}/stderr"]))
-    return table

@@ -1,4 +1,4 @@
-"""Figures and untrusted text, made fit for a terminal. Imports no torch."""
+"""Numbers, untrusted text and logged episodes, made fit for people to read. Imports no torch."""
 
 import io
 import json
@@ -12,6 +12,14 @@ from gspo_trainer.types import SampleRow, prompt_text
 
 # Control characters can drive a terminal, and direction overrides can reorder what stands beside them.
 CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+MODEL = "model"
+
+
+class Part(NamedTuple):
+    """One message after the prompt."""
+
+    speaker: str  # `MODEL`, or who supplied it
+    text: str
 
 
 def escape_what_stdout_cannot_encode() -> None:
@@ -43,36 +51,19 @@ def one_line(text: str, limit: int) -> str:
 
 def format_number(value: float | None, style: str = ".3f") -> str:
     """Format a number, or give a dash if there is none."""
-    if value is None:
-        return "-"
-    return format(value, style)
+    return "-" if value is None else format(value, style)
 
 
 def with_error(metrics: dict[str, Any], name: str) -> str:
     """Format a metric with its standard error if it has one, as in "0.500 +/- 0.020"."""
     value = format_number(metrics.get(name))
     error = metrics.get(f"{name}/stderr")
-    if error is None:
-        return value
-    return f"{value} +/- {error:.3f}"
+    return value if error is None else f"{value} +/- {error:.3f}"
 
 
 def counted(count: int, noun: str) -> str:
     """Write a count with its noun, as in "1 step" or "1,000 steps"."""
-    if count == 1:
-        return f"{count} {noun}"
-    return f"{count:,} {noun}s"
-
-
-# MERGED: A logged episode as text for people, with what the model wrote told apart from what it was given.
-MODEL = "model"
-
-
-class Part(NamedTuple):
-    """One message after the prompt."""
-
-    speaker: str  # `MODEL`, or who supplied it
-    text: str
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def shown_prompt(row: SampleRow) -> str:
@@ -83,7 +74,7 @@ def shown_prompt(row: SampleRow) -> str:
 
 
 def parts(row: SampleRow) -> list[Part]:
-    """All that follows the prompt."""
+    """All that follows the prompt, with what the model wrote told apart from what it was given."""
     if "messages" not in row:
         return [Part(MODEL, row["completion"])]
     return list(map(_part, row["messages"][row["prompt_messages"] :]))

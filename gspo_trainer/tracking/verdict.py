@@ -1,17 +1,23 @@
-"""Whether a run made the model better, judged on its held-out prompts, and what to try next."""
+"""What a run says at its end: whether it made the model better on the held-out prompts, and what to try next."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 from gspo_trainer.config.schema import Config
 from gspo_trainer.config.yaml_files import from_yaml
-from gspo_trainer.storage.run_folder import HELD_OUT_REWARDS, METRICS, RunFolder
+from gspo_trainer.storage.run_folder import HELD_OUT_REWARDS, METRICS, RunFolder, exported_step
 from gspo_trainer.tracking.advice import MOSTLY_FLAT, MOSTLY_TRUNCATED, step_size_advice
-from gspo_trainer.tracking.comparison import Difference, paired_difference
-from gspo_trainer.tracking.results import evaluations, held_out_rewards, reward_names
-from gspo_trainer.tracking.text import counted, with_error
-from gspo_trainer.types import mean
+from gspo_trainer.tracking.results import (
+    Difference,
+    before_and_after,
+    evaluations,
+    held_out_rewards,
+    paired_difference,
+    reward_names,
+)
+from gspo_trainer.tracking.text import counted, format_number, one_line, shown_prompt, shown_response, with_error
+from gspo_trainer.types import Best, mean
 
 Outcome = Literal["better", "worse", "not distinguishable"]
 Row = dict[str, Any]
@@ -25,6 +31,28 @@ class Verdict(NamedTuple):
 
     outcome: Outcome
     lines: list[str]
+
+
+def run_result(folder: RunFolder, best: Best | None) -> Iterator[str]:
+    """The held-out reward and one response, before and after, where the report and the models are, and the verdict."""
+    scores = evaluations(folder)
+    if len(scores) > 1:
+        yield from _change_lines(folder, scores[0], scores[-1])
+    elif scores:
+        yield f"Held-out reward: {with_error(scores[0], 'eval/reward')} at step {scores[0]['step']}"
+    if pairs := before_and_after(folder):
+        before, after = pairs[0]  # the first prompt, not a flattering one
+        if after:
+            yield f"Prompt: {one_line(shown_prompt(after), 300)}"
+            for label, row in (("Before", before), ("After", after)):
+                yield f"{label} (reward {format_number(row['reward'], '.3g')}): {one_line(shown_response(row), 400)}"
+    if folder.report.exists():
+        yield f"Report: {folder.report}"
+    if best:
+        yield from _best_lines(folder, best, len(scores))
+    yield f"Model: {folder.final}"
+    if found := verdict(folder):
+        yield from found.lines
 
 
 def verdict(folder: RunFolder) -> Verdict | None:
@@ -69,13 +97,36 @@ def change_of_the_best(folder: RunFolder) -> Difference:
     keys = sorted(set.intersection(*map(set, rewards))) if rewards else []
     picked: dict[str, float] = {}
     for picking, scored in ((keys[::2], keys[1::2]), (keys[1::2], keys[::2])) if keys else ():
-        best = _highest(rewards, picking)
+        totals = [sum(by_prompt[key] for key in picking) for by_prompt in rewards]
+        best = rewards[totals.index(max(totals))]
         picked |= {key: best[key] for key in scored}
     return paired_difference(rewards[0] if rewards else {}, picked)
 
 
-def _highest(rewards: Sequence[Mapping[str, float]], keys: Sequence[str]) -> Mapping[str, float]:
-    return max(rewards, key=lambda by_prompt: sum(by_prompt[key] for key in keys))
+def _change_lines(folder: RunFolder, first: Row, last: Row) -> Iterator[str]:
+    before = held_out_rewards(folder, first["step"])
+    after = held_out_rewards(folder, last["step"])
+    tasks = sorted({key.partition(":")[0] for key in after})
+    for task in ["", *tasks] if len(tasks) > 1 else [""]:
+        label, metric = (f"  {task}", f"eval/{task}/reward") if task else ("Held-out reward", "eval/reward")
+        line = f"{label}: {with_error(first, metric)} before, {with_error(last, metric)} after"
+        change = paired_difference(before, after, task)
+        if first["step"]:
+            line += f" (from step {first['step']})"
+        yield f"{line}; paired change {change}" if change.prompts else line
+
+
+def _best_lines(folder: RunFolder, best: Best, evaluated: int) -> Iterator[str]:
+    name = best.metric.removeprefix("-")
+    if not best.step:
+        yield f"No step beat the starting model's {name} of {best.value:.3f}, so none is offered as the best."
+    elif exported_step(folder.best) == best.step:
+        yield f"Best: {folder.best} (step {best.step}, {name} {best.value:.3f})"
+        if best.metric == "eval/reward" and best.step != folder.final_step:
+            yield (
+                f"  The highest of {evaluated} evaluations is partly luck. Picked on half of the prompts and scored on "
+                f"the others, the best gains {change_of_the_best(folder)}."
+            )
 
 
 def _doubts(first: Row, last: Row) -> Iterator[str]:
@@ -93,7 +144,7 @@ def _next_step(outcome: Outcome, has_doubts: bool, prompts: int, steps: Sequence
     too_large = step_size_advice(largest_kl, config.optim)
     smaller = "lower optim.target_kl" if config.optim.lr == "auto" else "set optim.lr=auto"
     if outcome == "better" and has_doubts:
-        return "Read the responses in report.html, to see that the model does the task and has not found a shortcut."
+        return "Read the responses in report.html, to see that the model does the task and has not gamed the reward."
     if outcome == "better":
         return "Score it on other data with gspo-eval. A larger steps extends the run."
     if too_large:

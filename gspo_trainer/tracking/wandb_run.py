@@ -1,12 +1,15 @@
 """Weights & Biases. It is a copy of what the run folder holds, so its failures are warnings."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict
 from typing import Any
 
 import wandb
 
-from gspo_trainer.config.schema import WandbConfig
+from gspo_trainer.config.schema import Config
+from gspo_trainer.config.secrets import masked
+from gspo_trainer.errors import Warn
 from gspo_trainer.storage.run_folder import RunFolder
 from gspo_trainer.tracking.logs import logged_groups
 from gspo_trainer.tracking.text import shown_prompt, shown_response
@@ -19,24 +22,17 @@ UPLOAD_SECONDS = 120
 class WandbRun(Tracker):
     """Sends metrics and tables of responses to Weights & Biases, or logs them offline if it cannot connect."""
 
-    def __init__(
-        self,
-        config: WandbConfig,
-        settings: dict[str, Any],
-        sample_groups: int,
-        folder: RunFolder,
-        warn: Callable[[str], None],
-    ) -> None:
+    def __init__(self, config: Config, folder: RunFolder, warn: Warn) -> None:
         self._warn = warn
-        self._sample_groups = sample_groups
+        self._sample_groups = config.log.sample_groups
         self._tables: dict[str, wandb.Table] = {}
         self._run: Any = None
         with self._warn_on_failure():
             try:
-                self._run = _start(config, settings, folder, config.mode)
+                self._run = _start(config, folder, config.wandb.mode)
             except wandb.Error as error:
                 wandb.teardown()
-                self._run = _start(config, settings, folder, "offline")
+                self._run = _start(config, folder, "offline")
                 reason = str(error).partition("\n")[0]
                 warn(
                     f"wandb is logging offline ({reason}). Upload later with: wandb sync {folder.path}/wandb/offline-*"
@@ -83,16 +79,16 @@ class WandbRun(Tracker):
             self._warn(f"wandb failed, and the run goes on without it: {error}")
 
 
-def _start(config: WandbConfig, settings: dict[str, Any], folder: RunFolder, mode: Any) -> Any:
+def _start(config: Config, folder: RunFolder, mode: Any) -> Any:
     return wandb.init(
-        project=config.project,
-        entity=config.entity,
-        name=config.name or folder.path.name,
+        project=config.wandb.project,
+        entity=config.wandb.entity,
+        name=config.wandb.name or folder.path.name,
         mode=mode,
         id=folder.run_id,
         resume="allow",
         dir=folder.path,
-        config=settings,
+        config=masked(asdict(config)),
         allow_val_change=True,
         settings=wandb.Settings(
             x_disable_meta=True,  # which holds the command line, and so any key in it

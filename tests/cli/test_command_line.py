@@ -1,12 +1,13 @@
 import os
 import subprocess
 import sys
-from dataclasses import asdict
+from importlib import metadata
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gspo_trainer.cli import commands
 from gspo_trainer.cli.commands import train_command
 from gspo_trainer.cli.compose import compose
 from gspo_trainer.cli.files import find_config, recipes
@@ -60,6 +61,7 @@ def refusal(capsys, *arguments):
         ("lora.targets=q_proj", "as in 'lora.targets=[q_proj]'"),
         ("rewards=null", "rewards is required"),
         ("--learning_rate 1e-5", "no dashes. What TRL sets with learning_rate is optim.lr here"),
+        ("-m --cfg job", "Give only one of --multirun, --cfg and --info"),
         ("gsm8k", "Give one recipe or file"),
     ],
 )
@@ -89,13 +91,28 @@ def test_a_mistake_in_a_file_is_named(capsys, tmp_path, text, message):
     assert message in refusal(capsys, "my.yaml")
 
 
-def test_a_mistake_is_reported_before_torch_is_imported():
-    command = [sys.executable, "-X", "importtime", "-m", "gspo_trainer", "quickstart", "rollout.group_size=1"]
+@pytest.mark.parametrize(("arguments", "status"), [("quickstart rollout.group_size=1", 2), ("--version", 0)])
+def test_a_mistake_or_the_version_is_reported_before_torch_is_imported(arguments, status):
+    command = [sys.executable, "-X", "importtime", "-m", "gspo_trainer", *arguments.split()]
     result = subprocess.run(command, capture_output=True, text=True)
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
-    assert result.returncode == 2
+    assert result.returncode == status
     assert "hydra" in imported and not imported & {"torch", "transformers", "datasets"}
     assert "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize("name", ["train", "eval", "check", "score", "export"])
+def test_every_command_gives_the_installed_version(name, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        getattr(commands, f"{name}_command")(["--version"])
+    assert capsys.readouterr().out == f"gspo-{name} {metadata.version('gspo-trainer')}\n"
+
+
+def test_a_checkout_that_is_not_installed_has_no_version_and_says_so(capsys, monkeypatch):
+    monkeypatch.setattr(sys, "path", [])
+    with pytest.raises(SystemExit, match="0"):
+        train_command(["--version"])
+    assert "not installed" in capsys.readouterr().out
 
 
 def test_a_terminal_that_cannot_show_a_character_gets_an_escape():
@@ -154,10 +171,9 @@ def test_text_on_the_command_line_arrives_as_typed(text):
 
 
 def test_text_that_looks_like_an_interpolation_survives_being_saved(tmp_path):
-    (config,) = jobs("quickstart")
-    config.data.system_prompt = r"Write ${x}$ or \${y}."
+    config = jobs("quickstart")[0].changed({"data.system_prompt": r"Write ${x}$ or \${y}."})
     (tmp_path / "saved.yaml").write_text(to_yaml(config))
-    assert asdict(jobs("saved.yaml")[0]) == asdict(config)
+    assert jobs("saved.yaml") == [config]
 
 
 def test_a_sweep_is_checked_whole_before_it_starts(capsys, tmp_path):
@@ -196,6 +212,5 @@ def test_a_launcher_setting_that_would_be_ignored_is_refused(capsys, monkeypatch
 def test_accelerates_precision_and_strategy_are_taken_over(monkeypatch):
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
     monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
-    (config,) = jobs("quickstart")
-    with_launcher_settings(config)
+    config = with_launcher_settings(jobs("quickstart")[0])
     assert (config.model.precision, config.distributed.strategy) == ("bf16", "fsdp")

@@ -9,12 +9,11 @@ from pathlib import Path
 import pytest
 
 import gspo_trainer
-from gspo_trainer import api
 from gspo_trainer.cli import commands, loader
 from gspo_trainer.cli.files import CONFIGS
-from gspo_trainer.config.yaml_files import to_yaml
+from gspo_trainer.config.yaml_files import from_yaml, to_yaml
 
-pytestmark = pytest.mark.slow  # Hydra takes half a second for each
+pytestmark = pytest.mark.slow  # Hydra takes a quarter of a second for each
 
 FILES = {
     "conf/my.yaml": "defaults: [quickstart, model: small]\nsteps: 7",
@@ -153,7 +152,6 @@ def test_a_file_brings_its_groups_to_a_file_that_builds_on_it(job):
 def test_bundled_groups_are_found_after_the_users(job, monkeypatch, tmp_path):
     shutil.copytree(CONFIGS, "bundled")
     monkeypatch.setattr(loader, "CONFIGS", tmp_path / "bundled")
-    monkeypatch.setattr(loader, "CONFIGS", tmp_path / "bundled")
     write(
         {"bundled/preset/a.yaml": "# @package _global_\nseed: 1", "conf/preset/a.yaml": "# @package _global_\nseed: 2"}
     )
@@ -161,17 +159,10 @@ def test_bundled_groups_are_found_after_the_users(job, monkeypatch, tmp_path):
     assert job("conf/my.yaml +preset=a").seed == 2
 
 
-def test_python_reads_the_same_files(monkeypatch):
-    found = []
-
-    def note(configs, *_):
-        configs[0].output_dir = "run"
-        found.extend(configs)
-
-    monkeypatch.setattr(api, "train_jobs", note)
-    monkeypatch.setattr(api.RunFolder, "rows", lambda folder, name: [])
-    gspo_trainer.run("conf/my.yaml", {"model.revision": "v3"})
-    assert (found[0].model.name, found[0].model.revision, found[0].steps) == ("org/small", "v3", 7)
+def test_python_reads_the_same_files(project):
+    write({"conf/tiny.yaml": "defaults: [../config, optim: fast]\nsteps: 1"})
+    saved = from_yaml(gspo_trainer.run("conf/tiny.yaml", {"eval.max_prompts": 0}).folder / "config.yaml")
+    assert (saved.optim.lr, saved.steps, saved.eval.max_prompts) == (0.5, 1, 0)
 
 
 @pytest.mark.parametrize(
@@ -229,7 +220,7 @@ def test_rewards_replace_as_a_whole_and_may_be_a_group(job, line, rewards):
 def test_a_folder_that_is_not_listed_leaves_overrides_as_they_are(job):
     write({"conf/output_dir/config.yaml": "steps: 1"})
     config = job("conf/my.yaml output_dir=here ~optim")
-    assert (config.output_dir, config.optim.lr) == ("here", 1e-6)
+    assert (config.output_dir, config.optim.lr) == ("here", "auto")
 
 
 @pytest.mark.parametrize(
@@ -262,8 +253,7 @@ def test_a_run_folder_needs_no_groups_and_may_have_moved(job, tmp_path):
     config = job("conf/my.yaml model=large output_dir=old")
     write({"moved/config.yaml": to_yaml(config), "moved/run.json": "{}"})
     shutil.rmtree("conf")
-    config.output_dir = str(tmp_path / "moved")
-    assert job("moved") == config
+    assert job("moved") == config.changed({"output_dir": str(tmp_path / "moved")})
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,18 @@
 """`gspo_trainer.run`, as a notebook calls it."""
 
 import asyncio
+import importlib
 import json
+import logging
 import re
+import warnings
 import zlib
 from functools import partial
 from pathlib import Path
 
 import datasets
 import pytest
+import transformers
 from projects import Run, assert_identical
 
 import gspo_trainer
@@ -20,10 +24,9 @@ def mixed(completion, answer):
 
 
 def test_a_function_gives_the_run_that_its_file_gives_and_resumes(project):
-    project.write_reports()
     settings = {"output_dir": project.folder / "python", "scoring.workers": 1}
     gspo_trainer.run("config.yaml", settings, {"steps": 3}, rewards=mixed)
-    result = gspo_trainer.run(project.folder / "python", {"steps": 4}, rewards=mixed)
+    result = gspo_trainer.run(project.folder / "python", {"steps": 4, "log.report": True}, rewards=mixed)
     project.train("command")
     assert_identical(Run(result.folder), project.train("command", "steps=4"))
     assert result.metrics == Run(result.folder).rows("metrics")
@@ -114,3 +117,17 @@ def test_a_callback_sees_each_row_and_can_stop_the_run(project):
         gspo_trainer.run("run", {"steps": 4}, on_step=lambda row: 1 / 0)
     gspo_trainer.run("run")
     assert_identical(Run("run"), project.train("whole", "steps=4", "eval.max_prompts=0"))
+
+
+def test_a_run_leaves_the_callers_warnings_logs_and_progress_bars_as_they_were(project):
+    def state():
+        levels = [logging.getLogger(name).level for name in ("transformers", "datasets", "matplotlib")]
+        bars = transformers.logging.is_progress_bar_enabled(), not datasets.are_progress_bars_disabled()
+        return list(warnings.filters), levels, bars
+
+    transformers.logging.enable_progress_bar()
+    datasets.enable_progress_bars()
+    importlib.import_module("gspo_trainer.jobs.training")  # libraries add filters of their own as they load
+    before = state()
+    gspo_trainer.run("config.yaml", {"steps": 1, "eval.max_prompts": 0})
+    assert state() == before

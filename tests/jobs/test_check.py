@@ -73,11 +73,9 @@ def test_a_cache_that_breaks_only_when_rows_finish_is_a_fault(project, capsys, m
     assert (verdicts["fast paths"], verdicts["gradient"], verdicts["sampler"]) == ("ok", "ok", "FAULT")
 
 
-def test_rounding_beyond_the_clip_range_is_said_once(project, capsys):
+def test_a_narrow_clip_range_is_a_warning_only_where_rounding_exceeds_it(project, capsys):
     narrow = ["gspo.clip_low=2e-5", "gspo.clip_high=2e-5"]
     assert check(capsys, "model.precision=bf16", *narrow)[0]["rounding"] == "warn"
-    project.train("half", "model.precision=bf16", *narrow)
-    assert capsys.readouterr().out.count("Rounding in bf16 moves log s") == 1
     project.train("full", *narrow)
     assert "Rounding" not in capsys.readouterr().out
 

@@ -53,7 +53,7 @@ def test_a_sweep_over_a_config_group_names_its_options(project, capsys):
     assert re.search(r"(?m)^1 algorithm=dapo +\d", capsys.readouterr().out)
 
 
-def test_figures_from_before_a_change_of_the_evaluation_are_not_set_against_later_ones(project, capsys):
+def test_metrics_from_before_a_change_of_the_evaluation_are_not_set_against_later_ones(project, capsys):
     run = project.train("run", "steps=2", "eval.every=1", "checkpoint.keep=1", "checkpoint.best=eval/length")
     capsys.readouterr()
     train_command(["run", "steps=4", "eval.max_new_tokens=1"])

@@ -97,7 +97,7 @@ def test_copies_of_a_prompt_are_samples_of_one_prompt(project, capsys):
     assert scores(capsys, *settings, "eval.temperature=1")["eval/pass@32"] == 0.5
 
 
-def test_a_key_names_what_decides_a_pass_and_reported_figures_are_logged(project, capsys):
+def test_a_key_names_what_decides_a_pass_and_reported_metrics_are_logged(project, capsys):
     source = "def tidy(completion): return 1\ndef right(completion): return {'score': 0, 'acc': 0.25}"
     (project.folder / "two.py").write_text(source)
     settings = ["config.yaml", "rewards=[two.py:tidy,two.py:right]"]

@@ -1,4 +1,5 @@
 import shutil
+import sys
 import tomllib
 from collections import Counter
 from pathlib import Path
@@ -7,7 +8,7 @@ from statistics import fmean, stdev
 import pytest
 import tiny
 import torch
-from projects import Run, assert_identical, assert_same_up_to_rounding, grouped, output_of
+from projects import Run, assert_identical, assert_same_up_to_rounding, grouped
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -99,8 +100,9 @@ def test_the_run_folder_keeps_the_contract(project, capsys):
 
 
 def test_the_saved_config_repeats_the_run_from_anywhere(project, monkeypatch):
-    run = project.train("run")
-    monkeypatch.chdir(run.path / "checkpoints")
+    run = project.reference()
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
     train_command([str(run.path / "config.yaml"), "output_dir=again"])
     assert_identical(Run("again"), run)
 
@@ -122,7 +124,7 @@ def test_a_sweep_gets_a_folder_for_each_job_under_runs(project):
     ],
 )
 def test_a_memory_or_speed_setting_changes_only_rounding(project, setting):
-    assert_same_up_to_rounding(project.train("changed", setting), project.train("plain"))
+    assert_same_up_to_rounding(project.train("changed", setting), project.reference())
 
 
 def test_evaluating_never_changes_training_and_never_sees_a_training_prompt(project):
@@ -224,9 +226,14 @@ def test_running_out_of_memory_names_the_settings_to_lower(project, capsys, monk
         ("__version__ = '0.9.1'", "0.9.1 is not supported"),
     ],
 )
-def test_an_unusable_vllm_gives_one_line_that_says_what_to_install(project, package, message):
+def test_an_unusable_vllm_gives_one_line_that_says_what_to_install(project, capsys, monkeypatch, package, message):
     (project.folder / "vllm.py").write_text(package)
-    (line,) = output_of(project.start("run", "rollout.engine=vllm"), status=2).splitlines()
+    monkeypatch.syspath_prepend(project.folder)
+    try:
+        assert project.exit_status("run", "rollout.engine=vllm") == 2
+    finally:
+        sys.modules.pop("vllm", None)
+    (line,) = "".join(capsys.readouterr()).splitlines()
     declared = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())
     (extra,) = declared["project"]["optional-dependencies"]["vllm"]
     assert message in line and f"pip install '{extra}'" in line

@@ -1,13 +1,13 @@
 # What has been released. Add to it with each release, and never take anything out.
 commands:
   gspo-train: &common_flags [--config-name, -cn, --config-dir, --config-path, -cd, -cp, --multirun, -m, --cfg, -c,
-    --package, -p, --resolve, --info, -i]
+    --package, -p, --resolve, --info, -i, --version]
   gspo-check: *common_flags
   gspo-eval: *common_flags
   gspo-score: *common_flags
-  gspo-export: [--dtype, --adapter-only]
+  gspo-export: [--dtype, --adapter-only, --trust-remote-code, --version]
 eval_flags: [--json]
-recipes: [calculator, code, gsm8k, paper, quickstart, sentiment]
+recipes: [calculator, code, gsm8k, ifeval, paper, quickstart, sentiment]
 python_names: [run, Result, RunError, UserError, evaluate, Scores, Environment, Turn, Execution, Verdict, program_in,
   run_python, run_tests]
 result_fields: [folder, model, report, metrics]
@@ -19,7 +19,7 @@ choices:
   gspo.objective: [gspo, gspo_token, grpo, cispo, sapo]
   gspo.advantage: [group, centered, leave_one_out, batch, per_reward]
   gspo.weighting: [response, token, constant]
-  data.last_turn: [continue, answer]
+  data.last_turn: [auto, continue, answer]
   rollout.lag: [0, 1]
   gspo.old_logprobs: [trainer, engine]
   optim.name: [adamw, sgd]
@@ -46,19 +46,21 @@ reward_forms: # what each can ask for; `answer` is a column
   trl: [completions, prompts, completion_ids, trainer_state, log_metric, log_extra, answer]
 
 run_files: [config.yaml, metrics.jsonl, samples.jsonl, eval_samples.jsonl, eval_rewards.jsonl, report.html, run.json,
-  final/config.json,
+  warnings.jsonl, trained_prompts.jsonl, final/config.json,
   final/model.safetensors, final/README.md, final/adapter/adapter_model.safetensors, checkpoints/step-1/state.json,
   checkpoints/step-1/config.yaml]
 samples: [step, group, minibatch, prompt, completion, prompt_ids, completion_ids, finish_reason, reward, rewards, advantage,
   row, answer, weights_step]
 eval_samples: [step, group, prompt, completion, prompt_ids, completion_ids, finish_reason, reward, rewards, row, answer]
+eval_rewards: [step, setup, rewards]
+warnings: [step, warning]
 eval_json: [model, prompts, samples, temperature, pass_reward, eval/reward, eval/reward/stderr]
 metrics: [step, reward/mean, reward/std, rewards/native, reward/flat_share, reward/unscored_share, length/mean,
   length/max, length/truncated_share, policy/entropy, refill/groups, refill/flat_share, loss, clip/low, clip/high,
   clip/tokens, ratio/mean, ratio/min, ratio/max, ratio/log_rms, policy/kl, moe/router_loss, moe/expert_churn,
   optim/grad_norm, optim/lr, optim/loss_scale, optim/skipped, sampler/gap, sampler/gap_max, sampler/sequence_gap,
   sampler/capped_share, time/sample, time/score, time/update, time/step, time/eval, tokens/sampled, tokens/trained,
-  speed/tokens_per_second, speed/sampling_tokens_per_second, memory/peak_gb]
+  speed/tokens_per_second, speed/sampling_tokens_per_second, memory/peak_gb, update/kl]
 held_out_metrics: [eval/reward, eval/rewards/native, eval/pass@1, eval/pass@2, eval/length, eval/truncated_share,
   eval/unscored_share] # each with /stderr too
 
@@ -183,3 +185,4 @@ keys: # with their defaults
   distributed.shard_size: null
   distributed.samplers: 0
   log.report: true
+  optim.target_kl: 0.02

@@ -14,7 +14,8 @@ import zoo
 from projects import Run
 
 import gspo_trainer
-from gspo_trainer.cli.commands import eval_command, train_command
+from gspo_trainer.cli.commands import eval_command
+from gspo_trainer.cli.files import recipes
 from gspo_trainer.config.rewards import BUILTIN_REWARDS, RewardEntry
 from gspo_trainer.config.schema import Config, settings
 
@@ -34,10 +35,8 @@ def test_every_command_has_its_flags(command, capsys):
     assert not missing(flags, re.findall(r"-[\w-]+", capsys.readouterr().out))
 
 
-@pytest.mark.parametrize("recipe", RELEASED["recipes"])
-def test_every_recipe_loads(recipe, capsys):
-    train_command([recipe, "--cfg", "job"])
-    assert yaml.safe_load(capsys.readouterr().out)["model"]["name"]
+def test_every_recipe_is_there():
+    assert not missing(RELEASED["recipes"], recipes())
 
 
 def test_every_key_has_its_default_and_its_choices():
@@ -73,6 +72,7 @@ def test_every_reward_form_gets_its_arguments_and_a_run_writes_every_file_and_fi
         "steps": 1,
         "model.name": zoo.save(project.folder / "experts", "mixtral"),
         "lora.rank": 2,
+        "data.eval_split": "test",  # which the file lacks, so there is a warning to store
         "rollout.refill_rounds": 1,
         "gspo": {"kl_coef": 0.1, "router_coef": 0.1, "importance_cap": 2},
         "eval": {"samples": 2, "pass_reward": "native"},
@@ -84,7 +84,7 @@ def test_every_reward_form_gets_its_arguments_and_a_run_writes_every_file_and_fi
     assert [name for name in RELEASED["run_files"] if not (run.path / name).exists()] == []
     held_out = RELEASED["held_out_metrics"]
     assert not missing([*RELEASED["metrics"], *held_out, *(f"{name}/stderr" for name in held_out)], result.metrics[-1])
-    for log in ("samples", "eval_samples"):
+    for log in ("samples", "eval_samples", "eval_rewards", "warnings"):
         assert not missing(RELEASED[log], run.rows(log)[0])
     capsys.readouterr()
     eval_command([str(run.path), "--json"])

@@ -9,14 +9,15 @@ import datasets
 import pytest
 import torch
 from make_runs import EXTENDED_TO, PLACEHOLDER, RUNS, STEPS, replace_in_text_files
-from projects import Run, assert_same_figures_and_weights
+from projects import Run, assert_same_metrics_and_weights
 from safetensors.torch import load_file
 
 from gspo_trainer.cli.commands import eval_command, export_command, train_command
 from gspo_trainer.storage import formats
+from gspo_trainer.storage.provenance import began_in_format_1
 
 FORMATS = sorted(Path(__file__).parent.glob("format_*"))
-every_run = pytest.mark.parametrize("run", RUNS)
+NO_REPORT = "log.report=false"  # drawing the charts takes longer than these runs
 
 
 @pytest.fixture(params=FORMATS, ids=lambda folder: folder.name)
@@ -35,7 +36,7 @@ def assert_as_released(run, expected):
     for log in ("samples", "eval_samples"):
         for row, expected_row in zip(run.rows(log), expected.rows(log), strict=True):
             assert {name: row[name] for name in expected_row} == expected_row
-    assert_same_figures_and_weights(run, expected, new_metrics=["update/kl"])
+    assert_same_metrics_and_weights(run, expected, new_metrics=["update/kl"])
 
 
 def test_there_are_runs_for_every_format_and_they_hold_no_absolute_path():
@@ -45,44 +46,45 @@ def test_there_are_runs_for_every_format_and_they_hold_no_absolute_path():
 
 
 @pytest.mark.slow
-@every_run
-def test_a_stopped_run_resumes_and_a_finished_one_is_extended(released, run):
-    train_command([run, f"steps={EXTENDED_TO if 'finished' in run else STEPS}"])
-    went_on, expected = Run(run), Run(f"expected/{run}")
-    assert_as_released(went_on, expected)
-    assert (went_on.path / "report.html").exists()
-
-
-@pytest.mark.slow
-def test_a_run_that_took_its_rate_from_a_default_resumes_with_that_rate(released, capsys):
-    config = released / "config.yaml"
-    config.write_text(config.read_text().replace("lr: 1.0e-3, ", ""))
-    train_command(["config.yaml", "output_dir=lora-stopped", "lora.rank=2"])
-    assert "0.001, which the run began with" in capsys.readouterr().out
-    assert_as_released(Run("lora-stopped"), Run("expected/lora-stopped"))
-
-
-@pytest.mark.slow
-@every_run
-def test_a_run_is_evaluated(released, run, capsys):
+@pytest.mark.parametrize("run", RUNS)
+def test_a_run_is_evaluated_exported_and_then_resumed_or_extended(released, run, capsys):
     eval_command([run, "--json"])
     scores = json.loads(capsys.readouterr().out)
     expected = json.loads((released / "expected" / run / "evaluation.json").read_text())
     del expected["time/eval"]
     assert {name: scores[name] for name in expected} == pytest.approx(expected)
 
+    export_command([run, "exported"])
+    exported = load_file(f"expected/{run}/exported.safetensors")
+    torch.testing.assert_close(load_file("exported/model.safetensors"), exported, rtol=0, atol=1e-7)
+
+    has_report = run == "full-finished"
+    train_command([run, f"steps={EXTENDED_TO if 'finished' in run else STEPS}", *([] if has_report else [NO_REPORT])])
+    assert_as_released(Run(run), Run(f"expected/{run}"))
+    assert Path(run, "report.html").exists() == has_report
+
+
+def test_runs_checkpoints_and_exports_say_whether_they_began_in_format_1(released, request):
+    moved = shutil.copytree("lora-stopped/checkpoints/step-2", released.parent / "moved")
+    is_format_1 = request.node.callspec.id == "format_1"
+    for weights in ("full-finished", "full-finished/final", "full-stopped/checkpoints/step-2", moved):
+        assert began_in_format_1(Path(weights)) == is_format_1
+    assert not began_in_format_1(Path("model")) and not began_in_format_1(Path("full-finished/new"))
+
+
+@pytest.mark.slow
+def test_a_run_that_took_its_rate_from_a_default_resumes_with_that_rate(released, capsys):
+    config = released / "config.yaml"
+    config.write_text(config.read_text().replace("lr: 1.0e-3, ", ""))
+    train_command(["config.yaml", "output_dir=lora-stopped", "lora.rank=2", NO_REPORT])
+    assert "0.001, which the run began with" in capsys.readouterr().out
+    assert_as_released(Run("lora-stopped"), Run("expected/lora-stopped"))
+
 
 @pytest.mark.slow
 def test_a_branch_from_a_released_checkpoint_goes_on_as_the_run_did(released):
-    train_command(["full-stopped/checkpoints/step-2", "output_dir=branch"])
+    train_command(["full-stopped/checkpoints/step-2", "output_dir=branch", NO_REPORT])
     assert_as_released(Run("branch"), Run("expected/full-stopped"))
-
-
-@every_run
-def test_a_run_is_exported(released, run):
-    export_command([run, "exported"])
-    expected = load_file(f"expected/{run}/exported.safetensors")
-    torch.testing.assert_close(load_file("exported/model.safetensors"), expected, rtol=0, atol=1e-7)
 
 
 def test_a_later_format_reads_these_through_its_migration(released, monkeypatch):
@@ -98,7 +100,7 @@ def test_a_later_format_reads_these_through_its_migration(released, monkeypatch)
 
     monkeypatch.setitem(formats.MIGRATIONS, formats.FORMAT_VERSION, migration)
     monkeypatch.setattr(formats, "FORMAT_VERSION", formats.FORMAT_VERSION + 1)
-    train_command(["full-stopped"])
+    train_command(["full-stopped", NO_REPORT])
     assert_as_released(Run("full-stopped"), Run("expected/full-stopped"))
 
 
@@ -115,6 +117,6 @@ def test_a_run_of_format_1_whose_prompts_are_now_corrected_says_so_and_how_to_go
         train_command(["full-stopped"])
     message = capsys.readouterr().err
     assert "roles are respelled in 16 rows" in message and "'checkpoint.allow_changes=[data.path]'" in message
-    train_command(["full-stopped", "checkpoint.allow_changes=[data.path]"])
+    train_command(["full-stopped", "checkpoint.allow_changes=[data.path]", NO_REPORT])
     train_command(["full-stopped", f"steps={EXTENDED_TO}"])
     assert formats.read_record(released / "full-stopped/checkpoints/step-4/state.json")["format_1_tokens"]

@@ -42,7 +42,7 @@ def zero_second_half(path):
 
 @pytest.mark.parametrize("file", [TENSORS, "state.json", "config.yaml"])
 def test_a_damaged_checkpoint_gives_way_to_the_newest_sound_one(project, capsys, file):
-    settings = ["checkpoint.every=1", "eval.every=1"]
+    settings = ["checkpoint.every=1", "eval.every=1", "checkpoint.best=null"]
     run = project.train("run", *settings)
     zero_second_half(run.path / "checkpoints" / "step-3" / file)
     capsys.readouterr()
@@ -51,7 +51,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_newest_sound_one(project, capsys,
     assert f"step-3 is damaged: {file}" in printed and "resuming after step 2" in printed
     assert "kept as damaged-step-3" in printed
     assert run.checkpoints == ["damaged-step-3", "step-3", "step-4"]
-    assert_identical(run, project.train("whole", *settings, "steps=4"))
+    assert_identical(run, project.reference(*settings, "steps=4"))
 
 
 def test_a_damaged_checkpoint_is_never_exported_or_scored(project, capsys):
@@ -80,7 +80,7 @@ def test_damaged_logs_do_not_cost_the_model(project, capsys):
     torch.testing.assert_close(run.weights, project.train("whole", "steps=4").weights, rtol=0, atol=0)
 
 
-def test_changed_answers_are_refused_and_changed_code_is_reported(project, capsys):
+def test_changed_answers_or_code_are_refused_and_other_line_endings_are_not(project, capsys):
     project.train("run", "steps=1")
     data, rewards = project.folder / "data.jsonl", project.folder / "rewards.py"
     data.write_bytes(data.read_bytes().replace(b"\n", b"\r\n"))
@@ -92,9 +92,10 @@ def test_changed_answers_are_refused_and_changed_code_is_reported(project, capsy
     rewards.write_text(rewards.read_text() + "\nLIMIT = 3\n")
     assert project.exit_status("run") == 2
     assert "The answers or other columns in data.path have changed" in capsys.readouterr().err
-    assert project.train("run", "checkpoint.allow_changes=[data.path]").metrics[-1]["step"] == 3
-    printed = capsys.readouterr().out
-    assert "The file of the reward 'mixed' has changed since step-2" in printed and "cannot be compared" in printed
+    assert project.exit_status("run", "checkpoint.allow_changes=[data.path]") == 2
+    assert "The code of 'mixed', or a file that it imports, has changed" in capsys.readouterr().err
+    assert project.train("run", "checkpoint.allow_changes=[data.path,rewards]").metrics[-1]["step"] == 3
+    assert "cannot be compared" in capsys.readouterr().out
 
 
 def test_a_checkpoint_or_a_damaged_export_given_as_the_model_is_named(project, capsys):

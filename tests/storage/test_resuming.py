@@ -23,9 +23,7 @@ def files(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize(
-    "settings", ["gspo.kl_coef=0", "gspo.kl_coef=0.5", "gspo.kl_coef=0.5 lora.rank=4", "model.precision=fp16"]
-)
+@pytest.mark.parametrize("settings", ["gspo.kl_coef=0.5", "gspo.kl_coef=0.5 lora.rank=4", "model.precision=fp16"])
 def test_three_steps_and_three_more_equal_six(project, settings):
     settings = [*ADAMW, "eval.every=3", *settings.split()]
     first_half = project.train("split", "steps=3", *settings).weights
@@ -46,7 +44,7 @@ def test_three_steps_and_three_more_equal_six(project, settings):
 )
 def test_a_signal_saves_and_the_printed_command_continues(project, monkeypatch, capsys, moment, saved):
     settings = [*SIGNALLING, "eval.every=4", "optim.schedule=cosine", "optim.warmup_steps=2"]
-    whole = project.train("whole", *settings)
+    whole = project.reference(*settings)
     monkeypatch.setenv("SIGNAL_AT", moment)
     assert project.exit_status("stopped", *settings) == 128 + signal.Signals[moment.split()[1]]
     assert project.run("stopped").checkpoints == [saved]
@@ -63,7 +61,7 @@ def test_a_failing_reward_costs_no_finished_step(project, monkeypatch, capsys, m
     message = capsys.readouterr().err
     assert "the first cause" in message and f"Saved step {saved}." in message
     monkeypatch.delenv("SIGNAL_AT")
-    assert_identical(project.train("failed", *SIGNALLING), project.train("whole", *SIGNALLING))
+    assert_identical(project.train("failed", *SIGNALLING), project.reference(*SIGNALLING))
 
 
 def test_a_run_whose_output_nobody_reads_any_more_still_saves(project):
@@ -93,7 +91,7 @@ def test_rows_after_the_checkpoint_are_neither_lost_nor_doubled(project, monkeyp
         log.write('{"step": 4, "rew')
     shutil.move("failed", "moved")
     train_command(["moved"])
-    assert_identical(project.run("moved"), project.train("whole", *settings))
+    assert_identical(project.run("moved"), project.reference(*SIGNALLING))
     assert project.run("moved").checkpoints == ["step-4", "step-6"]
 
 

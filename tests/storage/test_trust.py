@@ -41,12 +41,12 @@ def holding_the_key(folder):
 def test_a_key_is_in_no_file_and_the_run_resumes_with_it(project, capsys, written):
     os.environ["K"] = KEY
     Path("keyed.py").write_text(REWARD)
-    config = yaml.safe_load(project.write_reports().folder.joinpath("config.yaml").read_text())
+    config = yaml.safe_load(Path("config.yaml").read_text())
     config["rewards"] = {"fn": "keyed.py:score", "args": {"api_key": written, "headers": {"x": f"Bearer {written}"}}}
     Path("config.yaml").write_text(yaml.safe_dump(config))
     project.train("run", "steps=1")
     project.train("run", "steps=2")
-    train_command(["run", "steps=3"])
+    train_command(["run", "steps=3", "log.report=true"])
     assert not holding_the_key("run") and "${oc.env:" in Path("run/config.yaml").read_text()
 
     os.environ = {name: value for name, value in os.environ.items() if value != KEY}  # noqa: B003

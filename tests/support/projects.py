@@ -63,6 +63,7 @@ TENSORS = "shard-00001-model-00001-of-00001.safetensors"  # all of a tiny checkp
 DEADLINE_SECONDS = 900
 # On the CPU, so that any number of ranks can start on any machine.
 ON_CPU = {"CUDA_VISIBLE_DEVICES": ""}
+_references = {}
 
 
 class Project:
@@ -88,6 +89,13 @@ class Project:
     def train(self, name, *overrides):
         train_command(self.arguments(name, *overrides))
         return Run(self.folder / name)
+
+    def reference(self, *overrides):
+        """A run to compare with, and only to read. Tests with the same files and settings share one."""
+        key = *((self.folder / name).read_text() for name in ("config.yaml", "data.jsonl", "rewards.py")), *overrides
+        if key not in _references:
+            _references[key] = self.train(f"reference-{len(_references)}", *overrides)
+        return _references[key]
 
     def exit_status(self, name, *overrides):
         with pytest.raises(SystemExit) as stopped:
@@ -177,10 +185,10 @@ def assert_identical(run, expected):
 
 def assert_same_up_to_rounding(run, expected):
     assert run.samples == expected.samples
-    assert_same_figures_and_weights(run, expected)
+    assert_same_metrics_and_weights(run, expected)
 
 
-def assert_same_figures_and_weights(run, expected, new_metrics=()):
+def assert_same_metrics_and_weights(run, expected, new_metrics=()):
     for row, expected_row in zip(run.metrics, expected.metrics, strict=True):
         row = {name: value for name, value in row.items() if name in expected_row or name not in new_metrics}
         assert present(row) == pytest.approx(present(expected_row), rel=1e-4, abs=1e-5)

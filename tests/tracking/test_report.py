@@ -20,11 +20,6 @@ HOSTILE = '</div><script>document.title="run"</script><img src=x onerror=alert(1
 OTHER_SCRIPTS = "三たす四は ما هو"
 
 
-@pytest.fixture
-def project(project):
-    return project.write_reports()
-
-
 class Page(HTMLParser):
     def __init__(self, text):
         super().__init__()
@@ -46,8 +41,8 @@ def report(run):
     return Page((run.path / "report.html").read_text())
 
 
-def test_the_report_has_every_curve_and_the_same_prompts_before_and_after(project):
-    run = project.train("run", "rewards=[rewards.py:mixed,{fn:rewards.py:vowels,name:'_$a<b>$'}]")
+def test_the_report_has_every_curve_and_the_same_prompts_before_and_after_which_stay_text(project):
+    run = project.write_reports().train("run", "rewards=[rewards.py:mixed,{fn:rewards.py:vowels,name:'_$a<b>$'}]")
     shown = report(run)
     for topic in ("Training reward", "Held-out reward", "clipped", "length", "Entropy", "Where the time went"):
         assert any(topic in title for title in shown.images)
@@ -60,9 +55,6 @@ def test_the_report_has_every_curve_and_the_same_prompts_before_and_after(projec
         )
     assert not re.search(r"https?:|<link|<script", (run.path / "report.html").read_text())
 
-
-def test_prompts_and_responses_stay_text(project):
-    run = project.train("run", "steps=1")
     hostile = {"prompt": [{"role": "user", "content": OTHER_SCRIPTS}], "completion": HOSTILE + "\x1b\ud800"}
     rows = [row | hostile for row in run.rows("eval_samples")]
     (run.path / "eval_samples.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -76,13 +68,14 @@ def test_the_report_is_refreshed_at_each_evaluation(project):
     (project.folder / "peek.py").write_text(
         source + "    return float(page.exists() and 'step 2 of' in page.read_text())"
     )
-    run = project.train("run", "rewards=peek.py:score", "eval.every=2")
+    run = project.write_reports().train("run", "rewards=peek.py:score", "eval.every=2")
     assert [row["reward/mean"] for row in run.metrics[1:]] == [0, 0, 1]
     assert "step 3 of 3" in "".join(report(run).texts)
 
 
 def test_an_interrupted_run_with_nothing_held_out_has_a_report(project, monkeypatch):
     monkeypatch.setenv("SIGNAL_AT", "3 SIGTERM 0")
+    project.write_reports()
     assert project.exit_status("run", "rewards=rewards.py:signalling", "eval.max_prompts=0") == 143
     assert "step 2 of 3" in "".join(report(project.run("run")).texts)
 
@@ -90,7 +83,7 @@ def test_an_interrupted_run_with_nothing_held_out_has_a_report(project, monkeypa
 def test_a_report_that_cannot_be_written_costs_only_a_warning(project, capsys):
     run = project.train("run", "steps=1")
     (run.path / "report.html.partial").mkdir()
-    project.train("run", "steps=2")
+    project.write_reports().train("run", "steps=2")
     assert "Warning: Cannot write" in capsys.readouterr().out and run.metrics[-1]["step"] == 2
 
 

@@ -7,19 +7,29 @@ from gspo_trainer.tracking.advice import tool_advice
 
 
 @pytest.mark.parametrize(
-    ("settings", "words", "setting"),
+    ("settings", "warnings"),
     [
-        ("rewards={fn:regex,args:{pattern:XYZ}}", "groups have equal rewards", "rollout.group_size"),
-        ("rollout.max_new_tokens=2", "cut off at 2 tokens", "rollout.max_new_tokens"),
-        ("rewards=[rewards.py:mixed,{fn:regex,args:{pattern:XYZ}}]", "'regex' has given 0", "data.answer_column"),
-        ("model.precision=bf16", "Rounding in bf16", "model.precision"),
-        ("model.precision=bf16 gspo.old_logprobs=engine gspo.minibatches=1", "engine's log-probs", "gspo.old_logprobs"),
+        (
+            "rewards={fn:regex,args:{pattern:XYZ}} rollout.max_new_tokens=2",
+            {"groups have equal rewards": "rollout.group_size", "cut off at 2 tokens": "rollout.max_new_tokens"},
+        ),
+        (
+            "rewards=[rewards.py:mixed,{fn:regex,args:{pattern:XYZ}}] model.precision=bf16",
+            {"'regex' has given 0": "data.answer_column", "Rounding in bf16": "model.precision"},
+        ),
+        (
+            "model.precision=bf16 gspo.old_logprobs=engine gspo.minibatches=1",
+            {"engine's log-probs": "gspo.old_logprobs"},
+        ),
     ],
+    ids=["flat and truncated", "constant reward and rounding", "engine"],
 )
-def test_a_warning_comes_once(project, capsys, settings, words, setting):
+def test_a_warning_comes_once(project, capsys, settings, warnings):
     project.train("run", "steps=5", "eval.max_prompts=0", *settings.split())
-    (line,) = [line for line in capsys.readouterr().out.splitlines() if words in line]
-    assert line.startswith("Warning: ") and setting in line
+    lines = capsys.readouterr().out.splitlines()
+    for words, setting in warnings.items():
+        (line,) = [line for line in lines if words in line]
+        assert line.startswith("Warning: ") and setting in line
 
 
 def test_collapsing_entropy_is_noticed_across_a_resume(project, capsys):
