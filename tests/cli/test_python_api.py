@@ -99,7 +99,8 @@ def test_rows_and_a_dataset_give_the_run_that_their_file_gives(project):
         assert_identical(Run(name), expected)
     with pytest.raises(gspo_trainer.UserError, match="one split"):
         gspo_trainer.run("config.yaml", data=datasets.DatasetDict(train=data))
-    scores = gspo_trainer.evaluate("rows", data=rows[:2], rewards=lambda answer: answer)
+    unseen = [{"prompt": f"new {number}", "answer": number} for number in range(2)]
+    scores = gspo_trainer.evaluate("rows", data=unseen, rewards=lambda answer: answer)
     assert [row["reward"] for row in scores.responses] == [0, 1] and scores.metrics["eval/reward"] == 0.5
 
 

@@ -7,7 +7,7 @@ commands:
   gspo-score: *common_flags
   gspo-export: [--dtype, --adapter-only, --trust-remote-code, --version]
 eval_flags: [--json]
-recipes: [calculator, code, gsm8k, ifeval, paper, quickstart, sentiment]
+recipes: [banking77, calculator, code, gsm8k, ifeval, paper, quickstart, sentiment]
 python_names: [run, Result, RunError, UserError, evaluate, Scores, Environment, Turn, Execution, Verdict, program_in,
   run_python, run_tests]
 result_fields: [folder, model, report, metrics]
@@ -46,9 +46,8 @@ reward_forms: # what each can ask for; `answer` is a column
   trl: [completions, prompts, completion_ids, trainer_state, log_metric, log_extra, answer]
 
 run_files: [config.yaml, metrics.jsonl, samples.jsonl, eval_samples.jsonl, eval_rewards.jsonl, report.html, run.json,
-  warnings.jsonl, trained_prompts.jsonl, final/config.json,
-  final/model.safetensors, final/README.md, final/adapter/adapter_model.safetensors, checkpoints/step-1/state.json,
-  checkpoints/step-1/config.yaml]
+  warnings.jsonl, trained_prompts.jsonl, final/config.json, final/model.safetensors, final/README.md,
+  final/adapter/adapter_model.safetensors, checkpoints/step-1/state.json, checkpoints/step-1/config.yaml]
 samples: [step, group, minibatch, prompt, completion, prompt_ids, completion_ids, finish_reason, reward, rewards, advantage,
   row, answer, weights_step]
 eval_samples: [step, group, prompt, completion, prompt_ids, completion_ids, finish_reason, reward, rewards, row, answer]

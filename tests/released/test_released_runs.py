@@ -92,7 +92,7 @@ def test_a_later_format_reads_these_through_its_migration(released, monkeypatch)
     state = released / "full-stopped" / "checkpoints" / "step-2" / "state.json"
     written = json.loads(state.read_text())
     written["method"] = written.pop("optimizer")
-    del written["fingerprints"]["data.path"]
+    del written["fingerprints"]["model.name"]
     state.write_text(json.dumps(written))
 
     def migration(file_name, values):

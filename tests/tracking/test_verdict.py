@@ -47,7 +47,7 @@ def test_picking_among_equal_models_gains_nothing(tmp_path):
 
 
 def test_a_run_that_only_got_worse_says_so_and_offers_no_best(project, capsys):
-    run = train_with_levels(project.write_reports(), [3, 2, 1], "optim.lr=5")
+    run = train_with_levels(project.write_reports(), [3, 2, 1], "optim.lr=5", "eval.pass_reward=level")
     lines = capsys.readouterr().out.splitlines()
     assert not (run.path / "best").exists() and any("No step beat the starting model" in line for line in lines)
     (headline,) = [line for line in lines[-4:] if line.startswith("Verdict: worse.")]
