@@ -38,7 +38,7 @@ def test_three_steps_and_three_more_equal_six(project, settings):
         ("3 SIGINT 20", "step-2"),
         ("3 SIGHUP 20", "step-2"),
         ("4 SIGTERM 3", "step-4"),
-        ("6 SIGTERM 3", "step-6"),
+        ("6 SIGTERM 3", "step-4 step-6"),  # the first is the best so far
     ],
     ids=["SIGTERM", "Ctrl-C", "SIGHUP", "while evaluating", "in the last evaluation"],
 )
@@ -47,7 +47,7 @@ def test_a_signal_saves_and_the_printed_command_continues(project, monkeypatch, 
     whole = project.reference(*settings)
     monkeypatch.setenv("SIGNAL_AT", moment)
     assert project.exit_status("stopped", *settings) == 128 + signal.Signals[moment.split()[1]]
-    assert project.run("stopped").checkpoints == [saved]
+    assert project.run("stopped").checkpoints == saved.split()
     monkeypatch.delenv("SIGNAL_AT")
     train_command(capsys.readouterr().err.partition("To continue: gspo-train")[2].split())
     assert_identical(project.run("stopped"), whole)
