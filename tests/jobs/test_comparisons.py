@@ -30,7 +30,7 @@ def test_a_sweep_and_gspo_eval_give_the_paired_difference_and_one_page(project, 
     differences = [b - a for a, b in zip(first, second, strict=True)]
     expected = f"{fmean(differences):+.3f} +/- {stdev(differences) / 6**0.5:.3f}"
     assert base == first != second and len(Run("scored/1").rows("responses")) == 18
-    assert swept.count(expected) == 2, "the second run's change is also its distance from the first"
+    assert swept.count(expected) == 3, "the second run's change, its verdict and its distance from the first agree"
     assert expected in evaluated and "+0.000 +/- 0.000" in evaluated
     for folder in ("sweep", "scored"):
         page = Path(folder, "comparison.html").read_text()
