@@ -8,7 +8,7 @@ from gspo_trainer.config.other_trainers import NO_COUNTERPART, SETTINGS
 from gspo_trainer.config.schema import Config, settings
 
 PAGE = Path(__file__).parents[1] / "docs" / "config.md"
-HEADER = "| Key | Default | Meaning | Free |\n|---|---|---|---|\n"
+HEADER = "| Key | Default | Meaning |\n|---|---|---|\n"
 MIGRATION_PAGE = PAGE.with_name("migrating.md")
 MIGRATION_HEADER = "| Here | TRL | verl |\n|---|---|---|\n"
 MISSING_HEADER = "| Theirs | Why there is none |\n|---|---|\n"
@@ -25,8 +25,9 @@ def updated_migration_page() -> str:
 
 def _with_table(page: str, header: str, rows: Sequence[Sequence[str]]) -> str:
     before, _, rest = page.partition(header)
+    after = f"\n{rest}".partition("\n\n")[2]
     lines = "".join(f"| {' | '.join(cells)} |\n" for cells in rows)
-    return before + header + lines + "\n" + rest.partition("\n\n")[2]
+    return before + header + lines + (f"\n{after}" if after else "")
 
 
 def updated_page() -> str:
@@ -38,8 +39,8 @@ def updated_page() -> str:
         if "choices" in rules:
             choices = ", ".join(f"`{shown(choice)}`" for choice in rules["choices"])
             meaning += f". One of {choices}"
-        free = "yes" if rules.get("free") else "no"
-        rows.append(f"| `{name}` | {shown(value)} | {meaning} | {free} |\n")
+        free = "†" if rules.get("free") else ""
+        rows.append(f"| `{name}`{free} | {shown(value)} | {meaning} |\n")
     prose = PAGE.read_text(encoding="utf-8").partition(HEADER)[0]
     return prose + HEADER + "".join(rows)
 

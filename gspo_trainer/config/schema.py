@@ -34,24 +34,14 @@ def key(default: Any, meaning: str, **rules: Any) -> Any:
 class ModelConfig:
     """Which model to train, and how to run it."""
 
-    name: str | None = key(None, "The Hub id or folder of a causal language model with safetensors weights. Required")
+    name: str | None = key(None, "The model's Hub id or folder. Required")
     revision: str | None = key(None, "The model's branch, tag or commit on the Hub")
-    trust_remote_code: bool = key(
-        False, "Allow Python code that comes with the model to run. A run's saved config never allows it", free=True
-    )
-    adapter: str | None = key(None, "The Hub id or folder of a LoRA adapter to continue training")
-    precision: str = key(
-        "auto",
-        "The floating-point type to compute in. The trained weights always stay in fp32",
-        choices=("auto", "fp32", "bf16", "fp16"),
-    )
-    fast_paths: bool = key(
-        True,
-        "Use the trainer's fast paths. With `false`, everything runs through the model's own forward pass and cache",
-        free=True,
-    )
+    trust_remote_code: bool = key(False, "Allow code that comes with the model to run", free=True)
+    adapter: str | None = key(None, "The Hub id or folder of a LoRA adapter to continue")
+    precision: str = key("auto", "The floating-point type to compute in", choices=("auto", "fp32", "bf16", "fp16"))
+    fast_paths: bool = key(True, "With `false`, use only the model's own forward pass and cache", free=True)
     gpu_kernels: bool = key(True, "Use CUDA graphs, flash attention and the other GPU kernels", free=True)
-    compile: bool = key(False, "Compile the model's layers and the decode step with `torch.compile`", free=True)
+    compile: bool = key(False, "Run the layers and the decode step through `torch.compile`", free=True)
     activation_checkpointing: bool = key(False, "Save memory by recomputing each layer in the backward pass", free=True)
 
 
@@ -59,14 +49,10 @@ class ModelConfig:
 class LoraConfig:
     """Whether to train a LoRA adapter in place of all weights, and its shape."""
 
-    rank: int = key(0, "The rank of a new LoRA adapter. With 0, all weights are trained", at_least=0)
-    alpha: float | None = key(
-        None, "LoRA's alpha: the adapter is scaled by alpha / rank. Default: twice the rank", above=0
-    )
-    targets: Any = key(
-        [], "A list of the names of the modules to adapt. Default, or `all-linear`: every linear layer except the head"
-    )
-    quantize: bool = key(False, "Keep the frozen base model in 4-bit NF4, as QLoRA does. This needs the `qlora` extra")
+    rank: int = key(0, "The rank of a new adapter. With 0, all weights are trained", at_least=0)
+    alpha: float | None = key(None, "The adapter is scaled by alpha / rank. Default: twice the rank", above=0)
+    targets: Any = key([], "The modules to adapt. Default, or `all-linear`: every linear layer except the head")
+    quantize: bool = key(False, "Keep the frozen model in 4-bit NF4, as QLoRA does")
 
 
 @dataclass(frozen=True)
@@ -75,95 +61,61 @@ class DataConfig:
 
     path: Any = key(
         None,
-        "The training data: a file, a glob or a folder, a list of those, a Hub id or `builtin:arithmetic`. "
-        "Required, unless `environment` is set",
+        "The training data: a file, glob, folder, Hub id or `builtin:NAME`, or a list. Required without an environment",
     )
-    eval_path: Any = key(None, "The held-out data, in any form that `data.path` takes")
+    eval_path: Any = key(None, "The held-out data, in the same forms")
     subset: str | None = key(None, "The subset (configuration) of a Hub dataset")
     revision: str | None = key(None, "The branch, tag or commit of a Hub dataset")
-    split: str = key("train", "The split to train on, if the data has splits")
-    eval_split: str | None = key(
-        None, "The split to evaluate on. It comes from `data.eval_path` if that is set, and otherwise from `data.path`"
-    )
+    split: str = key("train", "The split to train on")
+    eval_split: str | None = key(None, "The split to evaluate on, of `data.eval_path` or else of `data.path`")
     holdout: float = key(
         0.05,
-        "How many prompts to keep for evaluation when there is no held-out data. "
-        "A value below 1 is a fraction, capped at 1,000 prompts. A value of 1 or more is a number of prompts",
+        "Without held-out data, the number of prompts to hold out. Below 1 it is a share, capped at 1,000 prompts",
         at_least=0,
     )
-    prompt_column: str = key("prompt", "The column that holds the prompt, as text or as chat messages")
+    prompt_column: str = key("prompt", "The column that holds the prompt")
     answer_column: str = key("answer", "The column that rewards receive as `answer`")
-    prompt_template: str | None = key(
-        None, "A template that builds the prompt from columns, as in `Question: {question}`"
-    )
+    prompt_template: str | None = key(None, "Build the prompt from columns, as in `Question: {question}`")
     last_turn: str = key(
-        "auto",
-        "What to do when a prompt's last message is the assistant's. "
-        "`continue` has the model go on from it. `answer` takes it out of the prompt and makes it the row's answer. "
-        "`auto` takes it out if it gives the row's answer away",
-        choices=("auto", "continue", "answer"),
+        "auto", "What to do with a last message from the assistant", choices=("auto", "continue", "answer")
     )
-    system_prompt: str | None = key(None, "A system message to add to prompts that have none")
+    system_prompt: str | None = key(None, "A system message for prompts that have none")
     chat: Any = key(
-        "auto",
-        "Whether to apply the chat template. `auto` applies it if the model has one, and `false` sends raw text",
-        choices=("auto", True, False),
+        "auto", "Whether to apply the chat template. `auto` does if there is one", choices=("auto", True, False)
     )
-    chat_template_kwargs: dict[str, Any] = key({}, "Options to pass to the chat template, such as `enable_thinking`")
+    chat_template_kwargs: dict[str, Any] = key({}, "Options for the chat template, such as `enable_thinking`")
     response_template: dict[str, Any] = key(
-        {},
-        "How to find tool calls in a reply, as transformers' `parse_response` takes it. "
-        "Default: the built-in format that fits the chat template, or else the tokenizer's own",
+        {}, "How to find tool calls in a reply. Default: a built-in format, or the tokenizer's own"
     )
-    max_prompt_tokens: int | None = key(
-        None,
-        "Drop prompts with more tokens than this. The model's context length limits prompts in any case",
-        at_least=1,
-    )
+    max_prompt_tokens: int | None = key(None, "Drop prompts with more tokens than this", at_least=1)
 
 
 @dataclass(frozen=True)
 class RolloutConfig:
     """How many responses each step samples, and how."""
 
-    prompts: int = key(16, "The number of prompts per step, across all ranks", at_least=1)
-    group_size: int = key(8, "The number of responses per prompt (G in the paper)", at_least=2)
-    max_new_tokens: int = key(
-        512, "The maximum length of a response, in tokens. In an episode, it covers all turns and results", at_least=1
-    )
-    max_turns: int | None = key(
-        None, "The maximum number of the model's turns in an episode. Default: as many as fit", at_least=1
-    )
+    prompts: int = key(16, "Prompts per step, across all ranks", at_least=1)
+    group_size: int = key(8, "Responses per prompt (G in the paper)", at_least=2)
+    max_new_tokens: int = key(512, "The most tokens in a response, or in an episode's turns and results", at_least=1)
+    max_turns: int | None = key(None, "The most turns of the model in an episode", at_least=1)
     max_result_chars: int = key(20_000, "Cut a tool's result to this many characters", at_least=1)
-    tool_timeout: float = key(30.0, "How long a tool may take on one call, in seconds", above=0, free=True)
+    tool_timeout: float = key(30.0, "Seconds that a tool may take per call", above=0, free=True)
     environment_timeout: float = key(
-        600.0,
-        "How long an environment may take on one call, or an agent between two calls of the model, in seconds",
-        above=0,
-        free=True,
+        600.0, "Seconds that an environment may take per call, or an agent between calls", above=0, free=True
     )
-    temperature: float = key(
-        1.0, "The sampling temperature. The log-probs of the policy and of the reference use it too", above=0
-    )
+    temperature: float = key(1.0, "The temperature for sampling and for log-probs", above=0)
     top_p: float | None = key(
         None, "Sample only from the likeliest tokens that hold this much probability", above=0, at_most=1
     )
-    top_k: int | None = key(None, "Sample only from this many of the likeliest tokens. 0 turns it off", at_least=0)
-    stop: list[str] = key([], "Strings that end a response, or a turn of an episode. The string stays in its text")
-    lag: int = key(
-        0,
-        "With 1, the next step is sampled and scored while this one trains, from weights that are one step older",
-        choices=(0, 1),
-    )
+    top_k: int | None = key(None, "Sample only from this many of the likeliest tokens", at_least=0)
+    stop: list[str] = key([], "Strings that end a response or a turn. They stay in its text")
+    lag: int = key(0, "With 1, sample the next step while this one trains", choices=(0, 1))
     engine: str = key("native", "The engine that samples responses", choices=("native", "vllm"), free=True)
-    refill_rounds: int = key(
-        0, "How many times a step may draw new prompts to replace flat groups, whose rewards are all equal", at_least=0
-    )
-    max_rows: int = key(256, "The maximum number of responses that each rank decodes at once", at_least=1, free=True)
+    refill_rounds: int = key(0, "How many times a step may draw new prompts to replace flat groups", at_least=0)
+    max_rows: int = key(256, "The most responses that a rank decodes at once", at_least=1, free=True)
     cache_gb: float | None = key(
         None,
-        "Memory for the key/value cache on each rank, in GB. "
-        "Default: a quarter of the GPU or what the model leaves of it, or 1 GB on a CPU",
+        "Each rank's key/value cache, in GB. Default: up to a quarter of the GPU, or 1 on a CPU",
         above=0,
         free=True,
     )
@@ -173,10 +125,10 @@ class RolloutConfig:
 class VllmConfig:
     """How vLLM runs, when it is the engine."""
 
-    tensor_parallel: int = key(1, "The number of ranks that share one copy of the model in vLLM", at_least=1, free=True)
+    tensor_parallel: int = key(1, "How many ranks share one copy of the model", at_least=1, free=True)
     max_gap: float | None = key(
         None,
-        "Stop if vLLM's log-probs differ from the trainer's by more than this per token. "
+        "Stop if vLLM's log-probs are off by more than this per token. "
         "Default: 0.005 in fp32, 0.03 in fp16 and 0.15 in bf16",
         above=0,
         free=True,
@@ -190,31 +142,22 @@ class ScoringConfig:
 
     workers: int | None = key(
         None,
-        "The number of processes on each rank that run per-response rewards. "
-        "With 0, there are no worker processes and no timeout. Default: one per CPU core, up to 8",
+        "Reward processes per rank. With 0, rewards run in the trainer and only an `await` can time out. "
+        "Default: one per core, up to 8",
         at_least=0,
         free=True,
     )
-    timeout: float = key(
-        30.0, "How long a per-response reward may take on one response, in seconds", above=0, free=True
-    )
+    timeout: float = key(30.0, "Seconds that a reward may take per response", above=0, free=True)
     batch_timeout: float | None = key(
         None,
-        "How long a batch reward may take on one batch, in seconds. "
-        "Default: `scoring.timeout` for each response, and for at least 10",
+        "Seconds that a batch reward may take. Default: `scoring.timeout` per response, for at least 10",
         above=0,
         free=True,
     )
-    concurrency: int = key(
-        32, "The maximum number of concurrent calls to an async per-response reward on each rank", at_least=1, free=True
-    )
-    skip_truncated: bool = key(False, "In training, leave a response unscored if it reached the length limit")
+    concurrency: int = key(32, "The most concurrent calls to an async reward on a rank", at_least=1, free=True)
+    skip_truncated: bool = key(False, "In training, leave truncated responses unscored")
     max_unscored: float = key(
-        0.5,
-        "Stop if the rewards fail to score more than this fraction of a step's responses",
-        at_least=0,
-        at_most=1,
-        free=True,
+        0.5, "Stop if more than this share of a step's responses is unscored", at_least=0, at_most=1, free=True
     )
 
 
@@ -222,11 +165,9 @@ class ScoringConfig:
 class SandboxConfig:
     """Where the model's programs run, and how much each may use."""
 
-    seconds: float = key(5.0, "How long a program may compute or sleep, in seconds", above=0, at_most=86_400)
+    seconds: float = key(5.0, "How long a program may compute or sleep", above=0, at_most=86_400)
     memory_mb: int = key(1024, "How much memory a program may use, in MB", at_least=64, at_most=1 << 24)
-    url: str | None = key(
-        None, "The address of a SandboxFusion server to run programs on. Default: a sandbox on this machine", free=True
-    )
+    url: str | None = key(None, "A SandboxFusion server to use in place of the local sandbox", free=True)
 
 
 @dataclass(frozen=True)
@@ -235,41 +176,33 @@ class GspoConfig:
 
     objective: str = key(
         "gspo",
-        "The objective that training maximises. It may also be your own `file.py:function`",
+        "The objective to maximise, which may be your own `file.py:function`",
         choices=("gspo", "gspo_token", "grpo", "cispo", "sapo"),
         or_code=True,
     )
     advantage: str = key(
         "group",
-        "How rewards become advantages. It may also be your own `file.py:function`",
+        "How rewards become advantages, which may be your own `file.py:function`",
         choices=("group", "centered", "leave_one_out", "batch", "per_reward"),
         or_code=True,
     )
-    weighting: str = key(
-        "response", "How the tokens of a minibatch are weighted", choices=("response", "token", "constant")
-    )
+    weighting: str = key("response", "How a minibatch's tokens are weighted", choices=("response", "token", "constant"))
     clip_low: float | None = key(
-        None, "The ratio is clipped below at 1 minus this value. Default: 3e-4, or 0.2 for `grpo`", at_least=0, below=1
+        None, "Clip the ratio at 1 minus this. Default: 3e-4, or 0.2 for `grpo`", at_least=0, below=1
     )
     clip_high: float | None = key(
-        None,
-        "The ratio is clipped above at 1 plus this value. Default: 4e-4, or 0.27 for `grpo` and 4 for `cispo`",
-        at_least=0,
+        None, "Clip the ratio at 1 plus this. Default: 4e-4, 0.27 for `grpo` and 4 for `cispo`", at_least=0
     )
-    minibatches: int = key(
-        4, "The number of minibatches that a rollout is split into. Each is one optimizer step", at_least=1
-    )
+    minibatches: int = key(4, "Minibatches per rollout. Each is one optimizer step", at_least=1)
     epochs: int = key(1, "How many times each rollout is trained on", at_least=1)
-    kl_coef: float = key(
-        0.0, "The weight of the KL penalty, which keeps the policy near the one it started from", at_least=0
-    )
-    entropy_coef: float = key(0.0, "The weight of a bonus for the entropy of each token's distribution")
-    router_coef: float = key(0.0, "The weight of the load-balancing loss of a mixture-of-experts model", at_least=0)
+    kl_coef: float = key(0.0, "The weight of the KL penalty towards the starting policy", at_least=0)
+    entropy_coef: float = key(0.0, "The weight of a bonus for each token's entropy")
+    router_coef: float = key(0.0, "The weight of the experts' load-balancing loss", at_least=0)
     old_logprobs: str = key("trainer", "Where the old policy's log-probs come from", choices=("trainer", "engine"))
     importance_cap: float | None = key(
         None,
-        "Weight each token's gradient by pi_old / pi_engine, capped at this value. 0 turns that off. "
-        "Default: 2 with `rollout.lag=1`, and otherwise off",
+        "Weight each token's gradient by pi_old / pi_engine, up to this. 0 is off. "
+        "Default: 2 with a lag, and otherwise off",
         at_least=0,
     )
 
@@ -291,7 +224,7 @@ class GspoConfig:
 class OptimConfig:
     """The optimizer and its learning rate schedule."""
 
-    name: str = key("adamw", "The optimizer. `sgd` is plain SGD, without momentum", choices=("adamw", "sgd"))
+    name: str = key("adamw", "The optimizer. `sgd` has no momentum", choices=("adamw", "sgd"))
     lr: Any = key(
         "auto", "The peak learning rate. `auto` finds the one whose steps have the size `optim.target_kl`", at_least=0
     )
@@ -300,23 +233,18 @@ class OptimConfig:
     )
     beta1: float = key(0.9, "The decay rate of AdamW's first moment", at_least=0, below=1)
     beta2: float = key(0.999, "The decay rate of AdamW's second moment", at_least=0, below=1)
-    eps: float = key(1e-8, "The epsilon that AdamW adds to its denominator", above=0)
-    weight_decay: float = key(0.0, "The weight decay, which applies to every trained weight", at_least=0)
+    eps: float = key(1e-8, "AdamW's epsilon", above=0)
+    weight_decay: float = key(0.0, "The decay of every trained weight", at_least=0)
     max_grad_norm: float = key(1.0, "Clip the gradient to this norm. 0 turns clipping off", at_least=0)
-    schedule: str = key(
-        "constant", "How the learning rate changes after the warm-up", choices=("constant", "linear", "cosine")
-    )
-    warmup_steps: int = key(
-        0, "The number of steps over which the learning rate rises linearly to its peak", at_least=0
-    )
+    schedule: str = key("constant", "How the rate changes after the warm-up", choices=("constant", "linear", "cosine"))
+    warmup_steps: int = key(0, "Steps over which the rate rises linearly to its peak", at_least=0)
     warmup_ratio: float | None = key(
-        None, "The warm-up as a share of the steps, rounded up. It replaces `optim.warmup_steps`", at_least=0, at_most=1
+        None, "The warm-up as a share of the steps. It replaces `optim.warmup_steps`", at_least=0, at_most=1
     )
     micro_batch_tokens: int | None = key(
         None,
-        "The number of tokens per forward pass. It affects only memory use and rounding. "
-        "Default: as many as fill a fifth of the GPU, or under FSDP two thirds of what the model leaves, "
-        "between 2,048 and 16,384. On a CPU, 1,536",
+        "Tokens per pass, which affects only memory, speed and rounding. "
+        "Default: 2,048 to 16,384 by the GPU's room, or 1,536 on a CPU",
         at_least=1,
         free=True,
     )
@@ -327,48 +255,33 @@ class EvalConfig:
     """When and how the model is scored on held-out prompts."""
 
     every: int = key(
-        50,
-        "The number of steps between evaluations. With 0, the model is evaluated only before and after training",
-        at_least=0,
-        free=True,
+        50, "Steps between evaluations. With 0, evaluate only before and after training", at_least=0, free=True
     )
-    samples: int = key(1, "The number of responses per held-out prompt", at_least=1, free=True)
+    samples: int = key(1, "Responses per held-out prompt", at_least=1, free=True)
     temperature: float | None = key(
-        None,
-        "The sampling temperature for evaluation, where 0 is greedy. "
-        "Default: greedy if `eval.samples` is 1, and otherwise `rollout.temperature`",
-        at_least=0,
-        free=True,
+        None, "0 is greedy. Default: greedy for one sample, and otherwise `rollout.temperature`", at_least=0, free=True
     )
     top_p: float | None = key(None, "As `rollout.top_p`, for evaluation. Default: off", above=0, at_most=1, free=True)
     top_k: int | None = key(None, "As `rollout.top_k`, for evaluation. Default: off", at_least=0, free=True)
     max_new_tokens: int | None = key(
-        None, "The maximum length of a held-out response. Default: `rollout.max_new_tokens`", at_least=1, free=True
+        None, "The length limit for evaluation. Default: `rollout.max_new_tokens`", at_least=1, free=True
     )
     max_prompts: int | None = key(
-        None,
-        "Evaluate on at most this many held-out prompts of each task, as a fixed sample. 0 turns evaluation off",
-        at_least=0,
-        free=True,
+        None, "Evaluate on a fixed sample of this many prompts per task. 0 turns evaluation off", at_least=0, free=True
     )
-    pass_threshold: float = key(1.0, "The lowest reward at which a response counts as a pass for pass@k", free=True)
+    pass_threshold: float = key(1.0, "The lowest reward that counts as a pass for pass@k", free=True)
     pass_reward: str | None = key(
-        None,
-        "The name of the reward that decides a pass, or `NAME/KEY` for a figure that it reports. "
-        "Default: the only reward, or the only one that judges correctness. Otherwise there is no pass@k",
-        free=True,
+        None, "The reward that decides a pass, or `NAME/KEY` for a metric that it reports", free=True
     )
-    output: str | None = key(
-        None, "For `gspo-eval`: the folder to write the responses to. Default: a new folder under `runs/`", free=True
-    )
+    output: str | None = key(None, "The folder that `gspo-eval` writes. Default: a new one under `runs/`", free=True)
 
 
 @dataclass(frozen=True)
 class ScoreConfig:
     """Which responses `gspo-score` reads, and where it writes their scores."""
 
-    column: str = key("completion", "For `gspo-score`: the column that holds the responses", free=True)
-    output: str | None = key(None, "For `gspo-score`: a JSONL file to write each row's scores to", free=True)
+    column: str = key("completion", "The column that `gspo-score` scores", free=True)
+    output: str | None = key(None, "A JSONL file for `gspo-score` to write the scores to", free=True)
 
 
 @dataclass(frozen=True)
@@ -376,24 +289,19 @@ class CheckpointConfig:
     """When checkpoints are saved, and what may change when a run resumes."""
 
     every: int = key(
-        50,
-        "The number of steps between checkpoints. With 0, a checkpoint is saved only at the end and on a signal",
-        at_least=0,
-        free=True,
+        50, "Steps between checkpoints. With 0, save only at the end and on a signal", at_least=0, free=True
     )
     keep: int | None = key(2, "How many of the newest checkpoints to keep. `null` keeps all", at_least=1, free=True)
     best: str | None = key(
         "auto",
-        "The held-out metric whose highest checkpoint is kept and exported to `best/`, if it beats the starting model. "
-        "With a minus sign before it, the lowest is. `auto` is `eval/reward` wherever prompts are held out",
+        "The held-out metric that chooses `best/`. After a minus sign, the lowest wins. "
+        "`auto` is `eval/reward`, and `null` keeps none",
         free=True,
     )
     background: bool = key(
-        True, "Write a checkpoint while training goes on. That needs a copy of it in the hosts' memory", free=True
+        True, "Write checkpoints while training goes on, from a copy in the host's memory", free=True
     )
-    allow_changes: list[str] = key(
-        [], "The keys or sections that may differ from those of the run being resumed", free=True
-    )
+    allow_changes: list[str] = key([], "Further keys or sections that may change when the run resumes", free=True)
 
     @property
     def best_metric(self) -> str | None:
@@ -405,27 +313,23 @@ class CheckpointConfig:
 class DistributedConfig:
     """How many ranks train, and how they share the model."""
 
-    processes: Any = key(
-        "auto", "The number of ranks to launch. `auto` is one per visible GPU, or 1 if there is no GPU", free=True
-    )
+    processes: Any = key("auto", "The number of ranks. `auto` is one per visible GPU, or else 1", free=True)
     strategy: str = key(
         "auto",
-        "How the ranks share the model. `auto` is `ddp`, unless `distributed.shard_size` or `accelerate launch` "
-        "asks for FSDP",
+        "`auto` is `ddp`, unless `distributed.shard_size` or Accelerate asks for FSDP",
         choices=("auto", "ddp", "fsdp"),
         free=True,
     )
     shard_size: Any = key(
         None,
-        "Under FSDP, over how many ranks one copy of the model is sharded: a number, or `machine`. "
-        "Further ranks hold further copies. Default: all that train",
+        "How many ranks share one FSDP copy of the model: a number, or `machine`. Default: all that train",
         free=True,
     )
-    samplers: int = key(0, "How many of the ranks only sample. The others then only train", at_least=0, free=True)
+    samplers: int = key(0, "How many ranks only sample. The others then only train", at_least=0, free=True)
     timeout_minutes: float = key(
         60.0,
-        "How long a rank waits for another that is alive but does not respond, in minutes. "
-        "With `distributed.samplers`, it must outlast a whole rollout, update or evaluation",
+        "How long a rank waits for another. "
+        "With `distributed.samplers`, it must outlast a rollout, update or evaluation",
         above=0,
         free=True,
     )
@@ -440,24 +344,18 @@ class DistributedConfig:
 class LogConfig:
     """What the run folder records besides the metrics."""
 
-    sample_groups: int = key(
-        2, "The number of groups written to `samples.jsonl` per step. -1 writes all of them", at_least=-1, free=True
-    )
+    sample_groups: int = key(2, "Groups written to `samples.jsonl` per step. -1 writes all", at_least=-1, free=True)
     report: bool = key(True, "Write `report.html`", free=True)
-    tensorboard: bool = key(
-        False, "Also write the metrics to `tensorboard/`. This needs the `tensorboard` extra", free=True
-    )
+    tensorboard: bool = key(False, "Write the metrics to `tensorboard/` too", free=True)
 
 
 @dataclass(frozen=True)
 class WandbConfig:
     """Whether and where the run is logged to Weights & Biases."""
 
-    project: str | None = key(
-        None, "The wandb project to log to. If it is unset, wandb is not used and makes no network call", free=True
-    )
+    project: str | None = key(None, "The project to log to. If it is unset, wandb is not used", free=True)
     entity: str | None = key(None, "The wandb user or team that owns the project", free=True)
-    name: str | None = key(None, "The run's name in wandb. Default: the name of the run folder", free=True)
+    name: str | None = key(None, "The run's name in wandb. Default: its folder's", free=True)
     mode: str | None = key(
         None, "How wandb logs. Default: what `WANDB_MODE` says", choices=("online", "offline", "disabled"), free=True
     )
@@ -467,9 +365,7 @@ class WandbConfig:
 class HubConfig:
     """Whether and where the final model is uploaded."""
 
-    repo: str | None = key(
-        None, "The Hugging Face repository to upload `final/` to. If it is unset, nothing is uploaded", free=True
-    )
+    repo: str | None = key(None, "The Hugging Face repository to upload `final/` to", free=True)
     private: bool = key(True, "Make a new repository private, and refuse one that is public", free=True)
 
 
@@ -477,35 +373,25 @@ class HubConfig:
 class Config:
     """All the settings of a run."""
 
-    output_dir: str | None = key(
-        None, "The folder that the run writes to. Default: a new folder under `runs/`", free=True
-    )
-    seed: int = key(0, "The random seed for the prompt order, the samples and a new adapter's weights", at_least=0)
-    steps: int = key(
-        100, "The number of training steps. A step is one rollout and its minibatch updates", at_least=1, free=True
-    )
+    output_dir: str | None = key(None, "The run folder. Default: a new one under `runs/`", free=True)
+    seed: int = key(0, "The seed for the prompt order, the samples and a new adapter", at_least=0)
+    steps: int = key(100, "The number of steps. Each is one rollout and its updates", at_least=1, free=True)
     epochs: float | None = key(
         None, "How many times to go through the training prompts. It replaces `steps`", above=0, free=True
     )
     rewards: Any = key(
         None,
-        "One reward or a list of them. "
-        "Each is a built-in's name, `file.py:function`, `module:function` or a mapping. "
-        "Required, unless an environment or an agent pays",
+        "One reward or a list. Each is a built-in's name, `file.py:function`, `module:function` or a mapping. "
+        "Required without an environment or an agent",
     )
-    tools: Any = key(
-        [], "The functions that the model may call: one or a list. Each is `file.py:name`, `module:name` or `python`"
-    )
+    tools: Any = key([], "The functions that the model may call. Each is `file.py:name`, `module:name` or `python`")
     environment: str | None = key(
-        None, "A class or a factory, as `file.py:name` or `module:name`, that makes an environment for each episode"
+        None, "The class or factory that makes each episode's environment, as `file.py:name` or `module:name`"
     )
     agent: str | None = key(
-        None, "A function, as `file.py:name` or `module:name`, that plays an episode by calling the model over HTTP"
+        None, "The function that runs an episode by calling the model over HTTP, as `file.py:name` or `module:name`"
     )
-    tasks: dict[str, Any] = key(
-        {},
-        "A mixture of tasks, by name. Each has its own `data`, `rewards`, `tools`, `environment`, `agent` and `weight`",
-    )
+    tasks: dict[str, Any] = key({}, "A mixture of tasks, by name")
     model: ModelConfig = field(default_factory=ModelConfig)
     lora: LoraConfig = field(default_factory=LoraConfig)
     data: DataConfig = field(default_factory=DataConfig)
@@ -553,7 +439,7 @@ class Config:
         return self.changed({"rollout.lag": 0, "distributed.samplers": 0})
 
     def env_reward_name(self) -> str | None:
-        """The name under which the pay of the agent or the environment counts as a reward."""
+        """The name under which the agent's or the environment's reward is logged."""
         if self.agent:
             return "agent"
         if self.environment:

@@ -16,7 +16,7 @@ PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
 
 def test_the_config_page_is_the_schema():
     script = runpy.run_path(str(ROOT / "scripts" / "config_table.py"))
-    assert script["PAGE"].read_text() == script["updated_page"](), "Run scripts/config_table.py"
+    assert script["PAGE"].read_text("utf-8") == script["updated_page"](), "Run scripts/config_table.py"
     assert script["MIGRATION_PAGE"].read_text() == script["updated_migration_page"](), "Run scripts/config_table.py"
 
 
@@ -27,7 +27,7 @@ def test_the_metrics_page_lists_exactly_what_a_run_can_log(project):
     tools = f"model.name={talker.save('talker')}", f"tools={talker.TASKS}:add", "steps=1"
     names = [*run.rows("metrics")[-1], *project.train("episodes", *tools).rows("metrics")[-1]]
     names += project.train("mixture", "steps=1", "tasks.TASK.weight=1").rows("metrics")[-1]
-    # A task has all the held-out figures of a run, and the page lists only the first.
+    # A task has all the held-out metrics of a run, and the page lists only the first.
     names = [name for name in names if not re.fullmatch(r"eval/TASK/(?!prompts|reward\b).*", name)]
     logged = {re.sub(r"\b(mixed|add)\b", "NAME", re.sub(r"@\d+", "@K", name)) for name in names}
     first_cells = re.findall(r"(?m)^\| (`.*?) \|", (ROOT / "docs" / "metrics.md").read_text())
@@ -36,13 +36,18 @@ def test_the_metrics_page_lists_exactly_what_a_run_can_log(project):
 
 
 def test_every_link_leads_to_a_file_and_a_heading():
-    for page in PAGES:
+    for page in [*PAGES, ROOT / "CHANGELOG.md"]:
         for target, heading in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
             path = page.parent / target if target else page
             assert path.exists(), (page.name, target)
             if heading:
                 titles = re.findall(r"(?m)^#+ (.*)", path.read_text())
                 assert heading in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+
+
+def test_the_readme_links_to_every_page():
+    linked = set(re.findall(r"\]\(docs/([\w-]+\.md)", (ROOT / "README.md").read_text()))
+    assert linked == {page.name for page in (ROOT / "docs").glob("*.md")}
 
 
 def test_every_test_that_a_page_names_exists():
