@@ -76,8 +76,8 @@ class Binder:
     """Gives a function the arguments that it asks for by name, out of all that the trainer offers."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self.parameters = named_parameters(function)
-        self.takes_any_keyword = takes_any_keyword(function)
+        self.parameters = _named_parameters(function)
+        self.takes_any_keyword = _takes_any_keyword(function)
 
     def missing(self, offered: Container[str]) -> list[str]:
         """The required parameters that are not among these names."""
@@ -88,14 +88,14 @@ class Binder:
         return {name: value for name, value in offered.items() if self.takes_any_keyword or name in self.parameters}
 
 
-def named_parameters(function: Callable[..., Any]) -> dict[str, bool]:
+def _named_parameters(function: Callable[..., Any]) -> dict[str, bool]:
     """Map the name of each parameter, other than `*args` and `**kwargs`, to whether it is required."""
     parameters = inspect.signature(function).parameters.values()
     named = [each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
     return {each.name: each.default is each.empty for each in named}
 
 
-def takes_any_keyword(function: Callable[..., Any]) -> bool:
+def _takes_any_keyword(function: Callable[..., Any]) -> bool:
     """Tell whether the function has `**kwargs`."""
     parameters = inspect.signature(function).parameters.values()
     return any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)

@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from gspo_trainer.data.sources.text_files import read_rows
+from gspo_trainer.data.sources.formats import read_rows
 from gspo_trainer.errors import UserError
 from gspo_trainer.rewards.builtin.maths import math
 

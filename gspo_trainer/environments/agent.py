@@ -20,7 +20,7 @@ from gspo_trainer.environments.instances import Arguments
 from gspo_trainer.environments.threads import BackgroundLoop, Outcome, UserThread
 from gspo_trainer.errors import UserError
 from gspo_trainer.types import Messages, Prompt
-from gspo_trainer.user_code import find_callable, takes_any_keyword
+from gspo_trainer.user_code import find_callable
 
 FIELDS = ("base_url", "api_key", "prompt", "messages")  # what an agent can ask for beside the row's columns
 HOST = "127.0.0.1"
@@ -39,7 +39,7 @@ class Agent:
         self._loop = loop
         self.arguments = Arguments(self._function, "the agent", FIELDS)
         asked_for = self.arguments.parameters.keys()
-        if not (asked_for >= {"base_url", "api_key"} or takes_any_keyword(self._function)):
+        if not (asked_for >= {"base_url", "api_key"} or self.arguments.takes_any_keyword):
             raise UserError(f"{self.title} must have the parameters base_url and api_key, to reach the model with.")
         self.reads_prompt = not asked_for.isdisjoint({"prompt", "messages"})
         self.endpoint = Endpoint()

@@ -22,7 +22,7 @@ from gspo_trainer.environments.tools import Function, schemas_of
 from gspo_trainer.errors import EpisodeFailed, UserError
 from gspo_trainer.rewards.calls import Broken, as_float, plain_result
 from gspo_trainer.types import Routine
-from gspo_trainer.user_code import find_callable, named_parameters, takes_any_keyword
+from gspo_trainer.user_code import Binder, find_callable
 
 CHOOSING_COLUMN = "environment"
 NOT_TOOLS = ("reset", "get_reward")
@@ -198,32 +198,25 @@ class Instance:
         return f"The environment's {type(self.value).__name__}.{method}"
 
 
-class Arguments:
+class Arguments(Binder):
     """What a `reset` or an agent asks for by name: any of `fields`, which the trainer supplies, or else columns."""
 
     def __init__(self, function: Callable[..., Any], owner: str, fields: Collection[str] = ()) -> None:
-        self.parameters = named_parameters(function)
-        self._takes_any_keyword = takes_any_keyword(function)
+        super().__init__(function)
         self._owner = owner
         self._fields = fields
 
     def check_row(self, row: Row) -> None:
         """Raise `BadRow` if the row lacks a column that the function needs."""
-        for name, is_required in self.parameters.items():
-            if is_required and name not in self._fields and find_column(name, row) is None:
+        for name in self.missing(self._fields):
+            if find_column(name, row) is None:
                 advice = f" It can also ask for {', '.join(self._fields)}." if self._fields else ""
                 raise BadRow(f"{self._owner} asks for '{name}', but there is {missing_column(name, row)}{advice}")
 
     def of(self, row: Row, **fields: Any) -> dict[str, Any]:
         """The keyword arguments for a call. They are copies, because the episodes of a group share the row."""
-        offered = dict(row)
-        for name in self.parameters:
-            if column := find_column(name, row):
-                offered[name] = row[column]
-        offered |= fields
-        if not self._takes_any_keyword:
-            offered = {name: value for name, value in offered.items() if name in self.parameters}
-        return deepcopy(offered)
+        named = {name: row[column] for name in self.parameters if (column := find_column(name, row))}
+        return deepcopy(self.bind(row | named | fields))
 
 
 @contextmanager

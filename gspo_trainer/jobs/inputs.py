@@ -28,7 +28,7 @@ from gspo_trainer.rollout.schedule import Mixture
 from gspo_trainer.sandbox.running import configured
 from gspo_trainer.storage.provenance import PROMPTS, ROWS, Provenance
 from gspo_trainer.types import ONLY_TASK, ModelInput, SampleRow
-from gspo_trainer.user_code import file_digest, named_parameters, require_distinct_imports
+from gspo_trainer.user_code import file_digest, require_distinct_imports
 
 Warn = Callable[[str], None]
 
@@ -182,7 +182,7 @@ def _read_task(
     runner = EpisodeRunner(task, tokens, reader, source.context_length)
     # Built-in rewards check their own answers. `"" in completion` would reward anything.
     own = [reward for reward in scorer.rewards if ":" in reward.entry.fn]
-    needs_answer = any({"answer", "ground_truth"} & named_parameters(each.function).keys() for each in own)
+    needs_answer = any({"answer", "ground_truth"} & each.parameters.keys() for each in own)
 
     def check_row(row: Row) -> None:
         task.check_row(row)

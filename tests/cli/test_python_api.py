@@ -82,7 +82,7 @@ def test_the_command_says_why_it_cannot_continue_a_run_with_a_function(project, 
 
 
 def test_the_documented_example_runs(project):
-    page = (Path(__file__).parents[2] / "docs" / "python.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "runs.md").read_text()
     example = "".join(re.findall(r"(?s)```python\n(.*?)```", page))
     (project.folder / "tiny.yaml").write_text(f"defaults: [quickstart]\nmodel: {{name: {project.model}}}")
     scope = {}

@@ -10,7 +10,7 @@ from data_setup import contents, load, pairs, private_cache, write_jsonl  # noqa
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gspo_trainer.data.sources.text_files import read_rows
+from gspo_trainer.data.sources.formats import read_rows
 from gspo_trainer.errors import UserError
 
 CLEAN = [("3 + 4, then?", "7"), ("Café agent; which?", "007"), ('Say "half"', "1/2")]

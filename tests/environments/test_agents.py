@@ -131,9 +131,10 @@ def test_an_agents_calls_bypass_a_proxy(model, monkeypatch):
 
 @pytest.mark.parametrize("number", [0, 1])
 def test_the_documented_agents_compare_whole_answers(model, number):
-    page = (Path(__file__).parents[2] / "docs" / "agents.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "episodes.md").read_text()
     names = {}
-    exec(re.findall(r"(?s)```python\n(.*?)```", page)[number].replace("[...]", "[]"), names)
+    blocks = [block for block in re.findall(r"(?s)```python\n(.*?)```", page) if "async def agent" in block]
+    exec(blocks[number].replace("[...]", "[]"), names)
 
     async def script(client):
         return await names["agent"](str(client.base_url), client.api_key, "go", 7)

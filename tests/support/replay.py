@@ -33,7 +33,7 @@ OPTIONS = {
 
 
 def write_the_documented_functions():
-    page = (Path(__file__).parents[2] / "docs" / "baselines.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "algorithm.md").read_text()
     Path("mine.py").write_text(re.search(r"(?s)```python\n(.*?)```", page)[1])
 
 

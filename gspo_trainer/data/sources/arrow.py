@@ -20,8 +20,8 @@ from datasets.table import table_cast
 from filelock import FileLock
 
 from gspo_trainer.data.sources import reading
+from gspo_trainer.data.sources.formats import read_rows
 from gspo_trainer.data.sources.reading import Notes, PlacedRows
-from gspo_trainer.data.sources.text_files import read_rows
 from gspo_trainer.errors import UserError
 
 VERSION = 4  # raise it when the readers change what they give

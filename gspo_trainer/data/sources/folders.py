@@ -12,8 +12,8 @@ import yaml
 from datasets.data_files import FILES_TO_IGNORE, get_data_patterns, resolve_pattern, sanitize_patterns
 from huggingface_hub import DatasetCard
 
+from gspo_trainer.data.sources.formats import SUFFIXES, format_suffix
 from gspo_trainer.data.sources.reading import COMPRESSIONS, listed
-from gspo_trainer.data.sources.text_files import SUFFIXES, format_suffix
 from gspo_trainer.errors import UserError
 
 Subset = dict[str, Any]  # an entry of `configs` in a dataset card

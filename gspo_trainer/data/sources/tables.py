@@ -1,6 +1,6 @@
 """Opens any source of rows as a `Table`: files, a folder, a saved dataset, a dataset on the Hub, or a list of them.
 
-A file is read by the function that `text_files.READERS` has for its suffix. A new format is one more entry there.
+A file is read by the function that `formats.READERS` has for its suffix. A new format is one more entry there.
 """
 
 import glob
@@ -24,8 +24,8 @@ from gspo_trainer.data.sources import reading
 from gspo_trainer.data.sources.arrow import ROWS_PER_BLOCK, cached_parquet, cached_rows, unpacked
 from gspo_trainer.data.sources.builtin import BUILTIN_DATA
 from gspo_trainer.data.sources.folders import declared_subsets, folder_contents
+from gspo_trainer.data.sources.formats import SUFFIXES, format_suffix
 from gspo_trainer.data.sources.reading import COMPRESSIONS, listed
-from gspo_trainer.data.sources.text_files import SUFFIXES, format_suffix
 from gspo_trainer.errors import UserError
 
 HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
