@@ -45,7 +45,7 @@ def token_mean(values: Tensor, mask: Tensor) -> Tensor:
 
 
 def bounded_exp(log_ratio: Tensor) -> Tensor:
-    """exp, with its value and slope held at exp(MAX_LOG_RATIO) beyond that point."""
+    """exp, with its value and gradient held at exp(MAX_LOG_RATIO) beyond that point."""
     fixed = log_ratio.detach()
     return (fixed.clamp(max=MAX_LOG_RATIO) + (log_ratio - fixed)).exp()
 

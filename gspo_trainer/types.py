@@ -17,8 +17,10 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeVar
 if TYPE_CHECKING:
     from torch import Tensor
 
+ONLY_TASK = ""  # the name of the task of a run that has no mixture
+
 Messages = list[dict[str, Any]]
-Metrics = dict[str, float | None]  # None: the figure does not exist for this step
+Metrics = dict[str, float | None]  # None: the metric does not exist for this step
 SampleRow = dict[str, Any]  # a line of samples.jsonl
 FinishReason = Literal["stop", "length"]
 # Hears how much more of a phase's work is done.
@@ -28,7 +30,6 @@ StartPhase = Callable[[str, int], Advance]
 # The user's function that gets each step's row of metrics. It stops the run by returning True.
 OnStep = Callable[[dict[str, Any]], object]
 T = TypeVar("T")
-ONLY_TASK = ""  # the name of the task of a run that has no mixture
 # Work that yields a future whenever it has to wait, and is resumed when that is done. Meanwhile other work runs.
 Routine = Generator[Future[Any], None, T]
 
@@ -131,7 +132,7 @@ class Response:
     """All the tokens that follow a prompt.
 
     The model sampled some of them. Any others were supplied, as a tool's result is: the model attends to those, but
-    they have no log-prob, and count in no loss and no figure.
+    they have no log-prob, and count in no loss and no metric.
     """
 
     ids: list[int]  # never tokenized again; the stop token is included
@@ -154,7 +155,7 @@ class Response:
 
     @property
     def sampled_ids(self) -> list[int]:
-        """The tokens that training and the figures are about."""
+        """The tokens that training and the metrics are about."""
         return list(compress(self.ids, self.sampled))
 
     @property
@@ -196,7 +197,7 @@ class Dialogue:
     opening: int  # how many of the messages are the prompt. The model wrote every assistant's message after those.
     out_of_turns: bool = False
     tool_uses: Sequence[ToolUse] = ()
-    env_reward: Any = None  # what the environment or the agent paid, as a reward would return it
+    env_reward: Any = None  # what the environment or the agent gave, as a reward would return it
     environment: Any = None  # for the rewards to look at. It is gone once the episode is scored.
     last_prompt_text: str | None = None  # what the last reply followed, which may have opened its thinking
 
@@ -251,11 +252,11 @@ class Score:
     total: float | None  # None: the response is unscored
     parts: dict[str, float | None]  # by the name of the reward, unweighted
     unscored_because: str | None = None
-    extras: dict[str, float] = field(default_factory=dict)  # other figures that a reward reported
+    extras: dict[str, float] = field(default_factory=dict)  # other metrics that a reward reported
     outcomes: dict[str, str] = field(default_factory=dict)  # a reward's word on what happened, by its name
 
     def metric(self, name: str) -> float | None:
-        """One reward, or a figure that one reported, unweighted."""
+        """One reward, or a metric that one reported, unweighted."""
         return self.parts.get(name, self.extras.get(name))
 
 
@@ -394,4 +395,4 @@ class Tracker:
         """The mean reward of every held-out prompt that was scored, by a digest of its row."""
 
     def log_metrics(self, step: int, metrics: Metrics) -> None:
-        """The step's row of figures."""
+        """The step's row of metrics."""

@@ -81,7 +81,7 @@ class Communicator:
         """Replace each tensor with its sum over the members."""
         if self.count == 1:
             return
-        for bucket in buckets(tensors, BUCKET_BYTES):
+        for bucket in _buckets(tensors):
             flat = torch.cat([tensor.flatten() for tensor in bucket])
             dist.all_reduce(flat, group=self.group)
             for tensor, summed in zip(bucket, flat.split([tensor.numel() for tensor in bucket]), strict=True):
@@ -108,22 +108,6 @@ def process_group(members: tuple[int, ...], device_type: str, timeout: timedelta
     return dist.new_group(members, timeout + WATCHDOG_MARGIN)
 
 
-def buckets(tensors: Iterable[Tensor], limit_bytes: int) -> Iterator[list[Tensor]]:
-    """Consecutive tensors in lists of at most `limit_bytes`, or of one tensor that is larger."""
-    bucket: list[Tensor] = []
-    filled = 0
-    for tensor in tensors:
-        size = tensor.numel() * tensor.element_size()
-        if bucket and filled + size > limit_bytes:
-            yield bucket
-            bucket = []
-            filled = 0
-        bucket.append(tensor)
-        filled += size
-    if bucket:
-        yield bucket
-
-
 def lost_contact(error: BaseException) -> RankLost:
     """In full: when no rank has failed by itself, NCCL's later lines hold the cause."""
     return RankLost(
@@ -136,3 +120,19 @@ def lost_contact(error: BaseException) -> RankLost:
 def is_lost_contact(error: BaseException) -> bool:
     """Whether a backend raised the error because of another rank."""
     return isinstance(error, dist.DistError) or "gloo/transport" in str(error)
+
+
+def _buckets(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
+    """Consecutive tensors in lists of at most `BUCKET_BYTES`, or of one tensor that is larger."""
+    bucket: list[Tensor] = []
+    filled = 0
+    for tensor in tensors:
+        size = tensor.numel() * tensor.element_size()
+        if bucket and filled + size > BUCKET_BYTES:
+            yield bucket
+            bucket = []
+            filled = 0
+        bucket.append(tensor)
+        filled += size
+    if bucket:
+        yield bucket

@@ -1,4 +1,7 @@
-"""Starts the ranks of a job on this machine, and watches over them. Imports torch only to look for GPUs."""
+"""Starts the ranks of a job on this machine and watches over them, or fits in with a launcher that has started them.
+
+`accelerate launch` and torchrun pass their settings in the environment. Imports torch only to look for GPUs.
+"""
 
 import multiprocessing
 import os
@@ -25,24 +28,72 @@ SIGNAL_HINTS = {
     signal.SIGABRT: " NCCL does that when it loses contact with another rank, or when one is silent for longer than "
     "distributed.timeout_minutes. Any lines above have the cause.",
 }
+# What `accelerate launch` can ask for and we would not do, with what to use instead.
+NOT_HONOURED = {
+    "ACCELERATE_USE_DEEPSPEED": ("DeepSpeed", "distributed.strategy=fsdp"),
+    "ACCELERATE_USE_MEGATRON_LM": ("Megatron-LM", "distributed.strategy=fsdp"),
+    "ACCELERATE_USE_PARALLELISM_CONFIG": ("tensor or context parallelism", "distributed.strategy=fsdp"),
+    "ACCELERATE_DYNAMO_BACKEND": ("a dynamo backend", "dynamo_backend=no"),
+    "ACCELERATE_GRADIENT_ACCUMULATION_STEPS": ("gradient accumulation steps", "optim.micro_batch_tokens"),
+    "FSDP_OFFLOAD_PARAMS": ("CPU offload", "more ranks, or lora.rank"),
+}
 
 
 def launch(job: Job, config: Config) -> None:
     """Run `job` on every rank. Raises the first cause of a failure."""
     count = 1 if "WORLD_SIZE" in os.environ else _ranks_to_start(config)
-    if count == 1:
-        _run_here(job, config)
-    else:
+    if count > 1:
         with tempfile.TemporaryDirectory() as scratch:
             _supervise(job, config, count, _local_environment(count, Path(scratch)))
-
-
-def _run_here(job: Job, config: Config) -> None:
+        return
     if config.rollout.lag:  # the update will run on another thread
         from gspo_trainer.runtime.cpu import share_one_heap
 
         share_one_heap()  # before the job imports `datasets`, which starts a thread
     job(config)
+
+
+def with_launcher_settings(config: Config) -> Config:
+    """The config with what `accelerate launch` was told, which may be refused."""
+    asked = {name: value.lower() for name, value in os.environ.items()}
+    for name, (what, instead) in NOT_HONOURED.items():
+        neutral_number = "1" if name.endswith("STEPS") else "0"
+        if asked.get(name, "no") not in ("no", "false", neutral_number):
+            raise UserError(f"Accelerate is set to use {what} ({name}), which gspo-train does not. Use {instead}.")
+    precision = asked.get("ACCELERATE_MIXED_PRECISION", "no")
+    if precision != "no":  # Accelerate says that when nothing is set too
+        if precision not in ("bf16", "fp16") or config.model.precision not in ("auto", precision):
+            raise UserError(
+                f"Accelerate is set to {precision}. Set its mixed_precision to no, and use model.precision."
+            )
+        config = config.changed({"model.precision": precision})
+    if asked.get("ACCELERATE_USE_FSDP") == "true":
+        config = _with_sharding(config, asked)
+    if "WORLD_SIZE" in asked and config.distributed.processes not in ("auto", int(asked["WORLD_SIZE"])):
+        raise UserError(
+            f"distributed.processes={config.distributed.processes}, but the launcher started {asked['WORLD_SIZE']}. "
+            "Set distributed.processes=auto."
+        )
+    return config
+
+
+def _with_sharding(config: Config, asked: dict[str, str]) -> Config:
+    if config.distributed.strategy == "ddp":
+        raise UserError("Accelerate is set to use FSDP, but distributed.strategy is ddp. Change one of them.")
+    # Accelerate's default is FSDP1 with full sharding, which asks for just what FSDP2 does.
+    strategy = asked.get("FSDP_SHARDING_STRATEGY", "full_shard")
+    resharding = asked.get("FSDP_RESHARD_AFTER_FORWARD", "true")
+    is_partial_fsdp1 = asked.get("FSDP_VERSION") == "1" and strategy not in ("full_shard", "1")
+    if "hybrid_shard" in (strategy, resharding):
+        config = config.changed({"distributed.shard_size": config.distributed.shard_size or "machine"})
+    elif is_partial_fsdp1 or resharding not in ("true", "full_shard"):
+        raise UserError(
+            "gspo-train shards fully, with FSDP2. Set fsdp_version: 2 and fsdp_reshard_after_forward: true."
+        )
+    checkpointing = config.model.activation_checkpointing or asked.get("FSDP_ACTIVATION_CHECKPOINTING") == "true"
+    config = config.changed({"distributed.strategy": "fsdp", "model.activation_checkpointing": checkpointing})
+    check_combinations(config)
+    return config
 
 
 def _ranks_to_start(config: Config) -> int:
@@ -84,11 +135,16 @@ def _supervise(job: Job, config: Config, count: int, shared: dict[str, str]) -> 
             sender.close()
             running[receiver] = rank, process
         with handling_signals(pass_on):
-            while running and not _one_has_failed(outcomes):
-                patience = SECONDS_FOR_THE_FIRST_CAUSE if _lost(outcomes) else None
-                ended = wait(list(running), timeout=patience)
-                if not ended:
-                    raise _silent([rank for rank, _ in running.values()], _first_cause(outcomes, stop.number))
+            # Once a rank has failed, the others are killed. After an interrupt they are saving, and get time.
+            while running and all(isinstance(outcome, Interrupted | RankLost) for outcome in outcomes):
+                has_lost_contact = any(isinstance(outcome, RankLost) for outcome in outcomes)
+                ended = wait(list(running), timeout=SECONDS_FOR_THE_FIRST_CAUSE if has_lost_contact else None)
+                if not ended:  # the ranks that outlast a loss of contact are the ones that the others waited for
+                    cause = _first_cause(outcomes, stop.number)
+                    if not isinstance(cause, RankLost):
+                        raise cause
+                    silent = ", ".join(str(rank) for rank, _ in running.values())
+                    raise RankLost(f"No answer came from rank {silent}, which had to be killed.\n{cause}")
                 for each in ended:
                     if outcome := _outcome(each, *running.pop(each)):
                         outcomes.append(outcome)
@@ -100,28 +156,12 @@ def _supervise(job: Job, config: Config, count: int, shared: dict[str, str]) -> 
         raise _first_cause(outcomes, stop.number)
 
 
-def _one_has_failed(outcomes: list[BaseException]) -> bool:
-    """Then the others are killed. After an interrupt they are saving, and get time."""
-    return not all(isinstance(outcome, Interrupted | RankLost) for outcome in outcomes)
-
-
-def _lost(outcomes: list[BaseException]) -> bool:
-    return any(isinstance(outcome, RankLost) for outcome in outcomes)
-
-
 def _first_cause(outcomes: list[BaseException], signal_number: int) -> BaseException:
     """A rank's own failure comes before an interrupt, and that before the loss of contact that follows either."""
     cause = min(outcomes, key=lambda outcome: (isinstance(outcome, RankLost), isinstance(outcome, Interrupted)))
     if isinstance(cause, Interrupted):
         return Interrupted(signal_number or cause.number, str(cause))
     return cause
-
-
-def _silent(ranks: list[int], cause: BaseException) -> BaseException:
-    """The ranks that outlast a loss of contact are the ones that the others waited for."""
-    if not isinstance(cause, RankLost):
-        return cause
-    return RankLost(f"No answer came from rank {', '.join(map(str, ranks))}, which had to be killed.\n{cause}")
 
 
 def _outcome(receiver: Any, rank: int, process: Any) -> BaseException | None:
@@ -173,65 +213,3 @@ def _die_with_supervisor() -> None:
     assert supervisor
     supervisor.join()
     os.kill(os.getpid(), signal.SIGKILL)
-
-
-# MERGED: Fits in with `accelerate launch` and torchrun, which pass their settings in the environment. Imports
-# What `accelerate launch` can ask for and we would not do, with what to use instead.
-NOT_HONOURED = {
-    "ACCELERATE_USE_DEEPSPEED": ("DeepSpeed", "distributed.strategy=fsdp"),
-    "ACCELERATE_USE_MEGATRON_LM": ("Megatron-LM", "distributed.strategy=fsdp"),
-    "ACCELERATE_USE_PARALLELISM_CONFIG": ("tensor or context parallelism", "distributed.strategy=fsdp"),
-    "ACCELERATE_DYNAMO_BACKEND": ("a dynamo backend", "dynamo_backend=no"),
-    "ACCELERATE_GRADIENT_ACCUMULATION_STEPS": ("gradient accumulation steps", "optim.micro_batch_tokens"),
-    "FSDP_OFFLOAD_PARAMS": ("CPU offload", "more ranks, or lora.rank"),
-}
-
-
-def with_launcher_settings(config: Config) -> Config:
-    """The config with what `accelerate launch` was told, which may be refused."""
-    asked = {name: value.lower() for name, value in os.environ.items()}
-    _refuse_what_we_would_ignore(asked)
-    precision = asked.get("ACCELERATE_MIXED_PRECISION", "no")
-    if precision != "no":  # Accelerate says that when nothing is set too
-        if precision not in ("bf16", "fp16") or config.model.precision not in ("auto", precision):
-            raise UserError(
-                f"Accelerate is set to {precision}. Set its mixed_precision to no, and use model.precision."
-            )
-        config = config.changed({"model.precision": precision})
-    if asked.get("ACCELERATE_USE_FSDP") == "true":
-        config = _with_sharding(config, asked)
-    if "WORLD_SIZE" in asked and config.distributed.processes not in ("auto", int(asked["WORLD_SIZE"])):
-        raise UserError(
-            f"distributed.processes={config.distributed.processes}, but the launcher started {asked['WORLD_SIZE']}. "
-            "Set distributed.processes=auto."
-        )
-    return config
-
-
-def _refuse_what_we_would_ignore(asked: dict[str, str]) -> None:
-    for name, (what, instead) in NOT_HONOURED.items():
-        neutral_number = "1" if name.endswith("STEPS") else "0"
-        if asked.get(name, "no") not in ("no", "false", neutral_number):
-            raise UserError(f"Accelerate is set to use {what} ({name}), which gspo-train does not. Use {instead}.")
-
-
-def _with_sharding(config: Config, asked: dict[str, str]) -> Config:
-    if config.distributed.strategy == "ddp":
-        raise UserError("Accelerate is set to use FSDP, but distributed.strategy is ddp. Change one of them.")
-    if "hybrid_shard" in (asked.get("FSDP_SHARDING_STRATEGY"), asked.get("FSDP_RESHARD_AFTER_FORWARD")):
-        config = config.changed({"distributed.shard_size": config.distributed.shard_size or "machine"})
-    elif not _shards_fully(asked):
-        raise UserError(
-            "gspo-train shards fully, with FSDP2. Set fsdp_version: 2 and fsdp_reshard_after_forward: true."
-        )
-    checkpointing = config.model.activation_checkpointing or asked.get("FSDP_ACTIVATION_CHECKPOINTING") == "true"
-    config = config.changed({"distributed.strategy": "fsdp", "model.activation_checkpointing": checkpointing})
-    check_combinations(config)
-    return config
-
-
-def _shards_fully(asked: dict[str, str]) -> bool:
-    """Accelerate's default is FSDP1 with full sharding, which asks for just what FSDP2 does."""
-    strategy = asked.get("FSDP_SHARDING_STRATEGY", "full_shard") if asked.get("FSDP_VERSION") == "1" else "full_shard"
-    resharding = asked.get("FSDP_RESHARD_AFTER_FORWARD", "true")
-    return strategy in ("full_shard", "1") and resharding in ("true", "full_shard")

@@ -45,22 +45,23 @@ class Ranks(Communicator):
         self._heard: set[str] = set()
 
         training = range(count - config.samplers)
-        self.trainers = self._holders(training, _shard_size(config, len(training)))
+        shard_size = _shard_size(config, len(training))
+        self.trainers = DataParallelGroup(training, rank, device, timeout, shard_size, self.tell)
         self.samplers = self.trainers
         if config.samplers:
-            is_sharded = samplers_may_shard and config.shards
-            self.samplers = self._holders(range(len(training), count), config.samplers if is_sharded else 1)
+            shard_size = config.samplers if samplers_may_shard and config.shards else 1
+            self.samplers = DataParallelGroup(range(len(training), count), rank, device, timeout, shard_size, self.tell)
 
     def communicator(
         self, members: Sequence[int], device: torch.device | None = None, purpose: str = ""
     ) -> Communicator:
-        """A team of these ranks, which talks through the device unless another is given. All ranks call this."""
+        """One for these ranks, which talks through the device unless another is given. All ranks call this."""
         return Communicator(members, self.rank, device or self.device, self.timeout, purpose)
 
     def in_blocks_of(self, size: int) -> Communicator:
-        """This rank's team of consecutive ranks, which talks through the host. All ranks call this together."""
-        teams = [self.communicator(range(first, first + size), HOST, "blocks") for first in range(0, self.count, size)]
-        return teams[self.rank // size]
+        """This rank's block of consecutive ranks, which talks through the host. All ranks call this together."""
+        blocks = [self.communicator(range(first, first + size), HOST, "blocks") for first in range(0, self.count, size)]
+        return blocks[self.rank // size]
 
     @property
     def has_own_samplers(self) -> bool:
@@ -76,22 +77,31 @@ class Ranks(Communicator):
         """Notices travel with the values."""
         own_notices, self._notices = self._notices, []
         gathered = super().all_gather((value, own_notices))
-        for _, notices in gathered:
-            self._hear(notices)
+        for text in (text for _, notices in gathered for text in notices):
+            if text not in self._heard:
+                self._heard.add(text)
+                self.on_notice(text)
         return [value for value, _ in gathered]
 
     def tell(self, text: str) -> None:
         """Pass a notice to every rank's `on_notice`, at the next `all_gather`. Equal ones are heard once."""
         self._notices.append(text)
 
-    def _hear(self, notices: Sequence[str]) -> None:
-        for text in notices:
-            if text not in self._heard:
-                self._heard.add(text)
-                self.on_notice(text)
 
-    def _holders(self, members: range, shard_size: int) -> DataParallelGroup:
-        return DataParallelGroup(members, self.rank, self.device, self.timeout, shard_size, self.tell)
+@contextmanager
+def joined(config: DistributedConfig, samplers_may_shard: bool = False) -> Iterator[Ranks]:
+    """Join the other ranks. The process group outlives this, because a sweep under torchrun cannot form it twice."""
+    try:
+        yield Ranks(config, samplers_may_shard)
+    except RuntimeError as error:
+        if is_lost_contact(error):
+            raise lost_contact(error) from None
+        raise
+
+
+def weightless() -> AbstractContextManager[None]:
+    """Modules built in this context get buffers, but no memory for their weights."""
+    return init_empty_weights(include_buffers=False)
 
 
 def _join(count: int, on_gpu: bool, timeout: timedelta) -> int:
@@ -108,6 +118,13 @@ def _join(count: int, on_gpu: bool, timeout: timedelta) -> int:
     return state.process_index
 
 
+@atexit.register
+def _leave() -> None:
+    # After a failure the others may be inside a collective, and NCCL would wait for them.
+    if dist.is_initialized() and (dist.get_backend() == "gloo" or dist.get_world_size() == 1):
+        dist.destroy_process_group()
+
+
 def _shard_size(config: DistributedConfig, trainers: int) -> int:
     """Over how many ranks one copy of the model is spread."""
     if not config.shards:
@@ -119,26 +136,3 @@ def _shard_size(config: DistributedConfig, trainers: int) -> int:
     if trainers % size:
         raise UserError(f"distributed.shard_size is {size} ranks, which must divide the {trainers} that train.")
     return size
-
-
-@contextmanager
-def joined(config: DistributedConfig, samplers_may_shard: bool = False) -> Iterator[Ranks]:
-    """Join the other ranks. The process group outlives this, because a sweep under torchrun cannot form it twice."""
-    try:
-        yield Ranks(config, samplers_may_shard)
-    except RuntimeError as error:
-        if is_lost_contact(error):
-            raise lost_contact(error) from None
-        raise
-
-
-@atexit.register
-def _leave() -> None:
-    # After a failure the others may be inside a collective, and NCCL would wait for them.
-    if dist.is_initialized() and (dist.get_backend() == "gloo" or dist.get_world_size() == 1):
-        dist.destroy_process_group()
-
-
-def weightless() -> AbstractContextManager[None]:
-    """Modules built in this context get buffers, but no memory for their weights."""
-    return init_empty_weights(include_buffers=False)

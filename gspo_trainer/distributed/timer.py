@@ -55,6 +55,5 @@ class Timer:
 def _peak_memory_gb(device: torch.device) -> float:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / 2**30
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     units_per_gb = 2**30 if sys.platform == "darwin" else 2**20
-    return peak / units_per_gb
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / units_per_gb

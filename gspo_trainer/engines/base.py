@@ -1,4 +1,4 @@
-"""Responses while they are being sampled, and the bookkeeping that every engine does for them. No tensors."""
+"""What all engines share: the state of a sequence, the bookkeeping for it, and an engine's limits. No tensors."""
 
 import math
 from abc import ABC, abstractmethod
@@ -14,18 +14,6 @@ import torch
 from gspo_trainer.errors import StepFailed
 from gspo_trainer.runtime.device_lock import DeviceLock
 from gspo_trainer.types import Engine, FinishReason, ModelInput, Request, Response, SamplingParams, Sequences
-
-
-class NonFiniteLogits(StepFailed):
-    """The model gave logits that no token can be drawn from."""
-
-    ADVICE = (
-        "The model's logits are not finite. In fp16 the model may overflow: set model.precision=bf16 or fp32. "
-        "Otherwise its weights are broken or training has diverged: lower optim.lr."
-    )
-
-    def __init__(self, message: str = ADVICE) -> None:
-        super().__init__(message)
 
 
 @dataclass(eq=False)
@@ -76,16 +64,21 @@ class SequenceState:
 
     def accept(self, tokens: Sequence[int], logprobs: Sequence[float]) -> None:
         """Take sampled tokens, up to the end of the turn."""
+        ends_turn = self.sampling.ends_turn
         for token, logprob in zip(tokens, logprobs, strict=True):
             if not math.isfinite(logprob):
-                raise NonFiniteLogits
+                raise StepFailed(
+                    "The model's logits are not finite. In fp16 the model may overflow: set model.precision=bf16 or "
+                    "fp32. Otherwise its weights are broken or training has diverged: lower optim.lr."
+                )
             self.ids.append(token)
             self.sampled.append(True)
             self.logprobs.append(logprob)
             del self._unused_uniforms[:1]
             self._turn.append(token)
-            self.ending = self._ending_after(token)
-            if self.ending:
+            stops = token in self.sampling.stop_ids or (ends_turn and ends_turn(self._turn))
+            if stops or self.room == 0:
+                self.ending = "stop" if stops else "length"
                 return
 
     def supply(self, tokens: Sequence[int]) -> None:
@@ -100,17 +93,9 @@ class SequenceState:
         self._turn = []
 
     def response(self, weights_step: int) -> Response:
-        """The draft at the end of a turn. Later turns leave this record alone."""
+        """The sequence at the end of a turn. Later turns leave this record alone."""
         assert self.ending
         return Response(list(self.ids), list(self.sampled), list(self.logprobs), self.ending, weights_step)
-
-    def _ending_after(self, token: int) -> FinishReason | None:
-        ends_turn = self.sampling.ends_turn
-        if token in self.sampling.stop_ids or (ends_turn and ends_turn(self._turn)):
-            return "stop"
-        if self.room == 0:
-            return "length"
-        return None
 
     @cached_property
     def _random(self) -> np.random.Generator:
@@ -118,7 +103,7 @@ class SequenceState:
 
 
 class BaseEngine(ABC):
-    """Meets the protocol `Sequences`, given a way to queue drafts, to drop them, and to work on them."""
+    """Meets the protocol `Sequences`, given a way to queue sequences, to drop them, and to work on them."""
 
     def __init__(self, weights_step: int = 0) -> None:
         self.weights_step = weights_step
@@ -146,55 +131,15 @@ class BaseEngine(ABC):
 
     @abstractmethod
     def enqueue(self, group: list[SequenceState]) -> None:
-        """Queue a turn for each of these drafts, which hold the same tokens."""
+        """Queue a turn for each of these sequences, which hold the same tokens."""
 
     @abstractmethod
     def withdraw(self, seq: SequenceState) -> None:
-        """Forget the draft, whatever its state."""
+        """Forget the sequence, whatever its state."""
 
     @abstractmethod
     def step(self) -> Sequence[SequenceState] | None:
-        """Do a little work, and return the drafts that got tokens. None means that no turn is queued or under way."""
-
-
-# MERGED: How much an engine may hold and do at once.
-class Budget(NamedTuple):
-    """The limits of an engine on one rank."""
-
-    rows: int  # responses that are decoded at once
-    cache_bytes: int
-    prefill_tokens: int
-    burst: int = 1  # decode steps between two looks at the tokens
-    block_size: int = 32  # tokens per block of the cache
-
-
-def default_cache_bytes(device: torch.device) -> int:
-    """A quarter of a GPU's total and not of what is free, so that a resumed run batches as the first one did."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory // 4
-    return 1 << 30
-
-
-def default_burst(device: torch.device) -> int:
-    """Decode steps between two looks. A GPU idles while the host looks, where a CPU minds a spare row more."""
-    return 16 if device.type == "cuda" else 1
-
-
-def default_block_size(device: torch.device) -> int:
-    """The least that the flash kernel takes. A CPU reads whole blocks, so it does less with small ones."""
-    return 256 if device.type == "cuda" else 32
-
-
-# MERGED: The simplest use of an engine: one turn for each seed. Start-up trials and scripts sample this way.
-def generate(engine: Sequences, requests: Sequence[Request], sampling: SamplingParams) -> list[list[Response]]:
-    """The responses to each request."""
-    groups = [engine.submit(request, sampling) for request in requests]
-    responses: dict[int, Response] = {}
-    while (finished := engine.poll()) is not None:
-        responses |= finished
-        for sequence in finished:
-            engine.release(sequence)
-    return [[responses[sequence] for sequence in group] for group in groups]
+        """Do a little work, and return the sequences that got tokens. None: no turn is queued or under way."""
 
 
 @dataclass(frozen=True)
@@ -236,3 +181,41 @@ class ColocatedEngine:
     def release_kept_memory(self) -> bool:
         """It samples during the updates, so it has nothing to spare."""
         return False
+
+
+def generate(engine: Sequences, requests: Sequence[Request], sampling: SamplingParams) -> list[list[Response]]:
+    """The responses to each request, of one turn each. Start-up trials and scripts sample this way."""
+    groups = [engine.submit(request, sampling) for request in requests]
+    responses: dict[int, Response] = {}
+    while (finished := engine.poll()) is not None:
+        responses |= finished
+        for sequence in finished:
+            engine.release(sequence)
+    return [[responses[sequence] for sequence in group] for group in groups]
+
+
+class Budget(NamedTuple):
+    """The limits of an engine on one rank."""
+
+    rows: int  # responses that are decoded at once
+    cache_bytes: int
+    prefill_tokens: int
+    burst: int = 1  # decode steps between two looks at the tokens
+    block_size: int = 32  # tokens per block of the cache
+
+
+def default_cache_bytes(device: torch.device) -> int:
+    """A quarter of a GPU's total and not of what is free, so that a resumed run batches as the first one did."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory // 4
+    return 1 << 30
+
+
+def default_burst(device: torch.device) -> int:
+    """Decode steps between two looks. A GPU idles while the host looks, where a CPU minds a spare row more."""
+    return 16 if device.type == "cuda" else 1
+
+
+def default_block_size(device: torch.device) -> int:
+    """The least that the flash kernel takes. A CPU reads whole blocks, so it does less with small ones."""
+    return 256 if device.type == "cuda" else 32

@@ -44,22 +44,19 @@ class PlainSampler(BaseEngine):
         """Shorter rows join the longest only if the model ignores padding, which not every kind of layer can."""
         self._waiting.sort(key=lambda seq: -seq.length)
         longest = self._waiting[0]
-        fitting = self._budget.cache_bytes // _row_bytes(self._policy, longest)
+        policy = self._policy
+        # A generous guess, since the model's cache is its own: keys and values of full width, and one layer's prefill.
+        row_vectors = 2 * len(policy.layers) * (longest.length + longest.room) + 40 * longest.length
+        fitting = self._budget.cache_bytes // (row_vectors * policy.width * policy.compute_dtype.itemsize)
         batch: list[SequenceState] = []
         for seq in self._waiting[: self._budget.rows]:
-            may_be_padded = self._policy.fast_paths.padded_prompts and len(batch) < fitting
-            same_draw = seq.sampling.distribution == longest.sampling.distribution
-            if not (same_draw and (seq.length == longest.length or may_be_padded)):
+            may_be_padded = policy.fast_paths.padded_prompts and len(batch) < fitting
+            same_distribution = seq.sampling.distribution == longest.sampling.distribution
+            if not (same_distribution and (seq.length == longest.length or may_be_padded)):
                 break
             batch.append(seq)
         del self._waiting[: len(batch)]
         return batch
-
-
-def _row_bytes(policy: Policy, seq: SequenceState) -> int:
-    """A generous guess, since the model's cache is its own: keys and values of full width, and one layer's prefill."""
-    cached = 2 * len(policy.layers) * (seq.length + seq.room)
-    return (cached + 40 * seq.length) * policy.width * policy.compute_dtype.itemsize
 
 
 class _Batch:
@@ -78,7 +75,7 @@ class _Batch:
         self._caches: dict[str, Any] = {}
 
     def step(self) -> None:
-        """Add a token to each draft."""
+        """Add a token to each sequence."""
         optional: dict[str, Any] = {"logits_to_keep": 1}
         if self._is_padded:
             optional |= _padding_inputs(self._starts, self._length, self._ids.shape[1])

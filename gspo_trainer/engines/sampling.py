@@ -21,7 +21,7 @@ def draw(logits: Tensor, uniforms: Tensor, temperature: float, truncation: TopKT
     if temperature == 0:
         tokens = logits.argmax(-1)
     elif truncation.is_on:
-        masses, candidates = likeliest(probabilities, truncation)
+        masses, candidates = _likeliest(probabilities, truncation)
         places = inverse_cdf(masses, uniforms).clamp_(max=masses.shape[1] - 1)
         tokens = candidates.gather(1, places[:, None]).squeeze(1)
     else:
@@ -29,15 +29,12 @@ def draw(logits: Tensor, uniforms: Tensor, temperature: float, truncation: TopKT
     return tokens, probabilities.gather(1, tokens[:, None]).squeeze(1).log()
 
 
-def likeliest(probabilities: Tensor, truncation: TopKTopP) -> tuple[Tensor, Tensor]:
-    """Each row's probabilities in falling order, with 0 for those that may not be drawn, and their tokens."""
-    vocabulary = probabilities.shape[1]
-    masses, tokens = probabilities.topk(min(truncation.top_k or vocabulary, vocabulary))
-    if truncation.top_p is None:
-        return masses, tokens
-    ends = masses.cumsum(-1)
-    is_needed = ends - masses < truncation.top_p * ends[:, -1:]
-    return masses * is_needed, tokens
+def extend_sequences(seqs: Sequence[SequenceState], logits: Tensor) -> None:
+    """Add a token to each sequence, from its row of logits. All draw from the same kind of distribution."""
+    uniforms = torch.tensor([seq.uniforms(1)[0] for seq in seqs], dtype=torch.float64, device=logits.device)
+    tokens, logprobs = draw(logits, uniforms, *seqs[0].sampling.distribution)
+    for seq, token, logprob in zip(seqs, tokens.tolist(), logprobs.tolist(), strict=True):
+        seq.accept([token], [logprob])
 
 
 def inverse_cdf(probabilities: Tensor, uniforms: Tensor) -> Tensor:
@@ -63,9 +60,12 @@ def _locate(masses: Tensor, fraction: Tensor) -> tuple[Tensor, Tensor]:
     return index, 1 - (ends.gather(1, index) - point) / masses.gather(1, index)
 
 
-def extend_sequences(seqs: Sequence[SequenceState], logits: Tensor) -> None:
-    """Add a token to each draft, from its row of logits. All draw from the same kind of distribution."""
-    uniforms = torch.tensor([seq.uniforms(1)[0] for seq in seqs], dtype=torch.float64, device=logits.device)
-    tokens, logprobs = draw(logits, uniforms, *seqs[0].sampling.distribution)
-    for seq, token, logprob in zip(seqs, tokens.tolist(), logprobs.tolist(), strict=True):
-        seq.accept([token], [logprob])
+def _likeliest(probabilities: Tensor, truncation: TopKTopP) -> tuple[Tensor, Tensor]:
+    """Each row's probabilities in falling order, with 0 for those that may not be drawn, and their tokens."""
+    vocabulary = probabilities.shape[1]
+    masses, tokens = probabilities.topk(min(truncation.top_k or vocabulary, vocabulary))
+    if truncation.top_p is None:
+        return masses, tokens
+    ends = masses.cumsum(-1)
+    is_needed = ends - masses < truncation.top_p * ends[:, -1:]
+    return masses * is_needed, tokens

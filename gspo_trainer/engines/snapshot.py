@@ -1,4 +1,7 @@
-"""The old policy: an unsharded model in the compute type that holds weights only while it samples."""
+"""The old policy: an unsharded model in the compute type that holds weights only while it samples.
+
+Its linear layers are made ready for decoding. Siblings, which read the same input, share one product.
+"""
 
 import copy
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -15,6 +18,8 @@ from gspo_trainer.model.linear import Linear, frozen_head_product
 from gspo_trainer.model.policy import FastPaths, Policy
 from gspo_trainer.model.rounding import dithered, whole_and_dithered
 from gspo_trainer.runtime.cpu import frozen_product
+
+SIBLINGS = [("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")]
 
 
 class Snapshot:
@@ -35,7 +40,7 @@ class Snapshot:
             else:
                 stand_ins[id(weight)] = weight  # quantized, so frozen and never sharded
         self.old_policy = copy.deepcopy(policy, stand_ins)
-        self._projections: list[Projection] = []
+        self._projections: list[_Projection] = []
         self._rounded_head = torch.empty(0)  # beside the head's own weight, which may be the embedding too
         self._tensors: list[Tensor] = [self._rounded_head, *(slot.weight for slot in self._slots.values())]
 
@@ -56,7 +61,7 @@ class Snapshot:
             if slot and (only is None or slot.weight in only):
                 fresh = self.gathered(name)
                 is_shared = weight.requires_grad and fresh.data_ptr() == local_part(weight).data_ptr()
-                refresh(slot.weight, fresh.clone() if is_shared and outlives_updates else fresh)
+                _refresh(slot.weight, fresh.clone() if is_shared and outlives_updates else fresh)
 
     def gathered(self, name: str) -> Tensor:
         """One of the policy's weights, whole and in the type that samples. All ranks call this together."""
@@ -67,13 +72,13 @@ class Snapshot:
     @torch.no_grad()
     def freeze(self) -> None:
         """Prepare the filled linear layers for many products with few rows each, as in decoding."""
-        self._projections = self._projections or [Projection(layers) for layers in self._sharing_products()]
+        self._projections = self._projections or [_Projection(layers) for layers in self._sharing_products()]
         for projection in self._projections:
             projection.freeze()
         old = self.old_policy
         head = getattr(old.head, "base_layer", old.head)
         if isinstance(head, Linear) and head.weight.dtype != old.compute_dtype:
-            refresh(self._rounded_head, dithered(head.weight, old.compute_dtype))
+            _refresh(self._rounded_head, dithered(head.weight, old.compute_dtype))
             head.frozen = frozen_head_product(self._rounded_head, head.bias, old.kernels)
 
     def _sharing_products(self) -> list[list[Linear]]:
@@ -116,13 +121,32 @@ class Snapshot:
         biases = [projection.bias for projection in self._projections]
         return [tensor.data_ptr() for tensor in self._tensors + biases]
 
-    def copied_bytes(self) -> int:
-        """The memory that it holds beyond the policy's own."""
-        shared = {local_part(weight).data_ptr() for weight in self._source.parameters()}
-        return sum(tensor.nbytes for tensor in self._tensors if tensor.data_ptr() not in shared)
-
     def _linear_layers(self) -> list[Linear]:
         return [module for module in self.old_policy.modules() if isinstance(module, Linear)]
+
+
+class LayerwiseSnapshot(Snapshot):
+    """For the start-up probes on a model that no single device can hold. It cannot serve an engine.
+
+    It holds only the layer that is running, so all ranks must run the same passes.
+    """
+
+    @contextmanager
+    def taken(self) -> Iterator[Policy]:
+        old = self.old_policy
+        in_layers = {weight for layer in old.layers for weight in layer.parameters()}
+        with torch.no_grad(), ExitStack() as undo:
+            undo.callback(self.free)
+            self.fill(only=set(old.parameters()) - in_layers)
+            for layer in old.layers:
+                undo.enter_context(layer.register_forward_pre_hook(partial(self._swap_in, in_layers)))
+            yield old
+
+    @torch.compiler.disable
+    def _swap_in(self, in_layers: set[nn.Parameter], layer: nn.Module, inputs: Any) -> None:
+        for weight in in_layers:
+            weight.data = torch.empty(0)
+        self.fill(only=set(layer.parameters()))
 
 
 class LoadedModel(NamedTuple):
@@ -134,16 +158,6 @@ class LoadedModel(NamedTuple):
     plain_because: str | None  # why a fast path that was asked for is off
     kernel_faults: Sequence[str] = ()
     overflows_fp16: bool = False
-
-
-class _Slot(NamedTuple):
-    weight: nn.Parameter
-    dtype: torch.dtype
-    dithered: bool
-
-
-# MERGED: A snapshot's linear layers, made ready for decoding. Those that read the same input share one produc
-SIBLINGS = [("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")]
 
 
 def sibling_sets(model: nn.Module) -> list[list[Linear]]:
@@ -159,44 +173,6 @@ def sibling_sets(model: nn.Module) -> list[list[Linear]]:
     return found
 
 
-class Projection:
-    """The product for one layer, or for a set of siblings. Its tensors stay in place from one `freeze` to the next."""
-
-    def __init__(self, layers: Sequence[Linear]) -> None:
-        self._layers = layers
-        self._joined = torch.empty(0)
-        self.bias = torch.empty(0)
-
-    def freeze(self) -> None:
-        """Take over the layers' forward, with the weights that they hold now."""
-        weight = self._weight()
-        bias = None
-        if self._layers[0].bias is not None:
-            refresh(self.bias, torch.cat([layer.bias for layer in self._layers]).to(weight.dtype))
-            bias = self.bias
-        _take_over(self._layers, frozen_product(weight, bias))
-
-    def _weight(self) -> Tensor:
-        weights = [layer.weight for layer in self._layers]
-        if len(weights) == 1:
-            return weights[0]
-        joined = torch.cat(weights)
-        if joined.is_cpu:  # where the product packs a copy of its own
-            return joined
-        refresh(self._joined, joined)
-        for weight, rows in zip(weights, self._joined.split([len(each) for each in weights]), strict=True):
-            weight.data = rows  # so that joining takes no memory
-        return self._joined
-
-
-def refresh(held: Tensor, fresh: Tensor) -> None:
-    """Give `held` these values: where it lies if it holds any, and otherwise with no copy."""
-    if not held.numel():
-        held.data = fresh
-    elif held.data_ptr() != fresh.data_ptr():
-        held.copy_(fresh)
-
-
 @contextmanager
 def joined_for_a_trial(model: nn.Module) -> Iterator[None]:
     """Siblings answer as they would in a frozen snapshot, but from whatever weights they hold when they run."""
@@ -210,6 +186,36 @@ def joined_for_a_trial(model: nn.Module) -> Iterator[None]:
             for layer in layers:
                 undo.callback(setattr, layer, "frozen", None)
         yield
+
+
+class _Slot(NamedTuple):
+    weight: nn.Parameter
+    dtype: torch.dtype
+    dithered: bool
+
+
+class _Projection:
+    """The product for one layer, or for a set of siblings. Its tensors stay in place from one `freeze` to the next."""
+
+    def __init__(self, layers: Sequence[Linear]) -> None:
+        self._layers = layers
+        self._joined = torch.empty(0)
+        self.bias = torch.empty(0)
+
+    def freeze(self) -> None:
+        """Take over the layers' forward, with the weights that they hold now."""
+        weights: list[Tensor] = [layer.weight for layer in self._layers]
+        weight = torch.cat(weights) if len(weights) > 1 else weights[0]
+        if len(weights) > 1 and not weight.is_cpu:  # on a CPU the product packs a copy of its own
+            _refresh(self._joined, weight)
+            weight = self._joined
+            for own, rows in zip(weights, weight.split([len(each) for each in weights]), strict=True):
+                own.data = rows  # so that joining takes no memory
+        bias = None
+        if self._layers[0].bias is not None:
+            _refresh(self.bias, torch.cat([layer.bias for layer in self._layers]).to(weight.dtype))
+            bias = self.bias
+        _take_over(self._layers, frozen_product(weight, bias))
 
 
 def _take_over(layers: Sequence[Linear], multiply: Callable[[Tensor], Tensor]) -> None:
@@ -236,3 +242,11 @@ class _SharedProduct:
         part = self._parts.pop(index)
         self._input = x if self._parts else None
         return part
+
+
+def _refresh(held: Tensor, fresh: Tensor) -> None:
+    """Give `held` these values: where it lies if it holds any, and otherwise with no copy."""
+    if not held.numel():
+        held.data = fresh
+    elif held.data_ptr() != fresh.data_ptr():
+        held.copy_(fresh)

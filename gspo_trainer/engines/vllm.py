@@ -1,4 +1,7 @@
-"""`rollout.engine=vllm`: wake vLLM, give it the policy's weights, sample, and put it back to sleep."""
+"""`rollout.engine=vllm`: wake vLLM, give it the policy's weights, sample, and put it back to sleep.
+
+vLLM runs inside this rank, and starts with no weights of its own.
+"""
 
 import gc
 import os
@@ -14,24 +17,15 @@ from gspo_trainer.config.schema import VllmConfig
 from gspo_trainer.distributed.communicator import Communicator
 from gspo_trainer.distributed.ranks import Ranks
 from gspo_trainer.engines.base import BaseEngine, Budget, SequenceState
+from gspo_trainer.engines.weight_sync import head_is_tied, merged_weights
 from gspo_trainer.errors import UserError
-from gspo_trainer.model.merged import head_is_tied, merged_weights
 from gspo_trainer.model.policy import Policy
 from gspo_trainer.model.source import ModelSource
 from gspo_trainer.types import SamplingParams
 
+SUPPORTED = ">=0.32,<0.36"  # as the `vllm` extra has it
+INSTALL = f"pip install 'vllm{SUPPORTED}'"
 MOST_STEPS_IN_A_POLL = 16  # each poll costs the parallel group an exchange
-
-
-class _Turn(NamedTuple):
-    """A turn as vLLM gets it. Its prefix cache finds what earlier turns have computed."""
-
-    name: str
-    tokens: list[int]
-    room: int
-    seed: int
-    sampling: SamplingParams  # without `ends_turn`, which only the rank that owns the draft needs
-    is_streamed: bool  # so that its owner can end it at a stop string
 
 
 class VllmEngine(BaseEngine):
@@ -134,60 +128,12 @@ class VllmEngine(BaseEngine):
         self._withdrawn = []
 
 
-def _turn_seed(seq: SequenceState) -> int:
-    """vLLM starts a new stream of random numbers for each turn, so each needs a seed of its own."""
-    if not seq.ids:
-        return seq.seed % 2**63
-    return int(np.random.default_rng([seq.seed, len(seq.logprobs)]).integers(2**63))
-
-
-def _settings(turn: _Turn) -> Any:
-    from vllm import sampling_params as vllm
-
-    return vllm.SamplingParams(
-        max_tokens=turn.room,
-        temperature=turn.sampling.temperature,
-        top_k=turn.sampling.truncation.top_k or 0,
-        top_p=turn.sampling.truncation.top_p or 1.0,
-        seed=turn.seed,
-        stop_token_ids=sorted(turn.sampling.stop_ids),
-        ignore_eos=True,  # or vLLM would add stop ids of its own
-        logprobs=0,
-        detokenize=False,
-        output_kind=vllm.RequestOutputKind.DELTA if turn.is_streamed else vllm.RequestOutputKind.FINAL_ONLY,
-    )
-
-
-def _repack(model: Any) -> None:
-    """On a CPU the head and the experts multiply by packed weights, which a reload does not pack again."""
-    for name, module in model.named_modules():
-        if name.endswith("lm_head"):
-            module.quant_method.process_weights_after_loading(module)
-        elif hasattr(module, "w13_weight"):
-            module.quant_method.moe_kernel.fused_experts.process_weights_after_loading(module)
-
-
-# MERGED: Finding vLLM, and starting it inside this rank with no weights of its own.
-SUPPORTED = ">=0.32,<0.36"  # as the `vllm` extra has it
-INSTALL = f"pip install 'vllm{SUPPORTED}'"
-
-
 def require_vllm(settings: VllmConfig, ranks: Ranks) -> None:
     """Import vLLM with our settings, or say what to install."""
     for count, what in ((ranks.count, "the rank count"), (ranks.samplers.count, "distributed.samplers")):
         if count % settings.tensor_parallel:
             raise UserError(f"vllm.tensor_parallel={settings.tensor_parallel} must divide {what}, {count}.")
-    _set_environment(ranks)
-    try:
-        import vllm
-    except ImportError as error:
-        raise UserError(f"rollout.engine=vllm cannot import vLLM ({error}). Install it with: {INSTALL}") from None
-    if not SpecifierSet(SUPPORTED).contains(vllm.__version__, prereleases=True):
-        raise UserError(f"vLLM {vllm.__version__} is not supported. Install another with: {INSTALL}")
-
-
-def _set_environment(ranks: Ranks) -> None:
-    """vLLM reads some of these as it is imported."""
+    # vLLM reads some of these as it is imported.
     os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_ENABLE_V1_MULTIPROCESSING="0")
     defaults = {"VLLM_LOGGING_LEVEL": "ERROR", "VLLM_LOGGING_STREAM": "ext://sys.stderr"}
     if ranks.on_one_machine:
@@ -196,6 +142,12 @@ def _set_environment(ranks: Ranks) -> None:
             defaults |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     for name, value in defaults.items():
         os.environ.setdefault(name, value)
+    try:
+        import vllm
+    except ImportError as error:
+        raise UserError(f"rollout.engine=vllm cannot import vLLM ({error}). Install it with: {INSTALL}") from None
+    if not SpecifierSet(SUPPORTED).contains(vllm.__version__, prereleases=True):
+        raise UserError(f"vLLM {vllm.__version__} is not supported. Install another with: {INSTALL}")
 
 
 def start_vllm(settings: VllmConfig, source: ModelSource, policy: Policy, budget: Budget, ranks: Ranks) -> Any:
@@ -239,6 +191,22 @@ def start_vllm(settings: VllmConfig, source: ModelSource, policy: Policy, budget
     return engine
 
 
+def samples_in_bf16(engine: Any) -> bool:
+    """Whether vLLM computes in bf16, as it does for a family that it refuses in fp16."""
+    return engine.model_config.dtype == torch.bfloat16
+
+
+class _Turn(NamedTuple):
+    """A turn as vLLM gets it. Its prefix cache finds what earlier turns have computed."""
+
+    name: str
+    tokens: list[int]
+    room: int
+    seed: int
+    sampling: SamplingParams  # without `ends_turn`, which only the rank that owns the sequence needs
+    is_streamed: bool  # so that its owner can end it at a stop string
+
+
 def _start(name: str, arguments: dict[str, Any]) -> Any:
     """vLLM has its own list of families that it refuses in fp16, and checks it before it builds anything."""
     import vllm
@@ -251,6 +219,34 @@ def _start(name: str, arguments: dict[str, Any]) -> Any:
     return vllm.LLM(name, **arguments | {"dtype": torch.bfloat16}).llm_engine
 
 
-def samples_in_bf16(engine: Any) -> bool:
-    """Whether vLLM computes in bf16, as it does for a family that it refuses in fp16."""
-    return engine.model_config.dtype == torch.bfloat16
+def _turn_seed(seq: SequenceState) -> int:
+    """vLLM starts a new stream of random numbers for each turn, so each needs a seed of its own."""
+    if not seq.ids:
+        return seq.seed % 2**63
+    return int(np.random.default_rng([seq.seed, len(seq.logprobs)]).integers(2**63))
+
+
+def _settings(turn: _Turn) -> Any:
+    from vllm import sampling_params as vllm
+
+    return vllm.SamplingParams(
+        max_tokens=turn.room,
+        temperature=turn.sampling.temperature,
+        top_k=turn.sampling.truncation.top_k or 0,
+        top_p=turn.sampling.truncation.top_p or 1.0,
+        seed=turn.seed,
+        stop_token_ids=sorted(turn.sampling.stop_ids),
+        ignore_eos=True,  # or vLLM would add stop ids of its own
+        logprobs=0,
+        detokenize=False,
+        output_kind=vllm.RequestOutputKind.DELTA if turn.is_streamed else vllm.RequestOutputKind.FINAL_ONLY,
+    )
+
+
+def _repack(model: Any) -> None:
+    """On a CPU the head and the experts multiply by packed weights, which a reload does not pack again."""
+    for name, module in model.named_modules():
+        if name.endswith("lm_head"):
+            module.quant_method.process_weights_after_loading(module)
+        elif hasattr(module, "w13_weight"):
+            module.quant_method.moe_kernel.fused_experts.process_weights_after_loading(module)

@@ -8,14 +8,36 @@ from typing import Any
 from gspo_trainer.config.schema import Config, LoraConfig, ModelConfig
 from gspo_trainer.distributed.data_parallel import DataParallelGroup
 from gspo_trainer.distributed.ranks import Ranks
-from gspo_trainer.engines.snapshot import LoadedModel, Snapshot
+from gspo_trainer.engines.snapshot import LayerwiseSnapshot, LoadedModel, Snapshot
 from gspo_trainer.model.loading import DTYPES, checkpoint_activations, fits_fp16, load_model, place, precisions_to_try
 from gspo_trainer.model.lora import add_adapter, fit_embeddings, prepare_quantized, quantization_options
 from gspo_trainer.model.policy import Policy
 from gspo_trainer.model.source import ModelSource
 from gspo_trainer.probes.fast_paths import probe
-from gspo_trainer.probes.kernels import LayerwiseSnapshot, probe_kernels
+from gspo_trainer.probes.kernels import probe_kernels
 from gspo_trainer.types import ModelInput
+
+
+def load_first_that_fits(
+    config: Config, source: ModelSource, prompt: ModelInput, ranks: Ranks, trainable: bool
+) -> LoadedModel:
+    """The model in the first precision that it does not overflow on the prompt.
+
+    One that overflows is loaded afresh, because its frozen weights are already rounded to fp16.
+    """
+    group = ranks.data_parallel
+    by_layer = group.sharded and (config.rollout.engine == "vllm" or ranks.has_own_samplers)
+    load = partial(load_in, source, config.model, config.lora, config.seed, group)
+    *preferred, widest = precisions_to_try(config.model.precision, ranks.device)
+    for precision in preferred:
+        loaded = load(precision, trainable, by_layer)
+        with loaded.snapshot.taken() as sampler:
+            fits = fits_fp16(sampler, prompt.ids)
+        if all(ranks.all_gather(fits)):
+            return loaded
+        del loaded, sampler
+        gc.collect()
+    return load(widest, trainable, by_layer)._replace(overflows_fp16=bool(preferred))
 
 
 def load_in(
@@ -58,25 +80,3 @@ def load_in(
         f"Leaving out a GPU kernel from now on, which costs only speed: {fault}."
     )
     return LoadedModel(policy, snapshot, precision, failure, faults)
-
-
-def load_first_that_fits(
-    config: Config, source: ModelSource, prompt: ModelInput, ranks: Ranks, trainable: bool
-) -> LoadedModel:
-    """The model in the first precision that it does not overflow on the prompt.
-
-    One that overflows is loaded afresh, because its frozen weights are already rounded to fp16.
-    """
-    holders = ranks.data_parallel
-    by_layer = holders.sharded and (config.rollout.engine == "vllm" or ranks.has_own_samplers)
-    load = partial(load_in, source, config.model, config.lora, config.seed, holders)
-    *preferred, widest = precisions_to_try(config.model.precision, ranks.device)
-    for precision in preferred:
-        loaded = load(precision, trainable, by_layer)
-        with loaded.snapshot.taken() as sampler:
-            fits = fits_fp16(sampler, prompt.ids)
-        if all(ranks.all_gather(fits)):
-            return loaded
-        del loaded, sampler
-        gc.collect()
-    return load(widest, trainable, by_layer)._replace(overflows_fp16=bool(preferred))

@@ -10,6 +10,7 @@ from gspo_trainer.model.policy import Policy
 
 ROUNDS_TO_TRY = 3  # beyond the fewest that could hold the tokens
 ROUND_COST = 256  # in tokens: FSDP gathers the whole model for each round, however small
+Plan = list[list[list[int]]]  # for each rank, for each of its passes, the indices of the items
 
 
 class WorkItem(NamedTuple):
@@ -18,9 +19,6 @@ class WorkItem(NamedTuple):
     prompt: Hashable
     prompt_tokens: int
     tokens: int
-
-
-Plan = list[list[list[int]]]  # for each rank, for each of its passes, the indices of the jobs
 
 
 def attention_span(policy: Policy) -> float:
@@ -67,7 +65,7 @@ class Balancer:
         return sum(max(round_) + ROUND_COST for round_ in zip(*costs, strict=True))
 
     def shares(self) -> list[list[int]]:
-        """For ranks that meet only at the end: the costliest job first, each to the rank that it leaves least busy."""
+        """For ranks that meet only at the end: the costliest item first, each to the rank that it leaves least busy."""
         loads, _ = self._round(self._costliest_first(), math.inf, math.inf)
         return [sorted(load.items) for load in loads]
 
@@ -78,7 +76,7 @@ class Balancer:
         return [self._in_rounds(fewest + more, budget) for more in range(ROUNDS_TO_TRY)]
 
     def _in_rounds(self, count: int, budget: int) -> Plan:
-        """A round lasts as long as its costliest job, or its share of what is left. Smaller jobs fill it up."""
+        """A round lasts as long as its costliest item, or its share of what is left. Smaller items fill it up."""
         plan: Plan = [[] for _ in range(self.ranks)]
         left = self._costliest_first()
         while left:
@@ -87,7 +85,7 @@ class Balancer:
             if rounds_left > 1:
                 even_share = sum(self.cost([index]) for index in left) / (rounds_left * self.ranks)
                 length = max(self.cost(left[:1]), even_share)
-            # What one rank must hold for its longest job, the others can hold too.
+            # What one rank must hold for its longest item, the others can hold too.
             longest = self.items[left[0]].prompt_tokens + self.items[left[0]].tokens
             loads, left = self._round(left, length, max(budget, longest))
             for passes, load in zip(plan, loads, strict=True):
@@ -95,7 +93,7 @@ class Balancer:
         return plan
 
     def _round(self, indices: Sequence[int], length: float, budget: float) -> tuple[list[_Load], list[int]]:
-        """A load for each rank, and the jobs that found no room."""
+        """A load for each rank, and the items that found no room."""
         loads = [_Load() for _ in range(self.ranks)]
         left = []
         for index in indices:

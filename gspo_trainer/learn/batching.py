@@ -70,30 +70,36 @@ class Batcher:
 
     def tokens_in(self, batch: MicroBatch) -> int:
         """The size of a pass, as the budget counts it."""
-        return self._tokens(_items(batch))
+        costs = self._costs(_items(batch))
+        return sum(costs) if self.shared_prompt else len(costs) * max(costs)
 
     def split(self, batch: MicroBatch) -> list[MicroBatch]:
         """The batch in passes that keep to the budget, each with its share of what has been computed for the batch."""
         items = _items(batch)
-        parts = [_micro_batch(items, run) for run in self._runs(items, range(len(items)))]
-        if len(parts) == 1:
+        runs = self._runs(items, range(len(items)))
+        if len(runs) == 1:
             return [batch]
-        first_rows = accumulate((len(part.responses) for part in parts), initial=0)
-        return [_with_share_of(batch, part, first_row) for part, first_row in zip(parts, first_rows, strict=False)]
+        parts = []
+        for run in runs:
+            longest = max(items[row].response.sampled_count for row in run)
+            per_token = {name: tensor[run[0] : run[-1] + 1, :longest] for name, tensor in batch.per_token.items()}
+            parts.append(_micro_batch(items, run).holding(**per_token))
+        return parts
 
     def _passes_by_rank(self, items: list[_Item]) -> list[list[MicroBatch]]:
         if self.skip_zero_advantage:
             items = [item for item in items if item.advantage != 0]
         plan = self._in_passes(items, self._consecutive_shares(items))
         if self.ranks > 1 and items:
-            balancer = Balancer(list(map(self._work_item, items, range(len(items)))), self.ranks, self.attention_span)
+            work = [
+                WorkItem(item.group if self.shared_prompt else index, len(item.prompt.ids), len(item.response.ids))
+                for index, item in enumerate(items)
+            ]
+            balancer = Balancer(work, self.ranks, self.attention_span)
             # Balancing splits groups, and so repeats their prompts. With long prompts the consecutive plan may win.
             plans = [plan, *self._balanced_plans(items, balancer)]
             plan = min(plans, key=lambda each: balancer.time(each, self.in_lockstep))
         return [[_micro_batch(items, run) if run else FILLER for run in runs] for runs in plan]
-
-    def _work_item(self, item: _Item, index: int) -> WorkItem:
-        return WorkItem(item.group if self.shared_prompt else index, len(item.prompt.ids), len(item.response.ids))
 
     def _balanced_plans(self, items: list[_Item], balancer: Balancer) -> list[Plan]:
         plans = [self._in_passes(items, balancer.shares())]
@@ -118,11 +124,6 @@ class Batcher:
             shares[int(middle / all_tokens * self.ranks)].append(index)
         return shares
 
-    def _tokens(self, items: list[_Item]) -> int:
-        if self.shared_prompt:
-            return sum(self._costs(items))
-        return len(items) * max(self._costs(items))
-
     def _costs(self, items: list[_Item]) -> list[int]:
         return list(map(self._cost, items, [None, *items]))
 
@@ -139,20 +140,16 @@ class Batcher:
         runs: list[list[int]] = []
         tokens = 0
         for index in indices:
-            if runs:
-                tokens = self._tokens_with(items[index], items[runs[-1][-1]], len(runs[-1]), tokens)
+            alone = self._cost(items[index], None)
+            if runs and self.shared_prompt:
+                tokens += self._cost(items[index], items[runs[-1][-1]])
+            elif runs:  # every row is padded to the longest
+                tokens = max(tokens // len(runs[-1]), alone) * (len(runs[-1]) + 1)
             if not runs or tokens > self.micro_batch_tokens:
                 runs.append([])
-                tokens = self._cost(items[index], None)
+                tokens = alone
             runs[-1].append(index)
         return runs
-
-    def _tokens_with(self, item: _Item, last: _Item, count: int, tokens: int) -> int:
-        """The size of a pass of `count` items and `tokens`, once the item has joined it."""
-        if self.shared_prompt:
-            return tokens + self._cost(item, last)
-        longest = max(tokens // count, self._cost(item, None))  # every row is padded to it
-        return longest * (count + 1)
 
 
 def _group_items(index: int, group: Group, advantages: Sequence[float], weights: Iterator[float]) -> list[_Item]:
@@ -184,12 +181,6 @@ def _items(batch: MicroBatch) -> list[_Item]:
     for index, subgroup in enumerate(batch.subgroups):
         for response in subgroup.responses:
             row = len(items)
-            figures = batch.advantages[row], batch.shares[row], batch.weights[row]
-            items.append(_Item((index, 0), subgroup.prompt, response, *figures))
+            values = batch.advantages[row], batch.shares[row], batch.weights[row]
+            items.append(_Item((index, 0), subgroup.prompt, response, *values))
     return items
-
-
-def _with_share_of(batch: MicroBatch, part: MicroBatch, first_row: int) -> MicroBatch:
-    rows = slice(first_row, first_row + len(part.responses))
-    longest = max(response.sampled_count for response in part.responses)
-    return part.holding(**{name: tensor[rows, :longest] for name, tensor in batch.per_token.items()})

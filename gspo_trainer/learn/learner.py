@@ -1,7 +1,6 @@
 """The updates of one step: old and reference log-probs first, then one optimizer step per minibatch."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -27,13 +26,8 @@ from gspo_trainer.runtime.cpu import return_freed_memory_if_tight
 from gspo_trainer.runtime.out_of_memory import OutOfMemory
 from gspo_trainer.types import Group, Metrics, MicroBatch, StartPhase
 
-
-@dataclass(frozen=True)
-class TrainedPass:
-    """What is left of a training pass once its gradient has been added to the weights'."""
-
-    batch: MicroBatch  # with its old log-probs, if the pass gave them
-    sums: MetricSums
+# What is left of a training pass: its batch, with the old log-probs if the pass gave them, and its metrics.
+TrainedPass = tuple[MicroBatch, MetricSums]
 
 
 @dataclass
@@ -66,15 +60,18 @@ class Learner:
             )
 
     def update(self, step: int, groups: Sequence[Group], advantages: Sequence[Sequence[float]]) -> Metrics:
-        """Make all of a step's updates, and return their figures. Only the first rank needs whole groups."""
+        """Make all of a step's updates, and return their metrics. Only the first rank needs whole groups."""
         updates_before = self.optimizer.counters.updates
         try:
-            with self.previous.moving_on_from(step - 1) if self.previous else nullcontext():
-                return self._update(step, groups, advantages)
+            weights_before = self.previous.copy() if self.previous else {}
+            metrics = self._update(step, groups, advantages)
         except OutOfMemory as error:
             if self.optimizer.counters.updates == updates_before:
                 raise StepFailed(str(error)) from None
             raise RunError(f"{error}\nThe weights are midway through step {step}, so they were not saved.") from None
+        if self.previous:  # only now: after a failure, the checkpoint that follows needs the older copy
+            self.previous.step, self.previous.rows = step - 1, weights_before
+        return metrics
 
     def _update(self, step: int, groups: Sequence[Group], advantages: Sequence[Sequence[float]]) -> Metrics:
         updates = self.config.minibatches * self.config.epochs
@@ -88,14 +85,15 @@ class Learner:
             index = number % len(minibatches)
             accumulate = partial(self._accumulate, minibatches[index], with_churn=number == updates - 1)
             norm, trained = self.optimizer.step(accumulate, factor, probe.kl, updates)
-            minibatches[index] = replace(minibatches[index], micro_batches=[each.batch for each in trained])
-            sums += total(each.sums for each in trained)
+            minibatches[index] = replace(minibatches[index], micro_batches=[batch for batch, _ in trained])
+            sums += total(of_pass for _, of_pass in trained)
             norms.append(norm)
             advance(1)
-        sums += self._gap_to_the_sampler(minibatches)
-        metrics = update_metrics(
-            total(self.ranks.all_gather(sums)), minibatches, self.config, norms, bool(self.routers)
-        )
+        # The sampler is compared only with old log-probs that are the trainer's own.
+        compared = minibatches if self.recompute_old_logprobs else minibatches[:1]
+        sums += total(gap_sums(batch) for minibatch in compared for batch in minibatch.micro_batches)
+        sums = total(self.ranks.all_gather(sums))
+        metrics = update_metrics(sums, minibatches, self.config, norms, bool(self.routers))
         optimizer = self.optimizer
         kl = probe.kl()
         metrics |= {"optim/lr": optimizer.peak_lr * factor, "optim/loss_scale": optimizer.counters.loss_scale}
@@ -156,18 +154,12 @@ class Learner:
         logprobs = forward.logprobs
         if batch.filler:
             (logprobs.sum() * 0).backward()
-            return TrainedPass(batch, MetricSums())
+            return batch, MetricSums()
         if "old_logprobs" not in batch.per_token:
             batch = batch.holding(old_logprobs=logprobs.detach())
-        loss = pass_loss(self.config, self.objective, batch, forward)
-        sums = loss.sums
+        surrogate, has_gradient, sums = pass_loss(self.config, self.objective, batch, forward)
         if with_churn and "old_experts/0" in batch.per_token:
             sums += churn_sums(forward.routings, batch)
-        if loss.has_gradient or self.ranks.sharded:  # under FSDP the other ranks wait for this one's part
-            (loss.surrogate * weight).backward()
-        return TrainedPass(batch, sums)
-
-    def _gap_to_the_sampler(self, minibatches: Sequence[Minibatch]) -> MetricSums:
-        """Over the minibatches whose old log-probs are the trainer's own."""
-        compared = minibatches if self.recompute_old_logprobs else minibatches[:1]
-        return total(gap_sums(batch) for minibatch in compared for batch in minibatch.micro_batches)
+        if has_gradient or self.ranks.sharded:  # under FSDP the other ranks wait for this one's part
+            (surrogate * weight).backward()
+        return batch, sums

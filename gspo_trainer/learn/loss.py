@@ -1,6 +1,6 @@
 """The loss of one pass: the objective of `gspo.py`, and the terms that a config adds to it."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,8 +13,7 @@ from gspo_trainer.model.routers import Forward, balance_loss
 from gspo_trainer.types import MicroBatch
 
 
-@dataclass(frozen=True)
-class PassLoss:
+class PassLoss(NamedTuple):
     """A pass's loss, summed over its responses, each times its weight."""
 
     surrogate: Tensor  # it has the loss's gradient, though not its value

@@ -35,6 +35,12 @@ def has_room_for_whole_gradients(policy: Policy, pass_tokens: int, sampler_bytes
     return 1.15 * _estimate(policy, pass_tokens) + _whole_gradient_bytes(policy) + sampler_bytes <= _room(policy)
 
 
+def update_bytes(policy: Policy, pass_tokens: int, holds_whole_gradients: bool = False) -> int:
+    """What the updates may need beyond the weights and the optimizer's state, with half as much again to spare."""
+    whole_gradients = _whole_gradient_bytes(policy) if holds_whole_gradients else 0
+    return _estimate(policy, pass_tokens) * 3 // 2 + whole_gradients
+
+
 def snapshot_bytes(policy: Policy) -> int:
     """What the native sampler's weights take beyond the policy's own."""
     compute_weights = policy.compute_weights()
@@ -64,24 +70,18 @@ def _room(policy: Policy) -> int:
     return int(USABLE_SHARE * _total_bytes(policy)) - held
 
 
-def update_bytes(policy: Policy, pass_tokens: int, holds_whole_gradients: bool = False) -> int:
-    """What the updates may need beyond the weights and the optimizer's state, with half as much again to spare."""
-    whole_gradients = _whole_gradient_bytes(policy) if holds_whole_gradients else 0
-    return _estimate(policy, pass_tokens) * 3 // 2 + whole_gradients
-
-
 def _estimate(policy: Policy, pass_tokens: int) -> int:
     gradients = sum(local_part(weight).nbytes for weight in policy.trained_weights().values())
     activations = pass_tokens * _token_bytes(policy)
     head = policy.head.weight
     logits = 12 * min(chunk_logits(policy.device), pass_tokens * len(head))
-    slopes = policy.compute_dtype.itemsize * min(policy.kept_logits, pass_tokens * len(head))
+    kept_gradients = policy.compute_dtype.itemsize * min(policy.kept_logits, pass_tokens * len(head))
     is_sharded = gradients < _whole_gradient_bytes(policy)
     rounded = 0 if is_sharded or policy.compute_dtype == torch.float32 else gradients // 2
     # The head or a layer is held several times over while it runs: gathered, rounded, and as a gradient.
     layer_sizes = [sum(weight.numel() for weight in layer.parameters()) for layer in policy.layers]
     running = 16 * max([head.numel(), *layer_sizes])
-    return gradients + rounded + activations + logits + slopes + running
+    return gradients + rounded + activations + logits + kept_gradients + running
 
 
 def _whole_gradient_bytes(policy: Policy) -> int:

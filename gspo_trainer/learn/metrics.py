@@ -1,4 +1,4 @@
-"""The figures of a step's updates. docs/metrics.md defines each."""
+"""The metrics of a step's updates. docs/metrics.md defines each."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,21 +11,21 @@ from gspo_trainer.config.schema import GspoConfig
 from gspo_trainer.gspo import Terms, bounded_exp, token_mean
 from gspo_trainer.learn.batching import Minibatch
 from gspo_trainer.model.packing import by_response, sampler_logprobs
-from gspo_trainer.model.routers import Routing, changed_choices
+from gspo_trainer.model.routers import Routing
 from gspo_trainer.types import Metrics, MicroBatch, mean
 
 
 @dataclass(frozen=True)
 class MetricSums:
-    """Sums and maxima over passes. They add up to the same figures however the work was split."""
+    """Sums and maxima over passes. They add up to the same metrics however the work was split."""
 
     totals: Mapping[str, float] = field(default_factory=dict)
     maxima: Mapping[str, float] = field(default_factory=dict)
 
     @classmethod
     def of(cls, **amounts: Tensor | float) -> "MetricSums":
-        """A tally of sums alone."""
-        return cls({name: _number(amount) for name, amount in amounts.items()})
+        """Sums alone, with no maxima."""
+        return cls({name: each.item() if isinstance(each, Tensor) else each for name, each in amounts.items()})
 
     def __add__(self, other: "MetricSums") -> "MetricSums":
         totals = dict(self.totals)
@@ -50,12 +50,8 @@ class MetricSums:
 
 
 def total(parts: Iterable[MetricSums]) -> MetricSums:
-    """All the tallies as one."""
+    """All the parts as one."""
     return sum(parts, MetricSums())
-
-
-def _number(amount: Tensor | float) -> float:
-    return amount.item() if isinstance(amount, Tensor) else amount
 
 
 @torch.no_grad()
@@ -94,15 +90,15 @@ def gap_sums(batch: MicroBatch) -> MetricSums:
 
 def churn_sums(routings: Sequence[Routing], batch: MicroBatch) -> MetricSums:
     """How many of a pass's choices of experts the old policy did not make."""
-    changed = [
-        changed_choices(by_response(routing.choices, batch.responses), batch.per_token[f"old_experts/{router}"]).sum()
-        for router, routing in enumerate(routings)
-    ]
+    changed = []
+    for router, routing in enumerate(routings):
+        new, old = by_response(routing.choices, batch.responses), batch.per_token[f"old_experts/{router}"]
+        changed.append((new[..., :, None] != old[..., None, :]).all(-1).sum())  # a token's choices are in any order
     return MetricSums.of(changed_choices=sum(changed), choices=sum(routing.choices.numel() for routing in routings))
 
 
 def gap_metrics(sums: MetricSums) -> Metrics:
-    """The figures of `gap_sums`."""
+    """The metrics of `gap_sums`."""
     return {
         "sampler/gap": sums.per("gap", "gap_tokens"),
         "sampler/gap_max": sums.maxima.get("gap"),
@@ -117,7 +113,7 @@ def update_metrics(
     norms: Sequence[float | None],
     has_experts: bool,
 ) -> Metrics:
-    """The figures of a step's updates. Shares are of all responses, whether or not they needed a pass."""
+    """The metrics of a step's updates. Shares are of all responses, whether or not they needed a pass."""
     responses = sum(minibatch.size for minibatch in minibatches) * config.epochs
     tokens = sum(minibatch.tokens for minibatch in minibatches) * config.epochs
     negated_ratio = sums.maxima.get("negated_ratio")

@@ -114,7 +114,13 @@ class Optimizer:
 
     def _find_rate(self, gradients: list[Tensor], factor: float, measure_kl: Callable[[], float], updates: int) -> None:
         """The update was made at a rate of 0. Slide the weights along its direction, and leave them at the rate."""
-        directions = self._directions(gradients)
+        config = self.config
+        directions = gradients  # the update at a rate of 1, without weight decay. In their place, to need no memory
+        if self.moments:
+            first_bias, second_bias = (1 - beta**self.counters.updates for beta in (config.beta1, config.beta2))
+            for name, direction in zip(self.weights, directions, strict=True):
+                first, second = (local_part(moments[name]) for moments in self.moments.values())
+                direction.copy_(first / first_bias / ((second / second_bias).sqrt_() + config.eps))
         parts = [local_part(weight) for weight in self.weights.values()]
         rms = self._ranks.norm(directions) / math.sqrt(sum(weight.numel() for weight in self.weights.values()))
         applied = 0.0
@@ -125,21 +131,11 @@ class Optimizer:
             applied = lr
             return measure_kl()
 
-        self.auto_rate = search(kl_at, rms, self.config.target_kl, updates)
+        self.auto_rate = search(kl_at, rms, config.target_kl, updates)
         lr = self.auto_rate.lr * factor
         torch._foreach_add_(parts, directions, alpha=applied)
-        torch._foreach_mul_(parts, 1 - lr * self.config.weight_decay)
+        torch._foreach_mul_(parts, 1 - lr * config.weight_decay)
         torch._foreach_add_(parts, directions, alpha=-lr)
-
-    def _directions(self, gradients: list[Tensor]) -> list[Tensor]:
-        """The last update at a rate of 1, without weight decay. It takes the gradients' place, to need no memory."""
-        if self.moments:
-            config = self.config
-            first_bias, second_bias = (1 - beta**self.counters.updates for beta in (config.beta1, config.beta2))
-            for name, direction in zip(self.weights, gradients, strict=True):
-                first, second = (local_part(moments[name]) for moments in self.moments.values())
-                direction.copy_(first / first_bias / ((second / second_bias).sqrt_() + config.eps))
-        return gradients
 
     @cached_property
     def _torch_optimizer(self) -> torch.optim.Optimizer:

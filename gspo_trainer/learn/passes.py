@@ -55,7 +55,12 @@ class PassRunner:
             gc.collect()  # the failed pass's activations
             if not self._make_room(failed):
                 break
-        self._stop_if_any_rank_failed(failed)
+        if tokens := max(self.ranks.all_gather(self.batcher.tokens_in(failed) if failed else 0)):
+            raise OutOfMemory(
+                f"Out of memory while updating, on a single prompt and response of {tokens:,} tokens, so a smaller "
+                "pass cannot help. Set model.activation_checkpointing=true, lower rollout.max_new_tokens or "
+                "data.max_prompt_tokens, set lora.rank=16, or use distributed.strategy=fsdp on several GPUs."
+            )
         return results
 
     def _in_turn(self, run_pass: Callable[[MicroBatch], T], batch: MicroBatch) -> T:
@@ -81,7 +86,10 @@ class PassRunner:
         if released:
             self.ranks.tell("The updates need the sampler's memory, so each rollout now records its CUDA graphs anew.")
         if len(failed.responses) == 1:
-            return released or self._round_for_each_product()
+            if released or not self.policy.rounded.stop_holding():
+                return released
+            self.ranks.tell("The updates have no room for a half-precision copy of the weights, so they do without.")
+            return True
         tokens = self.batcher.tokens_in(failed)
         half = tokens // 2
         self.batcher = replace(self.batcher, micro_batch_tokens=half)
@@ -90,18 +98,3 @@ class PassRunner:
             f"the same gradient. To start with those, set optim.micro_batch_tokens={half}."
         )
         return True
-
-    def _round_for_each_product(self) -> bool:
-        held_any = self.policy.rounded.stop_holding()
-        if held_any:
-            self.ranks.tell("The updates have no room for a half-precision copy of the weights, so they do without.")
-        return held_any
-
-    def _stop_if_any_rank_failed(self, failed: MicroBatch | None) -> None:
-        own_tokens = self.batcher.tokens_in(failed) if failed else 0
-        if tokens := max(self.ranks.all_gather(own_tokens)):
-            raise OutOfMemory(
-                f"Out of memory while updating, on a single prompt and response of {tokens:,} tokens, so a smaller "
-                "pass cannot help. Set model.activation_checkpointing=true, lower rollout.max_new_tokens or "
-                "data.max_prompt_tokens, set lora.rank=16, or use distributed.strategy=fsdp on several GPUs."
-            )

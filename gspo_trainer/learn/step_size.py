@@ -1,7 +1,8 @@
-"""The size of a step: the KL from the old policy to the new one, per sampled token, on a few of the step's responses.
+"""The size of a step, and the learning rate: its schedule, and `optim.lr=auto`, which aims at `optim.target_kl`.
 
-Whole distributions are compared. The sampled tokens alone would give a far noisier estimate, and a biased one, because
-the step has trained on them.
+The size is the KL from the old policy to the new one, per sampled token, on a few of the step's responses. Whole
+distributions are compared. The sampled tokens alone would give a far noisier estimate, and a biased one, because the
+step has trained on them. A small step's KL grows as the square of the rate, and every correction follows from that.
 """
 
 import math
@@ -22,6 +23,14 @@ SHARE_OF_TOKENS = 1 / 12  # of the step's, that the probe's passes take
 MOST_RESPONSES = 16
 MOST_POSITIONS = 512  # each has a whole vocabulary of logits
 LIKELIEST = 256  # tokens that are compared one by one. The others count as one token
+
+LEAST_MOVE, MOST_MOVE = 1e-8, 1e-2  # of the weights during the search, as a root mean square
+LEAST_GROWTH, MOST_GROWTH = 3, 10  # from one trial to the next
+BEYOND_ROUNDING = 0.1  # a KL that no precision gives by itself
+UPDATES_EXPONENT = 0.75  # n updates go about n ** 0.75 times as far as the first, since they share its momentum
+SETTLING_STEPS, CHANCES = 3, 8  # so many steps may raise the rate, among the first so many
+MOST_RISE, MOST_FALL = 2, 3  # after one step
+TOO_LARGE = 3  # times the target. The KL of single steps varies by about this much
 
 
 class KlProbe:
@@ -49,7 +58,7 @@ class KlProbe:
             if len(new):
                 own = slice(len(by_position), len(by_position) + len(new))
                 new = _coarse(new, torch.stack(self._likeliest[own]))
-                by_position.extend(divergence(torch.stack(self._old[own]), new).tolist())
+                by_position.extend(_divergence(torch.stack(self._old[own]), new).tolist())
 
         self._passes.run(self._minibatch, compare, start_over=by_position.clear)
         values = [value for own in self._passes.ranks.all_gather(by_position) for value in own]
@@ -64,18 +73,6 @@ class KlProbe:
     def _distributions(self, batch: MicroBatch) -> Tensor:
         distributions = self._policy.distributions(batch.subgroups, self._temperature)
         return distributions[:0] if batch.filler else distributions
-
-
-def divergence(old: Tensor, new: Tensor) -> Tensor:
-    """KL(old || new) for each row of log-probs, as a sum of terms that are not negative and so cannot cancel."""
-    old, new = old.double(), new.double()
-    terms = new.exp() - old.exp() * (1 + new - old)
-    return torch.where(old.isneginf(), new.exp(), terms).clamp(min=0).sum(-1)
-
-
-def _coarse(distributions: Tensor, likeliest: Tensor) -> Tensor:
-    others = distributions.scatter(1, likeliest, -math.inf).logsumexp(1, keepdim=True)
-    return torch.cat([distributions.gather(1, likeliest), others], 1)
 
 
 def probe_groups(groups: Sequence[Group]) -> list[Group]:
@@ -98,19 +95,6 @@ def probe_groups(groups: Sequence[Group]) -> list[Group]:
             episode = Episode([Segment(firsts[index].prompt, response)], "", False)
             probe.append(Group(groups[index].prompt, [episode]))
     return probe
-
-
-# MERGED: The learning rate: its schedule, and `optim.lr=auto`, which finds the rate whose steps have `optim.t
-#
-# A small step's KL grows as the square of the rate, and every correction here follows from that.
-# The search moves the weights by between these, as a root mean square.
-LEAST_MOVE, MOST_MOVE = 1e-8, 1e-2
-LEAST_GROWTH, MOST_GROWTH = 3, 10  # from one trial to the next
-BEYOND_ROUNDING = 0.1  # a KL that no precision gives by itself
-UPDATES_EXPONENT = 0.75  # n updates go about n ** 0.75 times as far as the first, since they share its momentum
-SETTLING_STEPS, CHANCES = 3, 8  # so many steps may raise the rate, among the first so many
-MOST_RISE, MOST_FALL = 2, 3  # after one step
-TOO_LARGE = 3  # times the target. The KL of single steps varies by about this much
 
 
 @dataclass(frozen=True)
@@ -147,16 +131,6 @@ def search(kl_at: Callable[[float], float], direction_rms: float, target_kl: flo
     return AutoRate(_rounded(lr / updates**UPDATES_EXPONENT), noise)
 
 
-def _is_enough(trials: Sequence[tuple[float, float]], target_kl: float) -> bool:
-    """Whether the last KL is near the target and is the update's own. That of rounding grows at most as the rate."""
-    kl = trials[-1][1]
-    if kl < target_kl / LEAST_GROWTH:
-        return False
-    pairs = list(pairwise(trials))[-2:]
-    steep = [0 < low_kl * (high / low) ** 1.3 < high_kl for (low, low_kl), (high, high_kl) in pairs]
-    return kl > BEYOND_ROUNDING or steep == [True, True]
-
-
 def adjusted(rate: AutoRate, kl: float, target_kl: float, factor: float, live_share: float) -> AutoRate:
     """The rate after a step at `factor` times it, of whose updates `live_share` had a gradient."""
     kl -= rate.noise
@@ -167,6 +141,28 @@ def adjusted(rate: AutoRate, kl: float, target_kl: float, factor: float, live_sh
             correction = _correction(kl, target_kl * factor**2, 1 / MOST_FALL, MOST_RISE)
             return replace(rate, lr=_rounded(rate.lr * correction), settling_steps=rate.settling_steps - 1)
     return replace(rate, lr=_rounded(rate.lr * _correction(kl, TOO_LARGE * target_kl, 1 / MOST_FALL, 1)))
+
+
+def _divergence(old: Tensor, new: Tensor) -> Tensor:
+    """KL(old || new) for each row of log-probs, as a sum of terms that are not negative and so cannot cancel."""
+    old, new = old.double(), new.double()
+    terms = new.exp() - old.exp() * (1 + new - old)
+    return torch.where(old.isneginf(), new.exp(), terms).clamp(min=0).sum(-1)
+
+
+def _coarse(distributions: Tensor, likeliest: Tensor) -> Tensor:
+    others = distributions.scatter(1, likeliest, -math.inf).logsumexp(1, keepdim=True)
+    return torch.cat([distributions.gather(1, likeliest), others], 1)
+
+
+def _is_enough(trials: Sequence[tuple[float, float]], target_kl: float) -> bool:
+    """Whether the last KL is near the target and is the update's own. That of rounding grows at most as the rate."""
+    kl = trials[-1][1]
+    if kl < target_kl / LEAST_GROWTH:
+        return False
+    pairs = list(pairwise(trials))[-2:]
+    steep = [0 < low_kl * (high / low) ** 1.3 < high_kl for (low, low_kl), (high, high_kl) in pairs]
+    return kl > BEYOND_ROUNDING or steep == [True, True]
 
 
 def _correction(kl: float, wanted: float, least: float, most: float) -> float:

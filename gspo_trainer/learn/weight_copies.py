@@ -1,4 +1,4 @@
-"""The weights as they were a step ago, which `rollout.lag=1` samples from."""
+"""Copies of the trained weights: as they were at the start, for the KL term, and a step ago, for `rollout.lag=1`."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -9,7 +9,6 @@ from gspo_trainer.distributed.data_parallel import local_part
 from gspo_trainer.distributed.tensor_files import Shard
 
 
-# MERGED: The starting policy, for the KL term.
 class Reference:
     """A copy of the trained weights as they were at the start: just the adapter under LoRA, a shard under FSDP."""
 
@@ -43,16 +42,9 @@ class PreviousWeights:
         self.step: int | None = None  # after which the copy was taken
         self.rows: dict[str, Shard] = {}
 
-    @contextmanager
-    def moving_on_from(self, step: int) -> Iterator[None]:
-        """Wrap the update that follows `step`. If it fails, the older copy stays, for the checkpoint that follows."""
-        rows = self._copy()
-        yield
-        self.step, self.rows = step, rows
-
     def make_room_for(self, step: int) -> None:
         """Before a checkpoint's are read into `rows`."""
-        self.step, self.rows = step, self._copy()
+        self.step, self.rows = step, self.copy()
 
     @contextmanager
     def as_after(self, step: int) -> Iterator[None]:
@@ -60,14 +52,15 @@ class PreviousWeights:
         if step != self.step:
             yield
             return
-        newest = self._copy()
+        newest = self.copy()
         self._put(self.rows)
         try:
             yield
         finally:
             self._put(newest)
 
-    def _copy(self) -> dict[str, Shard]:
+    def copy(self) -> dict[str, Shard]:
+        """The weights as they are now."""
         return {name: Shard.held_of(weight).copied_to_the_host() for name, weight in self._weights.items()}
 
     def _put(self, rows: Mapping[str, Shard]) -> None:

@@ -7,7 +7,6 @@ argument of the forward call, so the model's own modules do everything else.
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cached_property, partial
 from inspect import signature
 from typing import Any, NamedTuple
@@ -24,6 +23,9 @@ from gspo_trainer.model.linear import in_compute_type
 
 IMPLEMENTATION = "gspo_shared_prompt"
 NEVER = 1 << 30  # the position given to a padding key, so that it lies in every query's future
+# The kernel has always taken fewer key heads than query heads, but torch 2.11 has no argument to allow it.
+GROUPED_QUERIES: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in signature(varlen_attn).parameters else {}
+States = Sequence[Tensor]  # query, key and value, as [1, heads, tokens, width]
 
 
 class AttentionOptions(NamedTuple):
@@ -93,35 +95,25 @@ class Span(NamedTuple):
         return torch.cat([torch.arange(run.start, run.stop) for run in self.sequence])
 
 
-@dataclass
-class _Block:
-    """Segments of about one size, gathered into a rectangle for one fused attention call."""
-
-    square: bool  # no segment has a context, so the kernel's own causal mask is the right one
-    query_index: Tensor  # [segments, Q], into the packed row
-    key_index: Tensor  # [segments, K]
-    query_positions: Tensor
-    key_positions: Tensor
-
-    def to(self, device: torch.device) -> "_Block":
-        tensors = self.query_index, self.key_index, self.query_positions, self.key_positions
-        return _Block(self.square, *(tensor.to(device) for tensor in tensors))
-
-
 class PackedAttention:
     """An `Attend` for one packed row. Only this step sees padding, and little: like sizes go together."""
 
     def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
-        self._blocks = []
+        by_size = defaultdict(list)
+        for span in spans:
+            sizes = span.length, span.context_length + span.length  # of its queries and of its keys
+            size_class = tuple(math.ceil(math.log(max(size, 32), 1.5)) for size in sizes)
+            by_size[size_class, span.context_length > 0].append(span)
+        self._blocks: list[_Block] = []
         self._biases: dict[tuple[int, int | None], Tensor] = {}
         # For each token of the packed row, where its output lies among those of all blocks.
         output_index = torch.empty(sum(span.length for span in spans), dtype=torch.long)
         filled = 0
-        for members in _by_size(spans):
+        for members in by_size.values():
             block, is_real = _block(members)
             output_index[block.query_index[is_real]] = filled + is_real.flatten().nonzero().squeeze(1)
             filled += is_real.numel()
-            self._blocks.append(block.to(device))
+            self._blocks.append(_Block(block.square, *(tensor.to(device) for tensor in block[1:])))
         self._output_index = output_index.to(device)
 
     def __call__(
@@ -137,8 +129,8 @@ class PackedAttention:
 
     def _attend(self, number: int, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
         if options.softcap or not q.is_cpu:  # a GPU's fused kernels that take a mask share no key heads
-            k = _repeat_heads(k, q.shape[1])
-            v = _repeat_heads(v, q.shape[1])
+            repeats = q.shape[1] // k.shape[1]
+            k, v = (each[:, :, None].expand(-1, -1, repeats, -1, -1).flatten(1, 2) for each in (k, v))
         window = options.window if options.window and options.window < k.shape[2] else None
         if options.softcap:
             scores = (q * options.scale) @ k.mT
@@ -155,58 +147,12 @@ class PackedAttention:
         return self._biases[number, window]
 
 
-def _by_size(spans: Sequence[Span]) -> list[list[Span]]:
-    """Segments with about as many queries and keys go together, apart from those with no context."""
-    by_size = defaultdict(list)
-    for span in spans:
-        keys = span.context_length + span.length
-        by_size[_size_class(span.length), _size_class(keys), span.context_length > 0].append(span)
-    return list(by_size.values())
-
-
-def _block(spans: list[Span]) -> tuple[_Block, Tensor]:
-    """The block, and which of its queries are not padding."""
-    sizes = [(span.start, span.length, span.context_length) for span in spans]
-    start, length, context_length = torch.tensor(sizes).T[:, :, None]
-    offsets = torch.arange(int(length.max()))
-    keys = torch.arange(int((context_length + length).max()))
-    # Padding repeats a segment's last token, so that no query is left with nothing to see.
-    queries = offsets.minimum(length - 1)
-    block = _Block(
-        square=not context_length.any(),
-        query_index=start + queries,
-        key_index=pad_sequence([span.key_index() for span in spans], batch_first=True),
-        query_positions=context_length + queries,
-        key_positions=torch.where(keys < context_length + length, keys, NEVER),
-    )
-    return block, offsets < length
-
-
-def _size_class(length: int) -> int:
-    return math.ceil(math.log(max(length, 32), 1.5))
-
-
-def _gather(states: Tensor, index: Tensor) -> Tensor:
-    """[1, heads, tokens, width] -> [segments, heads, index's tokens, width]"""
-    return states[0].transpose(0, 1).index_select(0, index.flatten()).unflatten(0, index.shape).transpose(1, 2)
-
-
-def _repeat_heads(states: Tensor, heads: int) -> Tensor:
-    return states[:, :, None].expand(-1, -1, heads // states.shape[1], -1, -1).flatten(1, 2)
-
-
-# MERGED: `PackedAttention` in one call of torch's flash kernel, with no padding and no mask.
-# The kernel has always taken fewer key heads than query heads, but torch 2.11 has no argument to allow it.
-GROUPED_QUERIES: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in signature(varlen_attn).parameters else {}
-States = Sequence[Tensor]  # query, key and value, as [1, heads, tokens, width]
-
-
 class FlashAttention:
-    """An `Attend` for one packed row. Its forward and its backward pass can each fall back on the plain twin."""
+    """`PackedAttention` in one flash kernel call, with no padding and no mask. Either pass can fall back on that."""
 
     def __init__(self, spans: Sequence[Span], device: torch.device, kernels: Kernels) -> None:
         self.kernels = kernels
-        self._segments = spans
+        self._spans = spans
         length = torch.tensor([span.length for span in spans])
         keys = torch.tensor([span.context_length for span in spans]) + length
         self._key_index = torch.cat([span.key_index() for span in spans]).to(device)
@@ -219,14 +165,14 @@ class FlashAttention:
 
     @cached_property
     def plain(self) -> PackedAttention:
-        """The twin for the same row, built only if the kernel fails."""
-        return PackedAttention(self._segments, self._key_index.device)
+        """The fallback for the same row, built only if the kernel fails."""
+        return PackedAttention(self._spans, self._key_index.device)
 
     def forward(self, states: States, options: AttentionOptions) -> tuple[Tensor, Tensor]:
         """The output, and the logarithm of each softmax's sum."""
         if options.softcap:
             raise NotImplementedError("the kernel has no soft cap")
-        query, key, value = self._by_segment(states)
+        query, key, value = self._by_span(states)
         out, log_sums = varlen_attn(
             query,
             key,
@@ -247,7 +193,7 @@ class FlashAttention:
         is_causal = not options.window
         grad_query, grad_key, grad_value = torch.ops.torch_attn._varlen_attn_backward(
             grad[0].contiguous(),
-            *self._by_segment(states),
+            *self._by_span(states),
             out[0],
             log_sums,
             *self._extents,
@@ -260,13 +206,46 @@ class FlashAttention:
         by_token = grad_query, self._summed_by_token(grad_key, tokens), self._summed_by_token(grad_value, tokens)
         return [each.transpose(0, 1)[None] for each in by_token]
 
-    def _by_segment(self, states: States) -> tuple[Tensor, Tensor, Tensor]:
+    def _by_span(self, states: States) -> tuple[Tensor, Tensor, Tensor]:
         """As [tokens, heads, width], with a prompt's keys and values repeated before each of its responses'."""
         query, key, value = (each[0].transpose(0, 1) for each in states)
         return query.contiguous(), key.index_select(0, self._key_index), value.index_select(0, self._key_index)
 
-    def _summed_by_token(self, by_segment: Tensor, tokens: int) -> Tensor:
-        return by_segment.new_zeros(tokens, *by_segment.shape[1:]).index_add_(0, self._key_index, by_segment)
+    def _summed_by_token(self, by_span: Tensor, tokens: int) -> Tensor:
+        return by_span.new_zeros(tokens, *by_span.shape[1:]).index_add_(0, self._key_index, by_span)
+
+
+class _Block(NamedTuple):
+    """Spans of about one size, gathered into a rectangle for one fused attention call."""
+
+    square: bool  # no span has a context, so the kernel's own causal mask is the right one
+    query_index: Tensor  # [spans, Q], into the packed row
+    key_index: Tensor  # [spans, K]
+    query_positions: Tensor
+    key_positions: Tensor
+
+
+def _block(spans: list[Span]) -> tuple[_Block, Tensor]:
+    """The block, and which of its queries are not padding."""
+    sizes = [(span.start, span.length, span.context_length) for span in spans]
+    start, length, context_length = torch.tensor(sizes).T[:, :, None]
+    offsets = torch.arange(int(length.max()))
+    keys = torch.arange(int((context_length + length).max()))
+    # Padding repeats a span's last token, so that no query is left with nothing to see.
+    queries = offsets.minimum(length - 1)
+    block = _Block(
+        square=not context_length.any(),
+        query_index=start + queries,
+        key_index=pad_sequence([span.key_index() for span in spans], batch_first=True),
+        query_positions=context_length + queries,
+        key_positions=torch.where(keys < context_length + length, keys, NEVER),
+    )
+    return block, offsets < length
+
+
+def _gather(states: Tensor, index: Tensor) -> Tensor:
+    """[1, heads, tokens, width] -> [spans, heads, index's tokens, width]"""
+    return states[0].transpose(0, 1).index_select(0, index.flatten()).unflatten(0, index.shape).transpose(1, 2)
 
 
 def _bounds(sizes: Tensor, device: torch.device) -> Tensor:
@@ -274,7 +253,7 @@ def _bounds(sizes: Tensor, device: torch.device) -> Tensor:
 
 
 def _window(options: AttentionOptions) -> tuple[int, int]:
-    """The kernel lines a segment's last query up with its last key, so the context is wholly in the past."""
+    """The kernel lines a span's last query up with its last key, so the context is wholly in the past."""
     keys_before = options.window - 1 if options.window else -1
     return keys_before, 0
 

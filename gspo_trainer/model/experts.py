@@ -1,8 +1,12 @@
-"""Runs fused experts in the compute type. Autocast does not reach transformers' own products for them."""
+"""Runs fused experts in the compute type. Autocast does not reach transformers' own products for them.
+
+A CPU loops over the experts. A GPU must not, since the loop's bounds would make the host wait in every layer. It uses
+torch's grouped kernel where that needs no host, which is in bf16 on Hopper and later, and otherwise tiles.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, Protocol
 
 import torch
@@ -14,12 +18,30 @@ from gspo_trainer.model.linear import in_compute_type
 from gspo_trainer.model.rounding import dithered, dithered_with_gradient
 from gspo_trainer.runtime.cpu import product
 
-# MERGED: Multiplies each row by the matrix of its own expert, in the rows' type. There are three ways, with o
-#
-# A CPU loops over the experts. A GPU must not, since the loop's bounds would make the host wait in every layer. It uses
-# torch's grouped kernel where that needs no host, which is in bf16 on Hopper and later, and otherwise tiles.
 # Up to here, giving every expert a row for every token costs about as much as reading the experts' weights.
 FEW_TOKENS = 512
+
+
+def fused_experts(model: nn.Module) -> list[Any]:
+    """The modules that hold their experts in transformers' common form: one tensor for each projection."""
+    return [module for module in model.modules() if {"has_gate", "has_bias", "is_transposed"} <= vars(module).keys()]
+
+
+@dataclass
+class ExpertsForward:
+    """The forward of a model's fused experts. Unless `grouped`, it only rounds their weights."""
+
+    kernels: Kernels
+    grouped: bool = False
+
+    def __call__(self, experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        hidden = in_compute_type(hidden_states)
+        with torch.autocast(hidden.device.type, enabled=False):
+            if self.grouped:
+                out = _grouped_forward(experts, hidden, top_k_index, top_k_weights, self.kernels)
+            else:
+                out = type(experts).forward(_Rounded(experts, hidden.dtype), hidden, top_k_index, top_k_weights)
+        return out.to(hidden_states.dtype)
 
 
 class Products(Protocol):
@@ -33,7 +55,7 @@ class Products(Protocol):
 
 
 class Looped:
-    """One product for each expert that has rows: the plain twin."""
+    """One product for each expert that has rows: the fallback."""
 
     def __init__(self, ends: Tensor) -> None:
         self._bounds = ends[:-1].tolist()
@@ -99,15 +121,6 @@ class TilesByLoad:
         return by_tile.new_zeros(self._experts, *by_tile.shape[1:]).index_add_(0, self._owner, by_tile)
 
 
-def _tiled(rows: Tensor, place: Tensor, shape: tuple[int, int]) -> Tensor:
-    return rows.new_zeros(shape[0] * shape[1], rows.shape[1]).index_copy_(0, place, rows).unflatten(0, shape)
-
-
-def _tiled_product(rows: Tensor, matrices: Tensor, transpose: bool, place: Tensor, shape: tuple[int, int]) -> Tensor:
-    products = _tiled(rows, place, shape) @ (matrices.mT if transpose else matrices)
-    return products.flatten(0, 1).index_select(0, place)
-
-
 class Assignment:
     """The choices [tokens, experts a token] as rows that are sorted by expert. A token's choices differ."""
 
@@ -163,31 +176,13 @@ class _Projection(torch.autograd.Function):
         return grad_rows, grad_weight, None, None
 
 
-def fused_experts(model: nn.Module) -> list[Any]:
-    """The modules that hold their experts in transformers' common form: one tensor for each projection."""
-    return [module for module in model.modules() if {"has_gate", "has_bias", "is_transposed"} <= vars(module).keys()]
+def _tiled(rows: Tensor, place: Tensor, shape: tuple[int, int]) -> Tensor:
+    return rows.new_zeros(shape[0] * shape[1], rows.shape[1]).index_copy_(0, place, rows).unflatten(0, shape)
 
 
-@dataclass
-class ExpertsForward:
-    """Takes over the forward of a model's fused experts. Unless `grouped`, it only rounds their weights."""
-
-    kernels: Kernels
-    grouped: bool = False
-
-    def adopt(self, model: nn.Module) -> None:
-        """Route the calls of the model's fused experts through this object."""
-        for experts in fused_experts(model):
-            experts.forward = partial(self, experts)
-
-    def __call__(self, experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        hidden = in_compute_type(hidden_states)
-        with torch.autocast(hidden.device.type, enabled=False):
-            if self.grouped:
-                out = _grouped_forward(experts, hidden, top_k_index, top_k_weights, self.kernels)
-            else:
-                out = type(experts).forward(_Rounded(experts, hidden.dtype), hidden, top_k_index, top_k_weights)
-        return out.to(hidden_states.dtype)
+def _tiled_product(rows: Tensor, matrices: Tensor, transpose: bool, place: Tensor, shape: tuple[int, int]) -> Tensor:
+    products = _tiled(rows, place, shape) @ (matrices.mT if transpose else matrices)
+    return products.flatten(0, 1).index_select(0, place)
 
 
 def _grouped_forward(experts: Any, hidden: Tensor, choices: Tensor, weights: Tensor, kernels: Kernels) -> Tensor:

@@ -90,17 +90,13 @@ class _Rotation:
             return self.own(query, key, cos, sin, *more, **options)
         if cos is not self._angles:  # the layers of a pass share theirs
             self._angles = cos
-            self._matrix = _matrix(cos, sin)
+            (cos_first, cos_second), (sin_first, sin_second) = cos.chunk(2, dim=-1), sin.chunk(2, dim=-1)
+            # How much each half of a head adds to each half of the result: [batch, 1, tokens, from, to, width / 2].
+            entries = torch.stack([cos_first, sin_second, -sin_first, cos_second], dim=-2)
+            self._matrix = entries.unflatten(-2, (2, 2))[:, None]
         turn = _Turn.apply if torch.is_grad_enabled() else _turned
         dtype = compute_type(query)
         return turn(query, self._matrix, dtype), turn(key, self._matrix, dtype)
-
-
-def _matrix(cos: Tensor, sin: Tensor) -> Tensor:
-    """How much each half of a head adds to each half of the result: [batch, 1, tokens, from, to, width / 2]."""
-    cos_first, cos_second = cos.chunk(2, dim=-1)
-    sin_first, sin_second = sin.chunk(2, dim=-1)
-    return torch.stack([cos_first, sin_second, -sin_first, cos_second], dim=-2).unflatten(-2, (2, 2))[:, None]
 
 
 def _turned(states: Tensor, matrix: Tensor, dtype: torch.dtype) -> Tensor:

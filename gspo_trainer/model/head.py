@@ -1,7 +1,7 @@
 """The output head, a chunk of tokens at a time, so that a whole pass's logits never exist.
 
-Its factors are in the compute type, and its logits in fp32. The forward pass keeps the slopes, d log p / d logits, of
-as many chunks as it may. Those cost three products in all, and the others four.
+Its factors are in the compute type, and its logits in fp32. The forward pass keeps d log p / d logits for as
+many chunks as it may. Those cost three products in all, and the others four.
 """
 
 import math
@@ -56,7 +56,7 @@ def chunk_logits(device: torch.device) -> int:
 
 
 def default_kept_logits(device: torch.device) -> int:
-    """For how many logits of a pass the slopes are kept: enough for a default pass of a small model."""
+    """For how many logits of a pass the gradients are kept: enough for a default pass of a small model."""
     return chunk_logits(device) * (12 if device.type == "cuda" else 5)
 
 
@@ -89,7 +89,7 @@ class ChunkedHead:
 
     @property
     def peak(self) -> float:
-        """The scale of the slopes. Most are tiny, and at the top of fp16's range they do not underflow."""
+        """The scale of the logits' gradients. Most are tiny, and at the top of fp16's range they do not underflow."""
         return FP16_GRADIENT_PEAK if self.factor.dtype == torch.float16 else 1.0
 
     def chunks(self, tokens: int) -> list[slice]:
@@ -97,21 +97,21 @@ class ChunkedHead:
         count = math.ceil(tokens / max(1, chunk_logits(self.factor.device) // len(self.factor)))
         return [slice(tokens * index // count, tokens * (index + 1) // count) for index in range(count)]
 
-    def run(self, rows: Tensor, bias: Tensor | None, targets: Tensor, with_slopes: bool) -> tuple[Tensor, Any]:
+    def run(self, rows: Tensor, bias: Tensor | None, targets: Tensor, with_gradient: bool) -> tuple[Tensor, Any]:
         """The targets' log-probs, and if asked, `-peak * d log p / d logits` in the compute type."""
         products = self._to_logits(rows)
         logits = self.transform.apply_(products if bias is None else products.add_(bias))
         distribution = logits.log_softmax(-1)
         logprobs = distribution.gather(1, targets[:, None])
-        if not with_slopes:
+        if not with_gradient:
             return logprobs, None
         # softmax(logits) - onehot(target)
-        slopes = distribution.exp_().scatter_(1, targets[:, None], logprobs.expm1())
+        grad_logits = distribution.exp_().scatter_(1, targets[:, None], logprobs.expm1())
         if self.transform.cap:
-            slopes *= 1 - (logits / self.transform.cap).square()
+            grad_logits *= 1 - (logits / self.transform.cap).square()
         if self.peak == 1:
-            return logprobs, slopes.to(rows.dtype)
-        return logprobs, torch.mul(slopes, self.peak, out=torch.empty_like(slopes, dtype=rows.dtype))
+            return logprobs, grad_logits.to(rows.dtype)
+        return logprobs, torch.mul(grad_logits, self.peak, out=torch.empty_like(grad_logits, dtype=rows.dtype))
 
     @cached_property
     def _to_logits(self) -> Product:
@@ -133,9 +133,10 @@ class _ChunkedLogprobs(torch.autograd.Function):
         logprobs = []
         kept = []
         for chunk in head.chunks(len(hidden)):
-            own_logprobs, slopes = head.run(hidden[chunk], bias, targets[chunk], with_slopes=chunk.stop <= kept_tokens)
+            is_kept = chunk.stop <= kept_tokens
+            own_logprobs, grad_logits = head.run(hidden[chunk], bias, targets[chunk], with_gradient=is_kept)
             logprobs.append(own_logprobs)
-            kept.append(slopes)
+            kept.append(grad_logits)
         ctx.save_for_backward(hidden, bias, targets, *kept)
         ctx.head = replace(head)  # without what it has cached
         return torch.cat(logprobs).squeeze(1)
@@ -153,22 +154,22 @@ class _ChunkedLogprobs(torch.autograd.Function):
         grad_hidden = torch.zeros_like(hidden, dtype=grad.dtype)
         grad_weight = None
         grad_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
-        for chunk, slopes in zip(head.chunks(len(hidden)), kept, strict=True):
+        for chunk, grad_logits in zip(head.chunks(len(hidden)), kept, strict=True):
             if not counts[chunk].any():  # the tokens of clipped responses need no product
                 continue
             index = slice(None) if counts[chunk].all() else counts[chunk].nonzero().squeeze(1).to(grad.device)
             rows = hidden[chunk][index]
             share = shares[chunk][index]
-            if slopes is None:
-                _, slopes = head.run(rows, bias, targets[chunk][index], with_slopes=True)
+            if grad_logits is None:
+                _, grad_logits = head.run(rows, bias, targets[chunk][index], with_gradient=True)
             else:
-                slopes = slopes[index]
-            grad_hidden[chunk][index] = to_hidden(slopes) * share
+                grad_logits = grad_logits[index]
+            grad_hidden[chunk][index] = to_hidden(grad_logits) * share
             if ctx.needs_input_grad[1]:
-                part = head_product((rows * share).to(rows.dtype), head.kernels)(slopes.T)
+                part = head_product((rows * share).to(rows.dtype), head.kernels)(grad_logits.T)
                 grad_weight = part if grad_weight is None else grad_weight.add_(part)
             if grad_bias is not None:
-                grad_bias += (slopes * share).sum(0)
+                grad_bias += (grad_logits * share).sum(0)
         if grad_weight is None and ctx.needs_input_grad[1]:  # FSDP's ranks must have the same gradients to add up
             grad_weight = torch.zeros_like(head.factor, dtype=grad.dtype)
         for gradient in (grad_hidden, grad_weight, grad_bias):

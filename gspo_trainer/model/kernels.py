@@ -1,4 +1,4 @@
-"""Which GPU kernels are in use. Each has a plain twin, which takes over if the kernel ever fails."""
+"""Which GPU kernels are in use. Each has a fallback, which takes over if the kernel ever fails."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -42,7 +42,7 @@ class Kernels:
             try:
                 return fast()
             except Exception as failure:  # a model, a GPU or a version of torch can refuse in any way at all
-                # A graph needs memory of its own. Every other kernel needs less than its twin.
+                # A graph needs memory of its own. Every other kernel needs less than its fallback.
                 if is_out_of_memory(failure) and kernel is not Kernel.CUDA_GRAPHS:
                     raise
                 self.enabled.discard(kernel)

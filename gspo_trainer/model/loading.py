@@ -1,4 +1,4 @@
-"""From a model's files to a `Policy` on its device, one layer at a time."""
+"""From a model's files to a `Policy` on its device: its precision, each layer's place, and how the layers run."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -20,6 +20,10 @@ from gspo_trainer.model.rounding import dithered
 from gspo_trainer.model.source import ModelSource
 from gspo_trainer.types import ModelInput, Response, Subgroup
 
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# Other text, and training, may need more range than one prompt shows.
+FP16_SAFE_PEAK = torch.finfo(torch.float16).max / 2
+
 
 def load_model(source: ModelSource, dtype: torch.dtype | str = "auto", **options: Any) -> Any:
     """The model on the host. In the files' own type, its weights are mapped from them, but for fused experts."""
@@ -37,54 +41,30 @@ def load_model(source: ModelSource, dtype: torch.dtype | str = "auto", **options
     return model
 
 
-def _restore_constants(model: Any, source: ModelSource) -> None:
-    """Constants such as Gemma's embedding scale are rounded when a model is built in half precision."""
-    with weightless():
-        exact = AutoModelForCausalLM.from_config(
-            source.config, dtype=torch.float32, trust_remote_code=source.options["trust_remote_code"]
-        )
-    saved = model.state_dict().keys()
-    constants = dict(exact.named_buffers())
-    for name, buffer in model.named_buffers():
-        if name not in saved and name in constants:
-            buffer.data = constants[name].to(buffer.device)
-
-
-def place(policy: Policy, holders: DataParallelGroup) -> None:
+def place(policy: Policy, ranks: DataParallelGroup) -> None:
     """Give each weight its type and device. A layer is sharded before the next is widened to fp32."""
     compute_weights = policy.compute_weights()
-    roundings = dict.fromkeys(_only_used_dithered(policy), partial(_rounded_shard, policy.compute_dtype))
+    compute_dtype = policy.compute_dtype
+    sent_rounded = _only_used_dithered(policy)
     placed: set[int] = set()
     for module in [*policy.layers, policy]:
-        own_roundings: dict[Tensor, Rounding] = {}
+        roundings: dict[Tensor, Rounding] = {}
         for weight in module.parameters():
             if id(weight) in placed or not weight.is_floating_point():
                 continue
             is_frozen_matrix = weight in compute_weights and not weight.requires_grad
-            dtype = policy.compute_dtype if is_frozen_matrix else torch.float32
-            weight.data = weight.data.to(holders.device, dtype, copy=weight.requires_grad)
-            compute_weights.discard(weight)  # or the set would keep the unsharded weight alive
-            rounding = roundings.pop(weight, None)
-            if rounding and dtype != policy.compute_dtype:
-                own_roundings[weight] = rounding
+            dtype = compute_dtype if is_frozen_matrix else torch.float32
+            weight.data = weight.data.to(ranks.device, dtype, copy=weight.requires_grad)
+            if weight in sent_rounded and dtype != compute_dtype:
+                roundings[weight] = lambda shard, first_row: dithered(shard, compute_dtype, first_row)
+            compute_weights.discard(weight)  # or the sets would keep the unsharded weight alive
+            sent_rounded.discard(weight)
         for buffer in module.buffers():
             dtype = torch.float32 if buffer.is_floating_point() else buffer.dtype
-            buffer.data = buffer.data.to(holders.device, dtype)
-        holders.shard(module, own_roundings)
+            buffer.data = buffer.data.to(ranks.device, dtype)
+        ranks.shard(module, roundings)
         placed.update(map(id, module.parameters()))
-    holders.gather_weights_for(policy, "distributions")
-
-
-def _only_used_dithered(policy: Policy) -> set[Tensor]:
-    """A tied head is the embedding too, and peft may merge an adapter's matrices in fp32."""
-    if hasattr(policy.model, "peft_config"):
-        return set()
-    untied_head = {policy.head.weight} - {policy.model.get_input_embeddings().weight}
-    return policy.dithered_weights() & (policy.compute_weights() | untied_head)
-
-
-def _rounded_shard(dtype: torch.dtype, shard: Tensor, first_row: int) -> Tensor:
-    return dithered(shard, dtype, first_row)
+    ranks.gather_weights_for(policy, "distributions")
 
 
 def checkpoint_activations(policy: Policy) -> None:
@@ -95,14 +75,11 @@ def checkpoint_activations(policy: Policy) -> None:
     policy.kept_logits = 0
 
 
-# MERGED: What `model.precision=auto` means. docs/precision.md has the measurements behind it.
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-# Other text, and training, may need more range than one prompt shows.
-FP16_SAFE_PEAK = torch.finfo(torch.float16).max / 2
-
-
 def precisions_to_try(precision: str, device: torch.device) -> list[str]:
-    """The best first. fp16 rounds eight times more finely than bf16, at the same speed, but has a narrow range."""
+    """The best first. fp16 rounds eight times more finely than bf16, at the same speed, but has a narrow range.
+
+    docs/models.md has the measurements behind `auto`.
+    """
     if precision != "auto":
         return [precision]
     if device.type == "cpu":
@@ -128,9 +105,8 @@ def fits_fp16(policy: Policy, prompt_ids: Sequence[int]) -> bool:
     return bool(logprobs.isfinite().all() and torch.stack(peaks).max() <= FP16_SAFE_PEAK)
 
 
-# MERGED: `model.compile`: torch.compile on each layer, so that like layers share one compilation.
 def compile_layers(policy: Policy) -> None:
-    """Compile the policy's layers, and mark it so that its decode step is compiled too."""
+    """Compile each layer, so that like layers share one compilation. The policy's decode step is then compiled too."""
     # Attention changes with every packing, so the compiled code stops on either side of it.
     AttentionInterface.register(IMPLEMENTATION, torch.compiler.disable(hand_over))
     # Training, scoring, prefill and decoding each need their own code, and sizes of 1 do too.
@@ -143,6 +119,22 @@ def compile_layers(policy: Policy) -> None:
     policy.compiled = True
 
 
-def tolerate_later_failures() -> None:
-    """A new shape compiles again. If that fails, torch now logs why and runs that code as it is."""
-    torch._dynamo.config.suppress_errors = True
+def _restore_constants(model: Any, source: ModelSource) -> None:
+    """Constants such as Gemma's embedding scale are rounded when a model is built in half precision."""
+    with weightless():
+        exact = AutoModelForCausalLM.from_config(
+            source.config, dtype=torch.float32, trust_remote_code=source.options["trust_remote_code"]
+        )
+    saved = model.state_dict().keys()
+    constants = dict(exact.named_buffers())
+    for name, buffer in model.named_buffers():
+        if name not in saved and name in constants:
+            buffer.data = constants[name].to(buffer.device)
+
+
+def _only_used_dithered(policy: Policy) -> set[Tensor]:
+    """A tied head is the embedding too, and peft may merge an adapter's matrices in fp32."""
+    if hasattr(policy.model, "peft_config"):
+        return set()
+    untied_head = {policy.head.weight} - {policy.model.get_input_embeddings().weight}
+    return policy.dithered_weights() & (policy.compute_weights() | untied_head)

@@ -1,4 +1,4 @@
-"""LoRA through peft: a new adapter, or one to continue."""
+"""LoRA through peft: a new adapter and the layers that it goes into, one to continue, and a 4-bit base."""
 
 from importlib.util import find_spec
 from pathlib import Path
@@ -6,15 +6,20 @@ from typing import Any
 
 import torch
 from huggingface_hub import file_exists
+from safetensors import safe_open
 from torch import nn
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
+from transformers.utils import cached_file
 
 from gspo_trainer.config.schema import ALL_LINEAR, LoraConfig
 from gspo_trainer.distributed.ranks import weightless
 from gspo_trainer.errors import UserError, suggestion
 from gspo_trainer.model.linear import in_compute_type
-from gspo_trainer.model.source import ADAPTER_WEIGHTS, ModelSource, saved_embedding_rows
+from gspo_trainer.model.source import ADAPTER_WEIGHTS, ModelSource
+
+# What the projections of experts were called before they were fused. peft still understands these.
+UNFUSED_NAMES = {"w1", "w2", "w3", "gate_proj", "up_proj", "down_proj"}
 
 
 def check_adapter(adapter: str, lora: LoraConfig) -> None:
@@ -29,14 +34,29 @@ def check_adapter(adapter: str, lora: LoraConfig) -> None:
         raise UserError(f"model.adapter={adapter} is of type {config.peft_type.value}; only LoRA is supported.")
     if lora.rank not in (0, config.r):
         raise UserError(f"lora.rank={lora.rank}, but model.adapter has rank {config.r}. Leave lora.rank out.")
-    if not _has_safetensors(adapter):  # peft would fall back on a pickle
+    folder = Path(adapter)
+    has_safetensors = (folder / ADAPTER_WEIGHTS).exists() if folder.is_dir() else file_exists(adapter, ADAPTER_WEIGHTS)
+    if not has_safetensors:  # peft would fall back on a pickle
         raise UserError(f"model.adapter={adapter} has no {ADAPTER_WEIGHTS}; pickled weights are never loaded.")
 
 
-def _has_safetensors(adapter: str) -> bool:
-    if Path(adapter).is_dir():
-        return (Path(adapter) / ADAPTER_WEIGHTS).exists()
-    return file_exists(adapter, ADAPTER_WEIGHTS)
+def check_targets(lora: LoraConfig, source: ModelSource) -> None:
+    """Refuse a target that names no layer, without loading any weights. peft would pass over it in silence."""
+    targets = _named_targets(lora)
+    if not lora.rank or not targets:
+        return
+    with weightless():
+        model = AutoModelForCausalLM.from_config(source.config, trust_remote_code=source.options["trust_remote_code"])
+    names = [name for name, _ in model.named_modules()]
+    if fused := [name for name, weight in model.named_parameters() if weight.ndim == 3 and "expert" in name]:
+        names += [*fused, *UNFUSED_NAMES]
+    for target in targets:
+        if not any(name == target or name.endswith(f".{target}") for name in names):
+            known = sorted({name.rpartition(".")[2] for name in _linear_layers(model)})
+            raise UserError(
+                f"lora.targets: the model has no module '{target}'.{suggestion(target, known)} "
+                f"Its linear layers are {', '.join(known)}."
+            )
 
 
 def add_adapter(model: Any, lora: LoraConfig, adapter: str | None, seed: int) -> Any:
@@ -48,7 +68,8 @@ def add_adapter(model: Any, lora: LoraConfig, adapter: str | None, seed: int) ->
         if adapter:
             adapted = peft.PeftModel.from_pretrained(model, adapter, is_trainable=True, torch_device="cpu")
         else:
-            targets = target_modules(lora, model)
+            named = _named_targets(lora)
+            targets = named if named and named == lora.targets else _linear_layers(model) + named
             alpha = lora.alpha or 2 * lora.rank
             config = peft.LoraConfig(r=lora.rank, lora_alpha=alpha, target_modules=targets, task_type="CAUSAL_LM")
             adapted = peft.get_peft_model(model, config)
@@ -68,7 +89,7 @@ def fit_embeddings(model: Any, adapter: str, source: ModelSource, seed: int) -> 
     Returns whether the adapter needs embeddings other than the base model's, which must then be saved with it.
     """
     rows = model.get_input_embeddings().weight.shape[0]
-    saved_rows = saved_embedding_rows(adapter, model)
+    saved_rows = _saved_embedding_rows(adapter, model)
     wanted = saved_rows or rows
     if not saved_rows and "tokenizer" in source.adapter_files:
         wanted = max(rows, len(source.tokenizer))
@@ -98,36 +119,16 @@ def prepare_quantized(model: nn.Module) -> None:
             layer.register_forward_pre_hook(lambda _, inputs: in_compute_type(inputs[0]))
 
 
-# MERGED: Which of a model's layers a new LoRA adapter goes into.
-# What the projections of experts were called before they were fused. peft still understands these.
-UNFUSED_NAMES = {"w1", "w2", "w3", "gate_proj", "up_proj", "down_proj"}
-
-
-def target_modules(lora: LoraConfig, model: Any) -> list[str]:
-    """`lora.targets`, as peft needs it."""
-    named = _named_targets(lora)
-    if named and named == lora.targets:
-        return named
-    return _linear_layers(model) + named
-
-
-def check_targets(lora: LoraConfig, source: ModelSource) -> None:
-    """Refuse a target that names no layer, without loading any weights. peft would pass over it in silence."""
-    targets = _named_targets(lora)
-    if not lora.rank or not targets:
-        return
-    with weightless():
-        model = AutoModelForCausalLM.from_config(source.config, trust_remote_code=source.options["trust_remote_code"])
-    names = [name for name, _ in model.named_modules()]
-    if fused := [name for name, weight in model.named_parameters() if weight.ndim == 3 and "expert" in name]:
-        names += [*fused, *UNFUSED_NAMES]
-    for target in targets:
-        if not any(name == target or name.endswith(f".{target}") for name in names):
-            known = sorted({name.rpartition(".")[2] for name in _linear_layers(model)})
-            raise UserError(
-                f"lora.targets: the model has no module '{target}'.{suggestion(target, known)} "
-                f"Its linear layers are {', '.join(known)}."
-            )
+def _saved_embedding_rows(adapter: str, model: Any) -> int | None:
+    """The vocabulary size of the embeddings that were saved with the adapter, or None if none were."""
+    keys = []
+    for name, module in model.named_modules():
+        if module in (model.get_input_embeddings(), model.get_output_embeddings()):
+            keys += [f"base_model.model.{name}.weight", f"base_model.model.{name}.base_layer.weight"]
+    with safe_open(cached_file(adapter, ADAPTER_WEIGHTS), "pt") as file:
+        for key in set(keys).intersection(file.keys()):
+            return file.get_slice(key).get_shape()[0]
+    return None
 
 
 def _named_targets(lora: LoraConfig) -> list[str]:

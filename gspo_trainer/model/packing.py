@@ -62,25 +62,6 @@ def packed_layout(
     return Layout(inputs, torch.tensor(predictors, dtype=torch.long, device=device))
 
 
-def shared_opening(earlier: ModelInput, prompt: ModelInput) -> int:
-    """How many of its first tokens a prompt takes from the one before it. It keeps its last token."""
-    if earlier.media_key != prompt.media_key:
-        return 0
-    pairs = zip(earlier.ids, prompt.ids[:-1], strict=False)
-    shared = sum(takewhile(bool, starmap(eq, pairs)))
-    # A prompt with a context needs a mask in attention, which a short opening does not make up for.
-    return shared if shared >= max(SHORTEST_OPENING, len(prompt.ids) // 4) else 0
-
-
-def _first(tokens: int, runs: Sequence[range]) -> tuple[range, ...]:
-    kept = []
-    for run in runs:
-        if tokens > 0:
-            kept.append(run[:tokens])
-        tokens -= len(run)
-    return tuple(kept)
-
-
 def padded_layout(subgroups: Sequence[Subgroup], device: torch.device) -> Layout:
     """One sequence per row. Padding goes on the right, where no real token of a causal model can see it."""
     pairs = [(subgroup.prompt.ids, response) for subgroup in subgroups for response in subgroup.responses]
@@ -91,6 +72,16 @@ def padded_layout(subgroups: Sequence[Subgroup], device: torch.device) -> Layout
         predictors += compress(count(end_of_prompt), response.sampled)
     inputs = {"input_ids": ids.to(device), "attention_mask": torch.ones_like(ids, device=device)}
     return Layout(inputs, torch.tensor(predictors, device=device))
+
+
+def shared_opening(earlier: ModelInput, prompt: ModelInput) -> int:
+    """How many of its first tokens a prompt takes from the one before it. It keeps its last token."""
+    if earlier.media_key != prompt.media_key:
+        return 0
+    pairs = zip(earlier.ids, prompt.ids[:-1], strict=False)
+    shared = sum(takewhile(bool, starmap(eq, pairs)))
+    # A prompt with a context needs a mask in attention, which a short opening does not make up for.
+    return shared if shared >= max(SHORTEST_OPENING, len(prompt.ids) // 4) else 0
 
 
 def response_mask(responses: Sequence[Response], device: torch.device) -> Tensor:
@@ -108,3 +99,12 @@ def sampler_logprobs(responses: Sequence[Response], device: torch.device) -> Ten
     """The log-probs that the engine reported, in the same shape as the policy's."""
     rows = [torch.tensor(response.sampler_logprobs) for response in responses]
     return pad_sequence(rows, batch_first=True).to(device)
+
+
+def _first(tokens: int, runs: Sequence[range]) -> tuple[range, ...]:
+    kept = []
+    for run in runs:
+        if tokens > 0:
+            kept.append(run[:tokens])
+        tokens -= len(run)
+    return tuple(kept)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -54,7 +55,8 @@ class Policy(nn.Module):
         for module in self.head.modules():
             vars(module)["is_head"] = True
         self._experts = ExpertsForward(self.kernels)
-        self._experts.adopt(model)
+        for experts in fused_experts(model):
+            experts.forward = partial(self._experts, experts)
         for module in model.modules():
             if isinstance(module, PreTrainedModel):
                 # It reads token ids on the host, which no CUDA graph can, to give advice that does not apply.
@@ -140,8 +142,17 @@ class Policy(nn.Module):
         layout = self.layout(subgroups)
         responses = responses_in(subgroups)
         targets = torch.tensor([token for response in responses for token in response.sampled_ids], device=self.device)
-        through_head = self._through_chunked_head if self.fast_paths.chunked_head else self._through_own_head
-        logprobs, entropies = through_head(layout, targets, temperature, with_entropy)
+        if self.fast_paths.chunked_head:
+            hidden = self.hidden_states(**layout.inputs).index_select(0, layout.predictors)
+            factor = self.rounded(self.head.weight, self.compute_dtype)
+            head = ChunkedHead(factor, self.transform.at(temperature), self.kernels, self.kept_logits)
+            logprobs = head.logprobs(hidden, targets, self.head)
+            with self.autocast():
+                entropies = head.entropies(hidden, self.head) if with_entropy else None
+        else:
+            distributions = self._own_distributions(layout, temperature)
+            logprobs = distributions.gather(1, targets[:, None]).squeeze(1)
+            entropies = entropy(distributions) if with_entropy else None
         mask = response_mask(responses, self.device)
         zeros = logprobs.new_zeros(mask.shape)
         if entropies is None:
@@ -155,25 +166,6 @@ class Policy(nn.Module):
             return self._own_distributions(layout, temperature)
         hidden = self.hidden_states(**layout.inputs).index_select(0, layout.predictors)
         return (self.logits(hidden).float() / temperature).log_softmax(-1)
-
-    def _through_chunked_head(
-        self, layout: Layout, targets: Tensor, temperature: float, with_entropy: bool
-    ) -> tuple[Tensor, Tensor | None]:
-        hidden = self.hidden_states(**layout.inputs).index_select(0, layout.predictors)
-        factor = self.rounded(self.head.weight, self.compute_dtype)
-        head = ChunkedHead(factor, self.transform.at(temperature), self.kernels, self.kept_logits)
-        logprobs = head.logprobs(hidden, targets, self.head)
-        if not with_entropy:
-            return logprobs, None
-        with self.autocast():
-            return logprobs, head.entropies(hidden, self.head)
-
-    def _through_own_head(
-        self, layout: Layout, targets: Tensor, temperature: float, with_entropy: bool
-    ) -> tuple[Tensor, Tensor | None]:
-        distributions = self._own_distributions(layout, temperature)
-        logprobs = distributions.gather(1, targets[:, None]).squeeze(1)
-        return logprobs, entropy(distributions) if with_entropy else None
 
     def _own_distributions(self, layout: Layout, temperature: float) -> Tensor:
         with self.autocast():

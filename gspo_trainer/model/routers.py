@@ -68,33 +68,21 @@ def balance_loss(routings: Sequence[Routing], responses: Sequence[Response]) -> 
     return torch.stack(losses).mean(0)
 
 
-def changed_choices(choices: Tensor, old_choices: Tensor) -> Tensor:
-    """Which of a router's choices the old policy did not make for that token, in any order."""
-    return (choices[..., :, None] != old_choices[..., None, :]).all(-1)
-
-
 @contextmanager
 def _recording(modules: Iterable[nn.Module]) -> Iterator[dict[nn.Module, Routing]]:
     """The hooks compute nothing, so a checkpointed layer is recomputed just the same once they are gone."""
     seen: dict[nn.Module, Routing] = {}
 
     def record(module: nn.Module, inputs: Any, output: Any) -> None:
-        if routing := _as_routing(output):
-            seen[module] = routing
+        """Routers order their outputs in several ways. The logits are the widest: the others cover chosen experts."""
+        parts = output if type(output) is tuple else ()
+        tables = [part for part in parts if isinstance(part, Tensor) and part.ndim == 2]
+        scores = [table for table in tables if table.is_floating_point()]
+        choices = [table for table in tables if table.dtype in (torch.int32, torch.int64)]
+        if scores and len(choices) == 1:
+            seen[module] = Routing(max(scores, key=lambda table: table.shape[1]), choices[0])
 
     with ExitStack() as undo:
         for module in modules:
             undo.enter_context(module.register_forward_hook(record))
         yield seen
-
-
-def _as_routing(output: Any) -> Routing | None:
-    """Routers order their outputs in several ways. The logits are the widest: the others cover chosen experts only."""
-    if type(output) is not tuple:
-        return None
-    tables = [part for part in output if isinstance(part, Tensor) and part.ndim == 2]
-    scores = [table for table in tables if table.is_floating_point()]
-    choices = [table for table in tables if table.dtype in (torch.int32, torch.int64)]
-    if not scores or len(choices) != 1:
-        return None
-    return Routing(max(scores, key=lambda table: table.shape[1]), choices[0])

@@ -1,11 +1,10 @@
-"""What can be known of a model before its weights load: config, tokenizer, context and stop ids."""
+"""What can be known of a model without loading it: config, tokenizer, context, stop ids, and its weights' digest."""
 
 import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer, GenerationConfig
@@ -14,6 +13,9 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cache
 from gspo_trainer.config.schema import ModelConfig
 from gspo_trainer.errors import UserError, summary
 from gspo_trainer.model.tokens import ResponseTokens, declared_stop_ids, undeclared_end_of_turn
+
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+VALUES_A_TENSOR = 64  # that go into a digest
 
 
 class ModelSource:
@@ -117,10 +119,6 @@ class ModelSource:
             )
 
 
-# MERGED: What lies beside a saved adapter's weights: a tokenizer, a chat template, stop tokens or larger embe
-ADAPTER_WEIGHTS = "adapter_model.safetensors"
-
-
 def saved_file(adapter: str | None, name: str, revision: str | None = None) -> str | None:
     """The path of one of an adapter's or a model's files, or None if there is no such thing."""
     if adapter:
@@ -129,24 +127,11 @@ def saved_file(adapter: str | None, name: str, revision: str | None = None) -> s
     return None
 
 
-def saved_embedding_rows(adapter: str, model: Any) -> int | None:
-    """The vocabulary size of the embeddings that were saved with the adapter, or None if none were."""
-    keys = []
-    for name, module in model.named_modules():
-        if module in (model.get_input_embeddings(), model.get_output_embeddings()):
-            keys += [f"base_model.model.{name}.weight", f"base_model.model.{name}.base_layer.weight"]
-    with safe_open(cached_file(adapter, ADAPTER_WEIGHTS), "pt") as file:
-        for key in set(keys).intersection(file.keys()):
-            return file.get_slice(key).get_shape()[0]
-    return None
-
-
-# MERGED: Tells one set of starting weights from another by their files, so that type and quantization play no
-VALUES_A_TENSOR = 64
-
-
 def fingerprints(model: ModelConfig) -> dict[str, str]:
-    """A digest of the starting weights, by the setting that names them. Call this once they have loaded."""
+    """A digest of the starting weights, by the setting that names them. Call this once they have loaded.
+
+    It reads their files, so that type and quantization make no difference.
+    """
     adapter = [cached_file(model.adapter, ADAPTER_WEIGHTS)] if model.adapter else []
     return {"model.name": _digest(_weight_files(str(model.name), model.revision)), "model.adapter": _digest(adapter)}
 

@@ -46,9 +46,7 @@ class ResponseTokens:
 
     def _decoded(self, ids: Sequence[int]) -> str:
         """Special tokens that do not end a response stay, because `</think>` may be one."""
-        hidden = self.stop_ids | {self.tokenizer.pad_token_id}
-        if self.hides_special:
-            hidden = self.stop_ids
+        hidden = self.stop_ids if self.hides_special else self.stop_ids | {self.tokenizer.pad_token_id}
         shown = [token for token in ids if token not in hidden]
         return self.tokenizer.decode(shown, skip_special_tokens=self.hides_special, clean_up_tokenization_spaces=False)
 

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import cycle, islice
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,24 +15,10 @@ from gspo_trainer.learn.metrics import MetricSums, gap_metrics, gap_sums, total
 from gspo_trainer.model.policy import FastPaths
 from gspo_trainer.types import Group, Metrics, MicroBatch, Subgroup, responses_in
 
-# Wide, so that rounding cannot decide a clip.
-CLIP = 0.2
-
-
-class _Case(NamedTuple):
-    advantage: float
-    log_ratio: float
-
-    @property
-    def closed_form_weight(self) -> float:
-        """C A s."""
-        ratio = math.exp(self.log_ratio)
-        unclipped = ratio <= 1 + CLIP if self.advantage > 0 else ratio >= 1 - CLIP
-        return unclipped * self.advantage * ratio
-
-
+CLIP = 0.2  # wide, so that rounding cannot decide a clip
+Case = tuple[float, float]  # a response's advantage, and its log-ratio
 # The second and the fifth are clipped.
-CASES = [_Case(1.0, 0.0), _Case(0.7, 0.5), _Case(-0.5, 0.5), _Case(0.4, -0.5), _Case(-0.8, -0.5), _Case(-0.3, 0.1)]
+CASES = [(1.0, 0.0), (0.7, 0.5), (-0.5, 0.5), (0.4, -0.5), (-0.8, -0.5), (-0.3, 0.1)]
 
 
 def gradient_error(learner: Learner, groups: Sequence[Group]) -> float:
@@ -41,7 +26,11 @@ def gradient_error(learner: Learner, groups: Sequence[Group]) -> float:
 
     The advantages and old log-probs are made up, so that it works on flat groups and covers both clips.
     """
-    subgroups = [_first_few(group) for group in groups[:2]]
+    subgroups = []
+    for group in groups[:2]:
+        segments = [episode.segments[0] for episode in group.episodes]
+        prompt = segments[0].prompt
+        subgroups.append(Subgroup(prompt, [segment.response for segment in segments if segment.prompt == prompt][:3]))
     cases = list(islice(cycle(CASES), len(responses_in(subgroups))))
     weight = min(learner.optimizer.counters.loss_scale, 256.0) / len(cases)
 
@@ -49,7 +38,7 @@ def gradient_error(learner: Learner, groups: Sequence[Group]) -> float:
     expected = _gradient_norm(learner)
 
     # The learner descends on -J, so what it adds cancels dJ. No second copy of the gradient is needed.
-    advantages = [case.advantage for case in cases]
+    advantages = [advantage for advantage, _ in cases]
     ones = [1.0] * len(cases)
     batch = MicroBatch(subgroups, advantages, ones, ones, per_token={"old_logprobs": old_logprobs})
     objective_alone = replace(learner, config=GspoConfig(clip_low=CLIP, clip_high=CLIP))
@@ -57,36 +46,6 @@ def gradient_error(learner: Learner, groups: Sequence[Group]) -> float:
     error = _gradient_norm(learner) / expected
     learner.policy.zero_grad()
     return error
-
-
-def _first_few(group: Group) -> Subgroup:
-    """Up to three of the group's responses that have the same prompt."""
-    segments = [episode.segments[0] for episode in group.episodes]
-    prompt = segments[0].prompt
-    responses = [segment.response for segment in segments if segment.prompt == prompt]
-    return Subgroup(prompt, responses[:3])
-
-
-def _add_closed_form_gradient(learner: Learner, subgroups: list[Subgroup], cases: list[_Case], weight: float) -> Tensor:
-    """One response at a time, through the model's own forward. Returns the old log-probs that the cases imply."""
-    policy = learner.policy
-    singles = [Subgroup(subgroup.prompt, [response]) for subgroup in subgroups for response in subgroup.responses]
-    old_logprobs = []
-    fast = policy.fast_paths
-    policy.use(FastPaths())
-    try:
-        for single, case in zip(singles, cases, strict=True):
-            logprobs = policy([single], learner.temperature)[0]
-            old_logprobs.append(logprobs.detach() - case.log_ratio)
-            (case.closed_form_weight * logprobs.mean() * weight).backward()
-    finally:
-        policy.use(fast)
-    return pad_sequence(old_logprobs, batch_first=True)
-
-
-def _gradient_norm(learner: Learner) -> float:
-    weights = learner.optimizer.weights.values()
-    return learner.ranks.norm([weight.grad for weight in weights if weight.grad is not None])
 
 
 @torch.no_grad()
@@ -98,3 +57,27 @@ def sampler_gaps(learner: Learner, groups: Sequence[Group]) -> Metrics:
 
     own = total(learner.passes.run(learner.passes.planned_as_one(groups), gap_of))
     return gap_metrics(total(learner.ranks.all_gather(own)))
+
+
+def _add_closed_form_gradient(learner: Learner, subgroups: list[Subgroup], cases: list[Case], weight: float) -> Tensor:
+    """One response at a time, through the model's own forward. Returns the old log-probs that the cases imply."""
+    policy = learner.policy
+    singles = [Subgroup(subgroup.prompt, [response]) for subgroup in subgroups for response in subgroup.responses]
+    old_logprobs = []
+    fast = policy.fast_paths
+    policy.use(FastPaths())
+    try:
+        for single, (advantage, log_ratio) in zip(singles, cases, strict=True):
+            logprobs = policy([single], learner.temperature)[0]
+            old_logprobs.append(logprobs.detach() - log_ratio)
+            ratio = math.exp(log_ratio)
+            unclipped = ratio <= 1 + CLIP if advantage > 0 else ratio >= 1 - CLIP
+            (unclipped * advantage * ratio * logprobs.mean() * weight).backward()
+    finally:
+        policy.use(fast)
+    return pad_sequence(old_logprobs, batch_first=True)
+
+
+def _gradient_norm(learner: Learner) -> float:
+    weights = learner.optimizer.weights.values()
+    return learner.ranks.norm([weight.grad for weight in weights if weight.grad is not None])

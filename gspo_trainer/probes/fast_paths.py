@@ -1,4 +1,7 @@
-"""Chooses the fast paths by trying each against the model's own forward, on a few tokens in fp32."""
+"""Chooses the fast paths by trying each against the model's own forward, on a few tokens in fp32.
+
+The trials' made-up inputs, and their measure of a difference, serve the GPU's kernels too.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -9,41 +12,125 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gspo_trainer.engines.base import default_burst
+from gspo_trainer.engines.base import Budget, default_block_size, default_burst, generate
+from gspo_trainer.engines.native.decoder import Decoder
+from gspo_trainer.engines.native.engine import PagedSampler
+from gspo_trainer.engines.plain import PlainSampler
 from gspo_trainer.engines.snapshot import Snapshot, joined_for_a_trial
 from gspo_trainer.errors import UserError, summary
 from gspo_trainer.model.experts import fused_experts
+from gspo_trainer.model.kernels import Kernel
 from gspo_trainer.model.linear import Linear
-from gspo_trainer.model.loading import compile_layers, tolerate_later_failures
+from gspo_trainer.model.loading import compile_layers
 from gspo_trainer.model.packing import response_mask, sampler_logprobs
 from gspo_trainer.model.policy import FastPaths, Policy
-from gspo_trainer.probes.trials import TEMPERATURE, narrow_windows, relative_distance, trial_samples, trial_subgroups
 from gspo_trainer.runtime.out_of_memory import is_out_of_memory
-from gspo_trainer.types import Response, Subgroup, responses_in
+from gspo_trainer.types import ModelInput, Request, Response, SamplingParams, Sequences, Subgroup, responses_in
 
 # A fault shows on any tokens. Rounding can tip a near tie between two experts on some, so a miss is tried again.
 TRIALS = 3
 # The largest error allowed in a log-probability, as a share of their spread.
 TOLERANCE, QUANTIZED_TOLERANCE = 1e-3, 0.1
+TEMPERATURE = 1.5
+NARROW_WINDOW = 5
 
 
 class Choice(NamedTuple):
-    """The shortcuts that hold for a model."""
+    """The fast paths that hold for a model."""
 
     fast_paths: FastPaths
-    failure: str | None  # why the shortcuts that are off do not hold
+    failure: str | None  # why the fast paths that are off do not hold
 
 
 def probe(snapshot: Snapshot) -> Choice:
-    """Find the shortcuts that hold for this model. All ranks call this together."""
+    """Find the fast paths that hold for this model. All ranks call this together."""
     with snapshot.taken() as policy, _in_fp32(policy), narrow_windows(policy):
         try:
-            return _best_shortcuts(policy)
+            return _choose(policy)
         finally:
             policy.use(FastPaths())
 
 
-def _best_shortcuts(policy: Policy) -> Choice:
+def applicable_fast_paths(policy: Policy) -> dict[str, bool]:
+    """Whether each is on, leaving out those that this model has no use for."""
+    fast_paths = asdict(policy.fast_paths)
+    if not fused_experts(policy):
+        del fast_paths["grouped_experts"]
+    if policy.fast_paths.shared_cache:
+        del fast_paths["padded_prompts"]
+    if policy.compiled:
+        del fast_paths["fused_layers"]
+    return fast_paths
+
+
+def compile_and_compare(trained: Policy, snapshot: Snapshot) -> None:
+    """Compile the policy and its snapshot, and refuse if that changes the log-probs. All ranks call this together."""
+    with snapshot.taken() as policy:
+        if not policy.fast_paths.shared_cache:
+            raise UserError("model.compile needs the fast paths, which are off for this run. Leave model.compile out.")
+        subgroups = trial_subgroups(policy, seed=0)
+        expected = policy(subgroups, TEMPERATURE)
+        compile_layers(trained)
+        compile_layers(policy)
+        try:
+            error = relative_distance(policy(subgroups, TEMPERATURE), expected)
+        except torch._dynamo.exc.TorchDynamoException as failure:
+            reason = " ".join(str(failure).splitlines()[:2])
+            raise UserError(f"model.compile fails here: {reason} Leave model.compile out.") from None
+    if error > max(1e-4, 8 * torch.finfo(policy.compute_dtype).eps):
+        raise UserError(f"model.compile changes this model's log-probs by {error:.1e}. Leave model.compile out.")
+    # A new shape compiles again. If that fails, torch now logs why and runs that code as it is.
+    torch._dynamo.config.suppress_errors = True
+
+
+def trial_subgroups(policy: Policy, seed: int) -> list[Subgroup]:
+    """Two prompts of random tokens, each with two responses of uneven lengths."""
+    vocabulary = policy.model.get_input_embeddings().weight.shape[0]
+    generator = torch.Generator().manual_seed(seed)
+
+    def tokens(count: int) -> list[int]:
+        return torch.randint(vocabulary, (count,), generator=generator).tolist()
+
+    return [
+        Subgroup(ModelInput(tokens(prompt)), [Response.all_sampled(tokens(length)) for length in lengths])
+        for prompt, lengths in [(7, (3, 8)), (3, (6, 1))]
+    ]
+
+
+def trial_samples(policy: Policy, subgroups: list[Subgroup], tokens: int, burst: int) -> list[Subgroup]:
+    """The subgroups' prompts with sampled responses."""
+    requests = [Request(subgroup.prompt, [0, 1]) for subgroup in subgroups]
+    sampling = SamplingParams(tokens, TEMPERATURE, frozenset())
+    budget = Budget(rows=4, cache_bytes=1 << 30, prefill_tokens=64, burst=burst)
+    sampler: Sequences
+    if policy.fast_paths.shared_cache:
+        # Small blocks make the rows share some and cross into others.
+        block_size = default_block_size(policy.device) if Kernel.PAGED_ATTENTION in policy.kernels else 4
+        sampler = PagedSampler(Decoder(policy, block_size), budget)
+    else:
+        sampler = PlainSampler(policy, budget)
+    groups = generate(sampler, requests, sampling)
+    return [Subgroup(request.prompt, responses) for request, responses in zip(requests, groups, strict=True)]
+
+
+@contextmanager
+def narrow_windows(policy: Policy) -> Iterator[None]:
+    """Shrink attention windows until the trial outgrows them, to catch a model that applies one by mask alone."""
+    with ExitStack() as undo:
+        for holder in (policy.model.config.get_text_config(), *policy.modules()):
+            for name in ("sliding_window", "attention_chunk_size"):
+                if size := vars(holder).get(name):
+                    undo.callback(setattr, holder, name, size)
+                    setattr(holder, name, NARROW_WINDOW)
+        yield
+
+
+def relative_distance(actual: Tensor, expected: Tensor) -> float:
+    """|actual - expected| / |expected|, or infinity if either is not finite."""
+    return ((actual.float() - expected.float()).norm() / expected.float().norm()).nan_to_num(nan=torch.inf).item()
+
+
+def _choose(policy: Policy) -> Choice:
     trials = [trial_subgroups(policy, seed) for seed in range(TRIALS)]
     expected = _logprobs(policy, FastPaths(), trials[0])
     if not expected.isfinite().all():
@@ -70,10 +157,8 @@ def _one_by_one(policy: Policy, fault_of: Callable[[FastPaths], str | None]) -> 
             failures.append(f"the grouped pass through the experts {fault}")
         fast_paths = replace(fast_paths, grouped_experts=not fault)
     if fast_paths.shared_cache:
-        for field, name in [
-            ("fused_layers", "fusing norms and rotations"),
-            ("joined_projections", "joining projections"),
-        ]:
+        names = {"fused_layers": "fusing norms and rotations", "joined_projections": "joining projections"}
+        for field, name in names.items():
             with_it = replace(fast_paths, **{field: True})
             if fault := fault_of(with_it):
                 failures.append(f"{name} {fault}")
@@ -86,20 +171,8 @@ def _one_by_one(policy: Policy, fault_of: Callable[[FastPaths], str | None]) -> 
     return Choice(fast_paths, "; ".join(failures) or None)
 
 
-def applicable_fast_paths(policy: Policy) -> dict[str, bool]:
-    """Whether each is on, leaving out those that this model has no use for."""
-    fast_paths = asdict(policy.fast_paths)
-    if not fused_experts(policy):
-        del fast_paths["grouped_experts"]
-    if policy.fast_paths.shared_cache:
-        del fast_paths["padded_prompts"]
-    if policy.compiled:
-        del fast_paths["fused_layers"]
-    return fast_paths
-
-
 def _best_chain(policy: Policy, fault_of: Callable[[FastPaths], str | None]) -> Choice:
-    """The three shortcuts of which each needs the one before."""
+    """The three fast paths of which each needs the one before."""
     # A new adapter on the head changes nothing yet, so no trial would show that it is left out.
     if type(policy.head) is not Linear:
         return Choice(FastPaths(), "the chunked head needs a plain linear output layer, with no adapter")
@@ -118,17 +191,28 @@ def _best_chain(policy: Policy, fault_of: Callable[[FastPaths], str | None]) -> 
 
 
 def _fault(policy: Policy, fast_paths: FastPaths, trials: list[list[Subgroup]], limit: float) -> str | None:
-    measure = _sampling_error if fast_paths.shared_cache or fast_paths.padded_prompts else _scoring_error
     for subgroups in trials:
         try:
-            error = measure(policy, fast_paths, subgroups)
-        except Exception as failure:  # a model can refuse a shortcut in any way at all
+            error = _error(policy, fast_paths, subgroups)
+        except Exception as failure:  # a model can refuse a fast path in any way at all
             if is_out_of_memory(failure):
                 raise
             return f"does not run on this model ({summary(failure)})"
         if error <= limit:
             return None
     return f"differs from the model's own forward by {error:.1e} in log-probability"
+
+
+def _error(policy: Policy, fast_paths: FastPaths, subgroups: list[Subgroup]) -> float:
+    """The largest in a log-probability: of new samples if the fast paths are a sampler's, else of these responses."""
+    if fast_paths.shared_cache or fast_paths.padded_prompts:
+        policy.use(fast_paths)
+        with joined_for_a_trial(policy) if fast_paths.joined_projections else nullcontext():
+            subgroups = trial_samples(policy, subgroups, tokens=4, burst=default_burst(policy.device))
+        claimed = sampler_logprobs(responses_in(subgroups), policy.device).flatten()
+    else:
+        claimed = _logprobs(policy, fast_paths, subgroups)
+    return (claimed - _logprobs(policy, FastPaths(), subgroups)).abs().max().item()
 
 
 def _lookahead(policy: Policy, subgroups: list[Subgroup]) -> float:
@@ -139,22 +223,10 @@ def _lookahead(policy: Policy, subgroups: list[Subgroup]) -> float:
     return (one - other)[: len(start)].abs().max().item()
 
 
-def _scoring_error(policy: Policy, fast_paths: FastPaths, subgroups: list[Subgroup]) -> float:
-    return (_logprobs(policy, fast_paths, subgroups) - _logprobs(policy, FastPaths(), subgroups)).abs().max().item()
-
-
 def _logprobs(policy: Policy, fast_paths: FastPaths, subgroups: list[Subgroup]) -> Tensor:
     policy.use(fast_paths)
     responses = responses_in(subgroups)
     return policy(subgroups, TEMPERATURE)[response_mask(responses, policy.device)]
-
-
-def _sampling_error(policy: Policy, fast_paths: FastPaths, subgroups: list[Subgroup]) -> float:
-    policy.use(fast_paths)
-    with joined_for_a_trial(policy) if fast_paths.joined_projections else nullcontext():
-        sampled = trial_samples(policy, subgroups, tokens=4, burst=default_burst(policy.device))
-    claimed = sampler_logprobs(responses_in(sampled), policy.device)
-    return (claimed.flatten() - _logprobs(policy, FastPaths(), sampled)).abs().max().item()
 
 
 @contextmanager
@@ -180,23 +252,3 @@ def _in_fp32(policy: Policy) -> Iterator[None]:
             undo.enter_context(layer.register_forward_pre_hook(widen))
             undo.enter_context(layer.register_forward_hook(restore, always_call=True))
         yield
-
-
-# MERGED: `model.compile`: compiles the layers, and compares the result with the plain model before it is used
-def compile_and_compare(trained: Policy, snapshot: Snapshot) -> None:
-    """Compile the policy and its snapshot, and refuse if that changes the log-probs. All ranks call this together."""
-    with snapshot.taken() as policy:
-        if not policy.fast_paths.shared_cache:
-            raise UserError("model.compile needs the fast paths, which are off for this run. Leave model.compile out.")
-        subgroups = trial_subgroups(policy, seed=0)
-        expected = policy(subgroups, TEMPERATURE)
-        compile_layers(trained)
-        compile_layers(policy)
-        try:
-            error = relative_distance(policy(subgroups, TEMPERATURE), expected)
-        except torch._dynamo.exc.TorchDynamoException as failure:
-            reason = " ".join(str(failure).splitlines()[:2])
-            raise UserError(f"model.compile fails here: {reason} Leave model.compile out.") from None
-    if error > max(1e-4, 8 * torch.finfo(policy.compute_dtype).eps):
-        raise UserError(f"model.compile changes this model's log-probs by {error:.1e}. Leave model.compile out.")
-    tolerate_later_failures()

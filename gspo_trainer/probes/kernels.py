@@ -1,9 +1,6 @@
-"""Chooses the GPU's kernels by trying each against its plain twin, on this model and in the run's precision."""
+"""Chooses the GPU's kernels by trying each against its fallback, on this model and in the run's precision."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,20 +8,15 @@ from torch import Tensor, nn
 from gspo_trainer.engines.base import default_block_size
 from gspo_trainer.engines.native.cache import PagedAttention, Pages
 from gspo_trainer.engines.native.decoder import run_without_syncs
-from gspo_trainer.engines.snapshot import Snapshot
+from gspo_trainer.engines.snapshot import LayerwiseSnapshot, Snapshot
 from gspo_trainer.model.attention import AttentionOptions, PackedAttention
 from gspo_trainer.model.experts import GroupedKernel, Looped, Products, fused_experts
 from gspo_trainer.model.kernels import Kernel
 from gspo_trainer.model.linear import add_wide_product, wide_product, widened_product
 from gspo_trainer.model.packing import packed_layout
 from gspo_trainer.model.policy import Policy
-from gspo_trainer.probes.trials import narrow_windows, relative_distance, trial_samples, trial_subgroups
+from gspo_trainer.probes.fast_paths import narrow_windows, relative_distance, trial_samples, trial_subgroups
 from gspo_trainer.types import ModelInput, Subgroup, responses_in
-
-
-class _Trial(NamedTuple):
-    error: Callable[[Policy], float]
-    limit: float
 
 
 def probe_kernels(snapshot: Snapshot) -> list[str]:
@@ -34,11 +26,21 @@ def probe_kernels(snapshot: Snapshot) -> list[str]:
         kernels = policy.kernels
         kernels.enabled = set()
         kernels.on_failure = faults.append
-        trials = _trials(policy.compute_dtype)
+        rounding = 8 * torch.finfo(policy.compute_dtype).eps
+        trials = {  # what measures each kernel's error, and the most that is allowed
+            Kernel.WIDE_HEAD: (_head_error, 1e-4),
+            Kernel.WIDE_GRADIENT: (_gradient_error, 1e-5),
+            Kernel.WIDE_SCORES: (_scores_error, 1e-5),
+            Kernel.FLASH_ATTENTION: (_flash_error, rounding),
+            Kernel.PAGED_ATTENTION: (_paged_error, rounding),
+            Kernel.GROUPED_PRODUCT: (_grouped_error, rounding),
+            Kernel.CUDA_GRAPHS: (_graph_error, 1e-3),
+        }
         for kernel in kernels_to_try(policy, decodes=not isinstance(snapshot, LayerwiseSnapshot)):
             kernels.enabled.add(kernel)
-            error = kernels.run(kernel, partial(trials[kernel].error, policy), lambda: 0.0)
-            if kernel in kernels and error > trials[kernel].limit:
+            measure, limit = trials[kernel]
+            error = kernels.run(kernel, partial(measure, policy), lambda: 0.0)
+            if kernel in kernels and error > limit:
                 kernels.enabled.remove(kernel)
                 faults.append(f"{kernel.value} differs from the plain path by {error:.1e}")
     return faults
@@ -60,19 +62,6 @@ def kernels_to_try(policy: Policy, decodes: bool = True) -> list[Kernel]:
         Kernel.CUDA_GRAPHS: decodes and fast_paths.shared_cache,
     }
     return [kernel for kernel in applies if applies[kernel]]
-
-
-def _trials(dtype: torch.dtype) -> dict[Kernel, _Trial]:
-    rounding = 8 * torch.finfo(dtype).eps
-    return {
-        Kernel.WIDE_HEAD: _Trial(_head_error, 1e-4),
-        Kernel.WIDE_GRADIENT: _Trial(_gradient_error, 1e-5),
-        Kernel.WIDE_SCORES: _Trial(_scores_error, 1e-5),
-        Kernel.FLASH_ATTENTION: _Trial(_flash_error, rounding),
-        Kernel.PAGED_ATTENTION: _Trial(_paged_error, rounding),
-        Kernel.GROUPED_PRODUCT: _Trial(_grouped_error, rounding),
-        Kernel.CUDA_GRAPHS: _Trial(_graph_error, 1e-3),
-    }
 
 
 def _random(*shape: int, like: Policy) -> Tensor:
@@ -173,25 +162,3 @@ def _graph_error(policy: Policy) -> float:
         return relative_distance(replayed, logprobs())
     finally:
         policy.kernels.enabled = enabled
-
-
-# MERGED: A snapshot for the start-up probes on a model that no single device can hold.
-class LayerwiseSnapshot(Snapshot):
-    """Holds only the layer that is running, so all ranks must run the same passes. It cannot serve an engine."""
-
-    @contextmanager
-    def taken(self) -> Iterator[Policy]:
-        old = self.old_policy
-        in_layers = {weight for layer in old.layers for weight in layer.parameters()}
-        with torch.no_grad(), ExitStack() as undo:
-            undo.callback(self.free)
-            self.fill(only=set(old.parameters()) - in_layers)
-            for layer in old.layers:
-                undo.enter_context(layer.register_forward_pre_hook(partial(self._swap_in, in_layers)))
-            yield old
-
-    @torch.compiler.disable
-    def _swap_in(self, in_layers: set[nn.Parameter], layer: nn.Module, inputs: Any) -> None:
-        for weight in in_layers:
-            weight.data = torch.empty(0)
-        self.fill(only=set(layer.parameters()))

@@ -1,1 +1,1 @@
-"""The machine under one rank: signals, memory, timing, and each device's tuning."""
+"""The machine under one rank: signals, memory, threads, and each device's tuning."""

@@ -65,7 +65,7 @@ def product(left: Tensor, right: Tensor) -> Tensor:
 def frozen_product(weight: Tensor, bias: Tensor | None = None) -> Callable[[Tensor], Tensor]:
     """`rows -> rows @ weight.T + bias`, in the type of a weight that stays as it is.
 
-    oneDNN repacks the weight, which pays at few rows.
+    oneDNN repacks the weight, which gains time at few rows.
     """
     dtype = weight.dtype
     if not (weight.is_cpu and _has_onednn()):
@@ -78,7 +78,7 @@ def frozen_product(weight: Tensor, bias: Tensor | None = None) -> Callable[[Tens
 
 
 def rows_that_count(grad: Tensor) -> Tensor | None:
-    """The rows of a gradient that are not all 0, if leaving the others out pays. A GPU would have to stop to look."""
+    """The rows of a gradient that are not all 0, if leaving the others out saves time. A GPU would stop to look."""
     if not grad.is_cpu or grad.numel() <= SMALL:
         return None
     if grad[:, 0].count_nonzero() > MOST_ROWS_THAT_COUNT * len(grad):
@@ -94,6 +94,12 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     if torch.is_grad_enabled():
         return _RmsNorm.apply(x, weight, eps)
     return (x * _inverse_rms(x, eps)).mul_(weight)
+
+
+@cache
+def onednn_beats_mkl() -> bool:
+    """MKL leaves an AMD processor's AVX-512 units unused. Chosen by rule, since a timing would vary between runs."""
+    return _has_onednn() and torch.cpu._is_avx512_supported() and "AMD" in torch.cpu.get_capabilities()["cpu_name"]
 
 
 def _inverse_rms(x: Tensor, eps: float) -> Tensor:
@@ -118,12 +124,6 @@ class _RmsNorm(torch.autograd.Function):
         )
         centring = (grad @ weight)[..., None] * inverse / len(weight)
         return grad_x.add_(centring), grad_weight, None
-
-
-@cache
-def onednn_beats_mkl() -> bool:
-    """MKL leaves an AMD processor's AVX-512 units unused. Chosen by rule, since a timing would vary between runs."""
-    return _has_onednn() and torch.cpu._is_avx512_supported() and "AMD" in torch.cpu.get_capabilities()["cpu_name"]
 
 
 @cache

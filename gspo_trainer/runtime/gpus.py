@@ -17,15 +17,10 @@ WAYS_ON = (
 )
 
 
-def cpu_was_asked_for() -> bool:
-    """Whether the environment hides the GPUs, or tells Accelerate to use the CPU."""
-    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    return hidden or os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("true", "1")
-
-
 def usable_gpus() -> int:
     """How many GPUs a run will use. A machine whose GPUs torch cannot use is refused."""
-    if cpu_was_asked_for():
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if hidden or os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("true", "1"):
         return 0
     if torch.cuda.is_available():
         return torch.cuda.device_count()
@@ -39,26 +34,6 @@ def require_working(device: torch.device) -> None:
     """torch counts a GPU as available even if it was built with no kernels for it."""
     with _refusing_on_failure():
         torch.ones(1, device=device).add_(1).item()
-
-
-@contextmanager
-def _refusing_on_failure() -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, AssertionError) as error:  # a CPU build of torch asserts
-        if "out of memory" in str(error):
-            raise UserError(f"The GPU has no free memory. Is another job using it? ({summary(error)})") from None
-        raise UserError(
-            f"This machine has a GPU, but torch {torch.__version__} cannot use it ({summary(error)}). {WAYS_ON}"
-        ) from None
-
-
-def _driver_lists_a_gpu() -> bool:
-    """A CPU build of torch cannot tell. A driver that was updated but not reloaded reports a mismatch."""
-    if not shutil.which("nvidia-smi"):
-        return False
-    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
-    return listing.startswith("GPU ") or "version mismatch" in listing
 
 
 @contextmanager
@@ -86,3 +61,23 @@ def free_bytes(device: torch.device) -> int:
     """What torch could still allocate on this GPU."""
     unclaimed, _ = torch.cuda.mem_get_info(device)
     return unclaimed + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
+@contextmanager
+def _refusing_on_failure() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, AssertionError) as error:  # a CPU build of torch asserts
+        if "out of memory" in str(error):
+            raise UserError(f"The GPU has no free memory. Is another job using it? ({summary(error)})") from None
+        raise UserError(
+            f"This machine has a GPU, but torch {torch.__version__} cannot use it ({summary(error)}). {WAYS_ON}"
+        ) from None
+
+
+def _driver_lists_a_gpu() -> bool:
+    """A CPU build of torch cannot tell. A driver that was updated but not reloaded reports a mismatch."""
+    if not shutil.which("nvidia-smi"):
+        return False
+    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
+    return listing.startswith("GPU ") or "version mismatch" in listing

@@ -1,4 +1,7 @@
-"""SIGTERM, SIGHUP and Ctrl-C. While training they are noted, and acted on where the weights are whole."""
+"""SIGTERM, SIGHUP and Ctrl-C. While training they are noted, and acted on where the weights are whole.
+
+Signals also break off a user's code that runs on the main thread and does not return. Imports no torch.
+"""
 
 import os
 import signal
@@ -12,6 +15,14 @@ from typing import Any
 from gspo_trainer.runtime import gil
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+# Rewards use SIGALRM themselves. A thread sends the first of these, to end a wait. The system sends the second as the
+# process computes, because a regular expression that backtracks lets no other thread run.
+WAKE_UP, TICK = signal.SIGURG, signal.SIGVTALRM
+SECONDS_BETWEEN_CHECKS = 0.5
+SECONDS_FOR_THREADS = 5
+
+Reason = Callable[[], BaseException | None]
+_reasons: list[Reason] = []  # of the open blocks, the outermost first
 
 
 class Interrupted(KeyboardInterrupt):
@@ -41,14 +52,6 @@ def handling_signals(handler: Callable[[int, Any], None]) -> Iterator[None]:
         yield
 
 
-def _on_main_thread(handler: Callable[[int, Any], None], number: int, frame: Any) -> None:
-    if threading.current_thread() is threading.main_thread():
-        handler(number, frame)
-    else:  # one that holds the GIL, where an exception would pass for that of a tool
-        gil.restore_main_thread()
-        signal.raise_signal(number)
-
-
 def stop_at_once(number: int, frame: Any) -> None:
     """A signal handler for when there is nothing to save."""
     raise StoppedAtOnce(number)
@@ -75,17 +78,6 @@ class StopRequest:
             raise interruption
 
 
-# MERGED: Breaks off a user's code that runs on the main thread and does not return. Imports no torch.
-# Rewards use SIGALRM themselves. A thread sends the first of these, to end a wait. The system sends the second as the
-# process computes, because a regular expression that backtracks lets no other thread run.
-WAKE_UP, TICK = signal.SIGURG, signal.SIGVTALRM
-SECONDS_BETWEEN_CHECKS = 0.5
-SECONDS_FOR_THREADS = 5
-
-Reason = Callable[[], BaseException | None]
-_reasons: list[Reason] = []  # of the open blocks, the outermost first
-
-
 @contextmanager
 def breaking_off(reason: Reason) -> Iterator[None]:
     """Raise whatever `reason` returns inside the block, even in a sleep, and again if the block holds on.
@@ -101,6 +93,30 @@ def breaking_off(reason: Reason) -> Iterator[None]:
             yield
         finally:
             _reasons.remove(reason)
+
+
+def exit_despite_stuck_threads(status: int) -> None:
+    """Call this as the process ends. Python would wait for ever for a thread that a reward left hanging."""
+    if all(thread.daemon or thread is threading.main_thread() for thread in threading.enumerate()):
+        return
+
+    def exit_now() -> None:
+        try:
+            sys.stdout.flush()
+        finally:
+            os._exit(status)
+
+    timer = threading.Timer(SECONDS_FOR_THREADS, exit_now)
+    timer.daemon = True
+    timer.start()
+
+
+def _on_main_thread(handler: Callable[[int, Any], None], number: int, frame: Any) -> None:
+    if threading.current_thread() is threading.main_thread():
+        handler(number, frame)
+    else:  # one that holds the GIL, where an exception would pass for that of a tool
+        gil.restore_main_thread()
+        signal.raise_signal(number)
 
 
 @contextmanager
@@ -131,19 +147,3 @@ def _raise_if_due(number: int, frame: Any) -> None:
     for reason in _reasons:
         if error := reason():
             raise error
-
-
-def exit_despite_stuck_threads(status: int) -> None:
-    """Call this as the process ends. Python would wait for ever for a thread that a reward left hanging."""
-    if all(thread.daemon or thread is threading.main_thread() for thread in threading.enumerate()):
-        return
-
-    def exit_now() -> None:
-        try:
-            sys.stdout.flush()
-        finally:
-            os._exit(status)
-
-    timer = threading.Timer(SECONDS_FOR_THREADS, exit_now)
-    timer.daemon = True
-    timer.start()

@@ -1,4 +1,4 @@
-"""The tensors of the paged key/value cache, and the two passes that fill them."""
+"""The tensors of the paged key/value cache, the two passes that fill them, and attention over their blocks."""
 
 from collections.abc import Sequence
 from functools import cached_property, partial
@@ -17,9 +17,9 @@ from gspo_trainer.model.linear import wide_product, widened_product
 from gspo_trainer.model.policy import Policy
 from gspo_trainer.types import ModelInput, Subgroup
 
-# MERGED: Attention of one new token per row over the row's blocks: a way for GPUs, a way for CPUs, and their
-MOST_GATHERED_TOKENS = 1 << 17  # at once, by the twin
+MOST_GATHERED_TOKENS = 1 << 17  # at once, by the fallback
 TAKES_BLOCK_TABLE = "block_table" in signature(varlen_attn).parameters
+_Places = tuple[Tensor, Tensor]  # of tokens: their blocks and offsets, as an index into a layer's keys or values
 
 
 class Pages(NamedTuple):
@@ -27,138 +27,6 @@ class Pages(NamedTuple):
 
     keys: Tensor
     values: Tensor
-
-
-def empty_pages(blocks: int, block_size: int, key: Tensor, value: Tensor) -> Pages:
-    """Blocks for states like these [..., heads, width], in the memory order that the device's reader wants.
-
-    They hold zeros, because what is masked must still be finite.
-    """
-    heads, key_width = key.shape[-2:]
-    value_width = value.shape[-1]
-    if not key.is_cpu:
-        return Pages(*(key.new_zeros(blocks, block_size, heads, width) for width in (key_width, value_width)))
-    # In fp32, or `embedding_bag` would round the scores.
-    keys = torch.zeros(blocks, heads, key_width, block_size).permute(0, 3, 1, 2)
-    values = torch.zeros(blocks, heads, block_size, value_width).transpose(1, 2)
-    return Pages(keys, values)
-
-
-class _Bags(NamedTuple):
-    """For `embedding_bag`: which lines of a tensor each weighted sum takes."""
-
-    lines: Tensor
-    starts: Tensor
-
-    def sums(self, stored: Tensor, weights: Tensor) -> Tensor:
-        lines = stored.view(-1, stored.shape[-1])
-        return F.embedding_bag(self.lines, lines, self.starts, mode="sum", per_sample_weights=weights.flatten())
-
-
-class PagedAttention:
-    """For one decode step. Each way takes queries, and gives outputs, as [rows, heads, width]."""
-
-    def __init__(self, table: Tensor, position: Tensor, block_size: int, kernels: Kernels) -> None:
-        self._table = table
-        self._position = position
-        self._key_count = table.shape[1] * block_size
-        self._kernels = kernels
-        self._biases: dict[int | None, Tensor] = {}
-        self._bags: dict[tuple[int, int, int, int], _Bags] = {}
-
-    def __call__(self, query: Tensor, pages: Pages, options: AttentionOptions) -> Tensor:
-        if query.is_cpu:
-            return self.by_bags(query, pages, options)
-        arguments = query, pages, options
-        return self._kernels.run(
-            Kernel.PAGED_ATTENTION, partial(self.by_flash, *arguments), partial(self.by_gathering, *arguments)
-        )
-
-    def by_flash(self, query: Tensor, pages: Pages, options: AttentionOptions) -> Tensor:
-        """One call of torch's flash kernel, which reads the blocks where they lie."""
-        if not TAKES_BLOCK_TABLE:
-            raise NotImplementedError("it needs torch 2.13 or newer")
-        if options.softcap:
-            raise NotImplementedError("the kernel has no soft cap")
-        query_bounds, key_bounds, lengths = self._extents
-        # With no window at all, the kernel reads a key head once for all the query heads that share it.
-        window = (options.window - 1, 0) if options.window else (-1, -1)
-        out = varlen_attn(
-            query,
-            *pages,
-            query_bounds,
-            key_bounds,
-            1,
-            self._key_count,
-            scale=options.scale,
-            window_size=window,
-            enable_gqa=True,
-            seqused_k=lengths,
-            block_table=self._table,
-        )
-        assert isinstance(out, Tensor)
-        return out
-
-    def by_bags(self, query: Tensor, pages: Pages, options: AttentionOptions) -> Tensor:
-        """Both products as weighted sums of a tensor's lines, which `embedding_bag` reads where they lie.
-
-        A line of keys is one coordinate of all the tokens of a block, and a line of values is one token.
-        """
-        rows, heads, width = query.shape
-        _, block_size, key_heads, _ = pages.keys.shape
-        blocks = self._table.shape[1]
-        for_each_block = (query.float() * options.scale)[:, :, None].expand(-1, -1, blocks, -1)
-        score_bags = self._bags_of(heads, key_heads, width, per_bag=width)
-        scores = score_bags.sums(pages.keys.permute(0, 2, 3, 1), for_each_block).view(rows, heads, 1, -1)
-        weights = attention_weights(scores, self._bias(options.window), options.softcap)
-        value_bags = self._bags_of(heads, key_heads, block_size, per_bag=self._key_count)
-        return value_bags.sums(pages.values.transpose(1, 2), weights).view(rows, heads, -1).to(query.dtype)
-
-    def by_gathering(self, query: Tensor, pages: Pages, options: AttentionOptions) -> Tensor:
-        """The twin, which copies each row's blocks into one run."""
-        at_once = max(1, MOST_GATHERED_TOKENS // self._key_count)
-        parts = query.split(at_once), self._table.split(at_once), self._bias(options.window).split(at_once)
-        return torch.cat([self._gathered(*part, pages, options) for part in zip(*parts, strict=True)])
-
-    def _gathered(self, query: Tensor, table: Tensor, bias: Tensor, pages: Pages, options: AttentionOptions) -> Tensor:
-        keys, values = (stored[table].flatten(1, 2).transpose(1, 2).to(query.dtype) for stored in pages)
-        factors = query.unflatten(1, (keys.shape[1], -1)), keys.mT
-        # In fp32, as fused kernels keep them: a score in the thousands would lose its decimals.
-        scores = self._kernels.run(
-            Kernel.WIDE_SCORES, partial(wide_product, *factors), partial(widened_product, *factors)
-        )
-        weights = attention_weights(scores * options.scale, bias, options.softcap)
-        return (weights.to(query.dtype) @ values).flatten(1, 2)
-
-    @cached_property
-    def _extents(self) -> tuple[Tensor, Tensor, Tensor]:
-        lengths = (self._position + 1).int()
-        query_bounds = torch.arange(len(lengths) + 1, dtype=torch.int32, device=lengths.device)
-        return query_bounds, F.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0)), lengths
-
-    def _bias(self, window: int | None) -> Tensor:
-        if window not in self._biases:
-            keys = torch.arange(self._key_count, device=self._table.device)
-            self._biases[window] = visibility_bias(self._position[:, None], keys[None], window, torch.float32)
-        return self._biases[window]
-
-    def _bags_of(self, heads: int, key_heads: int, per_block: int, per_bag: int) -> _Bags:
-        """The lines [rows, heads, blocks, `per_block`] that each query head reads, cut into bags."""
-        shape = heads, key_heads, per_block, per_bag
-        if shape not in self._bags:
-            count_to = partial(torch.arange, dtype=torch.int32)
-            key_head = count_to(heads) // (heads // key_heads)
-            first_lines = (self._table[:, None] * key_heads + key_head[:, None]) * per_block
-            lines = (first_lines[..., None] + count_to(per_block)).flatten()
-            self._bags[shape] = _Bags(lines, count_to(0, len(lines), per_bag))
-        return self._bags[shape]
-
-
-class _Places(NamedTuple):
-    """Where tokens lie. It is an index into a layer's keys or values."""
-
-    block: Tensor
-    offset: Tensor
 
 
 class PagedCache:
@@ -176,14 +44,14 @@ class PagedCache:
     def _add_layer(
         self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
     ) -> Tensor:
-        self.pages[layer] = empty_pages(0, self.block_size, key[0, :, 0], value[0, :, 0])
+        self.pages[layer] = _empty_pages(0, self.block_size, key[0, :, 0], value[0, :, 0])
         self.block_bytes += sum(stored.shape[1:].numel() * stored.element_size() for stored in self.pages[layer])
         return value.new_zeros(1, 1, query.shape[1], value.shape[-1])
 
     def grow(self, capacity: int) -> None:
         """Move to larger tensors a layer at a time, so that the cache never exists twice."""
         for layer, old in self.pages.items():
-            self.pages[layer] = empty_pages(capacity, self.block_size, old.keys, old.values)
+            self.pages[layer] = _empty_pages(capacity, self.block_size, old.keys, old.values)
             for stored, held in zip(self.pages[layer], old, strict=True):
                 stored[: self.capacity] = held
         self.capacity = capacity
@@ -226,7 +94,8 @@ class PagedCache:
             positions = torch.arange(span.start, span.stop)
             blocks.append(torch.tensor(row.table)[positions // self.block_size])
             offsets.append(positions % self.block_size)
-        return _Places(*torch.stack([torch.cat(blocks), torch.cat(offsets)]).to(self._policy.device))
+        block, offset = torch.stack([torch.cat(blocks), torch.cat(offsets)]).to(self._policy.device)
+        return block, offset
 
     def copy_blocks(self, copies: Sequence[tuple[int, int]]) -> None:
         """Copy each first block over the second."""
@@ -240,7 +109,7 @@ class PagedCache:
     def decode(self, token: Tensor, position: Tensor, table: Tensor) -> Tensor:
         """Feed one token to each row, and return the logits for the next. `table` [rows, blocks] names their blocks."""
         block = table.gather(1, position[:, None] // self.block_size)[:, 0].long()
-        new = _Places(block, position % self.block_size)
+        new = block, position % self.block_size
         attention = PagedAttention(table, position, self.block_size, self._policy.kernels)
 
         def attend(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
@@ -251,3 +120,121 @@ class PagedCache:
 
         hidden = self._policy.hidden_states(input_ids=token[:, None], position_ids=position[:, None], attend=attend)
         return self._policy.logits(hidden)
+
+
+class PagedAttention:
+    """One new token of each row over the row's blocks: a way for GPUs, a way for CPUs, and a fallback.
+
+    Each takes queries, and gives outputs, as [rows, heads, width].
+    """
+
+    def __init__(self, table: Tensor, position: Tensor, block_size: int, kernels: Kernels) -> None:
+        self._table = table
+        self._position = position
+        self._key_count = table.shape[1] * block_size
+        self._kernels = kernels
+        self._biases: dict[int | None, Tensor] = {}
+        self._bags: dict[tuple[int, ...], tuple[Tensor, Tensor]] = {}
+
+    def __call__(self, query: Tensor, pages: Pages, options: AttentionOptions) -> Tensor:
+        if query.is_cpu:
+            return self.by_bags(query, pages, options)
+        arguments = query, pages, options
+        return self._kernels.run(
+            Kernel.PAGED_ATTENTION, partial(self.by_flash, *arguments), partial(self.by_gathering, *arguments)
+        )
+
+    def by_flash(self, query: Tensor, pages: Pages, options: AttentionOptions) -> Tensor:
+        """One call of torch's flash kernel, which reads the blocks where they lie."""
+        if not TAKES_BLOCK_TABLE:
+            raise NotImplementedError("it needs torch 2.13 or newer")
+        if options.softcap:
+            raise NotImplementedError("the kernel has no soft cap")
+        query_bounds, key_bounds, lengths = self._extents
+        # With no window at all, the kernel reads a key head once for all the query heads that share it.
+        window = (options.window - 1, 0) if options.window else (-1, -1)
+        out = varlen_attn(
+            query,
+            *pages,
+            query_bounds,
+            key_bounds,
+            1,
+            self._key_count,
+            scale=options.scale,
+            window_size=window,
+            enable_gqa=True,
+            seqused_k=lengths,
+            block_table=self._table,
+        )
+        assert isinstance(out, Tensor)
+        return out
+
+    def by_bags(self, query: Tensor, pages: Pages, options: AttentionOptions) -> Tensor:
+        """Both products as weighted sums of a tensor's lines, which `embedding_bag` reads where they lie.
+
+        A line of keys is one coordinate of all the tokens of a block, and a line of values is one token.
+        """
+        rows, heads, width = query.shape
+        for_each_block = (query.float() * options.scale)[:, :, None].expand(-1, -1, self._table.shape[1], -1)
+        scores = self._weighted_sums(pages.keys.permute(0, 2, 3, 1), for_each_block, per_bag=width)
+        weights = attention_weights(scores.view(rows, heads, 1, -1), self._bias(options.window), options.softcap)
+        out = self._weighted_sums(pages.values.transpose(1, 2), weights, per_bag=self._key_count)
+        return out.view(rows, heads, -1).to(query.dtype)
+
+    def by_gathering(self, query: Tensor, pages: Pages, options: AttentionOptions) -> Tensor:
+        """The fallback, which copies each row's blocks into one run."""
+        at_once = max(1, MOST_GATHERED_TOKENS // self._key_count)
+        parts = query.split(at_once), self._table.split(at_once), self._bias(options.window).split(at_once)
+        return torch.cat([self._gathered(*part, pages, options) for part in zip(*parts, strict=True)])
+
+    def _gathered(self, query: Tensor, table: Tensor, bias: Tensor, pages: Pages, options: AttentionOptions) -> Tensor:
+        keys, values = (stored[table].flatten(1, 2).transpose(1, 2).to(query.dtype) for stored in pages)
+        factors = query.unflatten(1, (keys.shape[1], -1)), keys.mT
+        # In fp32, as fused kernels keep them: a score in the thousands would lose its decimals.
+        scores = self._kernels.run(
+            Kernel.WIDE_SCORES, partial(wide_product, *factors), partial(widened_product, *factors)
+        )
+        weights = attention_weights(scores * options.scale, bias, options.softcap)
+        return (weights.to(query.dtype) @ values).flatten(1, 2)
+
+    @cached_property
+    def _extents(self) -> tuple[Tensor, Tensor, Tensor]:
+        lengths = (self._position + 1).int()
+        query_bounds = torch.arange(len(lengths) + 1, dtype=torch.int32, device=lengths.device)
+        return query_bounds, F.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0)), lengths
+
+    def _bias(self, window: int | None) -> Tensor:
+        if window not in self._biases:
+            keys = torch.arange(self._key_count, device=self._table.device)
+            self._biases[window] = visibility_bias(self._position[:, None], keys[None], window, torch.float32)
+        return self._biases[window]
+
+    def _weighted_sums(self, stored: Tensor, weights: Tensor, per_bag: int) -> Tensor:
+        """Sum each `per_bag` of the lines that a query head reads in its blocks, by weights [rows, heads, ...]."""
+        _, key_heads, per_block, line_width = stored.shape
+        heads = weights.shape[1]
+        shape = heads, key_heads, per_block, per_bag
+        if shape not in self._bags:
+            count_to = partial(torch.arange, dtype=torch.int32)
+            key_head = count_to(heads) // (heads // key_heads)
+            first_lines = (self._table[:, None] * key_heads + key_head[:, None]) * per_block
+            lines = (first_lines[..., None] + count_to(per_block)).flatten()
+            self._bags[shape] = lines, count_to(0, len(lines), per_bag)
+        lines, starts = self._bags[shape]
+        by_line = stored.view(-1, line_width)
+        return F.embedding_bag(lines, by_line, starts, mode="sum", per_sample_weights=weights.flatten())
+
+
+def _empty_pages(blocks: int, block_size: int, key: Tensor, value: Tensor) -> Pages:
+    """Blocks for states like these [..., heads, width], in the memory order that the device's reader wants.
+
+    They hold zeros, because what is masked must still be finite.
+    """
+    heads, key_width = key.shape[-2:]
+    value_width = value.shape[-1]
+    if not key.is_cpu:
+        return Pages(*(key.new_zeros(blocks, block_size, heads, width) for width in (key_width, value_width)))
+    # In fp32, or `embedding_bag` would round the scores.
+    keys = torch.zeros(blocks, heads, key_width, block_size).permute(0, 3, 1, 2)
+    values = torch.zeros(blocks, heads, block_size, value_width).transpose(1, 2)
+    return Pages(keys, values)

@@ -1,8 +1,11 @@
-"""The decode step. It reads and writes only tensors that stay in place, so a burst of steps needs no host."""
+"""The decode step. It reads and writes only tensors that stay in place, so a burst of steps needs no host.
+
+On a GPU it is recorded as a CUDA graph, which replays its kernels with no Python between them.
+"""
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,13 +19,6 @@ from gspo_trainer.model.policy import Policy
 from gspo_trainer.types import TopKTopP
 
 FEWEST_ROWS = FEWEST_BLOCKS = 16
-
-
-def rounded(size: int, least: int) -> int:
-    """Up to the next of 1, 1.5, 2, 3, 4, 6, ... times `least`, so that few shapes occur."""
-    power = least * 2 ** max(0, math.ceil(math.log2(size / least)))
-    between_powers = power * 3 // 4
-    return between_powers if least < size <= between_powers else power
 
 
 class Shape(NamedTuple):
@@ -47,7 +43,7 @@ class Burst:
         self.uniforms = zeros(shape.steps, shape.rows, dtype=torch.float64)
         self.tokens = zeros(shape.steps, shape.rows, dtype=torch.long)
         self.logprobs = zeros(shape.steps, shape.rows)
-        self.replay: Work | None = None
+        self.replay: Callable[[], None] | None = None
 
     def load(self, rows: Sequence[Row], steps: int) -> None:
         """Copy the rows' state to the device."""
@@ -72,14 +68,14 @@ class Decoder:
         self.cache = PagedCache(policy, block_size)
         self._policy = policy
         self._bursts: dict[Shape, Burst] = {}
-        self._record = GraphRecorder()
+        self._graph_pool: Any = None
         self._draw = torch.compile(draw, dynamic=True) if policy.compiled else draw
 
     def make_room(self, highest_block: int, limit: int) -> None:
         """Let the cache hold this block. It grows in strides, because each move costs all the graphs."""
         if highest_block >= self.cache.capacity:
             self._bursts.clear()
-            self._record = GraphRecorder()
+            self._graph_pool = None
             stride_end = min(rounded(highest_block, FEWEST_BLOCKS), limit)
             self.cache.grow(1 + max(highest_block, stride_end))
 
@@ -105,7 +101,8 @@ class Decoder:
         if burst.replay:
             burst.replay()
         elif burst.shape in self._bursts:
-            burst.replay = self._record(partial(self.step, burst))
+            self._graph_pool = self._graph_pool or torch.cuda.graph_pool_handle()
+            burst.replay = record_graph(partial(self.step, burst), self._graph_pool)
         else:  # a first run may compile and tune kernels, which cannot be recorded
             self.step(burst)
             self._bursts[burst.shape] = burst
@@ -123,32 +120,29 @@ class Decoder:
         burst.tick += 1
 
 
-# MERGED: Records a decode step as a CUDA graph, which replays its kernels with no Python between them.
-Work = Callable[[], None]
+def rounded(size: int, least: int) -> int:
+    """Up to the next of 1, 1.5, 2, 3, 4, 6, ... times `least`, so that few shapes occur."""
+    power = least * 2 ** max(0, math.ceil(math.log2(size / least)))
+    between_powers = power * 3 // 4
+    return between_powers if least < size <= between_powers else power
 
 
-class GraphRecorder:
-    """Runs a step once more, and returns a CUDA graph of it. The graphs share memory, so they must return nothing."""
-
-    @cached_property
-    def _pool(self) -> Any:
-        return torch.cuda.graph_pool_handle()
-
-    def __call__(self, step: Work) -> Work:
-        stream = _capture_stream()
-        graph = torch.cuda.CUDAGraph()
-        stream.wait_stream(torch.cuda.current_stream())
-        try:
-            # Around the capture too: one that fails does not restore the stream.
-            with torch.cuda.stream(stream):
-                # A step that waits for the host must fail here: a failed capture can leave CUDA unusable.
-                run_without_syncs(step)
-                # Thread-local, because NCCL's watchdog calls CUDA meanwhile.
-                with torch.cuda.graph(graph, pool=self._pool, stream=stream, capture_error_mode="thread_local"):
-                    step()
-        finally:
-            torch.cuda.current_stream().wait_stream(stream)
-        return graph.replay
+def record_graph(step: Callable[[], object], pool: Any) -> Callable[[], None]:
+    """Run a step once more, and return a CUDA graph of it. A pool's graphs share memory, so none keeps a result."""
+    stream = _capture_stream()
+    graph = torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    try:
+        # Around the capture too: one that fails does not restore the stream.
+        with torch.cuda.stream(stream):
+            # A step that waits for the host must fail here: a failed capture can leave CUDA unusable.
+            run_without_syncs(step)
+            # Thread-local, because NCCL's watchdog calls CUDA meanwhile.
+            with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
+                step()
+    finally:
+        torch.cuda.current_stream().wait_stream(stream)
+    return graph.replay
 
 
 def run_without_syncs(work: Callable[[], object]) -> None:

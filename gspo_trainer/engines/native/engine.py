@@ -6,7 +6,7 @@ import torch
 
 from gspo_trainer.engines.base import BaseEngine, Budget, SequenceState
 from gspo_trainer.engines.native.decoder import FEWEST_ROWS, Decoder, Shape, rounded
-from gspo_trainer.engines.native.scheduler import BlockManager, Decode, Prefill, Row, Scheduler
+from gspo_trainer.engines.native.scheduler import BlockManager, Prefill, Row, Scheduler
 from gspo_trainer.engines.plain import PlainSampler
 from gspo_trainer.engines.sampling import extend_sequences
 from gspo_trainer.engines.snapshot import Snapshot
@@ -84,9 +84,8 @@ class NativeEngine:
         self.snapshot.free()
 
 
-# MERGED: The native engine's fast path. A step of it reads: schedule, run, update.
 class PagedSampler(BaseEngine):
-    """Samples from one version of the weights, over the decoder's cache."""
+    """The fast path, for one version of the weights. A step of it reads: schedule, run, update."""
 
     def __init__(self, decoder: Decoder, budget: Budget, weights_step: int = 0) -> None:
         super().__init__(weights_step)
@@ -108,24 +107,18 @@ class PagedSampler(BaseEngine):
             return None
         blocks = self.scheduler.blocks
         self.decoder.make_room(blocks.highest, blocks.limit)
-        seqs = self._prefill(work) if isinstance(work, Prefill) else self._decode(work)
+        if isinstance(work, Prefill):
+            logits = self.decoder.cache.prefill([cohort[0] for cohort in work.cohorts])
+            self.decoder.cache.copy_blocks(work.copies)
+            seqs = [row.seq for cohort in work.cohorts for row in cohort]
+            cohort_of_row = torch.repeat_interleave(torch.tensor([len(cohort) for cohort in work.cohorts]))
+            extend_sequences(seqs, logits[cohort_of_row.to(logits.device)])
+        else:
+            tokens, logprobs = self.decoder.run(work.rows, work.steps, shape_for(work.rows, self._budget))
+            seqs = [row.seq for row in work.rows]
+            for seq, own_tokens, own_logprobs in zip(seqs, tokens, logprobs, strict=True):
+                seq.accept(own_tokens, own_logprobs)
         self.scheduler.settle()
-        return seqs
-
-    def _prefill(self, work: Prefill) -> list[SequenceState]:
-        cache = self.decoder.cache
-        logits = cache.prefill([cohort[0] for cohort in work.cohorts])
-        cache.copy_blocks(work.copies)
-        seqs = [row.seq for cohort in work.cohorts for row in cohort]
-        cohort_of_row = torch.repeat_interleave(torch.tensor([len(cohort) for cohort in work.cohorts]))
-        extend_sequences(seqs, logits[cohort_of_row.to(logits.device)])
-        return seqs
-
-    def _decode(self, work: Decode) -> list[SequenceState]:
-        tokens, logprobs = self.decoder.run(work.rows, work.steps, shape_for(work.rows, self._budget))
-        seqs = [row.seq for row in work.rows]
-        for seq, own_tokens, own_logprobs in zip(seqs, tokens, logprobs, strict=True):
-            seq.accept(own_tokens, own_logprobs)
         return seqs
 
 

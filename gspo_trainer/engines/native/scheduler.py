@@ -13,8 +13,9 @@ from typing import NamedTuple
 
 from gspo_trainer.engines.base import Budget, SequenceState
 
-# MERGED: Which blocks of the key/value cache are in use, and by how many rows. No tensors.
 SCRATCH = 0  # the block that rows which only pad a shape write to
+# A prefill gathers one layer's cached keys for each of its rows. That takes far less memory than a new token does.
+CACHED_TOKENS_PER_NEW_ONE = 8
 # A full block is known by the block before it and its own tokens, which together fix all that it has seen.
 # The first has its input's `media_key` in place of a block.
 Content = tuple[int | str, tuple[int, ...]]
@@ -89,13 +90,9 @@ class BlockManager:
             yield tuple(tokens[end - self.size : end])
 
 
-# A prefill gathers one layer's cached keys for each of its rows. That takes far less memory than a new token does.
-CACHED_TOKENS_PER_NEW_ONE = 8
-
-
 @dataclass(eq=False)
 class Row:
-    """A draft's place in the cache."""
+    """A sequence's place in the cache."""
 
     seq: SequenceState
     table: list[int] = field(default_factory=list)  # its blocks, in the order of its tokens
@@ -131,11 +128,11 @@ class Scheduler:
         self._budget = budget
 
     def enqueue(self, group: list[SequenceState]) -> None:
-        """Queue new drafts that hold the same tokens, or the next turn of a known one."""
+        """Queue new sequences that hold the same tokens, or the next turn of a known one."""
         self._wait([self.rows.setdefault(seq, Row(seq)) for seq in group])
 
     def withdraw(self, seq: SequenceState) -> None:
-        """Forget the draft, and free its blocks."""
+        """Forget the sequence, and free its blocks."""
         row = self.rows.pop(seq)
         self.blocks.give_back(row.table)
         if row in self.running:
@@ -184,8 +181,8 @@ class Scheduler:
         count = min(len(cohort), self._budget.rows)
         if self.running:
             has_place = len(self.running) + count <= self._budget.rows
-            same_draw = first.seq.sampling.distribution == self.running[0].seq.sampling.distribution
-            if not (has_place and same_draw):
+            same_distribution = first.seq.sampling.distribution == self.running[0].seq.sampling.distribution
+            if not (has_place and same_distribution):
                 return 0
         while self._blocks_to_start(first, count) > self.blocks.spare:
             idle = self._youngest_idle_holder(but=first)
