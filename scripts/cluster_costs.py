@@ -3,7 +3,7 @@
     python scripts/cluster_costs.py traffic    the bytes that FSDP moves for a 7B model on 8 ranks
     python scripts/cluster_costs.py paper      the peak memory of the `paper` recipe on 64 ranks
 
-Tensors have no values, and the other ranks do not exist. docs/scaling.md has the figures.
+Tensors have no values, and the other ranks do not exist. docs/scaling.md has the results.
 """
 
 import argparse
@@ -40,6 +40,7 @@ from gspo_trainer.learn.learner import Learner
 from gspo_trainer.types import ModelInput, Request, SamplingParams
 
 SEVEN_B = "qwen2", (152_064, 28, 3584, 18_944, 28, 4, 128), {}
+FIXED_RATE = "optim.lr=1e-6"  # the search for a rate needs values, and adds passes to a run's first step only
 PLAIN_PASS_TOKENS = 2139  # what fills a fifth of an H100 without checkpointing
 
 
@@ -50,7 +51,7 @@ def first_rank_of(count: int) -> Iterator[None]:
     dist.init_process_group("fake", FakeStore(), rank=0, world_size=count)
     with ExitStack() as patches:
         patches.enter_context(patch.object(ranks, "_join", lambda *_: 0))
-        patches.enter_context(patch.object(Communicator, "all_gather", lambda team, value: [value] * team.count))
+        patches.enter_context(patch.object(Communicator, "all_gather", lambda group, value: [value] * group.count))
         patches.enter_context(patch.object(Communicator, "scatter_objects", lambda _, parts: max(parts, key=_size)))
         yield
 
@@ -105,7 +106,7 @@ def peak_gb() -> str:
 
 
 def traffic() -> None:
-    """The training passes of one minibatch of 1,536 responses of up to 512 tokens."""
+    """An update on one minibatch of 1,536 responses of up to 512 tokens, with the passes that measure its KL."""
     print("| Set-up | Tokens per pass | Gradients summed | Gathered, MB | Summed, MB | Both, MB per token | Peak, GB |")
     print("|---|---|---|---|---|---|---|")
     plain = [f"optim.micro_batch_tokens={PLAIN_PASS_TOKENS}"]
@@ -113,7 +114,7 @@ def traffic() -> None:
     with first_rank_of(8):
         for name, overrides in setups.items():
             common = ["distributed.strategy=fsdp", "optim.micro_batch_tokens=null", "gspo.minibatches=1"]
-            (config,) = compose([find_config("gsm8k")], [*common, *overrides], [])
+            (config,) = compose([find_config("gsm8k")], [*common, FIXED_RATE, *overrides], [])
             with ExitStack() as patches:
                 if overrides is plain:
                     patches.enter_context(patch.object(data_parallel, "_send_rounded", lambda *_: None))
@@ -132,7 +133,7 @@ def traffic() -> None:
 
 def paper(overrides: Sequence[str]) -> None:
     """The weights go to the sampler, it decodes a few tokens, its cache grows to the limit, and all updates run."""
-    (config,) = compose([find_config("paper")], overrides, [])
+    (config,) = compose([find_config("paper")], [FIXED_RATE, *overrides], [])
     count = 64
     with first_rank_of(count):
         engine, learner = set_up(MODELS["Qwen3-30B-A3B"], config)

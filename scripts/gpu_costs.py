@@ -5,7 +5,7 @@
     python scripts/gpu_costs.py Qwen3-8B --new-tokens 8192 --mean-length 2000
 
 It runs the trainer's own code at full size on one rank, with all weights trained.
-docs/performance.md explains the figures.
+docs/performance.md explains the columns.
 """
 
 import argparse
@@ -27,7 +27,7 @@ if not find_spec("simulated_gpu"):
 
 import simulated_gpu
 import torch
-from simulated_gpu.work import Launch, MetricSums
+from simulated_gpu.work import Launch, Tally
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from gspo_trainer.config.schema import Config, DistributedConfig, GspoConfig, OptimConfig, RolloutConfig
@@ -62,7 +62,7 @@ MODELS = {
 
 class Cost(NamedTuple):
     work: str
-    tally: MetricSums
+    tally: Tally
     peak_bytes: int
     least_flop: float
     launches_per_layer: int | None = None
@@ -86,7 +86,7 @@ def options() -> argparse.Namespace:
 
 
 def build(description: tuple, chosen: argparse.Namespace, ranks: Ranks) -> tuple[Policy, Snapshot]:
-    """As `assemble` does, without the probes, which need values."""
+    """As `load_in` does, without the probes, which need values."""
     model_type, shape, others = description
     config = AutoConfig.for_model(model_type, **dict(zip(SHAPE_KEYS.split(), shape, strict=True)), **others)
     with ranks.device:
@@ -102,7 +102,7 @@ def build(description: tuple, chosen: argparse.Namespace, ranks: Ranks) -> tuple
     return policy, snapshot
 
 
-def counted(work: Callable[[], Any]) -> tuple[MetricSums, int]:
+def counted(work: Callable[[], Any]) -> tuple[Tally, int]:
     """Of a second run, in which gradients add up as they do in most passes."""
     work()
     gc.collect()
@@ -126,7 +126,7 @@ def scheduled(scheduler: Scheduler, prompt_tokens: int, limit: int, lengths: Seq
     """The bursts of a rollout whose responses have these lengths, from the real scheduler and with no model."""
     sampling = SamplingParams(limit, 1.0, frozenset({STOP}))
     for first in range(0, len(lengths), GROUP_SIZE):
-        prompt = [first] * prompt_tokens
+        prompt = ModelInput([first] * prompt_tokens)
         scheduler.enqueue([SequenceState(number, prompt, 0, sampling) for number in range(first, first + GROUP_SIZE)])
     while work := scheduler.next_work():
         if isinstance(work, Decode):

@@ -1,4 +1,4 @@
-"""The memory that a rank needs, by the formula of docs/memory.md.
+"""The memory that a rank needs, by the formula of docs/scaling.md.
 
 python scripts/memory.py              the table for 0.5B, 7B and 30B models
 python scripts/memory.py --measure    the formula beside real runs of the quickstart's model, on a Linux CPU
@@ -71,9 +71,9 @@ def needed(shape: Shape, setting: Setting) -> tuple[float, float]:
     a_token = 4 * shape.width * shape.layers + a_layer if setting.checkpointing else a_layer * shape.layers
     gathered = (4 if setting.lora else 8) * (embeddings + 2 * matrices / shape.layers) if ranks > 1 else 0
     chunks = HEAD_CHUNKS * (1 if setting.on_cpu else 8)
-    slopes = 0 if setting.checkpointing else c * setting.pass_tokens * shape.vocabulary
+    kept = 0 if setting.checkpointing else c * setting.pass_tokens * shape.vocabulary
     rounded = c * trained if c < 4 and ranks == 1 else 0
-    updating = held + 4 * trained / ranks + rounded + gathered + setting.pass_tokens * a_token + chunks + slopes
+    updating = held + 4 * trained / ranks + rounded + gathered + setting.pass_tokens * a_token + chunks + kept
     return held + copied + cache, updating
 
 
@@ -82,11 +82,11 @@ def print_table() -> None:
     for shape, sharded in [(SMALL, []), (MEDIUM, [4, 8]), (LARGE, [16, 64])]:
         for setting in [*(Setting(ranks) for ranks in [1, *sharded]), Setting(lora=True)]:
             ranks = f"{setting.ranks}, FSDP" if setting.ranks > 1 else "1, or DDP"
-            figures = " | ".join(f"{size / GB:.0f}" for size in needed(shape, setting))
-            print(f"| {shape.name} | {'LoRA' if setting.lora else 'All weights'} | {ranks} | {figures} |")
+            cells = " | ".join(f"{size / GB:.0f}" for size in needed(shape, setting))
+            print(f"| {shape.name} | {'LoRA' if setting.lora else 'All weights'} | {ranks} | {cells} |")
 
 
-class HeapFigures(ctypes.Structure):
+class HeapInfo(ctypes.Structure):
     """glibc's `struct mallinfo2`."""
 
     _fields_ = [(name, ctypes.c_size_t) for name in HEAP_FIELDS.split()]
@@ -96,13 +96,13 @@ def train_and_watch(arguments: list[str]) -> None:
     """As one rank. Prints the peak bytes in use, and the peak private memory, above those of the libraries."""
     importlib.import_module("gspo_trainer.jobs.training")
     heap, process, finished = ctypes.PyDLL(None).mallinfo2, psutil.Process(), threading.Event()
-    heap.restype = HeapFigures
+    heap.restype = HeapInfo
     readings = []
 
     def watch() -> None:
         while not readings or not finished.wait(0.02):
-            figures, memory = heap(), process.memory_info()
-            readings.append((figures.uordblks + figures.hblkhd, memory.rss - memory.shared))
+            info, memory = heap(), process.memory_info()
+            readings.append((info.uordblks + info.hblkhd, memory.rss - memory.shared))
 
     threading.Thread(target=watch, daemon=True).start()
     train_command(arguments)

@@ -1,6 +1,6 @@
 """Compares gspo with grpo on the quickstart and on a small mixture of experts, and fp32 with bf16.
 
-    python scripts/paper_claims.py runs/claims --plot docs/claims.png
+    python scripts/paper_claims.py runs/claims --plot claims.png
 
 Each objective gets the learning rate with the best training reward over the last third of seed 0, so held-out scores
 play no part in the choice. The same command again goes on from the runs that are in the folder.
@@ -85,8 +85,8 @@ def table_row(study: Study, arm: Arm) -> str:
     held_out = [study.series(arm, seed, "eval/reward") for seed in SEEDS]
     late = by_seed([study.late_reward(arm, seed) for seed in SEEDS])
     scores = f"{fmean(each[0] for each in held_out):.2f} | {by_seed([each[-1] for each in held_out])} | {late}"
-    figures = [mean("clip/tokens", ".2%"), mean("moe/expert_churn", ".2%")]
-    return f"| {' | '.join([*arm[:3], f'{arm.lr:g}', scores, *figures])} |"
+    metrics = [mean("clip/tokens", ".2%"), mean("moe/expert_churn", ".2%")]
+    return f"| {' | '.join([*arm[:3], f'{arm.lr:g}', scores, *metrics])} |"
 
 
 def plot(study: Study, arms: list[Arm], path: Path) -> None:

@@ -2,8 +2,8 @@
 
     python scripts/precision_noise.py GSM8K_TRAIN.jsonl --tokens 64
 
-It samples responses, takes one AdamW step in fp32 on another prompt's, as an earlier minibatch would, and computes
-log s across that step in each precision. The noise is the difference from fp32's log s.
+It samples responses, takes one AdamW step of 1e-6 in fp32 on another prompt's, as an earlier minibatch would, and
+computes log s across that step in each precision. The noise is the difference from fp32's log s.
 """
 
 import argparse
@@ -64,7 +64,7 @@ def sample(loaded: LoadedModel, source: ModelSource, data: str, rows: range, sam
 
 
 def update(loaded: LoadedModel, groups: list[Group], ranks: Ranks) -> None:
-    config = Config(steps=1, gspo=GspoConfig(minibatches=1), optim=OptimConfig(micro_batch_tokens=2048))
+    config = Config(steps=1, gspo=GspoConfig(minibatches=1), optim=OptimConfig(lr=1e-6, micro_batch_tokens=2048))
     engine = NativeEngine(loaded.snapshot, Budget(1, 0, 0))
     learner = build_learner(config, loaded, ranks, engine, lambda name, total: lambda count: None)
     learner.update(1, groups, [[1.0, -1.0] * 4])

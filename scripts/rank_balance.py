@@ -2,7 +2,7 @@
 
     python scripts/rank_balance.py
 
-Lengths are made up, and a pass takes as long as its tokens and their attention cost. docs/scaling.md has the figures.
+Lengths are made up, and a pass takes as long as its tokens and their attention cost. docs/scaling.md has the results.
 """
 
 import math
@@ -71,14 +71,14 @@ def print_balance() -> None:
     print("|---|---|---|---|---|---|---|")
     for (model, span), (ranks, prompts, limit) in product(ATTENTION_SPANS.items(), CASES):
         batcher = Batcher(MINIBATCHES, PASS_TOKENS, True, True, ranks, True, attention_span=span)
-        figures = []
+        shares = []
         for seed in SEEDS:
             groups, advantages = long_tailed_groups(prompts, limit, seed)
             with patch.object(Batcher, "_balanced_plans", lambda *_: []):
                 consecutive = busy_share(batcher.plan(groups, advantages), span)
             ours = busy_share(batcher.plan(groups, advantages), span)
-            figures.append((consecutive, ours, highest_possible(groups, ranks, span)))
-        means = " | ".join(f"{sum(column) / len(SEEDS):.0%}" for column in zip(*figures, strict=True))
+            shares.append((consecutive, ours, highest_possible(groups, ranks, span)))
+        means = " | ".join(f"{sum(column) / len(SEEDS):.0%}" for column in zip(*shares, strict=True))
         print(f"| {model} | {ranks} | {prompts} | {limit:,} | {means} |", flush=True)
 
 

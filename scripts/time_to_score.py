@@ -121,9 +121,9 @@ def our_side(task: dict) -> dict:
                 break
             curve.add_step(take_step(number, stages).metrics["time/step"])
 
-        draws = [stages.schedule.next_request(number, Rollout()) for number in range(1, config.steps + SIZING_STEPS)]
+        requests = [stages.schedule.next_request(number, Rollout()) for number in range(1, config.steps + SIZING_STEPS)]
         with open(task["data"], "w", encoding="utf-8") as file:
-            for prompt in (order.read_prompt() for draw in draws for order in draw.groups):
+            for prompt in (group.read_prompt() for request in requests for group in request.groups):
                 is_chat = prompt.text != prompt.content
                 content = [{"role": "user", "content": prompt.content}] if is_chat else prompt.content
                 print(json.dumps({"prompt": content, "answer": prompt.row["answer"]}), file=file)

@@ -4,7 +4,7 @@
     python scripts/waits.py reward [key=value ...]
 
 The learning rate is 0, so that all the runs sample the same tokens.
-docs/runs.md and docs/overlap.md have the figures.
+docs/runs.md and docs/scaling.md have the results.
 """
 
 import argparse

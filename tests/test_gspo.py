@@ -96,11 +96,11 @@ def test_subgradient_is_bounded_by_the_advantage(ratio, advantage, low, high, ot
     ratio = data.draw(st.sampled_from([ratio, 1 - low, 1 + high]))
     variable = doubles(ratio).requires_grad_()
     value = clipped_surrogate(variable, doubles(advantage), Clip(low, high))[0]
-    slope = torch.autograd.grad(value, variable)[0].item()
+    gradient = torch.autograd.grad(value, variable)[0].item()
     assert value.item() == surrogate(ratio)
-    assert abs(slope) <= abs(advantage)
-    # The surrogate is concave, so a valid slope gives a line that lies nowhere below it.
-    assert surrogate(other) <= surrogate(ratio) + slope * (other - ratio) + 1e-12
+    assert abs(gradient) <= abs(advantage)
+    # The surrogate is concave, so a valid gradient gives a line that lies nowhere below it.
+    assert surrogate(other) <= surrogate(ratio) + gradient * (other - ratio) + 1e-12
 
 
 @quick

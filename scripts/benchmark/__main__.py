@@ -3,7 +3,7 @@
 python scripts/benchmark short --gsm8k train.jsonl --ablate
 python scripts/benchmark long --model random-0.5b --precision bf16 --steps 10 --set model.compile=true
 
-docs/performance.md explains the workloads and the figures.
+docs/performance.md explains the workloads and the results.
 """
 
 import argparse
@@ -37,7 +37,7 @@ def options() -> argparse.Namespace:
     add("--precision", default="fp32", choices=("fp32", "bf16", "fp16"))
     add("--prompts", type=int, help="a step, in place of the workload's")
     add("--new-tokens", type=int, help="in place of the workload's")
-    add("--steps", type=int, default=3, help="the figures are their medians")
+    add("--steps", type=int, default=3, help="the results are their medians")
     add("--against", metavar="COMMIT", help="also time gspo-train as it was at this commit")
     add("--trl", type=int, nargs="*", metavar="N", help="responses a pass to try TRL with; none leaves TRL out")
     add("--set", nargs="+", default=[], metavar="KEY=VALUE", help="settings for gspo-train")

@@ -41,7 +41,7 @@ def all_of(*contexts: AbstractContextManager) -> Iterator[None]:
 
 
 def no_shared_opening(*_: Any) -> AbstractContextManager:
-    return patch.object(BlockManager, "find", lambda blocks, tokens: [])
+    return patch.object(BlockManager, "find", lambda blocks, tokens, media_key: [])
 
 
 def no_shared_prefill(learner: Learner, engine: NativeEngine) -> AbstractContextManager:
@@ -71,7 +71,7 @@ def no_prepacking(*_: Any) -> AbstractContextManager:
     return patch.object(cpu, "_has_onednn", lambda: False)
 
 
-def without_shortcut(name: str) -> Callable[[Learner, NativeEngine], AbstractContextManager]:
+def without_fast_path(name: str) -> Callable[[Learner, NativeEngine], AbstractContextManager]:
     @contextmanager
     def undo(learner: Learner, engine: NativeEngine) -> Iterator[None]:
         before = learner.policy.fast_paths
@@ -84,7 +84,7 @@ def without_shortcut(name: str) -> Callable[[Learner, NativeEngine], AbstractCon
     return undo
 
 
-def no_kept_slopes(learner: Learner, engine: NativeEngine) -> AbstractContextManager:
+def no_kept_gradients(learner: Learner, engine: NativeEngine) -> AbstractContextManager:
     return patch.object(learner.policy, "kept_logits", 0)
 
 
@@ -99,7 +99,7 @@ def no_flat_skip(learner: Learner, engine: NativeEngine) -> AbstractContextManag
 
 def no_clip_skip(*_: Any) -> AbstractContextManager:
     def always_backward(*arguments: Any) -> PassLoss:
-        return replace(pass_loss(*arguments), has_gradient=True)
+        return pass_loss(*arguments)._replace(has_gradient=True)
 
     return patch("gspo_trainer.learn.learner.pass_loss", always_backward)
 
@@ -121,12 +121,12 @@ SAVINGS = [
     Saving("opening", "One prefill of the prompts' common prefix", ANY, "sample", no_shared_opening),
     Saving("leaving", "Finished rows leave the batch", ANY, "sample", no_leaving),
     Saving("cdf", "Inverse-CDF sampling", ANY, "sample", multinomial),
-    Saving("fused", "Fused norms and rotations", ANY, "sample", without_shortcut("fused_layers")),
-    Saving("joined", "Joined projections", ANY, "sample", without_shortcut("joined_projections")),
-    Saving("pass", "Shared-prompt pass, unpadded", ANY, "update", without_shortcut("shared_prompt")),
-    Saving("head", "Chunked head, responses only", ANY, "update", without_shortcut("chunked_head")),
-    Saving("slopes", "The head in three products", ANY, "update", no_kept_slopes),
-    Saving("fused-pass", "Fused norms and rotations", ANY, "update", without_shortcut("fused_layers")),
+    Saving("fused", "Fused norms and rotations", ANY, "sample", without_fast_path("fused_layers")),
+    Saving("joined", "Joined projections", ANY, "sample", without_fast_path("joined_projections")),
+    Saving("pass", "Shared-prompt pass, unpadded", ANY, "update", without_fast_path("shared_prompt")),
+    Saving("head", "Chunked head, responses only", ANY, "update", without_fast_path("chunked_head")),
+    Saving("kept", "The head in three products", ANY, "update", no_kept_gradients),
+    Saving("fused-pass", "Fused norms and rotations", ANY, "update", without_fast_path("fused_layers")),
     Saving("flat", "No pass for flat groups", ANY, "update", no_flat_skip),
     Saving("clip", "No backward pass when all its responses are clipped", ANY, "update", no_clip_skip),
     Saving(
@@ -157,7 +157,7 @@ def ablate(names: Sequence[str], stages: Stages) -> list[tuple]:
     """Each update starts from the same weights and optimizer state, so the same responses are clipped."""
     learner, engine = stages.learner, stages.sampler.engine
     device, optimizer = learner.policy.device, learner.optimizer
-    draw = stages.schedule.next_request(1, Rollout())
+    request = stages.schedule.next_request(1, Rollout())
     state = [*optimizer.weights.values(), *(each for kind in optimizer.moments.values() for each in kind.values())]
     saved, counters = [each.detach().to("cpu", copy=True) for each in state], copy.copy(optimizer.counters)
     groups = []
@@ -171,16 +171,16 @@ def ablate(names: Sequence[str], stages: Stages) -> list[tuple]:
         engine.snapshot.free()
         with context:
             for _ in range(2 if device.type == "cuda" else 1):  # a GPU's first round records graphs
-                clock = Timer(stages.ranks)
+                timer = Timer(stages.ranks)
                 if phase == "sample":
-                    with clock.phase(phase):
-                        sampled = stages.sampler.sample(draw)
+                    with timer.phase(phase):
+                        sampled = stages.sampler.sample(request)
                         stages.sampler.unload()
-                    groups[:] = groups or stages.scoring.score(draw, sampled)
+                    groups[:] = groups or stages.scoring.score(request, sampled)
             if phase == "update":
-                with clock.phase(phase):
+                with timer.phase(phase):
                     learner.update(1, groups, stages.advantages.of(groups))
-        return clock.seconds[phase]
+        return timer.seconds[phase]
 
     base = {phase: seconds(phase, nullcontext()) for phase in ("sample", "update")}
     here = ANY, "GPU" if device.type == "cuda" else "CPU"

@@ -11,7 +11,7 @@ from workloads import GROUP_SIZE, Job
 
 
 def timed(result: dict) -> dict[str, float]:
-    """The median of each figure over the steps, which leaves a slow first step out."""
+    """The median of each metric over the steps, which leaves a slow first step out."""
     steps = result["steps"]
     complete = [name for name in steps[0] if all(step[name] is not None for step in steps)]
     return {name: median_low(step[name] for step in steps) for name in complete}

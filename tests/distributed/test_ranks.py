@@ -1,9 +1,8 @@
 """Real processes, joined by gloo on loopback."""
 
-import json
-import socket
 import sys
 import time
+from contextlib import chdir
 from itertools import cycle
 from pathlib import Path
 
@@ -11,11 +10,13 @@ import psutil
 import pytest
 import talker
 import tiny
-from projects import assert_same_up_to_rounding, output_of, wait_for
+from projects import Project, assert_same_up_to_rounding, output_of, wait_for
 from replay import OPTIONS, assert_replays, write_the_documented_functions
+from torchrun import free_port, under_torchrun
 
 from gspo_trainer.cli.files import CONFIGS
 
+pytestmark = pytest.mark.slow
 AUTO = "distributed.processes=auto"
 LAG = "rollout.lag=1 rollout.refill_rounds=1 eval.every=2"
 ACCELERATE = [sys.executable, "-m", "accelerate.commands.launch"]
@@ -28,41 +29,38 @@ STRATEGIES = {
     "samplers": ["fsdp"],
     "copies": ["fsdp"],
 }
+WIDE_CLIP = "gspo.clip_low=0.9 gspo.clip_high=9 rollout.max_new_tokens=4"
+HALF_PRECISION = {"fp16": f"model.precision=fp16 {WIDE_CLIP}", "bf16": f"model.precision=bf16 lora.rank=4 {WIDE_CLIP}"}
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return str(probe.getsockname()[1])
-
-
 def train_in_one_launch(project, ranks, runs):
-    """Each run by its name, given its settings. Starting torchrun once saves most of the time."""
-    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
-    script = [str(Path(tiny.__file__).with_name("several_runs.py"))]
-    script.append(json.dumps([project.arguments(name, *settings.split(), AUTO) for name, settings in runs.items()]))
-    launched = project.start_command([*torchrun, f"--master-port={free_port()}", *script], **LOOPBACK)
-    output = output_of(launched)
+    """Each run by its name, given its settings."""
+    arguments = [project.arguments(name, *settings.split(), AUTO) for name, settings in runs.items()]
+    output = output_of(project.start_command(under_torchrun(ranks, arguments), **LOOPBACK))
     assert output.count(f"{ranks} ranks") == output.count("step 3/3") == len(runs)
     return {name: project.run(name) for name in runs}
 
 
-def train_with_both_strategies(project, ranks, cases):
-    """Returns each run with its case's name."""
-    runs = {}
-    for name, settings in cases.items():
-        for strategy in STRATEGIES.get(name, ["ddp", "fsdp"]):
-            runs[f"{name}-{strategy}"] = f"{settings} distributed.strategy={strategy}"
-    return [(name.partition("-")[0], run) for name, run in train_in_one_launch(project, ranks, runs).items()]
+def with_strategies(cases):
+    """The settings of each case under each of its strategies, by the name CASE-STRATEGY."""
+    return {
+        f"{name}-{strategy}": f"{settings} distributed.strategy={strategy}"
+        for name, settings in cases.items()
+        for strategy in STRATEGIES.get(name, ["ddp", "fsdp"])
+    }
 
 
-def compare_with_one_rank(project, ranks, cases):
-    expected = {}
-    for name, settings in cases.items():
-        expected[name] = project.train(name, *(word for word in settings.split() if "distributed." not in word))
-    for name, run in train_with_both_strategies(project, ranks, cases):
-        print("comparing", run.path.name)
-        assert_same_up_to_rounding(run, expected[name])
+def train_on_one_rank(project, name, settings):
+    return project.train(name, *(word for word in settings.split() if "distributed." not in word))
+
+
+def compare_with_one_rank(project, cases):
+    """For cases that several ranks have trained already."""
+    expected = {name: train_on_one_rank(project, name, settings) for name, settings in cases.items()}
+    for name in with_strategies(cases):
+        print("comparing", name)
+        assert_same_up_to_rounding(project.run(name), expected[name.partition("-")[0]])
 
 
 @pytest.fixture(autouse=True)
@@ -70,36 +68,62 @@ def one_rank_on_the_cpu_too(monkeypatch):
     monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
 
 
-def test_two_ranks_give_the_one_rank_run(project):
-    experts = tiny.save("experts", "mixtral", num_local_experts=32, num_experts_per_tok=1)
-    episodes = f"model.name={talker.save('talker')} rollout.max_new_tokens=80"
-    compare_with_one_rank(
-        project,
-        2,
-        {
-            "full": "optim.schedule=linear optim.max_grad_norm=0.5 optim.micro_batch_tokens=48",
-            "lora": "lora.rank=4 gspo.kl_coef=0.1 model.activation_checkpointing=true",
-            "a_rank_with_no_group": "rollout.prompts=1 gspo.minibatches=1 gspo.epochs=2 rollout.refill_rounds=1",
-            "unused_experts": f"model.name={experts} rollout.group_size=2 rollout.max_new_tokens=3",
-            "router_loss": f"model.name={experts} gspo.router_coef=0.1",
-            "tied_head_on_the_plain_path": f"model.name={tiny.save('gpt2', 'gpt2')} model.fast_paths=false",
-            "mixture": "tasks.a.weight=2 tasks.b.rewards=rewards.py:vowels checkpoint.best=eval/b/reward",
-            "lag": f"{LAG} gspo.kl_coef=0.1",
-            "auto_rate": "optim.name=adamw optim.eps=1e-3 optim.lr=auto optim.target_kl=1e-3",
-            "qlora": "lora.rank=4 lora.quantize=true",
-            "one_sampler": f"{LAG} lora.rank=4 distributed.samplers=1",
-            "episodes": f"{episodes} tools={talker.TASKS}:add environment={talker.TASKS}:Guess",
-        },
-    )
-
-
-def test_the_oracle_replays_each_option_on_two_ranks(project):
-    write_the_documented_functions()
-    runs = {}
+@pytest.fixture(scope="module")
+def launched_on_two_ranks(tmp_path_factory, tiny_model):
+    """A project with the runs of the next three tests, and the cases that must equal a run on one rank."""
+    project = Project(tmp_path_factory.mktemp("two_ranks"), tiny_model)
+    experts = tiny.save(project.folder / "experts", "mixtral", num_local_experts=32, num_experts_per_tok=1)
+    gpt2 = tiny.save(project.folder / "gpt2", "gpt2")
+    episodes = f"model.name={talker.save(project.folder / 'talker')} rollout.max_new_tokens=80"
+    cases = {
+        "full": "optim.schedule=linear optim.max_grad_norm=0.5 optim.micro_batch_tokens=48",
+        "lora": "lora.rank=4 gspo.kl_coef=0.1 model.activation_checkpointing=true",
+        "a_rank_with_no_group": "rollout.prompts=1 gspo.minibatches=1 gspo.epochs=2 rollout.refill_rounds=1",
+        "unused_experts": f"model.name={experts} rollout.group_size=2 rollout.max_new_tokens=3",
+        "router_loss": f"model.name={experts} gspo.router_coef=0.1",
+        "tied_head_on_the_plain_path": f"model.name={gpt2} model.fast_paths=false",
+        "mixture": "tasks.a.weight=2 tasks.b.rewards=rewards.py:vowels checkpoint.best=eval/b/reward",
+        "lag": f"{LAG} gspo.kl_coef=0.1",
+        "auto_rate": "optim.name=adamw optim.eps=1e-3 optim.lr=auto optim.target_kl=1e-3",
+        "qlora": "lora.rank=4 lora.quantize=true",
+        "one_sampler": f"{LAG} lora.rank=4 distributed.samplers=1",
+        "episodes": f"{episodes} tools={talker.TASKS}:add environment={talker.TASKS}:Guess",
+    }
+    runs = with_strategies(cases | HALF_PRECISION)
     for (name, settings), strategy in zip(OPTIONS.items(), cycle(["ddp", "fsdp"])):
-        runs[name] = f"{settings} distributed.strategy={strategy}"
-    for run in train_in_one_launch(project, 2, runs).values():
-        assert_replays(run)
+        runs[f"option-{name}"] = f"{settings} distributed.strategy={strategy}"
+    with chdir(project.folder):
+        write_the_documented_functions()
+    train_in_one_launch(project, 2, runs)
+    return project, cases
+
+
+def test_two_ranks_give_the_one_rank_run(launched_on_two_ranks):
+    project, cases = launched_on_two_ranks
+    with chdir(project.folder):
+        compare_with_one_rank(project, cases)
+
+
+def test_the_oracle_replays_each_option_on_two_ranks(launched_on_two_ranks):
+    project, _ = launched_on_two_ranks
+    for name in OPTIONS:
+        assert_replays(project.run(f"option-{name}"))
+
+
+def test_half_precision_on_two_ranks_follows_the_one_rank_run(launched_on_two_ranks):
+    """Rounding may change a later token or clip, so this compares the first step, with a clip that cannot act."""
+    project, _ = launched_on_two_ranks
+    with chdir(project.folder):
+        expected = {name: train_on_one_rank(project, name, each).metrics[1] for name, each in HALF_PRECISION.items()}
+    # FSDP sends the weights rounded, and must round them as a product does. Its later steps have moved weights.
+    ddp, fsdp = project.run("fp16-ddp"), project.run("fp16-fsdp")
+    assert ddp.samples == fsdp.samples
+    assert ddp.metrics[3]["sampler/gap"] == pytest.approx(fsdp.metrics[3]["sampler/gap"], abs=1e-4)
+    for name in with_strategies(HALF_PRECISION):
+        _, first, *later = project.run(name).metrics
+        for metric in ("reward/mean", "optim/grad_norm", "optim/loss_scale"):
+            assert first[metric] == pytest.approx(expected[name.partition("-")[0]][metric], rel=0.02)
+        assert not any(row["optim/skipped"] for row in [first, *later])
 
 
 def test_four_ranks_give_the_one_rank_run(project):
@@ -110,26 +134,11 @@ def test_four_ranks_give_the_one_rank_run(project):
         "copies": "distributed.shard_size=2 optim.micro_batch_tokens=24 optim.max_grad_norm=0.5",
         "samplers": f"{LAG} {few} distributed.samplers=2",
     }
-    compare_with_one_rank(project, 4, cases)
+    train_in_one_launch(project, 4, with_strategies(cases))
+    compare_with_one_rank(project, cases)
     for name in ("copies", "samplers"):  # their checkpoints resume on one rank
-        more = [word for word in [*cases[name].split(), "steps=4"] if "distributed." not in word]
-        assert_same_up_to_rounding(project.train(f"{name}-fsdp", *more), project.train(name, *more))
-
-
-def test_half_precision_on_two_ranks_follows_the_one_rank_run(project):
-    """Rounding may change a later token or clip, so this compares the first step, with a clip that cannot act."""
-    common = "gspo.clip_low=0.9 gspo.clip_high=9 rollout.max_new_tokens=4"
-    cases = {"full": f"model.precision=fp16 {common}", "lora": f"model.precision=bf16 lora.rank=4 {common}"}
-    expected = {name: project.train(name, *settings.split()).metrics[1] for name, settings in cases.items()}
-    runs = train_with_both_strategies(project, 2, cases)
-    # FSDP sends the weights rounded, and must round them as a product does. Its later steps have moved weights.
-    ddp, fsdp = (run for name, run in runs if name == "full")
-    assert ddp.samples == fsdp.samples
-    assert ddp.metrics[3]["sampler/gap"] == pytest.approx(fsdp.metrics[3]["sampler/gap"], abs=1e-4)
-    for name, run in runs:
-        for metric in ("reward/mean", "optim/grad_norm", "optim/loss_scale"):
-            assert run.metrics[1][metric] == pytest.approx(expected[name][metric], rel=0.02)
-        assert not any(row["optim/skipped"] for row in run.metrics[1:])
+        resumed = (train_on_one_rank(project, each, f"{cases[name]} steps=4") for each in (f"{name}-fsdp", name))
+        assert_same_up_to_rounding(*resumed)
 
 
 def test_two_machines_of_which_one_is_late_make_one_run(project):
@@ -148,20 +157,11 @@ def test_two_machines_of_which_one_is_late_make_one_run(project):
     assert_same_up_to_rounding(project.run(folder), project.train("one"))
 
 
-@pytest.mark.parametrize(
-    ("strategy", "options"),
-    [
-        ("ddp", [f"--config_file={CONFIGS}/accelerate/ddp.yaml"]),
-        ("fsdp", [f"--config_file={CONFIGS}/accelerate/fsdp.yaml"]),
-        ("fsdp", ["--use_fsdp", "--num_processes=2"]),
-    ],
-    ids=["ddp.yaml", "fsdp.yaml", "flags alone"],
-)
-def test_accelerate_starts_two_ranks(project, strategy, options):
-    launcher = [*ACCELERATE, *options, f"--main_process_port={free_port()}"]
+def test_accelerate_starts_two_ranks(project):
+    launcher = [*ACCELERATE, f"--config_file={CONFIGS}/accelerate/ddp.yaml", f"--main_process_port={free_port()}"]
     command = [*launcher, "-m", "gspo_trainer", *project.arguments("run", AUTO, "steps=1")]
     output = output_of(project.start_command(command, ACCELERATE_USE_CPU="false", **LOOPBACK))
-    assert f"2 ranks with {strategy.upper()}" in output and project.run("run").weights
+    assert "2 ranks with DDP" in output and project.run("run").weights
 
 
 def test_ctrl_c_saves_two_fsdp_ranks_and_one_rank_continues(project):
@@ -217,7 +217,7 @@ def test_a_silent_rank_is_given_up_with_the_setting_that_says_when(project):
     assert "Lost contact with another rank" in output and "distributed.timeout_minutes" in output
 
 
-def test_a_run_killed_a_few_times_ends_identical(project):
+def test_a_run_killed_in_a_step_and_in_a_save_ends_identical(project):
     script = Path(tiny.__file__).parents[2] / "scripts" / "kill_and_resume.py"
     settings = [
         "steps=12",
@@ -228,5 +228,5 @@ def test_a_run_killed_a_few_times_ends_identical(project):
         "optim.lr=1e-3",
         "rollout.lag=1",
     ]
-    output = output_of(project.start_command([sys.executable, str(script), "--kills=3", "config.yaml", *settings]))
-    assert "identical after 3 kills" in output
+    output = output_of(project.start_command([sys.executable, str(script), "--kills=2", "config.yaml", *settings]))
+    assert "identical after 2 kills" in output

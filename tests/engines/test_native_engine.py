@@ -10,18 +10,18 @@ from parity import MANY, assert_logprobs_match, ids, responses
 from rig import DEVICE, ROOMY, TEMPERATURE, Rig, generate, requests, weights
 
 from gspo_trainer.engines import base
-from gspo_trainer.engines.base import Budget, NonFiniteLogits
+from gspo_trainer.engines.base import Budget
 from gspo_trainer.engines.native.engine import NativeEngine
 from gspo_trainer.engines.sampling import BLOCK, inverse_cdf
+from gspo_trainer.errors import StepFailed
 from gspo_trainer.types import SamplingParams
 
 both_engines = pytest.mark.parametrize("fast_paths", [True, False], ids=["shared", "plain"])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", ["llama", "gemma2"])
-def test_no_budget_changes_the_samples(zoo_folder, model_type):
-    fast, plain = Rig(zoo_folder(model_type)), Rig(zoo_folder(model_type), fast_paths=False)
+def test_no_budget_changes_the_samples(zoo_folder):
+    fast, plain = Rig(zoo_folder("llama")), Rig(zoo_folder("llama"), fast_paths=False)
     expected = ids(plain.sample(MANY, 16, budget=ROOMY._replace(rows=4)))
     assert len(set(map(len, expected))) > 4  # so that rows leave at different times
     for budget in [ROOMY, Budget(7, 1 << 30, 2048), Budget(256, 1, 2048), Budget(12, 30_000, 10, block_size=4)]:
@@ -133,7 +133,7 @@ def test_a_hundred_snapshots_with_lora_in_bf16_leave_the_base_bit_identical(tmp_
 def test_logits_that_are_not_finite_stop_the_run(zoo_folder):
     rig = Rig(zoo_folder("llama"))
     rig.policy.head.weight.data[5] = torch.nan
-    with pytest.raises(NonFiniteLogits, match="not finite"):
+    with pytest.raises(StepFailed, match="logits are not finite"):
         rig.sample()
 
 

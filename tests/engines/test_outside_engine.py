@@ -12,10 +12,9 @@ from rig import RANKS, TEMPERATURE, Rig, change, group, rows, subgroups, weights
 from safetensors.torch import load_file
 
 from gspo_trainer.config.schema import LoraConfig, ModelConfig
-from gspo_trainer.engines.weight_sync import STALE_GAPS, FreshnessCheck
+from gspo_trainer.engines.weight_sync import STALE_GAPS, FreshnessCheck, head_is_tied, merged_weights
 from gspo_trainer.errors import StepFailed
 from gspo_trainer.jobs.loading import load_in
-from gspo_trainer.model.merged import head_is_tied, merged_weights
 from gspo_trainer.types import ModelInput, Subgroup
 
 ADVANTAGES = [[1.0, -0.5, 0.3]] * 4

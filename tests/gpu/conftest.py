@@ -3,6 +3,7 @@
 import pytest
 import simulated_gpu
 import torch
+from rig import RANKS
 
 from gspo_trainer.runtime.gpus import pinned_arithmetic
 
@@ -24,3 +25,10 @@ def gpu(as_a_run_computes):
     if not simulated_gpu.gpu:
         pytest.skip("needs the simulated GPU")
     return simulated_gpu.gpu
+
+
+@pytest.fixture
+def notices(monkeypatch):
+    told = []
+    monkeypatch.setattr(RANKS.trainers, "tell", told.append)
+    return told

@@ -1,4 +1,4 @@
-"""Ways to make the simulated device fail."""
+"""Ways to make the simulated device fail, and to see what it holds."""
 
 import gc
 from contextlib import contextmanager
@@ -26,6 +26,12 @@ def refusing(gpu, is_refused, error=None):
             raise error or RuntimeError("CUDA error: invalid configuration argument")
 
     return gpu.watched_by(refuse)
+
+
+def copied_bytes(rig):
+    """The memory that the snapshot holds beyond the policy's own."""
+    shared = {weight.data_ptr() for weight in rig.policy.parameters()}
+    return sum(tensor.nbytes for tensor in rig.snapshot._tensors if tensor.data_ptr() not in shared)
 
 
 def peak_of(gpu, work):

@@ -16,6 +16,7 @@ from gspo_trainer.model.loading import DTYPES
 from gspo_trainer.types import SamplingParams
 
 BURSTS = ROOMY._replace(burst=16)
+KL_PASSES = 2  # `update/kl` takes a forward pass over one response before the updates, and one after them
 CASES = {
     "dense": ("qwen2", "fp16", {}),
     "lora": ("llama", "bf16", {"lora_rank": 4, "activation_checkpointing": True}),
@@ -106,7 +107,7 @@ def test_weights_are_rounded_once_for_all_the_passes_of_an_update(zoo_folder, gp
         with gpu.counting() as tally:
             learner.update(1, made_up_groups((9, [5] * 4)), [[1.0] * 4])
         roundings.append(sum(launch.name == "aten.bitwise_and_" for launch in tally.launches))
-    assert roundings == [len(rig.policy.dithered_weights())] * 2
+    assert roundings == [(1 + KL_PASSES) * len(rig.policy.dithered_weights())] * 2
 
 
 def test_the_host_looks_once_a_burst(zoo_folder, gpu):
@@ -125,9 +126,9 @@ def test_a_layer_has_no_sync_and_as_many_launches_for_24_responses_as_for_4(rig,
     for responses in (4, 24):
         with counting_in_layers(gpu, rig.policy) as tallies:
             rig.update(made_up_groups((9, [5] * responses)), [[1.0] * responses])
-        assert len(tallies) == 3  # finding the routers, then forward and backward
+        assert len(tallies) == 3 + KL_PASSES  # finding the routers, then forward and backward
         # With LoRA no gradient leaves the first layer, so the backward tally runs on into the optimizer's step.
-        in_layers = tallies if rig.model.get_input_embeddings().weight.requires_grad else tallies[:2]
+        in_layers = tallies if rig.model.get_input_embeddings().weight.requires_grad else tallies[:3]
         assert [tally.syncs for tally in in_layers] == [[]] * len(in_layers)
         counts.append([len(tally.launches) for tally in in_layers])
     assert counts[0] == counts[1]
@@ -137,7 +138,7 @@ def test_many_tokens_pass_through_experts_with_no_sync_either(zoo_folder, gpu):
     rig = Rig(zoo_folder("mixtral"), "fp16")
     with counting_in_layers(gpu, rig.policy) as tallies:
         rig.update(made_up_groups((9, [experts.FEW_TOKENS // 4] * 5)), [[1.0] * 5])
-    assert [tally.syncs for tally in tallies] == [[]] * 3
+    assert [tally.syncs for tally in tallies] == [[]] * (3 + KL_PASSES)
 
 
 def test_a_half_precision_step_has_no_other_fp32_product(rig, gpu):
@@ -166,7 +167,8 @@ def test_the_head_costs_three_products_unless_memory_is_short(zoo_folder, gpu, c
     with gpu.counting() as tally:
         learner.update(1, made_up_groups((9, [5] * 4)), [[1.0] * 4])
     head = [each.flop for each in tally.products if any(len(tiny.TOKENS) in shape for shape in each.shapes)]
-    assert head == [2 * 20 * rig.policy.head.weight.numel()] * products
+    a_response = 2 * 5 * rig.policy.head.weight.numel()
+    assert head == [a_response, *[4 * a_response] * products, a_response]  # between the passes for `update/kl`
 
 
 def test_qlora_attends_in_half_precision_through_the_flash_kernel(zoo_folder, gpu):

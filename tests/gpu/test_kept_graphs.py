@@ -4,10 +4,11 @@ import gc
 
 import pytest
 import torch
+from faults import copied_bytes
 from parity import MANY
 from rig import ROOMY, TEMPERATURE, Rig, generate, requests
 
-from gspo_trainer.engines.native.decoder import GraphRecorder
+from gspo_trainer.engines.native import decoder
 from gspo_trainer.engines.native.engine import NativeEngine
 from gspo_trainer.model.kernels import Kernel
 from gspo_trainer.types import SamplingParams
@@ -18,8 +19,8 @@ BRIEFLY = SamplingParams(5, 1.0, frozenset())
 
 @pytest.fixture
 def recordings(monkeypatch):
-    steps, record = [], GraphRecorder.__call__
-    monkeypatch.setattr(GraphRecorder, "__call__", lambda self, step: steps.append(1) or record(self, step))
+    steps, record = [], decoder.record_graph
+    monkeypatch.setattr(decoder, "record_graph", lambda step, pool: steps.append(1) or record(step, pool))
     return steps
 
 
@@ -69,7 +70,7 @@ def test_a_cache_of_a_quarter_of_the_gpu_is_kept_unless_the_updates_need_its_roo
     monkeypatch.setattr(gpu.memory, "total", held + 4 * kept)
     for update_bytes, stays in [(2 * kept, True), (4 * kept, False)]:
         generate(NativeEngine(rig.snapshot, BURSTS, update_bytes), MANY[:3], BRIEFLY)
-        assert (rig.snapshot.copied_bytes() > 0) == stays
+        assert (copied_bytes(rig) > 0) == stays
 
 
 def test_graphs_are_recorded_again_when_a_weight_has_moved(zoo_folder, recordings):
@@ -85,4 +86,4 @@ def test_graphs_are_recorded_again_when_a_weight_has_moved(zoo_folder, recording
 def test_without_graphs_nothing_is_held_between_rollouts(zoo_folder):
     rig = Rig(zoo_folder("llama"), "fp16", gpu_kernels=False)
     generate(rig.engine, MANY[:2], BRIEFLY)
-    assert (rig.engine.decoder, rig.snapshot.copied_bytes()) == (None, 0)
+    assert (rig.engine.decoder, copied_bytes(rig)) == (None, 0)

@@ -1,4 +1,4 @@
-"""Each GPU kernel against its plain twin, and the start-up comparison that guards it."""
+"""Each GPU kernel against its fallback, and the start-up comparison that guards it."""
 
 import oracle
 import pytest
@@ -50,19 +50,19 @@ def test_every_fast_family_keeps_its_graphs_and_loses_only_a_kernel_that_cannot_
 
 
 @pytest.mark.parametrize("window", [None, 6])
-def test_flash_attention_gives_the_plain_values_and_gradients_on_uneven_segments(zoo_folder, window):
+def test_flash_attention_gives_the_plain_values_and_gradients_on_uneven_spans(zoo_folder, window):
     inputs = Rig(zoo_folder("llama"), "fp16").policy.layout(UNEVEN).inputs
     attention, tokens = inputs["attend"], inputs["input_ids"].numel()
     torch.manual_seed(0)
     states = [torch.randn(1, heads, tokens, 16).to(DEVICE).half().requires_grad_() for heads in (4, 2, 2)]
-    slope, options = torch.randn(1, tokens, 4, 16).to(DEVICE), AttentionOptions(0.3, window, None)
+    grad, options = torch.randn(1, tokens, 4, 16).to(DEVICE), AttentionOptions(0.3, window, None)
 
     out = attention(None, *states, options)
-    actual = out, *torch.autograd.grad(out, states, slope.half())
+    actual = out, *torch.autograd.grad(out, states, grad.half())
 
     exact = [each.detach().float().requires_grad_() for each in states]
     out = attention.plain(None, *exact, options)
-    for value, expected in zip(actual, (out, *torch.autograd.grad(out, exact, slope)), strict=True):
+    for value, expected in zip(actual, (out, *torch.autograd.grad(out, exact, grad)), strict=True):
         assert (value - expected).norm() / expected.norm() < 2 * NOISE["fp16"]
     assert Kernel.FLASH_ATTENTION in attention.kernels
 
@@ -88,7 +88,7 @@ def test_the_start_up_comparison_names_a_kernel_that_differs(zoo_folder, monkeyp
     monkeypatch.setattr(cache.PagedAttention, "by_flash", lambda self, query, *others: query)
     monkeypatch.setattr(kernels, "wide_product", lambda *factors: wide(*factors).half())
     monkeypatch.setattr(kernels, "add_wide_product", lambda *given: None)
-    monkeypatch.setattr(decoder.GraphRecorder, "__call__", lambda self, step: step() or (lambda: None))
+    monkeypatch.setattr(decoder, "record_graph", lambda step, pool: step() or (lambda: None))
     faults = kernels.probe_kernels(rig.snapshot)
     assert rig.kernels.enabled == set()
     assert {fault.partition(" differs from the plain path by ")[0] for fault in faults} == {
@@ -109,8 +109,8 @@ def test_a_gpu_older_than_ampere_does_without_flash_attention(zoo_folder, gpu, m
 
 
 def test_on_a_gpu_a_step_that_waits_for_the_host_is_refused_before_it_is_recorded():
-    value = torch.ones(1, device=DEVICE)
+    value, pool = torch.ones(1, device=DEVICE), torch.cuda.graph_pool_handle()
     with pytest.raises(RuntimeError, match="synchroniz"):
-        decoder.GraphRecorder()(value.item)
-    decoder.GraphRecorder()(lambda: value.add_(1))()
+        decoder.record_graph(value.item, pool)
+    decoder.record_graph(lambda: value.add_(1), pool)()
     assert value.item() == 3

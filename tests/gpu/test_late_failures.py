@@ -1,26 +1,19 @@
-"""A kernel that passed its start-up trial and fails later hands over to its twin, and the run says so once."""
+"""A kernel that passed its start-up trial and fails later hands over to its fallback, and the run says so once."""
 
 import oracle
 import pytest
 import tiny
 import torch
 import zoo
-from faults import KERNELS, needs_paging, refusing
+from faults import KERNELS, copied_bytes, needs_paging, refusing
 from parity import MANY, ids
-from rig import RANKS, ROOMY, Rig, closed_form_update, rows
+from rig import ROOMY, Rig, closed_form_update, rows
 
 from gspo_trainer.engines.native import cache
 from gspo_trainer.model.kernels import Kernel
 
 BURSTS = ROOMY._replace(burst=4)
 ADVANTAGES = [[1.0, -0.4, 0.2]] * len(MANY)
-
-
-@pytest.fixture
-def notices(monkeypatch):
-    told = []
-    monkeypatch.setattr(RANKS.trainers, "tell", told.append)
-    return told
 
 
 def from_the_nth(count, picks):
@@ -70,7 +63,7 @@ def test_a_kernel_that_fails_later_falls_back_with_the_right_gradient(tmp_path, 
     assert oracle.relative_error(moved, closed_form_update(rig.twin(), [rows(groups, ADVANTAGES)])[0]) < 20 * 2**-8
 
 
-def test_the_twin_of_paged_attention_outlives_its_own_kernel(zoo_folder, gpu, notices):
+def test_the_fallback_of_paged_attention_outlives_its_own_kernel(zoo_folder, gpu, notices):
     rig = Rig(zoo_folder("gemma2"), "bf16")
     expected = rig.sample(MANY, 6, budget=BURSTS)
     rig.engine.decoder = None
@@ -94,7 +87,7 @@ def test_a_sync_that_only_many_rows_trigger_costs_the_graphs_and_no_sample(zoo_f
     assert [ids(rig.sample(MANY, 12, budget=BURSTS)) for _ in range(2)] == [ids(expected)] * 2
     (notice,) = notices
     assert "the CUDA graph does not run here" in notice and "synchroniz" in notice
-    assert rig.snapshot.copied_bytes() == 0
+    assert copied_bytes(rig) == 0
 
 
 @pytest.mark.parametrize("error", [None, torch.OutOfMemoryError("CUDA out of memory")], ids=["error", "no memory"])

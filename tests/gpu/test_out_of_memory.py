@@ -4,8 +4,8 @@ import oracle
 import pytest
 import tiny
 import torch
-from faults import peak_of, refusing, with_free_memory
-from rig import RANKS, ROOMY, Rig, change, requests, weights
+from faults import copied_bytes, peak_of, refusing, with_free_memory
+from rig import ROOMY, Rig, change, requests, weights
 
 from gspo_trainer.engines.native.engine import NativeEngine
 from gspo_trainer.errors import StepFailed
@@ -15,13 +15,6 @@ ADVANTAGES = [[1.0, -0.4, 0.2, -0.8, 0.5, -0.5, 0.9, -0.9]] * 4
 # With KL every minibatch has a pass, so none steps the optimizer unseen.
 TWO_STEPS = "steps=2", "eval.max_prompts=0", "rollout.max_new_tokens=4", "gspo.kl_coef=0.1"
 NO_MEMORY = torch.OutOfMemoryError("CUDA out of memory.")
-
-
-@pytest.fixture
-def notices(monkeypatch):
-    told = []
-    monkeypatch.setattr(RANKS.trainers, "tell", told.append)
-    return told
 
 
 def sampled(rig):
@@ -77,13 +70,13 @@ def test_a_failure_late_in_a_backward_pass_counts_nothing_twice_and_keeps_the_fi
 def test_the_samplers_kept_memory_goes_to_the_updates_for_good(zoo_folder, gpu, notices):
     rig = Rig(zoo_folder("llama"), "fp16")
     groups = rig.sample(requests(group_size=8), 200, budget=ROOMY._replace(burst=16))
-    assert rig.snapshot.copied_bytes() > 0
+    assert copied_bytes(rig) > 0
     learner = rig.learner()
     with with_free_memory(gpu, 10_000):
         learner.update(1, groups, ADVANTAGES)
     assert "records its CUDA graphs anew" in notices[0]
     rig.sample()
-    assert rig.snapshot.copied_bytes() == 0
+    assert copied_bytes(rig) == 0
 
 
 def test_the_rounded_copy_of_the_weights_goes_before_a_run_gives_up(zoo_folder, gpu, notices):

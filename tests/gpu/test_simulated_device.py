@@ -104,7 +104,7 @@ def test_weights_that_are_replaced_under_a_kept_graph_are_caught(zoo_folder, mon
     rig, sampling = Rig(zoo_folder("llama"), "fp16"), SamplingParams(6, 1.0, frozenset())
     engine = NativeEngine(rig.snapshot, ROOMY._replace(burst=4))
     monkeypatch.setattr(snapshot.Snapshot, "addresses", lambda self: [])
-    monkeypatch.setattr(snapshot, "refresh", lambda held, fresh: setattr(held, "data", fresh))
+    monkeypatch.setattr(snapshot, "_refresh", lambda held, fresh: setattr(held, "data", fresh))
     generate(engine, MANY[:2], sampling)
     with pytest.raises(FreedMemory):
         generate(engine, MANY[:2], sampling)

@@ -15,6 +15,7 @@ import zoo
 from faults import unexpected
 from projects import output_of
 from safetensors.torch import load_file
+from torchrun import under_torchrun
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from gspo_trainer.cli.commands import check_command, eval_command
@@ -131,14 +132,17 @@ def test_accelerates_no_is_answered_with_the_precision_in_use(project, capsys, m
     assert "Training in fp16, although Accelerate's mixed_precision is 'no'" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-def test_two_ranks_on_two_gpus_end_at_the_oracles_weights(project, strategy):
+def test_two_ranks_on_two_gpus_end_at_the_oracles_weights(project):
     if torch.cuda.device_count() < 2 and "simulated_gpu.runtime" not in sys.modules:
         pytest.skip("needs two GPUs")
-    settings = "model.precision=auto", "distributed.processes=2", f"distributed.strategy={strategy}"
-    process = project.start("run", *SETTINGS, *settings, CUDA_VISIBLE_DEVICES="0,1", SIMULATED_GPU_COUNT="2")
-    assert f"fp16 on cuda, 2 ranks with {strategy.upper()}" in output_of(process)
-    assert_follows_the_oracle(project.run("run"), oracle.load(project.model), "fp16")
+    settings, strategies = [*SETTINGS, "model.precision=auto", "distributed.processes=2"], ("ddp", "fsdp")
+    runs = [project.arguments(strategy, *settings, f"distributed.strategy={strategy}") for strategy in strategies]
+    output = output_of(
+        project.start_command(under_torchrun(2, runs), CUDA_VISIBLE_DEVICES="0,1", SIMULATED_GPU_COUNT="2")
+    )
+    for strategy in strategies:
+        assert f"fp16 on cuda, 2 ranks with {strategy.upper()}" in output
+        assert_follows_the_oracle(project.run(strategy), oracle.load(project.model), "fp16")
 
 
 def test_an_update_on_another_thread_shares_the_gpu_with_the_sampler_and_its_graphs(project):

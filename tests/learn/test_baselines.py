@@ -63,7 +63,7 @@ def test_the_gradient_equals_trls(zoo_folder, tmp_path, name):
     learner = rig.learner(skip=False, **ours)
     (minibatch,) = learner.passes.planned(groups, advantages)
     (batch,) = minibatch.micro_batches
-    sums = learner.train_on(batch.holding(old_logprobs=padded(old)), 1 / minibatch.size).sums
+    _, sums = learner.train_on(batch.holding(old_logprobs=padded(old)), 1 / minibatch.size)
     assert sums["clipped_tokens"] > 0 or name == "sapo"
 
     sizes = {"num_generations": 3, "per_device_train_batch_size": 6, "max_completion_length": LIMIT}

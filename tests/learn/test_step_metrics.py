@@ -1,4 +1,4 @@
-"""A step's figures, on cases small enough to work out by hand."""
+"""A step's metrics, on cases small enough to work out by hand."""
 
 import math
 
@@ -18,7 +18,7 @@ def responses(*lengths):
     return [Response.all_sampled([5] * n, [-float(n)] * n, "length" if n == 4 else "stop") for n in lengths]
 
 
-def test_rollout_figures_leave_out_unscored_responses_and_weigh_entropy_by_token():
+def test_rollout_metrics_leave_out_unscored_responses_and_weigh_entropy_by_token():
     groups = [
         ScoredGroup(**vars(group([1], responses(*lengths))), scores=[Score(total, {"sum": total}) for total in totals])
         for lengths, totals in [((1, 4), (1.0, 0.0)), ((2, 1), (0.5, None))]
@@ -38,15 +38,15 @@ def test_rollout_figures_leave_out_unscored_responses_and_weigh_entropy_by_token
     )
 
 
-def test_update_figures_combine_over_ranks_and_count_skipped_responses():
-    tallies = [MetricSums()]  # of a rank that had no pass
+def test_update_metrics_combine_over_ranks_and_count_skipped_responses():
+    sums = [MetricSums()]  # of a rank that had no pass
     for length, ratio, advantage in [(1, 2.0, 1.0), (3, 0.5, 1.0)]:
         logprobs = torch.full((1, length), math.log(ratio), device=DEVICE)
         mask = torch.ones_like(logprobs).bool()
         terms = gspo(logprobs, 0 * logprobs, logprobs.new_tensor([advantage]), mask, Clip(0.1, 0.1))
-        tallies.append(objective_sums(-terms.objective.sum(), terms, logprobs, mask, torch.ones(len(mask))))
+        sums.append(objective_sums(-terms.objective.sum(), terms, logprobs, mask, torch.ones(len(mask))))
 
-    metrics = update_metrics(total(tallies), [Minibatch([], size=4, tokens=8)], GspoConfig(), [3.0, None], False)
+    metrics = update_metrics(total(sums), [Minibatch([], size=4, tokens=8)], GspoConfig(), [3.0, None], False)
 
     assert metrics == pytest.approx(
         {

@@ -1,4 +1,4 @@
-"""Tokens that a tool or an environment supplied are attended to, and count in no loss and no figure."""
+"""Tokens that a tool or an environment supplied are attended to, and count in no loss and no metric."""
 
 import copy
 from dataclasses import replace

@@ -51,12 +51,11 @@ class LargestOutput(TorchDispatchMode):
 def test_logits_stay_within_a_chunk_with_a_wide_vocabulary_and_a_long_response(tmp_path):
     shape = {"vocab_size": 150_000, "hidden_size": 8, "num_hidden_layers": 1, "max_position_embeddings": 8192}
     rig = Rig(tiny.save(tmp_path, **shape, num_attention_heads=1, num_key_value_heads=1))
-    batch = subgroups((4, (4096,)))
+    batch = subgroups((4, (1024,)))
     with LargestOutput() as largest:
         rig.policy(batch, 1.0).sum().backward()
     chunk = head.CHUNK_LOGITS * (8 if DEVICE.type == "cuda" else 1)
-    # The only other large tensor is the attention mask, of tokens squared.
-    assert chunk / 2 < largest.values <= max(chunk, 4100**2)
+    assert chunk / 2 < largest.values <= chunk
 
 
 @pytest.mark.slow

@@ -39,9 +39,9 @@ def test_only_modules_that_agree_are_taken_over_and_they_keep_values_and_gradien
 def test_the_norm_has_torchs_gradient_also_for_a_strided_input():
     torch.manual_seed(0)
     x = (torch.randn(2, 5, 3, 8) + 1).to(DEVICE).transpose(1, 2).requires_grad_()
-    weight, slope = torch.randn(8).to(DEVICE).requires_grad_(), torch.randn(x.shape).to(DEVICE)
+    weight, grad = torch.randn(8).to(DEVICE).requires_grad_(), torch.randn(x.shape).to(DEVICE)
     ours, plain = cpu.rms_norm(x, weight, 0.1), F.rms_norm(x, (8,), weight, 0.1)
-    torch.testing.assert_close(*([out, *torch.autograd.grad(out, (x, weight), slope)] for out in (ours, plain)))
+    torch.testing.assert_close(*([out, *torch.autograd.grad(out, (x, weight), grad)] for out in (ours, plain)))
 
 
 @pytest.mark.gpu

@@ -30,12 +30,12 @@ def test_any_load_gives_each_rows_own_product_and_gradients(way, tokens, experts
     assignment._without_kernel = WAYS[way](assignment, ends, choices)
     rows = torch.randn(choices.numel(), 5, dtype=torch.float64).to(DEVICE).requires_grad_()
     weight = torch.randn(experts, *((3, 5) if transpose else (5, 3)), dtype=torch.float64).to(DEVICE).requires_grad_()
-    slope = torch.randn(len(rows), 3, dtype=torch.float64).to(DEVICE)
+    grad = torch.randn(len(rows), 3, dtype=torch.float64).to(DEVICE)
 
     actual = assignment.project(rows, weight, transpose)
 
     expected = (rows[:, None] @ (weight.mT if transpose else weight)[choices.flatten().sort().values]).squeeze(1)
     torch.testing.assert_close(
-        (actual, *torch.autograd.grad(actual, (rows, weight), slope)),
-        (expected, *torch.autograd.grad(expected, (rows, weight), slope)),
+        (actual, *torch.autograd.grad(actual, (rows, weight), grad)),
+        (expected, *torch.autograd.grad(expected, (rows, weight), grad)),
     )

@@ -1,4 +1,4 @@
-"""Each shortcut of the training pass against the model's own forward, in values and gradients."""
+"""Each fast path of the training pass against the model's own forward, in values and gradients."""
 
 import pytest
 import tiny
@@ -115,7 +115,7 @@ def test_the_chunked_head_with_a_bias_in_float64(monkeypatch, cap, kept_tokens):
     torch.manual_seed(0)
     layer = torch.nn.Linear(5, 11, dtype=torch.float64, device=DEVICE)
     hidden = torch.randn(8, 5, dtype=torch.float64, device=DEVICE, requires_grad=True)
-    targets, slope = torch.randint(11, (8,), device=DEVICE), hidden.new_tensor([1, 0, -2, 3, 0, 0, 0.5, 1])
+    targets, grad = torch.randint(11, (8,), device=DEVICE), hidden.new_tensor([1, 0, -2, 3, 0, 0, 0.5, 1])
     logits = layer(hidden) * 1.7
     logits = cap * torch.tanh(logits / cap) if cap else logits
     expected = (logits / TEMPERATURE).log_softmax(-1)[range(8), targets]
@@ -127,8 +127,8 @@ def test_the_chunked_head_with_a_bias_in_float64(monkeypatch, cap, kept_tokens):
 
     inputs = hidden, layer.weight, layer.bias
     torch.testing.assert_close(
-        (actual, *torch.autograd.grad(actual, inputs, slope)),
-        (expected, *torch.autograd.grad(expected, inputs, slope)),
+        (actual, *torch.autograd.grad(actual, inputs, grad)),
+        (expected, *torch.autograd.grad(expected, inputs, grad)),
         atol=1e-13,
         rtol=0,
     )
@@ -141,7 +141,7 @@ def test_the_fp16_head_rounds_only_its_factors_whatever_the_size_of_the_gradient
     torch.manual_seed(0)
     layer, hidden = torch.nn.Linear(64, 500).half().float().to(DEVICE), (5 * torch.randn(40, 64)).half().float()
     hidden = hidden.to(DEVICE).requires_grad_()
-    targets, slope = torch.randint(500, (40,)).to(DEVICE), size * torch.randn(40).to(DEVICE)
+    targets, grad = torch.randint(500, (40,)).to(DEVICE), size * torch.randn(40).to(DEVICE)
     kernels = Kernels({Kernel.WIDE_HEAD}, on_failure=pytest.fail)
     chunked = head.ChunkedHead(layer.weight.detach().half(), head.LogitTransform(1.0, None), kernels, 500 * 20)
     actual = chunked.logprobs(hidden, targets, layer)
@@ -149,7 +149,7 @@ def test_the_fp16_head_rounds_only_its_factors_whatever_the_size_of_the_gradient
 
     torch.testing.assert_close(actual, expected, atol=2e-5, rtol=0)  # fp16 logits would be off by 4e-3
     inputs = hidden, layer.weight, layer.bias
-    for ours, exact in zip(*(torch.autograd.grad(each, inputs, slope) for each in (actual, expected)), strict=True):
+    for ours, exact in zip(*(torch.autograd.grad(each, inputs, grad) for each in (actual, expected)), strict=True):
         assert (ours - exact).double().norm() / exact.double().norm() < 2**-11
 
 

@@ -86,7 +86,7 @@ def test_projections_that_cannot_be_joined_are_caught(zoo_folder, monkeypatch):
     assert_falls_back(Rig(zoo_folder("llama")), replace(DENSE, joined_projections=False), "joining projections differs")
 
 
-def test_a_shortcut_that_raises_is_named_with_its_error(zoo_folder, monkeypatch):
+def test_a_fast_path_that_raises_is_named_with_its_error(zoo_folder, monkeypatch):
     monkeypatch.setattr(cache.PagedCache, "prefill", lambda *given: {}["keys"])
     assert_falls_back(Rig(zoo_folder("llama")), HEAD_ONLY, "does not run on this model (KeyError: 'keys')")
 

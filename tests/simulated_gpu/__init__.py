@@ -1,4 +1,4 @@
-"""A CUDA device that is simulated on the CPU, with real values. docs/gpu.md says what it can and cannot show.
+"""A CUDA device that is simulated on the CPU, with real values. docs/scaling.md says what it can and cannot show.
 
 `scripts/simulate-gpu COMMAND` starts it in every Python process of the command that imports torch.
 """

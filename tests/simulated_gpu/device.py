@@ -39,7 +39,7 @@ class SimulatedGpu(TorchDispatchMode):
             self._watchers.remove(watcher)
 
     def counting(self):
-        return self.watched_by(work.MetricSums())
+        return self.watched_by(work.Tally())
 
     def report(self, event):
         for watcher in self._watchers:

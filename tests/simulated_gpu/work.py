@@ -44,7 +44,7 @@ class Sync(NamedTuple):
 
 
 @dataclass
-class MetricSums:
+class Tally:
     launches: list[Launch] = field(default_factory=list)
     syncs: list[Sync] = field(default_factory=list)
 

@@ -34,11 +34,11 @@ def assert_matches_twin(rig, twin, batch, live=None):
     live = live or [True] * len(pairs)
     expected = [oracle.logprobs(twin, *pair, TEMPERATURE) for pair in pairs]
     expected = torch.nn.utils.rnn.pad_sequence(expected, batch_first=True).float()
-    slope = torch.randn(expected.shape, generator=torch.Generator().manual_seed(0)) * torch.tensor(live)[:, None]
-    (expected * slope.to(DEVICE)).sum().backward()
+    grad = torch.randn(expected.shape, generator=torch.Generator().manual_seed(0)) * torch.tensor(live)[:, None]
+    (expected * grad.to(DEVICE)).sum().backward()
 
     logprobs = rig.policy(batch, TEMPERATURE)
-    (logprobs * slope.to(DEVICE)).sum().backward()
+    (logprobs * grad.to(DEVICE)).sum().backward()
 
     torch.testing.assert_close(logprobs, expected, atol=2e-5, rtol=0)
     assert oracle.relative_error(oracle.gradients(rig.model), oracle.gradients(twin)) < 2e-5

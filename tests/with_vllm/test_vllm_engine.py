@@ -14,7 +14,7 @@ from vllm_rig import VllmRig, save
 from gspo_trainer.engines.weight_sync import STALE_GAPS, FreshnessCheck
 from gspo_trainer.errors import StepFailed, UserError
 from gspo_trainer.rollout.driver import TurnQueue, run_all
-from gspo_trainer.runtime.signals import Interrupted
+from gspo_trainer.runtime.signals import Interrupted, StopRequest
 from gspo_trainer.types import ModelInput, Request, SamplingParams, waited
 
 CLOSE = 1e-3
@@ -70,11 +70,13 @@ class TestSampling:
 
         expected = ids(rig.sample())
         turns = TurnQueue(rig.engine)
-        plays = [waited(turns.start(0, [4, 5], seed, SamplingParams(50, 1.0, frozenset()))) for seed in range(4)]
+        sampling = SamplingParams(50, 1.0, frozenset())
+        routines = [waited(turns.start(0, ModelInput([4, 5]), seed, sampling)) for seed in range(4)]
         rig.engine.load(0)
         turns.work()
-        with pytest.raises(Interrupted), turns.given_up_on_failure():
-            run_all(plays, turns, len(plays), interrupt)
+        with pytest.raises(Interrupted):
+            run_all(routines, turns, len(routines), interrupt, StopRequest())
+        turns.give_up()
         assert not rig.engine.vllm.has_unfinished_requests()
         rig.engine.unload()
         assert rig.engine.vllm.is_sleeping()

@@ -62,6 +62,7 @@ def test_two_ranks_give_the_one_rank_run_and_listen_on_loopback_only(project, on
 
 def test_with_a_lag_a_rank_that_only_samples_gives_the_one_rank_run(project):
     lag = ["rollout.lag=1", "rollout.refill_rounds=1", "eval.every=2", "rollout.stop=[o]", "rollout.top_k=30"]
+    lag.append("gspo.importance_cap=0")  # vLLM's truncated log-probs would give wrong weights
     output_of(project.start("lag-one", *VLLM, *lag))
     output_of(project.start("lag-two", *VLLM, *lag, *TWO_RANKS, "distributed.samplers=1"))
     run = project.run("lag-two")
@@ -77,7 +78,7 @@ def test_an_adapter_that_is_sharded_reaches_vllm(project):
     assert sharded.samples == train(project, "lora-one", *lora).samples
 
 
-def test_a_signal_to_one_rank_of_a_team_saves_and_the_resumed_run_has_its_weights(project, one_rank):
+def test_a_signal_to_one_rank_of_a_parallel_group_saves_and_the_resumed_run_has_its_weights(project, one_rank):
     layout = [*VLLM, *TWO_RANKS, "vllm.tensor_parallel=2"]
     signalling = "rewards={fn:rewards.py:signalling,name:mixed}"
     stopped = project.start("resumed", *layout, signalling, SIGNAL_AT="3 SIGTERM 0 1")
