@@ -19,8 +19,11 @@ def responses(*lengths):
 
 
 def test_rollout_metrics_leave_out_unscored_responses_and_weigh_entropy_by_token():
+    def score(total):
+        return Score(total, {"sum": total}, "it returned None" if total is None else None)
+
     groups = [
-        ScoredGroup(**vars(group([1], responses(*lengths))), scores=[Score(total, {"sum": total}) for total in totals])
+        ScoredGroup(**vars(group([1], responses(*lengths))), scores=list(map(score, totals)))
         for lengths, totals in [((1, 4), (1.0, 0.0)), ((2, 1), (0.5, None))]
     ]
     assert rollout_metrics(groups) == pytest.approx(
