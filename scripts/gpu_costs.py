@@ -187,10 +187,10 @@ def rows_at_once(snapshot: Snapshot, chosen: argparse.Namespace, budget: Budget)
 
 def pass_cost(learner: Learner, chosen: argparse.Namespace) -> Cost:
     prompt, length = chosen.prompt_tokens, chosen.new_tokens
-    episodes = [
-        Episode.of_one_turn(ModelInput([0] * prompt), Response.all_sampled([0] * length, [0.0] * length))
-    ] * GROUP_SIZE
-    groups = [Group(Prompt(ModelInput([0] * prompt), "", "", None, {}), episodes)] * 64
+    response, groups = Response.all_sampled([0] * length, [0.0] * length), []
+    for number in range(64):  # prompts that differ, or a pass would compute their opening once
+        own = ModelInput([number] * prompt)
+        groups.append(Group(Prompt(own, "", "", None, {}), [Episode.of_one_turn(own, response)] * GROUP_SIZE))
     (minibatch,) = learner.passes.planned(groups, [[1.0] * GROUP_SIZE] * len(groups))
     batch = minibatch.micro_batches[0]
     with learner.policy.rounded.unchanged():  # as in every pass of a minibatch but its first

@@ -28,10 +28,10 @@ def long_tailed_groups(prompts: int, limit: int, seed: int = 0) -> tuple[list[Gr
     chance = random.Random(seed)
     spread = 0.8
     groups = []
-    for _ in range(prompts):
+    for number in range(prompts):
         typical = math.log(limit / 4) - spread**2 / 2 + chance.gauss(0, spread / 2**0.5)
         lengths = [min(math.ceil(chance.lognormvariate(typical, spread / 2**0.5)), limit) for _ in range(GROUP_SIZE)]
-        prompt = Prompt(ModelInput([1] * PROMPT_TOKENS), "", "", None, {})
+        prompt = Prompt(ModelInput([number] * PROMPT_TOKENS), "", "", None, {})  # with no opening in common
         responses = [Response.all_sampled([1] * length, [0.0] * length) for length in lengths]
         groups.append(Group(prompt, [Episode.of_one_turn(prompt.input, response) for response in responses]))
     return groups, [[1.0] * GROUP_SIZE] * prompts
