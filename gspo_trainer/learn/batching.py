@@ -70,7 +70,8 @@ class Batcher:
 
     def tokens_in(self, batch: MicroBatch) -> int:
         """The size of a pass, as the budget counts it."""
-        costs = self._costs(_items(batch))
+        items = _items(batch)
+        costs = list(map(self._cost, items, [None, *items]))
         return sum(costs) if self.shared_prompt else len(costs) * max(costs)
 
     def split(self, batch: MicroBatch) -> list[MicroBatch]:
@@ -116,16 +117,16 @@ class Batcher:
 
     def _consecutive_shares(self, items: list[_Item]) -> list[list[int]]:
         """Runs of about equal tokens, so that at most one group is split between two ranks."""
-        costs = self._costs(items)
+        costs = []
+        for item, before in zip(items, [None, *items], strict=False):
+            # Each group counts its whole prompt, since an opening that they share is computed again on each rank.
+            costs.append(self._cost(item, before if before and before.group == item.group else None))
         all_tokens = sum(costs)
         shares: list[list[int]] = [[] for _ in range(self.ranks)]
         for index, (cost, end) in enumerate(zip(costs, accumulate(costs), strict=True)):
             middle = end - cost / 2
             shares[int(middle / all_tokens * self.ranks)].append(index)
         return shares
-
-    def _costs(self, items: list[_Item]) -> list[int]:
-        return list(map(self._cost, items, [None, *items]))
 
     def _cost(self, item: _Item, before: _Item | None) -> int:
         if not self.shared_prompt or before is None:
