@@ -2,7 +2,7 @@
 
     python scripts/rank_balance.py
 
-Lengths are made up, and a pass takes as long as its tokens and their attention cost. docs/scaling.md has the figures.
+Lengths are made up, and a pass takes as long as its tokens and their attention cost. docs/scaling.md has the results.
 """
 
 import math
@@ -28,10 +28,10 @@ def long_tailed_groups(prompts: int, limit: int, seed: int = 0) -> tuple[list[Gr
     chance = random.Random(seed)
     spread = 0.8
     groups = []
-    for _ in range(prompts):
+    for number in range(prompts):
         typical = math.log(limit / 4) - spread**2 / 2 + chance.gauss(0, spread / 2**0.5)
         lengths = [min(math.ceil(chance.lognormvariate(typical, spread / 2**0.5)), limit) for _ in range(GROUP_SIZE)]
-        prompt = Prompt(ModelInput([1] * PROMPT_TOKENS), "", "", None, {})
+        prompt = Prompt(ModelInput([number] * PROMPT_TOKENS), "", "", None, {})  # with no opening in common
         responses = [Response.all_sampled([1] * length, [0.0] * length) for length in lengths]
         groups.append(Group(prompt, [Episode.of_one_turn(prompt.input, response) for response in responses]))
     return groups, [[1.0] * GROUP_SIZE] * prompts
@@ -71,14 +71,14 @@ def print_balance() -> None:
     print("|---|---|---|---|---|---|---|")
     for (model, span), (ranks, prompts, limit) in product(ATTENTION_SPANS.items(), CASES):
         batcher = Batcher(MINIBATCHES, PASS_TOKENS, True, True, ranks, True, attention_span=span)
-        figures = []
+        shares = []
         for seed in SEEDS:
             groups, advantages = long_tailed_groups(prompts, limit, seed)
             with patch.object(Batcher, "_balanced_plans", lambda *_: []):
                 consecutive = busy_share(batcher.plan(groups, advantages), span)
             ours = busy_share(batcher.plan(groups, advantages), span)
-            figures.append((consecutive, ours, highest_possible(groups, ranks, span)))
-        means = " | ".join(f"{sum(column) / len(SEEDS):.0%}" for column in zip(*figures, strict=True))
+            shares.append((consecutive, ours, highest_possible(groups, ranks, span)))
+        means = " | ".join(f"{sum(column) / len(SEEDS):.0%}" for column in zip(*shares, strict=True))
         print(f"| {model} | {ranks} | {prompts} | {limit:,} | {means} |", flush=True)
 
 
