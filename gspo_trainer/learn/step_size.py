@@ -26,6 +26,8 @@ LIKELIEST = 256  # tokens that are compared one by one. The others count as one 
 
 LEAST_MOVE, MOST_MOVE = 1e-8, 1e-2  # of the weights during the search, as a root mean square
 LEAST_GROWTH, MOST_GROWTH = 3, 10  # from one trial to the next
+GROWTH_PAST_TARGET = 2  # while rounding may still explain the KL
+STEEPER_THAN_SQUARE = 2.3
 BEYOND_ROUNDING = 0.1  # a KL that no precision gives by itself
 UPDATES_EXPONENT = 0.75  # n updates go about n ** 0.75 times as far as the first, since they share its momentum
 SETTLING_STEPS, CHANCES = 3, 8  # so many steps may raise the rate, among the first so many
@@ -123,11 +125,19 @@ def search(kl_at: Callable[[float], float], direction_rms: float, target_kl: flo
     lr, highest = LEAST_MOVE / direction_rms, MOST_MOVE / direction_rms
     trials = [(lr, kl_at(lr))]
     while lr < highest and not _is_enough(trials, target_kl):
-        lr = min(lr * _correction(trials[-1][1], target_kl, LEAST_GROWTH, MOST_GROWTH), highest)
+        kl = trials[-1][1]
+        growth = GROWTH_PAST_TARGET if kl > target_kl else _correction(kl, target_kl, LEAST_GROWTH, MOST_GROWTH)
+        lr = min(lr * growth, highest)
         trials.append((lr, kl_at(lr)))
     lr, kl = [trials[0], *(trial for trial in trials if math.isfinite(trial[1]))][-1]
     noise = max(each_kl - kl * (each_lr / lr) ** 2 for each_lr, each_kl in trials if each_lr <= lr)
-    lr *= _correction(kl, target_kl, 0, highest / lr)
+    power = 2.0
+    if before := [(each_lr, each_kl) for each_lr, each_kl in trials if each_lr < lr and 0 < each_kl < kl]:
+        power = math.log(kl / before[-1][1]) / math.log(lr / before[-1][0])
+    if power > STEEPER_THAN_SQUARE and kl > target_kl:  # the square law would go back too far
+        lr *= (target_kl / kl) ** (1 / power)
+    else:
+        lr *= _correction(kl, target_kl, 0, highest / lr)
     return AutoRate(_rounded(lr / updates**UPDATES_EXPONENT), noise)
 
 

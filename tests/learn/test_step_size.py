@@ -14,7 +14,7 @@ from projects import assert_identical
 from rig import TEMPERATURE, Rig, change, group, made_up, requests, tokens, weights
 
 from gspo_trainer.learn import step_size
-from gspo_trainer.learn.step_size import BEYOND_ROUNDING, LEAST_GROWTH, MOST_RISE, AutoRate, adjusted, search
+from gspo_trainer.learn.step_size import MOST_RISE, AutoRate, adjusted, search
 
 ADVANTAGES = [[1.0, -0.5, -0.5], [0.0, 0.0, 0.0], [-1.0, 0.0, 1.0], [0.5, 0.5, -1.0]]
 AUTO = "optim.name=adamw", "optim.lr=auto", "rewards=rewards.py:vowels", "eval.max_prompts=0"
@@ -105,11 +105,9 @@ def test_the_search_finds_any_rate_under_noise_in_a_few_trials(exponent, noise, 
         tried.append(lr)
         return 0.01 * ((lr / wanted) ** power + noise * draws.uniform(0.8, 1.2))
 
-    # One settling step can correct so much. A KL that grows far faster than the square gives a low rate, and takes two.
-    least = 1 / MOST_RISE if power <= 2.6 else 1 / MOST_RISE**2
-    assert least < search(kl_at, 1.0, 0.01, updates=1).lr / wanted < MOST_RISE
-    # However noisy the KL, the search goes no further once it is more than rounding can explain.
-    assert 0.01 * (max(tried) / LEAST_GROWTH / wanted) ** power <= BEYOND_ROUNDING and len(tried) < 15
+    # One settling step can correct so much.
+    assert 1 / MOST_RISE < search(kl_at, 1.0, 0.01, updates=1).lr / wanted < MOST_RISE
+    assert (max(tried) / wanted) ** 2 * 0.01 < 1 and len(tried) < 15
 
 
 @settings(derandomize=True, database=None)
