@@ -29,8 +29,8 @@ from gspo_trainer.types import Best, Metrics, OnStep, ScoredGroup, Step, Tracker
 from gspo_trainer.user_code import users_traceback
 
 
-class Share(NamedTuple):
-    """What came of one rank's share of a request."""
+class RankResult(NamedTuple):
+    """What came of one rank's part of a request."""
 
     groups: list[ScoredGroup]
     timer: Timer
@@ -49,7 +49,7 @@ class Stages:
     advantages: Advantages
     learner: Learner | None  # None on a rank that only samples
     device_lock: DeviceLock
-    prefetched: Share | None = None  # with a lag, the next step's first request
+    prefetched: RankResult | None = None  # with a lag, the next step's first request
 
 
 @dataclass
@@ -94,11 +94,11 @@ def take_step(number: int, stages: Stages) -> Step:
     rollout = Rollout()
     # There is one request, and more only if flat or unscored groups are to be replaced.
     while request := stages.schedule.next_request(number, rollout):
-        share = stages.prefetched or sample_and_score(request, stages, Timer(stages.ranks))
+        result = stages.prefetched or sample_and_score(request, stages, Timer(stages.ranks))
         stages.prefetched = None
-        stages.sharder.stop_together(share.failure)
-        timer.add(share.timer)
-        rollout = rollout.extended(request, stages.sharder.gather(request, share.groups))
+        stages.sharder.stop_together(result.failure)
+        timer.add(result.timer)
+        rollout = rollout.extended(request, stages.sharder.gather(request, result.groups))
     stages.scoring.require_mostly_scored(rollout.groups)
     stages.scoring.report_unscored(rollout.every_group, f"in step {number}")
 
@@ -121,16 +121,16 @@ def take_step(number: int, stages: Stages) -> Step:
     return replace(step, metrics=stages.ranks.broadcast_object(metrics))
 
 
-def sample_and_score(request: RolloutRequest, stages: Stages, timer: Timer) -> Share:
+def sample_and_score(request: RolloutRequest, stages: Stages, timer: Timer) -> RankResult:
     """A failure is returned, so that the ranks can stop together, and in the step that the request belongs to."""
     try:
         with closing_environments(stages.sampler.runners, stages.sharder.stop):
             with timer.phase("sample"):
                 groups = stages.sampler.sample(request)
             with timer.phase("score"):
-                return Share(stages.scoring.score(request, groups), timer)
+                return RankResult(stages.scoring.score(request, groups), timer)
     except STOPS as error:
-        return Share([], timer, error)
+        return RankResult([], timer, error)
 
 
 def update(step: Step, stages: Stages, timer: Timer) -> Metrics:
@@ -150,7 +150,7 @@ def update_and_prefetch(step: Step, following: RolloutRequest, stages: Stages, t
         with next_timer.phase("sample"):
             stages.sampler.load(following)  # before the weights move
     except StepFailed as error:
-        stages.prefetched = Share([], next_timer, error)
+        stages.prefetched = RankResult([], next_timer, error)
         return update(step, stages, timer)
     updated = stages.device_lock.start_update(partial(update, step, stages, timer))
     try:

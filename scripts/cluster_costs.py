@@ -33,7 +33,7 @@ from gspo_trainer.config.schema import Config
 from gspo_trainer.distributed import data_parallel, ranks
 from gspo_trainer.distributed.communicator import Communicator
 from gspo_trainer.engines.base import generate
-from gspo_trainer.engines.native.engine import NativeEngine, PagedSampler
+from gspo_trainer.engines.native.engine import NativeEngine, PagedEngine
 from gspo_trainer.engines.snapshot import LoadedModel
 from gspo_trainer.jobs.build import build_learner, sizes_for
 from gspo_trainer.learn.learner import Learner
@@ -143,7 +143,7 @@ def paper(overrides: Sequence[str]) -> None:
         seeds = list(range(config.rollout.group_size))
         requests = [Request(ModelInput([number] * config.data.max_prompt_tokens), seeds) for number in range(prompts)]
         generate(engine, requests, SamplingParams(3, 1.0, frozenset()))
-        limit = PagedSampler(engine.decoder, engine.budget).scheduler.blocks.limit
+        limit = PagedEngine(engine.decoder, engine.budget).scheduler.blocks.limit
         engine.decoder.make_room(limit, limit)
         generate(engine, requests, SamplingParams(3, 1.0, frozenset()))
         engine.unload()

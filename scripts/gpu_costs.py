@@ -34,7 +34,7 @@ from gspo_trainer.config.schema import Config, DistributedConfig, GspoConfig, Op
 from gspo_trainer.distributed.ranks import Ranks
 from gspo_trainer.engines.base import Budget, SequenceState, default_block_size, default_burst, default_cache_bytes
 from gspo_trainer.engines.native.decoder import Burst, Decoder
-from gspo_trainer.engines.native.engine import NativeEngine, PagedSampler, shape_for
+from gspo_trainer.engines.native.engine import NativeEngine, PagedEngine, shape_for
 from gspo_trainer.engines.native.scheduler import BlockManager, Decode, Scheduler
 from gspo_trainer.engines.snapshot import LoadedModel, Snapshot
 from gspo_trainer.jobs.build import build_learner
@@ -146,7 +146,7 @@ def decode_cost(trained: Policy, snapshot: Snapshot, chosen: argparse.Namespace,
     with snapshot.taken() as policy:
         snapshot.freeze()
         decoder = Decoder(policy, budget.block_size)
-        scheduler = PagedSampler(decoder, budget).scheduler
+        scheduler = PagedEngine(decoder, budget).scheduler
         bursts = scheduled(scheduler, chosen.prompt_tokens, chosen.new_tokens, [chosen.new_tokens] * budget.rows)
         rows = next(burst.rows for burst in bursts if len(burst.rows[0].seq.ids) >= offset)
         decoder.make_room(scheduler.blocks.highest, scheduler.blocks.limit)
@@ -171,7 +171,7 @@ def launches_in(layer: torch.nn.Module, work: Callable[[], Any]) -> int:
 def rows_at_once(snapshot: Snapshot, chosen: argparse.Namespace, budget: Budget) -> str:
     """For 1,024 responses with log-normal lengths, against a cache that reserves the limit for each row."""
     with snapshot.taken() as policy:
-        blocks: BlockManager = PagedSampler(Decoder(policy, budget.block_size), budget).scheduler.blocks
+        blocks: BlockManager = PagedEngine(Decoder(policy, budget.block_size), budget).scheduler.blocks
     spread = 0.8
     draw = random.Random(0).lognormvariate
     lengths = [math.ceil(draw(math.log(chosen.mean_length) - spread**2 / 2, spread)) for _ in range(1024)]

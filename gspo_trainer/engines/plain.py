@@ -12,7 +12,7 @@ from gspo_trainer.engines.sampling import extend_sequences
 from gspo_trainer.model.policy import Policy
 
 
-class PlainSampler(BaseEngine):
+class PlainEngine(BaseEngine):
     """Runs one batch to the end of its turns before it starts the next. A later turn is computed from its start."""
 
     def __init__(self, policy: Policy, budget: Budget, weights_step: int = 0) -> None:

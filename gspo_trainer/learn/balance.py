@@ -64,7 +64,7 @@ class Balancer:
             return max(map(sum, costs))
         return sum(max(round_) + ROUND_COST for round_ in zip(*costs, strict=True))
 
-    def shares(self) -> list[list[int]]:
+    def assignments(self) -> list[list[int]]:
         """For ranks that meet only at the end: the costliest item first, each to the rank that it leaves least busy."""
         loads, _ = self._round(self._costliest_first(), math.inf, math.inf)
         return [sorted(load.items) for load in loads]

@@ -90,7 +90,7 @@ class Batcher:
     def _passes_by_rank(self, items: list[_Item]) -> list[list[MicroBatch]]:
         if self.skip_zero_advantage:
             items = [item for item in items if item.advantage != 0]
-        plan = self._in_passes(items, self._consecutive_shares(items))
+        plan = self._in_passes(items, self._consecutive_assignments(items))
         if self.ranks > 1 and items:
             work = [
                 WorkItem(item.group if self.shared_prompt else index, len(item.prompt.ids), len(item.response.ids))
@@ -103,30 +103,30 @@ class Batcher:
         return [[_micro_batch(items, run) if run else FILLER for run in runs] for runs in plan]
 
     def _balanced_plans(self, items: list[_Item], balancer: Balancer) -> list[Plan]:
-        plans = [self._in_passes(items, balancer.shares())]
+        plans = [self._in_passes(items, balancer.assignments())]
         if self.in_lockstep and self.shared_prompt:  # otherwise padding decides what fits a pass
             plans += balancer.plans_in_rounds(self.micro_batch_tokens)
         return plans
 
-    def _in_passes(self, items: list[_Item], shares: list[list[int]]) -> Plan:
-        plan = [self._runs(items, share) for share in shares]
+    def _in_passes(self, items: list[_Item], assignments: list[list[int]]) -> Plan:
+        plan = [self._runs(items, indices) for indices in assignments]
         if not self.in_lockstep:
             return plan
         most_passes = max(map(len, plan))
         return [runs + [[]] * (most_passes - len(runs)) for runs in plan]
 
-    def _consecutive_shares(self, items: list[_Item]) -> list[list[int]]:
+    def _consecutive_assignments(self, items: list[_Item]) -> list[list[int]]:
         """Runs of about equal tokens, so that at most one group is split between two ranks."""
         costs = []
         for item, before in zip(items, [None, *items], strict=False):
             # Each group counts its whole prompt, since an opening that they share is computed again on each rank.
             costs.append(self._cost(item, before if before and before.group == item.group else None))
         all_tokens = sum(costs)
-        shares: list[list[int]] = [[] for _ in range(self.ranks)]
+        assignments: list[list[int]] = [[] for _ in range(self.ranks)]
         for index, (cost, end) in enumerate(zip(costs, accumulate(costs), strict=True)):
             middle = end - cost / 2
-            shares[int(middle / all_tokens * self.ranks)].append(index)
-        return shares
+            assignments[int(middle / all_tokens * self.ranks)].append(index)
+        return assignments
 
     def _cost(self, item: _Item, before: _Item | None) -> int:
         if not self.shared_prompt or before is None:

@@ -111,7 +111,7 @@ class Learner:
         if self.reference:
             with self.reference.swapped_in(), self.policy.rounded.unchanged():
                 minibatches = [self._map(self._with_reference_logprobs, each) for each in minibatches]
-        # Churn costs a pass, so it is measured once: in the last update, the farthest from the old policy.
+        # Which experts changed (the churn) costs a pass, so it is measured only in the last update.
         if self.routers and len(minibatches) * self.config.epochs > 1:
             minibatches[-1] = self._map(self._with_old_choices, minibatches[-1])
         return minibatches
@@ -137,7 +137,7 @@ class Learner:
         return_freed_memory_if_tight(self.ranks.device)
         passes_left = len(minibatch.micro_batches)
 
-        def train_on(batch: MicroBatch) -> TrainedPass:
+        def one_pass(batch: MicroBatch) -> TrainedPass:
             nonlocal passes_left
             passes_left -= 1
             is_last = passes_left <= 0
@@ -145,7 +145,7 @@ class Learner:
             return self.train_on(batch, loss_scale / minibatch.size, with_churn)
 
         with self.policy.rounded.unchanged():
-            return self.passes.run(minibatch, train_on, start_over=self.policy.zero_grad)
+            return self.passes.run(minibatch, one_pass, start_over=self.policy.zero_grad)
 
     def train_on(self, batch: MicroBatch, weight: float, with_churn: bool = False) -> TrainedPass:
         """One forward and backward pass, which adds `weight` times the gradient of the batch's summed loss."""

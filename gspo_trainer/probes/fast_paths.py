@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from gspo_trainer.engines.base import Budget, default_block_size, default_burst, generate
 from gspo_trainer.engines.native.decoder import Decoder
-from gspo_trainer.engines.native.engine import PagedSampler
-from gspo_trainer.engines.plain import PlainSampler
+from gspo_trainer.engines.native.engine import PagedEngine
+from gspo_trainer.engines.plain import PlainEngine
 from gspo_trainer.engines.snapshot import Snapshot, joined_for_a_trial
 from gspo_trainer.errors import UserError, summary
 from gspo_trainer.model.experts import fused_experts
@@ -106,9 +106,9 @@ def trial_samples(policy: Policy, subgroups: list[Subgroup], tokens: int, burst:
     if policy.fast_paths.shared_cache:
         # Small blocks make the rows share some and cross into others.
         block_size = default_block_size(policy.device) if Kernel.PAGED_ATTENTION in policy.kernels else 4
-        sampler = PagedSampler(Decoder(policy, block_size), budget)
+        sampler = PagedEngine(Decoder(policy, block_size), budget)
     else:
-        sampler = PlainSampler(policy, budget)
+        sampler = PlainEngine(policy, budget)
     groups = generate(sampler, requests, sampling)
     return [Subgroup(request.prompt, responses) for request, responses in zip(requests, groups, strict=True)]
 

@@ -31,10 +31,10 @@ class Sampler:
     def sample(self, request: RolloutRequest) -> list[Group]:
         """The groups of the request that this rank is to score."""
         if not self.sharder.splits(request):
-            return self._sample_own_share(request)
+            return self._sample_own_groups(request)
         pieces, failure = [], None
         try:
-            pieces = self._sample_own_share(request)
+            pieces = self._sample_own_groups(request)
         except STOPS as error:
             failure = error
         self.sharder.stop_together(failure, among=self.sharder.ranks.samplers)
@@ -51,8 +51,8 @@ class Sampler:
         """Free the engine's memory."""
         self.weights.release()
 
-    def _sample_own_share(self, request: RolloutRequest) -> list[Group]:
-        share = self.sharder.own_share(request)
+    def _sample_own_groups(self, request: RolloutRequest) -> list[Group]:
+        share = self.sharder.own_groups(request)
         advance = self.start_phase(_phase(request), sum(len(group.seeds) for group in share))
         self.load(request)
         if self.engine is None:
@@ -82,7 +82,7 @@ class RolloutSharder:
         samplers = self.ranks.samplers
         return self.may_split_groups and samplers.is_member and len(request.groups) < samplers.count
 
-    def own_share(self, request: RolloutRequest) -> list[GroupRequest]:
+    def own_groups(self, request: RolloutRequest) -> list[GroupRequest]:
         """What this rank samples."""
         samplers = self.ranks.samplers
         if not samplers.is_member:
@@ -100,17 +100,17 @@ class RolloutSharder:
 
     def whole_groups(self, request: RolloutRequest, sampled: list[Group]) -> list[Group]:
         """The split groups for this rank to score. A batch reward may compare a group's responses, so it needs all."""
-        pieces = {asked.position: piece for asked, piece in zip(self.own_share(request), sampled, strict=True)}
+        pieces = {asked.position: piece for asked, piece in zip(self.own_groups(request), sampled, strict=True)}
         groups = []
-        for scorer, asked in enumerate(request.groups):
-            if received := list(filter(None, self.ranks.samplers.gather(pieces.get(asked.position), scorer))):
+        for rank, asked in enumerate(request.groups):
+            if received := list(filter(None, self.ranks.samplers.gather(pieces.get(asked.position), rank))):
                 groups.append(Group(received[0].prompt, episodes_in(received)))
         return groups
 
-    def gather(self, request: RolloutRequest, own_groups: list[ScoredGroup]) -> list[ScoredGroup]:
+    def gather(self, request: RolloutRequest, scored: list[ScoredGroup]) -> list[ScoredGroup]:
         """Every rank's groups, in the request's order. Only rank 0 gets their tokens; the others get their scores."""
         samplers = self.ranks.samplers
-        shares = self.ranks.gather(own_groups)[samplers.members[0] :]
+        shares = self.ranks.gather(scored)[samplers.members[0] :]
         groups = []
         for index in range(len(request.groups) if self.ranks.is_main else 0):
             groups.append(shares[index % samplers.count][index // samplers.count])

@@ -160,8 +160,8 @@ def _one_prompt_per_line(path: Path) -> PlacedRows:
             yield f"{prefix}{number}", {"prompt": prompt}
 
 
-# To add a format, write a function that yields each row after its place, and list it here. Folders, globs and the
-# cache then take it, and so does compression if it is among the text readers.
+# To add a format, write a function that yields (place, row) with values that JSON could hold, and list it here.
+# Folders, globs and the cache then take it, and so does compression if it is among the text readers.
 Reader = Callable[[Path, Notes], PlacedRows]
 TEXT_READERS: dict[str, Reader] = {
     ".jsonl": _json_lines_rows,

@@ -7,7 +7,7 @@ import torch
 from gspo_trainer.engines.base import BaseEngine, Budget, SequenceState
 from gspo_trainer.engines.native.decoder import FEWEST_ROWS, Decoder, Shape, rounded
 from gspo_trainer.engines.native.scheduler import BlockManager, Prefill, Row, Scheduler
-from gspo_trainer.engines.plain import PlainSampler
+from gspo_trainer.engines.plain import PlainEngine
 from gspo_trainer.engines.sampling import extend_sequences
 from gspo_trainer.engines.snapshot import Snapshot
 from gspo_trainer.model.kernels import Kernel
@@ -19,7 +19,7 @@ from gspo_trainer.types import Request, Response, SamplingParams, Sequences
 class NativeEngine:
     """The `Engine` that needs nothing but the model's own modules."""
 
-    _sampler: Sequences  # from `load` to `unload`
+    _engine: Sequences  # from `load` to `unload`
 
     def __init__(
         self, snapshot: Snapshot, budget: Budget, update_bytes: int = 0, outlives_updates: bool = False
@@ -43,29 +43,29 @@ class NativeEngine:
         policy = self.snapshot.old_policy
         if policy.fast_paths.shared_cache:
             self.decoder = self.decoder or Decoder(policy, self.budget.block_size)
-            self._sampler = PagedSampler(self.decoder, self.budget, weights_step)
+            self._engine = PagedEngine(self.decoder, self.budget, weights_step)
         else:
-            self._sampler = PlainSampler(policy, self.budget, weights_step)
+            self._engine = PlainEngine(policy, self.budget, weights_step)
 
     def submit(self, request: Request, sampling: SamplingParams) -> list[int]:
-        return self._sampler.submit(request, sampling)
+        return self._engine.submit(request, sampling)
 
     def extend(self, sequence: int, supplied: Sequence[int]) -> None:
-        self._sampler.extend(sequence, supplied)
+        self._engine.extend(sequence, supplied)
 
     @torch.no_grad()
     def poll(self) -> dict[int, Response] | None:
         with on_this_rank_alone():
-            return self._sampler.poll()
+            return self._engine.poll()
 
     def release(self, sequence: int) -> None:
-        self._sampler.release(sequence)
+        self._engine.release(sequence)
 
     def anyone_expects_work(self, expects_work: bool) -> bool:
         return expects_work
 
     def unload(self) -> None:
-        del self._sampler
+        del self._engine
         policy = self.snapshot.old_policy
         # Graphs read the cache and the weights where they lie. Keeping those changes no result, so it may depend on
         # what is free just now.
@@ -84,7 +84,7 @@ class NativeEngine:
         self.snapshot.free()
 
 
-class PagedSampler(BaseEngine):
+class PagedEngine(BaseEngine):
     """The fast path, for one version of the weights. A step of it reads: schedule, run, update."""
 
     def __init__(self, decoder: Decoder, budget: Budget, weights_step: int = 0) -> None:
