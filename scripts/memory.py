@@ -1,4 +1,4 @@
-"""The memory that a rank needs, by the formula of docs/scaling.md.
+"""The memory that a rank needs.
 
 python scripts/memory.py              the table for 0.5B, 7B and 30B models
 python scripts/memory.py --measure    the formula beside real runs of the quickstart's model, on a Linux CPU
