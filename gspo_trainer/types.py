@@ -64,6 +64,14 @@ class ModelInput:
     def __hash__(self) -> int:
         return hash((tuple(self.ids), self.media_key))
 
+    def followed_by(self, ids: list[int]) -> ModelInput:
+        """With more tokens at its end."""
+        return replace(self, ids=self.ids + ids)
+
+    def first(self, count: int) -> ModelInput:
+        """Its opening."""
+        return replace(self, ids=self.ids[:count])
+
 
 @dataclass(frozen=True)
 class Prompt:
@@ -303,6 +311,7 @@ class MicroBatch:
     shares: list[float]  # of each response in its episode's sampled tokens: 1, unless the history was rewritten
     weights: list[float]  # in the objective: its share, times what `gspo.weighting` gives the episode
     filler: bool = False  # only keeps this rank in step with the others
+    trunk: tuple[ModelInput, ...] = ()  # openings, computed once for the consecutive passes that have this trunk
     # What the loss holds constant, by name: "old_logprobs", "reference_logprobs" and "old_experts/ROUTER".
     # With no "old_logprobs" the policy has not changed yet, so the pass itself gives them.
     per_token: Mapping[str, Tensor] = field(default_factory=dict)

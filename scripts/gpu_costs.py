@@ -187,10 +187,11 @@ def rows_at_once(snapshot: Snapshot, chosen: argparse.Namespace, budget: Budget)
 
 def pass_cost(learner: Learner, chosen: argparse.Namespace) -> Cost:
     prompt, length = chosen.prompt_tokens, chosen.new_tokens
-    response, groups = Response.all_sampled([0] * length, [0.0] * length), []
-    for number in range(64):  # prompts that differ, or a pass would compute their opening once
+    groups = []
+    for number in range(64):  # prompts and responses that differ, or a pass would compute their openings once
         own = ModelInput([number] * prompt)
-        groups.append(Group(Prompt(own, "", "", None, {}), [Episode.of_one_turn(own, response)] * GROUP_SIZE))
+        responses = [Response.all_sampled([sample] * length, [0.0] * length) for sample in range(GROUP_SIZE)]
+        groups.append(Group(Prompt(own, "", "", None, {}), [Episode.of_one_turn(own, each) for each in responses]))
     (minibatch,) = learner.passes.planned(groups, [[1.0] * GROUP_SIZE] * len(groups))
     batch = minibatch.micro_batches[0]
     with learner.policy.rounded.unchanged():  # as in every pass of a minibatch but its first

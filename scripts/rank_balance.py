@@ -32,7 +32,7 @@ def long_tailed_groups(prompts: int, limit: int, seed: int = 0) -> tuple[list[Gr
         typical = math.log(limit / 4) - spread**2 / 2 + chance.gauss(0, spread / 2**0.5)
         lengths = [min(math.ceil(chance.lognormvariate(typical, spread / 2**0.5)), limit) for _ in range(GROUP_SIZE)]
         prompt = Prompt(ModelInput([number] * PROMPT_TOKENS), "", "", None, {})  # with no opening in common
-        responses = [Response.all_sampled([1] * length, [0.0] * length) for length in lengths]
+        responses = [Response.all_sampled([own] * length, [0.0] * length) for own, length in enumerate(lengths)]
         groups.append(Group(prompt, [Episode.of_one_turn(prompt.input, response) for response in responses]))
     return groups, [[1.0] * GROUP_SIZE] * prompts
 
@@ -86,11 +86,16 @@ def print_host_memory(ranks: int = 64, prompts: int = 128, length: int = 32_768)
     """What a rank other than the first holds: its own groups, everyone's scores, and its part of each minibatch."""
     chance = random.Random(0)
     ids = [chance.randrange(1000, 150_000) for _ in range(length)]
-    response = Response.all_sampled(ids, [-chance.random() for _ in range(length)])
-    prompt = Prompt(ModelInput(ids[:PROMPT_TOKENS]), "", "", None, {})
+    logprobs = [-chance.random() for _ in range(length)]
     scores = [Score(1.0, {"math": 1.0}) for _ in range(GROUP_SIZE)]
-    group = ScoredGroup(prompt, [Episode.of_one_turn(prompt.input, response, "word " * length)] * GROUP_SIZE, scores)
-    plans = Batcher(MINIBATCHES, PASS_TOKENS, True, True, ranks, True).plan([group] * prompts, [[1.0] * 8] * prompts)
+    groups = []
+    for number in range(prompts):  # with no tokens in common
+        prompt = Prompt(ModelInput([number] * PROMPT_TOKENS), "", "", None, {})
+        responses = [Response.all_sampled([own, *ids[1:]], logprobs[:]) for own in range(GROUP_SIZE)]
+        episodes = [Episode.of_one_turn(prompt.input, response, "word " * length) for response in responses]
+        groups.append(ScoredGroup(prompt, episodes, scores))
+    group = groups[0]
+    plans = Batcher(MINIBATCHES, PASS_TOKENS, True, True, ranks, True).plan(groups, [[1.0] * GROUP_SIZE] * prompts)
     messages = [max(map(pickle.dumps, by_rank), key=len) for by_rank in plans]
     episode = pickle.dumps(group.episodes[0])
 

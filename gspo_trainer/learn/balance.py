@@ -1,24 +1,22 @@
 """Spreads a minibatch's sequences over the ranks by what they cost, so that the ranks finish together."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from gspo_trainer.model.experts import fused_experts
 from gspo_trainer.model.policy import Policy
+from gspo_trainer.model.tree import Path, Subtree, path_length
 
 ROUNDS_TO_TRY = 3  # beyond the fewest that could hold the tokens
 ROUND_COST = 256  # in tokens: FSDP gathers the whole model for each round, however small
+SHARED_TOKENS_PER_TOKEN = 128  # a shared token is computed once, but attention copies its keys for each sequence
 Plan = list[list[list[int]]]  # for each rank, for each of its passes, the indices of the items
 
 
-class WorkItem(NamedTuple):
-    """A sequence to train on. Its prompt is computed once for all those of a pass that have the same `prompt`."""
-
-    prompt: Hashable
-    prompt_tokens: int
-    tokens: int
+def added_tokens(length: int, shared: int) -> int:
+    """What a sequence adds to the size of a pass that has its first `shared` tokens."""
+    return length - shared + shared // SHARED_TOKENS_PER_TOKEN
 
 
 def attention_span(policy: Policy) -> float:
@@ -37,7 +35,7 @@ class _Load:
     """What one rank has been given."""
 
     items: list[int] = field(default_factory=list)
-    prompts: set[Hashable] = field(default_factory=set)
+    tree: Subtree = field(default_factory=Subtree)
     tokens: int = 0
     cost: float = 0.0
 
@@ -46,7 +44,7 @@ class _Load:
 class Balancer:
     """Costs are in tokens without attention. In lockstep, the ranks' nth passes are a round that the slowest ends."""
 
-    items: Sequence[WorkItem]
+    items: Sequence[Path]  # the sequences, in the minibatch's prefix tree
     ranks: int
     span: float
 
@@ -57,11 +55,9 @@ class Balancer:
             self._add(index, load)
         return load.cost
 
-    def time(self, plan: Plan, in_lockstep: bool) -> float:
-        """Until the last rank has finished. In lockstep, all ranks must have equally many passes."""
+    def time_in_lockstep(self, plan: Plan) -> float:
+        """Until the last round has finished. All ranks must have equally many passes."""
         costs = [list(map(self.cost, passes)) for passes in plan]
-        if not in_lockstep:
-            return max(map(sum, costs))
         return sum(max(round_) + ROUND_COST for round_ in zip(*costs, strict=True))
 
     def assignments(self) -> list[list[int]]:
@@ -71,7 +67,7 @@ class Balancer:
 
     def plans_in_rounds(self, budget: int) -> list[Plan]:
         """For ranks in lockstep: a few plans to choose from, with different numbers of rounds."""
-        tokens = sum(min(item.tokens, budget) for item in self.items)
+        tokens = sum(min(len(path[-1]), budget) for path in self.items)
         fewest = max(math.ceil(tokens / (budget * self.ranks)), 1)
         return [self._in_rounds(fewest + more, budget) for more in range(ROUNDS_TO_TRY)]
 
@@ -86,7 +82,7 @@ class Balancer:
                 even_share = sum(self.cost([index]) for index in left) / (rounds_left * self.ranks)
                 length = max(self.cost(left[:1]), even_share)
             # What one rank must hold for its longest item, the others can hold too.
-            longest = self.items[left[0]].prompt_tokens + self.items[left[0]].tokens
+            longest = path_length(self.items[left[0]])
             loads, left = self._round(left, length, max(budget, longest))
             for passes, load in zip(plan, loads, strict=True):
                 passes.append(sorted(load.items))
@@ -112,13 +108,11 @@ class Balancer:
         return sorted(range(len(self.items)), key=lambda index: -self.cost([index]))
 
     def _size_with(self, index: int, load: _Load) -> tuple[int, float]:
-        item = self.items[index]
-        first = item.prompt_tokens if item.prompt in load.prompts else 0
-        end = item.prompt_tokens + item.tokens
+        first, end = load.tree.shared_with(self.items[index]), path_length(self.items[index])
         keys_seen = (end**2 - first**2) / 2
-        return load.tokens + end - first, load.cost + end - first + keys_seen / self.span
+        return load.tokens + added_tokens(end, first), load.cost + end - first + keys_seen / self.span
 
     def _add(self, index: int, load: _Load) -> None:
         load.tokens, load.cost = self._size_with(index, load)
         load.items.append(index)
-        load.prompts.add(self.items[index].prompt)
+        load.tree.add(self.items[index])

@@ -1,17 +1,18 @@
 """Splits a step's groups into minibatches, each minibatch over the ranks, and each share into micro-batches."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple
 
 from gspo_trainer.baselines import response_weights
-from gspo_trainer.learn.balance import Balancer, Plan, WorkItem
-from gspo_trainer.model.packing import shared_opening
+from gspo_trainer.learn.balance import Balancer, Plan, added_tokens
+from gspo_trainer.model.tree import Path, Subtree, first_tokens, path_length, prefix_tree, shared_tokens, sort_key
 from gspo_trainer.types import Group, MicroBatch, ModelInput, Response, Subgroup, episodes_in
 
-SHARED_TOKENS_PER_TOKEN = 8  # a shared opening is computed once, but attention copies its keys for each response
+LEAST_REPEATED_SHARE = 1 / 8  # of the passes' tokens. With fewer, the smaller passes on a trunk would gain nothing
 FILLER = MicroBatch(
     [Subgroup(ModelInput([0]), [Response.all_sampled([0, 0], [0.0, 0.0])])], [0.0], [1.0], [1.0], filler=True
 )
@@ -27,12 +28,16 @@ class Minibatch:
 
 
 class _Item(NamedTuple):
-    group: tuple[int, int]  # equal for the items that may share their prompt
     prompt: ModelInput
     response: Response
     advantage: float
     share: float
     weight: float
+    path: Path = ()  # in the prefix tree of the items that are planned together
+
+    @property
+    def sequence(self) -> ModelInput:
+        return self.prompt.followed_by(self.response.ids)
 
 
 def minibatch_ranges(groups: int, minibatches: int) -> list[range]:
@@ -55,6 +60,7 @@ class Batcher:
     weighting: str = "response"
     max_new_tokens: int = 1
     attention_span: float = math.inf
+    trunks: bool = True  # whether passes may share one. In lockstep they cannot: it is a pass of another kind
 
     def plan(self, groups: Sequence[Group], advantages: Sequence[Sequence[float]]) -> list[list[Minibatch]]:
         """For each of the step's minibatches, each rank's part."""
@@ -64,22 +70,24 @@ class Batcher:
             weights = iter(response_weights(self.weighting, lengths, self.max_new_tokens))
             items = []
             for index in members:
-                items += _group_items(index, groups[index], advantages[index], weights)
+                items += _group_items(groups[index], advantages[index], weights)
             plan.append([Minibatch(passes, len(lengths), sum(lengths)) for passes in self._passes_by_rank(items)])
         return plan
 
     def tokens_in(self, batch: MicroBatch) -> int:
-        """The size of a pass, as the budget counts it."""
-        items = _items(batch)
-        costs = list(map(self._cost, items, [None, *items]))
+        """The size of a pass with no trunk, as the budget counts it."""
+        items = self._with_paths(_items(batch))
+        costs = list(map(_cost, items, [None, *items]))
         return sum(costs) if self.shared_prompt else len(costs) * max(costs)
 
     def split(self, batch: MicroBatch) -> list[MicroBatch]:
         """The batch in passes that keep to the budget, each with its share of what has been computed for the batch."""
-        items = _items(batch)
-        runs = self._runs(items, range(len(items)))
-        if len(runs) == 1:
+        if batch.trunk and self.trunks:
             return [batch]
+        items = self._with_paths(_items(batch))
+        runs = self._runs(items, range(len(items)), self.micro_batch_tokens)
+        if len(runs) == 1:
+            return [replace(batch, trunk=())]
         parts = []
         for run in runs:
             longest = max(items[row].response.sampled_count for row in run)
@@ -90,98 +98,133 @@ class Batcher:
     def _passes_by_rank(self, items: list[_Item]) -> list[list[MicroBatch]]:
         if self.skip_zero_advantage:
             items = [item for item in items if item.advantage != 0]
-        plan = self._in_passes(items, self._consecutive_assignments(items))
-        if self.ranks > 1 and items:
-            work = [
-                WorkItem(item.group if self.shared_prompt else index, len(item.prompt.ids), len(item.response.ids))
-                for index, item in enumerate(items)
-            ]
-            balancer = Balancer(work, self.ranks, self.attention_span)
-            # Balancing splits groups, and so repeats their prompts. With long prompts the consecutive plan may win.
-            plans = [plan, *self._balanced_plans(items, balancer)]
-            plan = min(plans, key=lambda each: balancer.time(each, self.in_lockstep))
+        if self.shared_prompt:  # then any run of items is a few whole branches of the tree
+            items = sorted(items, key=lambda item: sort_key(item.sequence))
+        items = self._with_paths(items)
+        if self.ranks == 1 or not items:
+            return [self._passes(items, range(len(items))) for _ in range(self.ranks)]
+
+        # Balancing splits branches, and so repeats their openings. With long ones the consecutive runs may win.
+        balancer = Balancer([item.path for item in items], self.ranks, self.attention_span)
+        candidates = [self._consecutive_assignments(items), balancer.assignments()]
+        if not self.in_lockstep:
+            assignments = min(candidates, key=lambda each: max(map(balancer.cost, each)))
+            return [self._passes(items, indices) for indices in assignments]
+        plans = [self._in_rounds(items, assignments) for assignments in candidates]
+        if self.shared_prompt:  # otherwise padding decides what fits a pass
+            plans += balancer.plans_in_rounds(self.micro_batch_tokens)
+        plan = min(plans, key=balancer.time_in_lockstep)
         return [[_micro_batch(items, run) if run else FILLER for run in runs] for runs in plan]
 
-    def _balanced_plans(self, items: list[_Item], balancer: Balancer) -> list[Plan]:
-        plans = [self._in_passes(items, balancer.assignments())]
-        if self.in_lockstep and self.shared_prompt:  # otherwise padding decides what fits a pass
-            plans += balancer.plans_in_rounds(self.micro_batch_tokens)
-        return plans
+    def _with_paths(self, items: list[_Item]) -> list[_Item]:
+        sequences = [item.sequence for item in items]
+        if self.shared_prompt:
+            paths = prefix_tree(sequences).paths
+        else:
+            bounds = accumulate((len(sequence.ids) for sequence in sequences), initial=0)
+            paths = [(range(start, stop),) for start, stop in pairwise(bounds)]
+        return [item._replace(path=path) for item, path in zip(items, paths, strict=True)]
 
-    def _in_passes(self, items: list[_Item], assignments: list[list[int]]) -> Plan:
-        plan = [self._runs(items, indices) for indices in assignments]
-        if not self.in_lockstep:
-            return plan
+    def _consecutive_assignments(self, items: list[_Item]) -> list[list[int]]:
+        """A run for each rank, with the largest as small as can be."""
+        indices = range(len(items))
+        sizes = range(len(items) * max(path_length(item.path) for item in items) + 1)
+        size = bisect_left(sizes, True, key=lambda size: len(self._runs(items, indices, size)) <= self.ranks)
+        runs = self._runs(items, indices, size)
+        return runs + [[]] * (self.ranks - len(runs))
+
+    def _in_rounds(self, items: list[_Item], assignments: list[list[int]]) -> Plan:
+        plan = [self._runs(items, indices, self.micro_batch_tokens) for indices in assignments]
         most_passes = max(map(len, plan))
         return [runs + [[]] * (most_passes - len(runs)) for runs in plan]
 
-    def _consecutive_assignments(self, items: list[_Item]) -> list[list[int]]:
-        """Runs of about equal tokens, so that at most one group is split between two ranks."""
-        costs = []
-        for item, before in zip(items, [None, *items], strict=False):
-            # Each group counts its whole prompt, since an opening that they share is computed again on each rank.
-            costs.append(self._cost(item, before if before and before.group == item.group else None))
-        all_tokens = sum(costs)
-        assignments: list[list[int]] = [[] for _ in range(self.ranks)]
-        for index, (cost, end) in enumerate(zip(costs, accumulate(costs), strict=True)):
-            middle = end - cost / 2
-            assignments[int(middle / all_tokens * self.ranks)].append(index)
-        return assignments
+    def _passes(self, items: list[_Item], indices: Sequence[int]) -> list[MicroBatch]:
+        """One rank's passes, on trunks if they would otherwise repeat much."""
+        runs = self._runs(items, indices, self.micro_batch_tokens)
+        repeated = sum(_opening(items[run[0]], items[before[-1]]) for before, run in pairwise(runs))
+        own = [items[index] for index in indices]
+        if self.trunks and repeated > LEAST_REPEATED_SHARE * sum(map(_cost, own, [None, *own])):
+            return _passes_on_trunks(own, self.micro_batch_tokens // 2)
+        return [_micro_batch(items, run) for run in runs]
 
-    def _cost(self, item: _Item, before: _Item | None) -> int:
-        if not self.shared_prompt or before is None:
-            return len(item.prompt.ids) + len(item.response.ids)
-        if before.group == item.group:
-            return len(item.response.ids)
-        shared = shared_opening(before.prompt, item.prompt)
-        return len(item.prompt.ids) - shared + shared // SHARED_TOKENS_PER_TOKEN + len(item.response.ids)
-
-    def _runs(self, items: list[_Item], indices: Sequence[int]) -> list[list[int]]:
+    def _runs(self, items: list[_Item], indices: Sequence[int], budget: int) -> list[list[int]]:
         """Fill each pass up to the budget. A sequence that exceeds the budget by itself gets a pass of its own."""
         runs: list[list[int]] = []
         tokens = 0
         for index in indices:
-            alone = self._cost(items[index], None)
+            alone = _cost(items[index], None)
             if runs and self.shared_prompt:
-                tokens += self._cost(items[index], items[runs[-1][-1]])
+                tokens += _cost(items[index], items[runs[-1][-1]])
             elif runs:  # every row is padded to the longest
                 tokens = max(tokens // len(runs[-1]), alone) * (len(runs[-1]) + 1)
-            if not runs or tokens > self.micro_batch_tokens:
+            if not runs or tokens > budget:
                 runs.append([])
                 tokens = alone
             runs[-1].append(index)
         return runs
 
 
-def _group_items(index: int, group: Group, advantages: Sequence[float], weights: Iterator[float]) -> list[_Item]:
-    """An item for each segment, with those that have the same prompt side by side."""
+def _passes_on_trunks(items: list[_Item], room: int) -> list[MicroBatch]:
+    """Passes of `room` tokens, whose openings go into a trunk. That has as much room, or what its longest needs."""
+    runs: list[list[int]] = []
+    openings: list[int] = []  # how many tokens each run's first item takes from the trunk
+    tokens = 0
+    for index, (item, neighbour) in enumerate(zip(items, [items[1], *items], strict=False)):
+        tokens += _cost(item, neighbour)
+        if not runs or tokens > room:
+            runs.append([])
+            openings.append(_opening(item, neighbour))
+            tokens = added_tokens(path_length(item.path), openings[-1])
+        runs[-1].append(index)
+
+    sharers: list[list[tuple[list[int], int]]] = []  # for each trunk, its runs with their openings
+    trunk, longest = Subtree(), 0
+    for run, opening in zip(runs, openings, strict=True):
+        path = first_tokens(items[run[0]].path, opening)
+        longest = max(longest, opening)
+        if not sharers or trunk.size + opening - trunk.shared_with(path) > max(room, longest + room // 2):
+            sharers.append([])
+            trunk, longest = Subtree(), opening
+        trunk.add(path)
+        sharers[-1].append((run, opening))
+
+    passes = []
+    for members in sharers:
+        held = dict.fromkeys(items[run[0]].prompt.first(opening) for run, opening in members if opening)
+        passes += [replace(_micro_batch(items, run), trunk=tuple(held) if members[1:] else ()) for run, _ in members]
+    return passes
+
+
+def _cost(item: _Item, before: _Item | None) -> int:
+    return added_tokens(path_length(item.path), shared_tokens(before.path, item.path) if before else 0)
+
+
+def _opening(item: _Item, neighbour: _Item) -> int:
+    """How many tokens that they share a trunk could hold for the item."""
+    return min(shared_tokens(neighbour.path, item.path), len(item.prompt.ids) - 1)
+
+
+def _group_items(group: Group, advantages: Sequence[float], weights: Iterator[float]) -> list[_Item]:
+    """An item for each segment."""
     items = []
-    prompts: dict[ModelInput, int] = {}
     for episode, advantage in zip(group.episodes, advantages, strict=True):
         weight = next(weights)
         for segment in episode.segments:
-            prompt = prompts.setdefault(segment.prompt, len(prompts))
             share = segment.response.sampled_count / episode.sampled_count
-            items.append(_Item((index, prompt), segment.prompt, segment.response, advantage, share, share * weight))
-    return sorted(items, key=lambda item: item.group)
+            items.append(_Item(segment.prompt, segment.response, advantage, share, share * weight))
+    return items
 
 
 def _micro_batch(all_items: list[_Item], indices: Sequence[int]) -> MicroBatch:
     items = [all_items[index] for index in indices]
-    subgroups = []
-    for _, grouped in groupby(items, key=lambda item: item.group):
-        members = list(grouped)
-        subgroups.append(Subgroup(members[0].prompt, [item.response for item in members]))
+    by_prompt = groupby(items, key=lambda item: item.prompt)
+    subgroups = [Subgroup(prompt, [item.response for item in members]) for prompt, members in by_prompt]
     advantages = [item.advantage for item in items]
     return MicroBatch(subgroups, advantages, [item.share for item in items], [item.weight for item in items])
 
 
 def _items(batch: MicroBatch) -> list[_Item]:
     """The inverse of `_micro_batch`."""
-    items: list[_Item] = []
-    for index, subgroup in enumerate(batch.subgroups):
-        for response in subgroup.responses:
-            row = len(items)
-            values = batch.advantages[row], batch.shares[row], batch.weights[row]
-            items.append(_Item((index, 0), subgroup.prompt, response, *values))
-    return items
+    pairs = [(subgroup.prompt, response) for subgroup in batch.subgroups for response in subgroup.responses]
+    values = zip(batch.advantages, batch.shares, batch.weights, strict=True)
+    return [_Item(*pair, *own) for pair, own in zip(pairs, values, strict=True)]

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import TypeVar
 
 from gspo_trainer.distributed.data_parallel import DataParallelGroup
@@ -71,13 +72,21 @@ class PassRunner:
     def _attempt(self, minibatch: Minibatch, run_pass: Callable[[MicroBatch], T]) -> tuple[list[T], MicroBatch | None]:
         """Every result, or else the pass that ran out of memory."""
         results = []
-        for planned in minibatch.micro_batches:
-            for batch in self.batcher.split(planned):
-                try:
-                    with on_this_rank_alone():
+        batches = [batch for planned in minibatch.micro_batches for batch in self.batcher.split(planned)]
+        for openings, sharers in groupby(batches, key=lambda batch: batch.trunk):
+            first, *others = sharers
+            batch = first
+            try:
+                with on_this_rank_alone():
+                    self.policy.hold_trunk(openings)
+                    for batch in (first, *others):
                         results.append(self._in_turn(run_pass, batch))
-                except OutOfMemory:
-                    return [], batch
+                    if self.policy.trunk:
+                        self.policy.trunk.backward()
+            except OutOfMemory:
+                return [], batch
+            finally:
+                self.policy.hold_trunk(())
         return results, None
 
     def _make_room(self, failed: MicroBatch) -> bool:
@@ -85,6 +94,13 @@ class PassRunner:
         released = self.engine is not None and self.engine.release_kept_memory()
         if released:
             self.ranks.tell("The updates need the sampler's memory, so each rollout now records its CUDA graphs anew.")
+        if failed.trunk:
+            self.batcher = replace(self.batcher, trunks=False)
+            self.ranks.tell(
+                "Out of memory while passes shared an opening, so each pass now computes its own. They might share it "
+                f"with optim.micro_batch_tokens={self.batcher.micro_batch_tokens // 2}."
+            )
+            return True
         if len(failed.responses) == 1:
             if released or not self.policy.rounded.stop_holding():
                 return released

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from gspo_trainer.config.schema import OptimConfig, share_of
 from gspo_trainer.learn.passes import PassRunner
-from gspo_trainer.model.packing import shared_opening
 from gspo_trainer.model.policy import Policy
+from gspo_trainer.model.tree import common_prefix
 from gspo_trainer.types import Episode, Group, MicroBatch, Segment
 
 SHARE_OF_TOKENS = 1 / 12  # of the step's, that the probe's passes take
@@ -80,7 +80,7 @@ class KlProbe:
 def probe_groups(groups: Sequence[Group]) -> list[Group]:
     """One response each from groups all over the step, flat or not, with only the positions to compare as sampled."""
     firsts = [group.episodes[0].segments[0] for group in groups]
-    opening = shared_opening(firsts[0].prompt, firsts[-1].prompt)  # which a pass computes once
+    opening = common_prefix(firsts[0].prompt, firsts[-1].prompt)  # which a pass computes once
     prompt_tokens = sum(max(len(first.prompt.ids) - opening, 1) for first in firsts)
     step_tokens = prompt_tokens + sum(len(response.ids) for group in groups for response in group.responses)
     tokens_each = (prompt_tokens + sum(len(first.response.ids) for first in firsts)) / len(groups)

@@ -1,28 +1,29 @@
-"""Attention over a packed row in which responses share their prompt's keys and values.
+"""Attention over the row of a prefix tree, in which each span sees its own context.
 
 Transformers lets a model call a registered attention function. Ours hands over to the `attend`
 argument of the forward call, so the model's own modules do everything else.
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from inspect import signature
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention.varlen import AuxRequest, varlen_attn
-from torch.nn.utils.rnn import pad_sequence
 from transformers import AttentionInterface
 
 from gspo_trainer.model.kernels import Kernel, Kernels
 from gspo_trainer.model.linear import in_compute_type
+from gspo_trainer.model.tree import Span, Subtree, path_length
 
 IMPLEMENTATION = "gspo_shared_prompt"
-NEVER = 1 << 30  # the position given to a padding key, so that it lies in every query's future
+# In scores of one query for one key: what it costs to gather a key, and to make a call on a CPU and on a GPU.
+KEY_COST, CPU_CALL_COST, GPU_CALL_COST = 24, 1 << 12, 1 << 19
 # The kernel has always taken fewer key heads than query heads, but torch 2.11 has no argument to allow it.
 GROUPED_QUERIES: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in signature(varlen_attn).parameters else {}
 States = Sequence[Tensor]  # query, key and value, as [1, heads, tokens, width]
@@ -73,78 +74,27 @@ def attention_weights(scores: Tensor, bias: Tensor, softcap: float | None) -> Te
     return (exact + bias).softmax(-1).to(scores.dtype)
 
 
-class Span(NamedTuple):
-    """A run of the packed row that attends to itself, causally, and to all of its context."""
-
-    start: int
-    length: int
-    context: tuple[range, ...] = ()  # the runs that hold the tokens before it, in order
-
-    @property
-    def context_length(self) -> int:
-        """The position of its first token."""
-        return sum(map(len, self.context))
-
-    @property
-    def sequence(self) -> tuple[range, ...]:
-        """The runs that hold its context and then its own tokens."""
-        return *self.context, range(self.start, self.start + self.length)
-
-    def key_index(self) -> Tensor:
-        """Where those tokens lie in the packed row."""
-        return torch.cat([torch.arange(run.start, run.stop) for run in self.sequence])
-
-
 class PackedAttention:
-    """An `Attend` for one packed row. Only this step sees padding, and little: like sizes go together."""
+    """An `Attend` for one row. Short spans side by side make one call, on one copy of the keys that they share."""
 
     def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
-        by_size = defaultdict(list)
+        call_cost = CPU_CALL_COST if device.type == "cpu" else GPU_CALL_COST
+        self._bundles = [_Bundle()]
         for span in spans:
-            sizes = span.length, span.context_length + span.length  # of its queries and of its keys
-            size_class = tuple(math.ceil(math.log(max(size, 32), 1.5)) for size in sizes)
-            by_size[size_class, span.context_length > 0].append(span)
-        self._blocks: list[_Block] = []
-        self._biases: dict[tuple[int, int | None], Tensor] = {}
-        # For each token of the packed row, where its output lies among those of all blocks.
-        output_index = torch.empty(sum(span.length for span in spans), dtype=torch.long)
-        filled = 0
-        for members in by_size.values():
-            block, is_real = _block(members)
-            output_index[block.query_index[is_real]] = filled + is_real.flatten().nonzero().squeeze(1)
-            filled += is_real.numel()
-            self._blocks.append(_Block(block.square, *(tensor.to(device) for tensor in block[1:])))
-        self._output_index = output_index.to(device)
+            if not self._bundles[-1].gains_from(span, call_cost):
+                self._bundles.append(_Bundle())
+            self._bundles[-1].add(span)
+        runs = [range(start, start + length) for bundle in self._bundles for start, length in bundle.keys.runs.items()]
+        self._key_index = _indices(runs).to(device)
 
     def __call__(
         self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
     ) -> Tensor:
-        outputs = []
-        for number, block in enumerate(self._blocks):
-            q = _gather(query, block.query_index)
-            k = _gather(key, block.key_index)
-            v = _gather(value, block.key_index)
-            outputs.append(self._attend(number, q, k, v, options).transpose(1, 2).flatten(0, 1))
-        return torch.cat(outputs).index_select(0, self._output_index)[None]
-
-    def _attend(self, number: int, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
-        if options.softcap or not q.is_cpu:  # a GPU's fused kernels that take a mask share no key heads
-            repeats = q.shape[1] // k.shape[1]
-            k, v = (each[:, :, None].expand(-1, -1, repeats, -1, -1).flatten(1, 2) for each in (k, v))
-        window = options.window if options.window and options.window < k.shape[2] else None
-        if options.softcap:
-            scores = (q * options.scale) @ k.mT
-            return attention_weights(scores, self._bias(number, window, q.dtype), options.softcap) @ v
-        fused = partial(F.scaled_dot_product_attention, q, k, v, scale=options.scale, enable_gqa=q.is_cpu)
-        if self._blocks[number].square and not window:
-            return fused(is_causal=True)
-        return fused(self._bias(number, window, q.dtype))
-
-    def _bias(self, number: int, window: int | None, dtype: torch.dtype) -> Tensor:
-        if (number, window) not in self._biases:
-            block = self._blocks[number]
-            self._biases[number, window] = visibility_bias(block.query_positions, block.key_positions, window, dtype)
-        return self._biases[number, window]
+        queries = query.split([bundle.queries for bundle in self._bundles], dim=2)
+        key_counts = [bundle.keys.size for bundle in self._bundles]
+        keys, values = (_gather(each, self._key_index).split(key_counts, dim=2) for each in (key, value))
+        parts = zip(self._bundles, queries, keys, values, strict=True)
+        return torch.cat([bundle.attend(q, k, v, options).transpose(1, 2) for bundle, q, k, v in parts], dim=1)
 
 
 class FlashAttention:
@@ -155,7 +105,7 @@ class FlashAttention:
         self._spans = spans
         length = torch.tensor([span.length for span in spans])
         keys = torch.tensor([span.context_length for span in spans]) + length
-        self._key_index = torch.cat([span.key_index() for span in spans]).to(device)
+        self._key_index = _indices([run for span in spans for run in span.path]).to(device)
         self._extents = _bounds(length, device), _bounds(keys, device), int(length.max()), int(keys.max())
 
     def __call__(
@@ -202,12 +152,12 @@ class FlashAttention:
             options.scale,
             list(_window(options)),
         )
-        tokens = grad.shape[1]
+        tokens = states[1].shape[2]
         by_token = grad_query, self._summed_by_token(grad_key, tokens), self._summed_by_token(grad_value, tokens)
         return [each.transpose(0, 1)[None] for each in by_token]
 
     def _by_span(self, states: States) -> tuple[Tensor, Tensor, Tensor]:
-        """As [tokens, heads, width], with a prompt's keys and values repeated before each of its responses'."""
+        """As [tokens, heads, width], with each span's context repeated before its own keys and values."""
         query, key, value = (each[0].transpose(0, 1) for each in states)
         return query.contiguous(), key.index_select(0, self._key_index), value.index_select(0, self._key_index)
 
@@ -215,37 +165,64 @@ class FlashAttention:
         return by_span.new_zeros(tokens, *by_span.shape[1:]).index_add_(0, self._key_index, by_span)
 
 
-class _Block(NamedTuple):
-    """Spans of about one size, gathered into a rectangle for one fused attention call."""
+class _Bundle:
+    """Consecutive spans, whose queries go into one call with all the keys that any of them sees."""
 
-    square: bool  # no span has a context, so the kernel's own causal mask is the right one
-    query_index: Tensor  # [spans, Q], into the packed row
-    key_index: Tensor  # [spans, K]
-    query_positions: Tensor
-    key_positions: Tensor
+    def __init__(self) -> None:
+        self.spans: list[Span] = []
+        self.queries = 0
+        self.keys = Subtree()
+        self._biases: dict[int | None, Tensor] = {}
+
+    def gains_from(self, span: Span, call_cost: int) -> bool:
+        """Whether the scores that a mask would throw away cost less than a call of the span's own."""
+        its_keys = path_length(span.path)
+        all_keys = self.keys.size + its_keys - self.keys.shared_with(span.path)
+        apart = (self.queries + KEY_COST) * self.keys.size + (span.length + KEY_COST) * its_keys + call_cost
+        return (self.queries + span.length + KEY_COST) * all_keys <= apart
+
+    def add(self, span: Span) -> None:
+        self.spans.append(span)
+        self.queries += span.length
+        self.keys.add(span.path)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
+        if options.softcap or not q.is_cpu:  # a GPU's fused kernels that take a mask share no key heads
+            repeats = q.shape[1] // k.shape[1]
+            k, v = (each[:, :, None].expand(-1, -1, repeats, -1, -1).flatten(1, 2) for each in (k, v))
+        window = options.window if options.window and options.window < self.keys.size else None
+        if options.softcap:
+            return attention_weights((q * options.scale) @ k.mT, self._bias(window, q), options.softcap) @ v
+        fused = partial(F.scaled_dot_product_attention, scale=options.scale, enable_gqa=q.is_cpu)
+        context = self.keys.size - self.queries
+        if len(self.spans) == 1 and not window and context <= self.queries // 4:
+            # The kernel skips half of a square and needs no mask, which is worth a few idle queries.
+            return fused(F.pad(q, (0, 0, context, 0)) if context else q, k, v, is_causal=True)[:, :, context:]
+        return fused(q, k, v, self._bias(window, q))
+
+    def _bias(self, window: int | None, like: Tensor) -> Tensor:
+        if window not in self._biases:
+            first_column = dict(zip(self.keys.runs, accumulate(self.keys.runs.values(), initial=0), strict=False))
+            # For each span, the positions of the keys on its path. Those off it lie in every query's future.
+            key_positions = torch.full((len(self.spans), self.keys.size), self.keys.size)
+            for own, span in zip(key_positions, self.spans, strict=True):
+                columns = [range(first_column[run.start], first_column[run.start] + len(run)) for run in span.path]
+                own[_indices(columns)] = torch.arange(path_length(columns))
+            parts = []
+            for own, span in zip(key_positions.to(like.device), self.spans, strict=True):
+                positions = torch.arange(span.context_length, path_length(span.path), device=like.device)
+                parts.append(visibility_bias(positions[None], own[None], window, like.dtype))
+            self._biases[window] = torch.cat(parts, dim=2)
+        return self._biases[window]
 
 
-def _block(spans: list[Span]) -> tuple[_Block, Tensor]:
-    """The block, and which of its queries are not padding."""
-    sizes = [(span.start, span.length, span.context_length) for span in spans]
-    start, length, context_length = torch.tensor(sizes).T[:, :, None]
-    offsets = torch.arange(int(length.max()))
-    keys = torch.arange(int((context_length + length).max()))
-    # Padding repeats a span's last token, so that no query is left with nothing to see.
-    queries = offsets.minimum(length - 1)
-    block = _Block(
-        square=not context_length.any(),
-        query_index=start + queries,
-        key_index=pad_sequence([span.key_index() for span in spans], batch_first=True),
-        query_positions=context_length + queries,
-        key_positions=torch.where(keys < context_length + length, keys, NEVER),
-    )
-    return block, offsets < length
+def _indices(runs: Sequence[range]) -> Tensor:
+    return torch.cat([torch.arange(run.start, run.stop) for run in runs])
 
 
 def _gather(states: Tensor, index: Tensor) -> Tensor:
-    """[1, heads, tokens, width] -> [spans, heads, index's tokens, width]"""
-    return states[0].transpose(0, 1).index_select(0, index.flatten()).unflatten(0, index.shape).transpose(1, 2)
+    """Some tokens of [1, heads, tokens, width]."""
+    return states.transpose(1, 2).index_select(1, index).transpose(1, 2)
 
 
 def _bounds(sizes: Tensor, device: torch.device) -> Tensor:

@@ -1,4 +1,4 @@
-"""Two ways to lay a micro-batch out for the model: packed into one row, or one sequence per row.
+"""Two ways to lay a micro-batch out for the model: as a prefix tree in one row, or one sequence per row.
 
 A response's last token predicts nothing, so neither layout feeds it. Supplied tokens are fed like any other, and
 nothing predicts them.
@@ -6,18 +6,17 @@ nothing predicts them.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import compress, count, starmap, takewhile
-from operator import eq
+from itertools import chain, compress, count, islice
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from gspo_trainer.model.attention import Attend, Span
-from gspo_trainer.types import ModelInput, Response, Subgroup
-
-SHORTEST_OPENING = 16
+from gspo_trainer.model.attention import Attend
+from gspo_trainer.model.tree import Path, PrefixTree, Span, prefix_tree
+from gspo_trainer.model.trunk import Trunk
+from gspo_trainer.types import Response, Subgroup
 
 
 @dataclass(frozen=True)
@@ -25,41 +24,35 @@ class Layout:
     """A micro-batch as the model's forward takes it."""
 
     inputs: dict[str, Any]
-    predictors: Tensor  # for each sampled token, the flattened input position whose output predicts it
+    predictors: list[int]  # for each sampled token, the flattened input position whose output predicts it
 
 
 def packed_layout(
-    subgroups: Sequence[Subgroup], device: torch.device, attention: Callable[[Sequence[Span]], Attend]
+    subgroups: Sequence[Subgroup],
+    device: torch.device,
+    attention: Callable[[Sequence[Span]], Attend],
+    trunk: Trunk | None = None,
 ) -> Layout:
-    """Each prompt once, without an opening that the one before it has too, and then its responses. No padding."""
-    ids: list[int] = []
-    positions: list[int] = []
-    predictors: list[int] = []
-    spans = []
-    earlier = ModelInput([])
-    prompt = Span(0, 0)
+    """The tree of all the sequences, less what the trunk has computed. No padding."""
+    pairs = [(subgroup.prompt, response) for subgroup in subgroups for response in subgroup.responses]
+    stems: list[Path] = []
     for subgroup in subgroups:
-        length = len(subgroup.prompt.ids)
-        shared = shared_opening(earlier, subgroup.prompt)
-        prompt = Span(len(ids), length - shared, _first(shared, prompt.sequence))
-        spans.append(prompt)
-        earlier = subgroup.prompt
-        ids += subgroup.prompt.ids[shared:]
-        positions += range(shared, length)
-        for response in subgroup.responses:
-            fed = response.ids[:-1]
-            before_each_token = [prompt.start + prompt.length - 1, *range(len(ids), len(ids) + len(fed))]
-            predictors += compress(before_each_token, response.sampled)
-            if fed:
-                spans.append(Span(len(ids), len(fed), prompt.sequence))
-            ids += fed
-            positions += range(length, length + len(fed))
-    inputs = {
-        "input_ids": torch.tensor([ids], device=device),
-        "position_ids": torch.tensor([positions], device=device),
-        "attend": attention(spans),
-    }
-    return Layout(inputs, torch.tensor(predictors, dtype=torch.long, device=device))
+        stems += [trunk.stem_of(subgroup.prompt) if trunk else ()] * len(subgroup.responses)
+    start = len(trunk.tree.ids) if trunk else 0
+    tree = prefix_tree([prompt.followed_by(response.ids[:-1]) for prompt, response in pairs], stems, start)
+    predictors: list[int] = []
+    for (prompt, response), path in zip(pairs, tree.paths, strict=True):
+        from_end_of_prompt = islice(chain(*path), len(prompt.ids) - 1, None)
+        predictors += [index - start for index in compress(from_end_of_prompt, response.sampled)]
+    attend = attention(tree.spans)
+    return Layout(tree_inputs(tree, device) | {"attend": trunk.in_front(attend) if trunk else attend}, predictors)
+
+
+def tree_inputs(tree: PrefixTree, device: torch.device) -> dict[str, Any]:
+    """The tree's row, with each token at the position that it has in its sequences."""
+    positions = [place for span in tree.spans for place in islice(count(span.context_length), span.length)]
+    input_ids, position_ids = torch.tensor([[tree.ids], [positions]], device=device)
+    return {"input_ids": input_ids, "position_ids": position_ids}
 
 
 def padded_layout(subgroups: Sequence[Subgroup], device: torch.device) -> Layout:
@@ -71,17 +64,7 @@ def padded_layout(subgroups: Sequence[Subgroup], device: torch.device) -> Layout
         end_of_prompt = row * ids.shape[1] + len(prompt) - 1
         predictors += compress(count(end_of_prompt), response.sampled)
     inputs = {"input_ids": ids.to(device), "attention_mask": torch.ones_like(ids, device=device)}
-    return Layout(inputs, torch.tensor(predictors, device=device))
-
-
-def shared_opening(earlier: ModelInput, prompt: ModelInput) -> int:
-    """How many of its first tokens a prompt takes from the one before it. It keeps its last token."""
-    if earlier.media_key != prompt.media_key:
-        return 0
-    pairs = zip(earlier.ids, prompt.ids[:-1], strict=False)
-    shared = sum(takewhile(bool, starmap(eq, pairs)))
-    # A prompt with a context needs a mask in attention, which a short opening does not make up for.
-    return shared if shared >= max(SHORTEST_OPENING, len(prompt.ids) // 4) else 0
+    return Layout(inputs, predictors)
 
 
 def response_mask(responses: Sequence[Response], device: torch.device) -> Tensor:
@@ -99,12 +82,3 @@ def sampler_logprobs(responses: Sequence[Response], device: torch.device) -> Ten
     """The log-probs that the engine reported, in the same shape as the policy's."""
     rows = [torch.tensor(response.sampler_logprobs) for response in responses]
     return pad_sequence(rows, batch_first=True).to(device)
-
-
-def _first(tokens: int, runs: Sequence[range]) -> tuple[range, ...]:
-    kept = []
-    for run in runs:
-        if tokens > 0:
-            kept.append(run[:tokens])
-        tokens -= len(run)
-    return tuple(kept)

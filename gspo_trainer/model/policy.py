@@ -9,15 +9,19 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from gspo_trainer.model.attention import IMPLEMENTATION, Attend, FlashAttention, PackedAttention, Span
+from gspo_trainer.model.attention import IMPLEMENTATION, Attend, FlashAttention, PackedAttention
 from gspo_trainer.model.experts import ExpertsForward, fused_experts
 from gspo_trainer.model.fused import FusedLayers
 from gspo_trainer.model.head import ChunkedHead, LogitTransform, default_kept_logits, entropy
 from gspo_trainer.model.kernels import Kernel, Kernels
 from gspo_trainer.model.linear import Linear, adopt_linear_layers
-from gspo_trainer.model.packing import Layout, packed_layout, padded_layout, response_mask
+from gspo_trainer.model.packing import Layout, packed_layout, padded_layout, response_mask, tree_inputs
 from gspo_trainer.model.rounding import RoundedWeights
-from gspo_trainer.types import Subgroup, responses_in
+from gspo_trainer.model.tree import Span
+from gspo_trainer.model.trunk import Trunk
+from gspo_trainer.types import ModelInput, Response, Subgroup, responses_in
+
+ONE_TOKEN = [Subgroup(ModelInput([0]), [Response.all_sampled([0])])]  # a pass that shows what the layers do
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,7 @@ class Policy(nn.Module):
         self.device = device
         self.fast_paths = FastPaths()
         self.kernels = Kernels()
+        self.trunk: Trunk | None = None  # while the passes that share it run
         self.compiled = False
         self.recomputes_layers = False
         self.transform = LogitTransform.of(model.config.get_text_config())
@@ -123,10 +128,19 @@ class Policy(nn.Module):
             return self.transform.apply_(self.head(hidden))
 
     def layout(self, subgroups: Sequence[Subgroup]) -> Layout:
-        """The subgroups as inputs for the model: packed if it can share prompts, and otherwise padded."""
+        """The subgroups as inputs for the model: a prefix tree if it can take one, and otherwise padded."""
         if not self.fast_paths.shared_prompt:
             return padded_layout(subgroups, self.device)
-        return packed_layout(subgroups, self.device, self.attention)
+        return packed_layout(subgroups, self.device, self.attention, self.trunk)
+
+    def hold_trunk(self, openings: Sequence[ModelInput]) -> None:
+        """Compute openings for the passes that follow, in place of any before. With none, passes stand alone again."""
+        if self.trunk:
+            self.trunk.release()
+        self.trunk = trunk = Trunk(openings) if openings else None
+        if trunk:
+            attend = trunk.recording(self.attention(trunk.tree.spans))
+            self.hidden_states(**tree_inputs(trunk.tree, self.device), attend=attend)
 
     def attention(self, spans: Sequence[Span]) -> Attend:
         """Attention over a packed row, by the fastest kernel that is on."""
@@ -141,34 +155,41 @@ class Policy(nn.Module):
         """
         layout = self.layout(subgroups)
         responses = responses_in(subgroups)
-        targets = torch.tensor([token for response in responses for token in response.sampled_ids], device=self.device)
+        sampled_ids = [token for response in responses for token in response.sampled_ids]
+        # Responses that open alike have tokens in common, which go through the head once.
+        distinct: dict[tuple[int, int], int] = {}
+        places = [distinct.setdefault(pair, len(distinct)) for pair in zip(layout.predictors, sampled_ids, strict=True)]
+        predictors, targets = torch.tensor(list(zip(*distinct, strict=True)), device=self.device)
         if self.fast_paths.chunked_head:
-            hidden = self.hidden_states(**layout.inputs).index_select(0, layout.predictors)
+            hidden = self.hidden_states(**layout.inputs).index_select(0, predictors)
             factor = self.rounded(self.head.weight, self.compute_dtype)
             head = ChunkedHead(factor, self.transform.at(temperature), self.kernels, self.kept_logits)
             logprobs = head.logprobs(hidden, targets, self.head)
             with self.autocast():
                 entropies = head.entropies(hidden, self.head) if with_entropy else None
         else:
-            distributions = self._own_distributions(layout, temperature)
+            distributions = self._own_distributions(layout.inputs, predictors, temperature)
             logprobs = distributions.gather(1, targets[:, None]).squeeze(1)
             entropies = entropy(distributions) if with_entropy else None
         mask = response_mask(responses, self.device)
+        index = torch.tensor(places, device=self.device)
         zeros = logprobs.new_zeros(mask.shape)
-        if entropies is None:
-            return zeros.masked_scatter(mask, logprobs)
-        return zeros.masked_scatter(mask, logprobs), zeros.masked_scatter(mask, entropies)
+        logprobs = zeros.masked_scatter(mask, logprobs.index_select(0, index))
+        return (
+            logprobs if entropies is None else (logprobs, zeros.masked_scatter(mask, entropies.index_select(0, index)))
+        )
 
     def distributions(self, subgroups: Sequence[Subgroup], temperature: float) -> Tensor:
         """The log-probs of the whole vocabulary in the place of each sampled token, as [tokens, vocabulary]."""
         layout = self.layout(subgroups)
+        predictors = torch.tensor(layout.predictors, device=self.device)
         if not self.fast_paths.chunked_head:
-            return self._own_distributions(layout, temperature)
-        hidden = self.hidden_states(**layout.inputs).index_select(0, layout.predictors)
+            return self._own_distributions(layout.inputs, predictors, temperature)
+        hidden = self.hidden_states(**layout.inputs).index_select(0, predictors)
         return (self.logits(hidden).float() / temperature).log_softmax(-1)
 
-    def _own_distributions(self, layout: Layout, temperature: float) -> Tensor:
+    def _own_distributions(self, inputs: dict[str, Any], predictors: Tensor, temperature: float) -> Tensor:
         with self.autocast():
-            logits = self.model(**layout.inputs, use_cache=False).logits
-        logits = logits.flatten(0, 1).index_select(0, layout.predictors).float()
+            logits = self.model(**inputs, use_cache=False).logits
+        logits = logits.flatten(0, 1).index_select(0, predictors).float()
         return (logits / temperature).log_softmax(-1)

@@ -48,7 +48,7 @@ def routed_forward(
     logprobs, entropies = output if with_entropy else (output, None)
     if not seen:
         return Forward(logprobs, entropies, [])
-    predictors = policy.layout(subgroups).predictors
+    predictors = torch.tensor(policy.layout(subgroups).predictors, device=policy.device)
     routings = [Routing(logits[predictors], choices[predictors]) for logits, choices in seen.values()]
     return Forward(logprobs, entropies, routings)
 

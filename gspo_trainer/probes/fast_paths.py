@@ -84,16 +84,17 @@ def compile_and_compare(trained: Policy, snapshot: Snapshot) -> None:
 
 
 def trial_subgroups(policy: Policy, seed: int) -> list[Subgroup]:
-    """Two prompts of random tokens, each with two responses of uneven lengths."""
+    """Two prompts of random tokens that open alike, each with two responses of uneven lengths that do too."""
     vocabulary = policy.model.get_input_embeddings().weight.shape[0]
     generator = torch.Generator().manual_seed(seed)
 
     def tokens(count: int) -> list[int]:
         return torch.randint(vocabulary, (count,), generator=generator).tolist()
 
+    opening, start = tokens(2), tokens(1)
     return [
-        Subgroup(ModelInput(tokens(prompt)), [Response.all_sampled(tokens(length)) for length in lengths])
-        for prompt, lengths in [(7, (3, 8)), (3, (6, 1))]
+        Subgroup(ModelInput(opening + tokens(prompt)), [Response.all_sampled(start + tokens(each)) for each in lengths])
+        for prompt, lengths in [(5, (2, 7)), (1, (5, 0))]
     ]
 
 
@@ -212,6 +213,8 @@ def _error(policy: Policy, fast_paths: FastPaths, subgroups: list[Subgroup]) -> 
         claimed = sampler_logprobs(responses_in(subgroups), policy.device).flatten()
     else:
         claimed = _logprobs(policy, fast_paths, subgroups)
+        if fast_paths.shared_prompt:
+            claimed = torch.stack([claimed, _logprobs_on_a_trunk(policy, subgroups)])
     return (claimed - _logprobs(policy, FastPaths(), subgroups)).abs().max().item()
 
 
@@ -227,6 +230,14 @@ def _logprobs(policy: Policy, fast_paths: FastPaths, subgroups: list[Subgroup]) 
     policy.use(fast_paths)
     responses = responses_in(subgroups)
     return policy(subgroups, TEMPERATURE)[response_mask(responses, policy.device)]
+
+
+def _logprobs_on_a_trunk(policy: Policy, subgroups: list[Subgroup]) -> Tensor:
+    try:
+        policy.hold_trunk([subgroups[0].prompt.first(4)])
+        return _logprobs(policy, policy.fast_paths, subgroups)
+    finally:
+        policy.hold_trunk(())
 
 
 @contextmanager

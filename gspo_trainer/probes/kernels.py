@@ -14,9 +14,9 @@ from gspo_trainer.model.experts import GroupedKernel, Looped, Products, fused_ex
 from gspo_trainer.model.kernels import Kernel
 from gspo_trainer.model.linear import add_wide_product, wide_product, widened_product
 from gspo_trainer.model.packing import packed_layout
-from gspo_trainer.model.policy import Policy
+from gspo_trainer.model.policy import ONE_TOKEN, Policy
 from gspo_trainer.probes.fast_paths import narrow_windows, relative_distance, trial_samples, trial_subgroups
-from gspo_trainer.types import ModelInput, Subgroup, responses_in
+from gspo_trainer.types import responses_in
 
 
 def probe_kernels(snapshot: Snapshot) -> list[str]:
@@ -145,7 +145,7 @@ def _paged_error(policy: Policy) -> float:
         return value.new_zeros(1, 1, query.shape[1], value.shape[-1])
 
     with narrow_windows(policy):
-        policy.hidden_states(**policy.layout([Subgroup(ModelInput([0]), [])]).inputs | {"attend": compare})
+        policy.hidden_states(**policy.layout(ONE_TOKEN).inputs | {"attend": compare})
     return max(errors.values())
 
 

@@ -10,8 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from gspo_trainer.errors import UserError
 from gspo_trainer.model import head
-from gspo_trainer.model.attention import AttentionOptions, FlashAttention, Span
+from gspo_trainer.model.attention import AttentionOptions, FlashAttention
 from gspo_trainer.model.kernels import Kernel, Kernels
+from gspo_trainer.model.tree import Span
 from gspo_trainer.probes.fast_paths import compile_and_compare
 from gspo_trainer.runtime import cpu
 

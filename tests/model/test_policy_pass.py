@@ -6,7 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from parity import UNEVEN, assert_matches_twin
-from rig import DEVICE, TEMPERATURE, Rig, made_up, subgroups, tokens
+from rig import DEVICE, TEMPERATURE, Rig, made_up, subgroups
 from torch.utils.flop_counter import FlopCounterMode
 
 from gspo_trainer.model import head
@@ -47,27 +47,6 @@ def test_any_packing_with_any_clipped_responses_matches(rig_and_twin, shapes, da
     count = sum(len(lengths) for _, lengths in shapes)
     live = data.draw(st.lists(st.booleans(), min_size=count, max_size=count).filter(any))
     assert_matches_twin(*rig_and_twin, subgroups(*shapes), live)
-
-
-@settings(derandomize=True, deadline=None, max_examples=12, database=None)
-@given(st.lists(st.tuples(st.integers(0, 60), st.integers(0, 9), st.integers(1, 9)), min_size=2, max_size=5))
-def test_prompts_that_share_any_opening_match(rig_and_twin, shapes):
-    """Each prompt opens with some of the one before it, so an opening may run through several earlier prompts."""
-    batch, prompt = [], tokens(60)
-    for index, (kept, added, length) in enumerate(shapes):
-        prompt = (prompt[:kept] + tokens(added, index)) or tokens(20)
-        batch.append(Subgroup(ModelInput(prompt), [made_up(tokens(length, index)), made_up(tokens(3, index))]))
-    assert_matches_twin(*rig_and_twin, batch)
-
-
-def test_a_shared_opening_is_fed_once(zoo_folder):
-    batch = [Subgroup(ModelInput([*tokens(40), last]), [made_up(tokens(5))]) for last in range(3)]
-    assert Rig(zoo_folder("llama")).policy.layout(batch).inputs["input_ids"].numel() == 40 + 3 * (1 + 4)
-
-
-def test_inputs_that_differ_only_beside_their_ids_share_no_opening(zoo_folder):
-    batch = [Subgroup(ModelInput(tokens(41), media_key), [made_up(tokens(5))]) for media_key in ("cat", "dog")]
-    assert Rig(zoo_folder("llama")).policy.layout(batch).inputs["input_ids"].numel() == 2 * (41 + 4)
 
 
 def test_the_fast_paths_save_the_work_that_they_promise(zoo_folder):

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
 
 from gspo_trainer.engines.native.scheduler import Row
-from gspo_trainer.model.attention import AttentionOptions, Span, attention_weights, visibility_bias
+from gspo_trainer.model.attention import AttentionOptions, attention_weights, visibility_bias
 from gspo_trainer.model.kernels import Kernel, Kernels
 from gspo_trainer.model.linear import wide_product, widened_product
-from gspo_trainer.model.policy import Policy
-from gspo_trainer.types import ModelInput, Subgroup
+from gspo_trainer.model.policy import ONE_TOKEN, Policy
+from gspo_trainer.model.tree import Span
 
 MOST_GATHERED_TOKENS = 1 << 17  # at once, by the fallback
 TAKES_BLOCK_TABLE = "block_table" in signature(varlen_attn).parameters
@@ -39,7 +39,7 @@ class PagedCache:
         self.block_bytes = 0
         self._policy = policy
         # One token shows what the layers store.
-        policy.hidden_states(**policy.layout([Subgroup(ModelInput([0]), [])]).inputs | {"attend": self._add_layer})
+        policy.hidden_states(**policy.layout(ONE_TOKEN).inputs | {"attend": self._add_layer})
 
     def _add_layer(
         self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
@@ -64,7 +64,8 @@ class PagedCache:
         context_start = sum(row.seq.length - row.cached for row in rows)  # cached keys follow all the new ones
         for row in rows:
             fresh = row.seq.tokens[row.cached :]
-            spans.append(Span(len(ids), len(fresh), (range(context_start, context_start + row.cached),)))
+            cached = (range(context_start, context_start + row.cached),) if row.cached else ()
+            spans.append(Span(len(ids), len(fresh), cached))
             ids += fresh
             positions += range(row.cached, row.seq.length)
             context_start += row.cached
