@@ -1,4 +1,4 @@
-"""A token that several sequences share is computed once, in one pass or in several, and the gradient is the plain one."""
+"""A shared token is computed once, in one pass or in several, and the gradient is the plain one."""
 
 import oracle
 import pytest
