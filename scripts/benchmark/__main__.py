@@ -1,6 +1,7 @@
 """Times whole steps of gspo-train and of TRL, in turn and in separate processes, on whichever device is there.
 
 python scripts/benchmark short --gsm8k train.jsonl --ablate
+python scripts/benchmark labels --banking77 train.csv --model ibm-granite/granite-4.0-350m
 python scripts/benchmark long --model random-0.5b --precision bf16 --steps 10 --set model.compile=true
 
 docs/performance.md explains the workloads and the results.
@@ -33,6 +34,7 @@ def options() -> argparse.Namespace:
     add = parser.add_argument
     add("workload", choices=WORKLOADS)
     add("--gsm8k", type=Path, help="GSM8K's training set as JSONL; a random model needs none")
+    add("--banking77", type=Path, help="Banking77's train.csv, for the labels workload")
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help=f"also: {', '.join(RANDOM_MODELS)}")
     add("--precision", default="fp32", choices=("fp32", "bf16", "fp16"))
     add("--prompts", type=int, help="a step, in place of the workload's")
@@ -46,10 +48,13 @@ def options() -> argparse.Namespace:
     add("--ablate", nargs="*", choices=savings, metavar="SAVING", help=f"undo all, or some of: {', '.join(savings)}")
     chosen = parser.parse_args()
     chosen.ablate = savings if chosen.ablate == [] else chosen.ablate or []
-    if chosen.model not in RANDOM_MODELS and not (chosen.gsm8k and chosen.gsm8k.is_file()):
+    if chosen.workload == "labels":
+        if not (chosen.banking77 and chosen.banking77.is_file()):
+            parser.error("the labels workload needs --banking77, the path of Banking77's train.csv")
+    elif chosen.model not in RANDOM_MODELS and not (chosen.gsm8k and chosen.gsm8k.is_file()):
         parser.error("a real model needs --gsm8k, the path of GSM8K's train.jsonl")
-    if chosen.workload == "tools" and chosen.model in RANDOM_MODELS:
-        parser.error("the tools workload needs a model with a real tokenizer")
+    if chosen.workload in ("tools", "labels") and chosen.model in RANDOM_MODELS:
+        parser.error(f"the {chosen.workload} workload needs a model with a real tokenizer")
     chosen.prompts = chosen.prompts or WORKLOADS[chosen.workload][0]
     minibatch = chosen.prompts * GROUP_SIZE // MINIBATCHES
     if chosen.trl is None:
@@ -66,6 +71,8 @@ def prepare(chosen: argparse.Namespace, scratch: Path) -> Job:
         model = str(scratch / "model")
         workloads.write_random_model(Path(model), chosen.model)
         workloads.write_random_prompts(data, chosen.prompts)
+    elif chosen.workload == "labels":
+        workloads.write_banking77_prompts(data, chosen.banking77, chosen.prompts)
     else:
         workloads.write_gsm8k_prompts(data, chosen.gsm8k, chosen.prompts, chosen.workload == "fewshot")
     with_tool = chosen.workload == "tools"
@@ -77,7 +84,8 @@ def prepare(chosen: argparse.Namespace, scratch: Path) -> Job:
     sizes = chosen.prompts, chosen.new_tokens or new_tokens
     rate_size = 256 if chosen.model == "random-tiny" else 0
     job = Job(model, str(data), reward, *sizes, chosen.precision, chosen.steps, rate_size, with_tool)
-    return replace(job, overrides=tuple(chosen.set))
+    from_this_commit = [f"rewards={Path(__file__).with_name('by_turns.py')}:by_turns"] if reward == "by_turns" else []
+    return replace(job, overrides=(*from_this_commit, *chosen.set))
 
 
 def in_new_process(side: str, job: Job, checkout: Path = CHECKOUT) -> dict | None:

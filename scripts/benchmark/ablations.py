@@ -97,6 +97,10 @@ def no_flat_skip(learner: Learner, engine: NativeEngine) -> AbstractContextManag
     return patch.object(learner.passes, "batcher", replace(learner.passes.batcher, skip_zero_advantage=False))
 
 
+def no_trunks(learner: Learner, engine: NativeEngine) -> AbstractContextManager:
+    return patch.object(learner.passes, "batcher", replace(learner.passes.batcher, trunks=False))
+
+
 def no_clip_skip(*_: Any) -> AbstractContextManager:
     def always_backward(*arguments: Any) -> PassLoss:
         return pass_loss(*arguments)._replace(has_gradient=True)
@@ -123,7 +127,8 @@ SAVINGS = [
     Saving("cdf", "Inverse-CDF sampling", ANY, "sample", multinomial),
     Saving("fused", "Fused norms and rotations", ANY, "sample", without_fast_path("fused_layers")),
     Saving("joined", "Joined projections", ANY, "sample", without_fast_path("joined_projections")),
-    Saving("pass", "Shared-prompt pass, unpadded", ANY, "update", without_fast_path("shared_prompt")),
+    Saving("pass", "Passes as prefix trees, unpadded", ANY, "update", without_fast_path("shared_prompt")),
+    Saving("trunk", "Openings that passes share", ANY, "update", no_trunks),
     Saving("head", "Chunked head, responses only", ANY, "update", without_fast_path("chunked_head")),
     Saving("kept", "The head in three products", ANY, "update", no_kept_gradients),
     Saving("fused-pass", "Fused norms and rotations", ANY, "update", without_fast_path("fused_layers")),

@@ -6,20 +6,25 @@ from collections.abc import Callable, Sequence
 import torch
 from workloads import Job
 
+from gspo_trainer.learn.batching import minibatch_ranges
 from gspo_trainer.learn.learner import Learner
 from gspo_trainer.model.loading import DTYPES
+from gspo_trainer.model.tree import prefix_tree
 from gspo_trainer.runtime.cpu import frozen_product, keep_freed_memory, product
 from gspo_trainer.types import Metrics, ScoredGroup
 
 
 def step_work(learner: Learner, groups: Sequence[ScoredGroup], metrics: Metrics) -> dict[str, float]:
-    """Operations in the weights' products, with every saving taken. Attention is not counted."""
+    """Operations in the weights' products, with shared prompts computed once. Attention is not counted."""
     policy, shape = learner.policy, learner.policy.model.config
     layers, head = sum(weight.numel() for weight in policy.compute_weights()), policy.head.weight.numel()
     lengths = [[response.sampled_count for response in group.responses] for group in groups]
     sampled, trained = sum(map(sum, lengths)), metrics["tokens/trained"]
-    prompts = sum(len(group.prompt.ids) for group in groups)
-    trained_prompts = sum(len(group.prompt.ids) for group in groups if not group.flat)
+    prompts = len(prefix_tree([group.prompt.input for group in groups]).ids)
+    trained_prompts = sum(
+        len(prefix_tree([groups[index].prompt.input for index in members if not groups[index].flat]).ids)
+        for members in minibatch_ranges(len(groups), learner.config.minibatches)
+    )
     forward = 2 * (layers * trained_prompts + (layers + head) * trained)
     backward = 2 * forward - 4 * (layers + head) * metrics["clip/tokens"] * sampled
     old_passes = 1 - 1 / learner.config.minibatches if learner.recompute_old_logprobs else 0

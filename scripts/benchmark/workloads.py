@@ -1,5 +1,6 @@
 """What both trainers are given: a model, prompts, a reward and sizes."""
 
+import csv
 import json
 import random
 import zlib
@@ -8,6 +9,8 @@ from pathlib import Path
 from string import ascii_letters
 
 import torch
+import yaml
+from by_turns import by_turns  # noqa: F401 (rewards are looked up here)
 from transformers import AutoModelForCausalLM, Qwen2Config, Qwen2Tokenizer
 
 from gspo_trainer.rewards.builtin.text import last_number
@@ -18,6 +21,7 @@ SOLVED_EXAMPLES, RANDOM_PROMPT_TOKENS = 4, 128
 WORKLOADS = {
     "short": (4, 128, "crc_parity"),
     "fewshot": (4, 64, "crc_parity"),
+    "labels": (16, 24, "by_turns"),
     "sparse": (4, 384, "correct"),
     "tools": (4, 384, "crc_parity"),
     "long": (32, 512, "crc_parity"),
@@ -69,6 +73,16 @@ def write_gsm8k_prompts(target: Path, gsm8k: Path, count: int, fewshot: bool) ->
         for p in problems[:count]
     ]
     _write_rows(target, rows)
+
+
+def write_banking77_prompts(target: Path, banking77: Path, count: int) -> None:
+    recipe = yaml.safe_load((Path(__file__).parents[2] / "configs" / "banking77.yaml").read_text(encoding="utf-8"))
+    with banking77.open(newline="", encoding="utf-8") as file:
+        drawn = random.Random(0).sample(list(csv.DictReader(file)), count)
+    prompts = [[{"role": "user", "content": recipe["data"]["prompt_template"].format(**row)}] for row in drawn]
+    _write_rows(
+        target, [{"prompt": prompt, "answer": row["category"]} for prompt, row in zip(prompts, drawn, strict=True)]
+    )
 
 
 def write_random_prompts(target: Path, count: int) -> None:

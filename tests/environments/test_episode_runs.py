@@ -54,6 +54,7 @@ def replay(model, samples, lr=0.02, low=3e-4, high=4e-4):
         pytest.param(TOOLS, False, marks=pytest.mark.quick, id="tools"),
         pytest.param(TRL_FORM, False, id="TRL's environment"),
         pytest.param(GAME, True, id="our environment"),
+        pytest.param([*GAME, "optim.micro_batch_tokens=60"], True, id="passes that share a history"),
         pytest.param([*GAME, "model.fast_paths=false"], True, id="plain engine"),
         pytest.param(AGENT, True, id="agent"),
     ],

@@ -67,6 +67,23 @@ def test_a_failure_late_in_a_backward_pass_counts_nothing_twice_and_keeps_the_fi
     assert oracle.relative_error(change(rig.model, start), expected) < 4 * 2**-11
 
 
+def test_a_trunk_that_does_not_fit_is_given_up_with_the_same_gradient(zoo_folder, gpu, notices):
+    rig, backward_passes = Rig(zoo_folder("llama")), []
+    groups = rig.sample(requests((60, 50), group_size=8), 12)
+    rig.engine.release_kept_memory()
+    expected, _ = rig.update(groups, ADVANTAGES[:2])
+
+    def ends_the_second_pass(launch):
+        backward_passes.extend([launch] * (launch.name == "aten.embedding_dense_backward"))
+        return launch.name == "aten.embedding_dense_backward" and len(backward_passes) == 2
+
+    with refusing(gpu, ends_the_second_pass, NO_MEMORY):
+        moved, _ = rig.update(groups, ADVANTAGES[:2], micro_batch_tokens=90)
+
+    assert len(notices) == 1 and "each pass now computes its own" in notices[0] and rig.policy.trunk is None
+    assert oracle.relative_error(moved, expected) < 2e-4
+
+
 def test_the_samplers_kept_memory_goes_to_the_updates_for_good(zoo_folder, gpu, notices):
     rig = Rig(zoo_folder("llama"), "fp16")
     groups = rig.sample(requests(group_size=8), 200, budget=ROOMY._replace(burst=16))

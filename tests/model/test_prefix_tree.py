@@ -101,6 +101,13 @@ def test_any_tree_in_several_passes_has_the_plain_gradient(rig_and_twin, batch, 
     assert rig.policy.trunk is None
 
 
+def test_half_precision_on_a_trunk_has_the_gradient_of_one_pass(zoo_folder):
+    """On a GPU, through the flash kernel."""
+    rig, groups, advantages = Rig(zoo_folder("mistral"), "fp16"), classification(40), [[1.0, 0.5, -1.0]] * 6
+    (whole, _), (on_trunk, _) = (rig.update(groups, advantages, micro_batch_tokens=size) for size in (1000, 50))
+    assert oracle.relative_error(on_trunk, whole) < 4 * 2**-11 and not rig.kernel_faults
+
+
 def classification(opening, prompts=6):
     """Prompts of an opening and 5 tokens, each with two equal responses and another, of 4 tokens."""
     return [
