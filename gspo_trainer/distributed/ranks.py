@@ -2,7 +2,8 @@
 
 import atexit
 import os
-from collections.abc import Callable, Iterator, Sequence
+import socket
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -14,6 +15,7 @@ from accelerate import PartialState, init_empty_weights
 from gspo_trainer.config.schema import DistributedConfig
 from gspo_trainer.distributed.communicator import WATCHDOG_MARGIN, Communicator, is_lost_contact, lost_contact
 from gspo_trainer.distributed.data_parallel import DataParallelGroup
+from gspo_trainer.distributed.network import meet_across_machines
 from gspo_trainer.errors import UserError
 from gspo_trainer.runtime.gpus import require_working, usable_gpus
 
@@ -34,12 +36,12 @@ class Ranks(Communicator):
             )
         on_gpu = usable_gpus() > 0
         timeout = timedelta(minutes=min(config.timeout_minutes, LONGEST_WAIT_MINUTES))
-        rank = _join(count, on_gpu, timeout) if count > 1 else 0
+        self.on_one_machine = count in (1, int(os.environ.get("LOCAL_WORLD_SIZE", 0)))
+        rank = _join(count, on_gpu, self.on_one_machine, timeout) if count > 1 else 0
         device = torch.device("cuda", torch.cuda.current_device()) if on_gpu else HOST
         if on_gpu:
             require_working(device)
         super().__init__(range(count), rank, device, timeout)
-        self.on_one_machine = count in (1, int(os.environ.get("LOCAL_WORLD_SIZE", 0)))
         self.on_notice: Callable[[str], None] = lambda text: None
         self._notices: list[str] = []
         self._heard: set[str] = set()
@@ -83,6 +85,13 @@ class Ranks(Communicator):
                 self.on_notice(text)
         return [value for value, _ in gathered]
 
+    def require_same(self, digests: Mapping[str, object]) -> None:
+        """Refuse inputs that differ between machines, as local copies may. All ranks call this together."""
+        (first_host, first), *others = self.all_gather((socket.gethostname(), digests))
+        for host, own in others:
+            if differing := [name for name in first if own.get(name) != first[name]]:
+                raise UserError(f"{differing[0]} differs between {first_host} and {host}. Give both the same files.")
+
     def tell(self, text: str) -> None:
         """Pass a notice to every rank's `on_notice`, at the next `all_gather`. Equal ones are heard once."""
         self._notices.append(text)
@@ -104,13 +113,15 @@ def weightless() -> AbstractContextManager[None]:
     return init_empty_weights(include_buffers=False)
 
 
-def _join(count: int, on_gpu: bool, timeout: timedelta) -> int:
+def _join(count: int, on_gpu: bool, on_one_machine: bool, timeout: timedelta) -> int:
     """Form the process group, and return this rank's number."""
     options: dict[str, Any] = {"backend": "gloo", "timeout": timeout}
     if on_gpu:
         options = {"backend": "nccl", "timeout": timeout + WATCHDOG_MARGIN}
     if meeting_point := os.environ.get("GSPO_RENDEZVOUS"):  # from our own launcher
         options |= {"init_method": meeting_point, "rank": int(os.environ["RANK"]), "world_size": count}
+    elif not (on_one_machine or dist.is_initialized()):
+        options |= meet_across_machines(options["timeout"])
     # Without `cpu=True`, Accelerate lets each CPU process believe that it is the only one.
     state = PartialState(cpu=not on_gpu, **options)
     if state.num_processes != count:

@@ -359,8 +359,10 @@ def restore_run(
     folder = RunFolder(str(config.output_dir))
     writers = ranks.communicator(ranks.trainers.members, HOST, "checkpoints")
     checkpoints, progress, log_sizes = None, Progress(), dict[str, int]()
+    provenance = inputs.provenance(fingerprints(config.model))
+    if not ranks.on_one_machine:
+        ranks.require_same(provenance.by_setting())
     if learner := stages.learner:
-        provenance = inputs.provenance(fingerprints(config.model))
         checkpoints = Checkpoints(
             config.checkpoint, folder, learner.optimizer, learner.previous, ranks.trainers, writers, provenance, warn
         )

@@ -1,10 +1,8 @@
 """`gspo-train`: claim the folder, build, resume, train, export."""
 
 import gc
-import os
 import shlex
-import time
-from contextlib import suppress
+import socket
 
 from gspo_trainer.config.schema import Config
 from gspo_trainer.distributed.ranks import Ranks
@@ -47,7 +45,7 @@ def run_training(config: Config, branch: Branch | None = None, on_step: OnStep |
         if not ranks.broadcast_result(folder.needs_training, config):
             display.say(finished_line(folder))
             return
-        _wait_until_visible(folder, ranks)
+        _require_shared(folder, ranks)
         if (rate := ranks.broadcast_result(folder.rate_to_go_on_with, config)) != config.optim.lr:
             display.say(f"Rate     {rate:g}, which the run began with")
             config = config.changed({"optim.lr": rate})
@@ -93,14 +91,18 @@ def _claim(folder: RunFolder, config: Config, inputs: Inputs, branch: Branch | N
         branch.fill(folder, config, provenance)
 
 
-def _wait_until_visible(folder: RunFolder, ranks: Ranks) -> None:
-    deadline = time.monotonic() + SHARED_FOLDER_SECONDS
-    while not folder.is_run:
-        if time.monotonic() > deadline:
-            raise UserError(f"Rank {ranks.rank} cannot see {folder.path}. All machines must share output_dir.")
-        time.sleep(1)
-        with suppress(OSError):
-            os.listdir(folder.path.parent)  # makes NFS forget that the folder was missing
+def _require_shared(folder: RunFolder, ranks: Ranks) -> None:
+    """Each rank writes its part of a checkpoint. A copy of the folder will not do, so they look for a new token."""
+    if ranks.on_one_machine:
+        return
+    token = ranks.broadcast_result(folder.write_token)
+    answers = ranks.all_gather((socket.gethostname(), folder.shows_token(token, SHARED_FOLDER_SECONDS)))
+    if ranks.is_main:
+        folder.token_file.unlink()
+    if apart := ", ".join(sorted({host for host, sees in answers if not sees})):
+        raise UserError(
+            f"{apart} cannot see what {answers[0][0]} writes in {folder.path}. All machines must share output_dir."
+        )
 
 
 def _how_to_continue(run: Run) -> str:

@@ -35,6 +35,11 @@ class Provenance:
             "evaluation": self.evaluation,
         }
 
+    def by_setting(self) -> dict[str, object]:
+        """The digests of the weights, the data and the code, by the names that a user knows them by."""
+        code = {f"The code of '{name}'": digest for name, (_, digest) in self.code.items()}
+        return {**self.fingerprints, PROMPTS: (self.fingerprints[PROMPTS], self.fingerprints[ROWS]), **code}
+
     def compare(self, checkpoint: Path, state: Record, allowed: Sequence[str], warn: Warn) -> None:
         """Refuse changed weights, data or code, unless the user allows them."""
         if "tasks" in allowed:  # other tasks bring other data and code

@@ -5,6 +5,7 @@ import os
 import re
 import secrets
 import shutil
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -43,6 +44,7 @@ class RunFolder:
         self.final = self.path / "final"
         self.best = self.path / "best"
         self.report = self.path / "report.html"
+        self.token_file = self.path / ".token"
 
     @property
     def is_run(self) -> bool:
@@ -125,6 +127,23 @@ class RunFolder:
             yield
         finally:
             lock.release()
+
+    def write_token(self) -> str:
+        """Leave a random word, by which other machines can tell this folder from a copy of it."""
+        token = secrets.token_hex(8)
+        write_atomically(self.token_file, token)
+        return token
+
+    def shows_token(self, token: str, seconds: float) -> bool:
+        """Whether that word arrives here in time."""
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            with suppress(OSError):
+                os.listdir(self.path.parent)  # these make NFS forget that a name was missing
+                if self.token_file.name in os.listdir(self.path) and self.token_file.read_text() == token:
+                    return True
+            time.sleep(0.5)
+        return False
 
     def start(self, config: Config, log_sizes: dict[str, int], warn: Warn) -> None:
         """Record the config, and drop what was written after the checkpoint that the run starts from."""
