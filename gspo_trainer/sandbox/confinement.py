@@ -17,6 +17,7 @@ import pyseccomp
 from landlock import FSAccess
 from pyseccomp import ALLOW, EQ, ERRNO, MASKED_EQ, Arg
 
+from gspo_trainer.sandbox.guest import limit_memory, lower_limit
 from gspo_trainer.sandbox.limits import FILE_BYTES, OPEN_FILES, PAIR_FACTOR, Limits
 
 PR_SET_PDEATHSIG = 1
@@ -62,19 +63,12 @@ class Confinement:
         files.allow(os.devnull, rules=read_and_write)
         files.allow(scratch, rules=read_and_write | FSAccess.READ_DIR | FSAccess.MAKE_REG | FSAccess.REMOVE_FILE)
         files.apply()
-        _lower(resource.RLIMIT_AS, limits.memory_mb << 20)
-        _lower(resource.RLIMIT_CPU, math.ceil(limits.seconds * PAIR_FACTOR) + 1)  # in case the watch fails
-        _lower(resource.RLIMIT_FSIZE, FILE_BYTES)
-        _lower(resource.RLIMIT_NOFILE, OPEN_FILES)
-        _lower(resource.RLIMIT_CORE, 1)  # 1, unlike 0, also stops a dump that would be piped to a crash reporter
+        limit_memory(limits.memory_mb)
+        lower_limit(resource.RLIMIT_CPU, math.ceil(limits.seconds * PAIR_FACTOR) + 1)  # in case the watch fails
+        lower_limit(resource.RLIMIT_FSIZE, FILE_BYTES)
+        lower_limit(resource.RLIMIT_NOFILE, OPEN_FILES)
+        lower_limit(resource.RLIMIT_CORE, 1)  # 1, unlike 0, also stops a dump that would be piped to a crash reporter
         self._filter.load()
-
-
-def _lower(kind: int, limit: int) -> None:
-    _, hard = resource.getrlimit(kind)
-    if hard != resource.RLIM_INFINITY:
-        limit = min(limit, hard)
-    resource.setrlimit(kind, (limit, limit))
 
 
 def _call_filter() -> pyseccomp.SyscallFilter:

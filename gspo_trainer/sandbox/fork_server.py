@@ -44,7 +44,6 @@ def main(descriptor: int, temporary_folder: str) -> None:
     for name in PRELOADED.split():
         importlib.import_module(name)
     os.environ.clear()
-    os.putenv("OMP_NUM_THREADS", "1")  # for NumPy's native code alone, whose threads would use up the memory
     gc.freeze()  # so that a fork's collections, and its search for open streams, see only its own objects
     try:
         control.send(b"{}")

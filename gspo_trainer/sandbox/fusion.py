@@ -39,13 +39,13 @@ class FusionSandbox:
 
     def _run(self, call: str, stdin: str, limits: Limits) -> Ending:
         start = "import sys; sys.path.insert(0, '.'); import gspo_trainer.sandbox.guest as guest"
+        # Not the server's `memory_limit_MB`: it sets the size of each stack to that too, so no thread would fit.
         body = {
             "language": "python",
-            "code": f"{start}\n{call}",
+            "code": f"{start}\nguest.limit_memory({limits.memory_mb})\n{call}",
             "stdin": stdin,
             "files": self._files,
             "run_timeout": limits.seconds,
-            "memory_limit_MB": limits.memory_mb,
         }
         result = self._post(body, limits.seconds + QUEUE_SECONDS)
         is_late = result.get("status") == "TimeLimitExceeded"

@@ -14,6 +14,7 @@ import json
 import linecache
 import os
 import pkgutil
+import resource
 import socket
 import sys
 import threading
@@ -118,6 +119,20 @@ def run_pair(code: str) -> None:
         run_tests(json.load(sys.stdin), own_end)
     finally:
         os.kill(child, 9)
+
+
+def limit_memory(megabytes: int) -> None:
+    """Limit this process and its forks for good."""
+    os.putenv("OMP_NUM_THREADS", "1")  # for NumPy's native code alone, whose threads would use up the memory
+    lower_limit(resource.RLIMIT_AS, megabytes << 20)
+
+
+def lower_limit(kind: int, limit: int) -> None:
+    """Set a resource limit, unless the hard one is lower already."""
+    _, hard = resource.getrlimit(kind)
+    if hard != resource.RLIM_INFINITY:
+        limit = min(limit, hard)
+    resource.setrlimit(kind, (limit, limit))
 
 
 def _import_as_leetcode_does() -> None:

@@ -6,6 +6,7 @@ import json
 import math
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -323,8 +324,11 @@ class FusionStandIn(BaseHTTPRequestHandler):
                 Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
                 Path(folder, name).write_bytes(base64.b64decode(content))
             options = {"cwd": folder, "input": job["stdin"], "capture_output": True, "text": True}
+            command = [sys.executable, "-S", "main.py"]
+            if (size := job.get("memory_limit_MB", -1) << 10) > 0:  # the server gives the stack that limit too
+                command = ["bash", "-c", f'ulimit -S -v {size} -d {size} -s {size} && exec "$@"', "bash", *command]
             try:
-                ran = subprocess.run([sys.executable, "-S", "main.py"], timeout=job["run_timeout"], **options)
+                ran = subprocess.run(command, timeout=job["run_timeout"], **options)
                 result = {
                     "status": "Finished",
                     "return_code": ran.returncode,
@@ -350,6 +354,11 @@ def test_a_sandbox_fusion_server_takes_the_place_of_the_local_sandbox():
             assert scored("print(input())", STDIN_LAYOUTS["APPS"], partial=True) == (0.5, "wrong")
             for cheat in ("exit at once", "equal to everything", "read stack frames", "print the pass marker"):
                 assert scored(CHEATS[cheat], LAYOUTS["MBPP"], partial=True)[0] == 0
+            on_a_thread = "import threading; threading.Thread(target=print, args=[7]).start()"
+            with_numpy = f"import sys; sys.path.append({sysconfig.get_path('platlib')!r}); import numpy; print(7)"
+            assert run_python(on_a_thread).stdout == run_python(with_numpy).stdout == "7\n"
+            assert run_python("bytes(2 << 30)").outcome == "memory"
+            assert scored(f"{DOUBLE}bytes(2 << 30)", LAYOUTS["HumanEval"]) == (0, "memory")
         with configured(SandboxConfig(url=url, seconds=0.2)):
             assert run_python("import time; time.sleep(20)").outcome == "time"
         server.shutdown()
