@@ -49,8 +49,7 @@ class LocalSandbox:
     def __init__(self) -> None:
         if sys.platform != "linux":
             raise _refusal(f"it runs {sys.platform}.")
-        ranks_on_machine = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        self.at_once = min(max(len(os.sched_getaffinity(0)) // ranks_on_machine, 1), MOST_AT_ONCE)
+        self.at_once = min(own_cores(), MOST_AT_ONCE)
         self._slots = threading.Semaphore(self.at_once)
         self._idle: list[ForkServer] = []
         self._test_itself()
@@ -130,6 +129,13 @@ class ForkServer:
         if not message:
             raise RunError(f"The sandbox's own process ended with status {self._process.wait()}.")
         return json.loads(message)
+
+
+def own_cores() -> int:
+    """The ranks share their launcher's cores. Slurm may have bound each to its share, which is not divided again."""
+    own, launchers = os.sched_getaffinity(0), os.sched_getaffinity(os.getppid())
+    share = len(own | launchers) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return max(min(len(own), share), 1)
 
 
 def _refusal(reason: str) -> UserError:

@@ -14,7 +14,7 @@ import pytest
 import gspo_trainer
 from gspo_trainer import run_python, run_tests
 from gspo_trainer.config.schema import SandboxConfig
-from gspo_trainer.sandbox import limits
+from gspo_trainer.sandbox import limits, local
 from gspo_trainer.sandbox.running import configured
 
 
@@ -237,3 +237,14 @@ except gspo_trainer.UserError as error: print(error)
 """
     message = in_new_process(code).communicate()[0]
     assert "a program could read a file outside and write a file outside" in message
+
+
+@pytest.mark.parametrize(
+    ("own", "launchers", "ranks", "expected"),
+    [(64, 64, 8, 8), (8, 64, 8, 8), (32, 64, 8, 8), (4, 64, 1, 4), (64, 2, 8, 8), (2, 2, 8, 1)],
+    ids=["torchrun", "bound by Slurm", "bound to a socket", "taskset", "a pinned launcher", "too few"],
+)
+def test_a_rank_runs_a_program_on_each_core_of_its_share(monkeypatch, own, launchers, ranks, expected):
+    monkeypatch.setattr(os, "sched_getaffinity", {0: set(range(own)), os.getppid(): set(range(launchers))}.get)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
+    assert local.own_cores() == expected
