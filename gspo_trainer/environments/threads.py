@@ -12,8 +12,11 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, NamedTuple, TypeVar
 
+import torch
+
 from gspo_trainer.errors import EpisodeFailed
 from gspo_trainer.runtime import gil
+from gspo_trainer.runtime.gpus import current_gpu
 from gspo_trainer.types import Routine, waited
 from gspo_trainer.user_code import users_traceback
 
@@ -67,9 +70,14 @@ class BackgroundLoop:
 
 
 def _run_until_stopped(loop: asyncio.AbstractEventLoop) -> None:
-    loop.set_default_executor(ThreadPoolExecutor(initializer=lambda: gil.watch(threading.current_thread())))
+    loop.set_default_executor(ThreadPoolExecutor(initializer=_prepare_pool_thread, initargs=(current_gpu(),)))
     with asyncio.Runner(loop_factory=lambda: loop):  # on the way out, it cancels the tasks and closes the loop
         loop.run_forever()
+
+
+def _prepare_pool_thread(gpu: int) -> None:
+    gil.watch(threading.current_thread())
+    torch.cuda.set_device(gpu)
 
 
 _deadlines = BackgroundLoop()  # not the user's loop, which a tool may block
@@ -174,7 +182,7 @@ def _raise_in(thread: ctypes.c_ulong) -> None:
 
 
 def _start_thread(target: Callable[[T], None], argument: T) -> None:
-    thread = threading.Thread(target=target, args=[argument], daemon=True)
+    thread = threading.Thread(target=_run_on_gpu, args=[current_gpu(), target, argument], daemon=True)
     try:
         thread.start()
     except RuntimeError:
@@ -183,6 +191,11 @@ def _start_thread(target: Callable[[T], None], argument: T) -> None:
             "one. Lower rollout.prompts or eval.max_prompts, or raise the limits on memory and processes (ulimit)."
         ) from None
     gil.watch(thread)
+
+
+def _run_on_gpu(gpu: int, target: Callable[[T], None], argument: T) -> None:
+    torch.cuda.set_device(gpu)  # so that the user's "cuda" is the rank's GPU
+    target(argument)
 
 
 def _work_through(jobs: "SimpleQueue[Callable[[], None] | None]") -> None:

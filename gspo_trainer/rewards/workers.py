@@ -36,12 +36,17 @@ class _Worker:
     """Controls one worker process, and knows which calls it has yet to answer."""
 
     def __init__(self, entries: Sequence[RewardEntry], config: ScoringConfig) -> None:
+        environment = dict(os.environ)
+        if "torch" in sys.modules:  # workers import this file too, and start faster without torch
+            from gspo_trainer.runtime.gpus import own_gpu_first
+
+            environment |= own_gpu_first()
         self.connection, far_end = Pipe()
         with far_end:
             command = [sys.executable, "-u", "-c", LAUNCH, str(far_end.fileno()), *sys.path]
             # In a session of its own, so that Ctrl-C reaches only the trainer.
             self._guard = subprocess.Popen(
-                command, stdin=subprocess.PIPE, pass_fds=[far_end.fileno()], start_new_session=True
+                command, stdin=subprocess.PIPE, pass_fds=[far_end.fileno()], env=environment, start_new_session=True
             )
         self.send((entries, config))
         self.loaded = False

@@ -57,6 +57,21 @@ def pinned_arithmetic() -> Iterator[None]:
         yield
 
 
+def current_gpu() -> int:
+    """This thread's, or -1 if none is in use, which `torch.cuda.set_device` ignores. A new thread starts on GPU 0."""
+    return torch.cuda.current_device() if torch.cuda.is_initialized() else -1
+
+
+def own_gpu_first() -> dict[str, str]:
+    """Variables for a child process in which "cuda" is this rank's GPU. That one trades numbers with GPU 0."""
+    if (own := current_gpu()) <= 0:
+        return {}
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = listed.split(",") if listed else list(map(str, range(torch.cuda.device_count())))
+    names[0], names[own] = names[own], names[0]
+    return {"CUDA_VISIBLE_DEVICES": ",".join(names), "LOCAL_RANK": "0"}
+
+
 def free_bytes(device: torch.device) -> int:
     """What torch could still allocate on this GPU."""
     unclaimed, _ = torch.cuda.mem_get_info(device)
