@@ -5,7 +5,9 @@ FROM ${BASE_IMAGE}
 ENV PATH=/opt/gspo/bin:$PATH HF_HOME=/cache HOME=/home/gspo USER=gspo PYTHONUNBUFFERED=1
 
 # Triton builds a small launcher for its GPU kernels on first use. The sandbox needs libseccomp.
-RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev libseccomp2 \
+# Without libibverbs and its drivers, NCCL falls back from InfiniBand to TCP between machines, with no warning.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends gcc libc6-dev libseccomp2 libibverbs1 ibverbs-providers \
     && rm -rf /var/lib/apt/lists/*
 
 # The dependencies alone, so that a change to the code reuses this layer.
