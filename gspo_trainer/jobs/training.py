@@ -82,7 +82,7 @@ def _claim(folder: RunFolder, config: Config, inputs: Inputs, branch: Branch | N
     """Lock the folder, and fill it if it is a new branch."""
     if branch:
         branch.check(config)  # again, now that `epochs` has become `steps`
-    context.cleanup.enter_context(folder.claimed())
+    context.cleanup.enter_context(folder.claimed(context.display.warn))
     if branch and branch.is_pending(folder):
         provenance = inputs.provenance(weights={})
         context.display.say(f"Branch   from {branch.checkpoint}, with its optimizer and its place in the data")

@@ -7,13 +7,13 @@ import secrets
 import shutil
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from gspo_trainer.config.rewards import reward_entries
 from gspo_trainer.config.schema import Config, settings
@@ -21,6 +21,7 @@ from gspo_trainer.config.secrets import masked
 from gspo_trainer.config.tasks import task_weights
 from gspo_trainer.config.yaml_files import from_yaml, to_yaml
 from gspo_trainer.errors import UserError, Warn
+from gspo_trainer.runtime.file_lock import locked
 from gspo_trainer.storage.atomic import PARTIAL, flush_to_disk, write_atomically
 from gspo_trainer.storage.formats import EXPORT_MARKER, RUN_MARKER, read_record, record
 from gspo_trainer.types import SampleRow
@@ -111,22 +112,22 @@ class RunFolder:
         return from_yaml(self.config_file).optim.lr if config.optim.lr == "auto" and is_bound else config.optim.lr
 
     @contextmanager
-    def claimed(self) -> Iterator[None]:
+    def claimed(self, warn: Warn) -> Iterator[None]:
         """Lock the folder for this run. The system drops the lock when its holder dies, so none is ever stale."""
-        lock = FileLock(self.path / LOCK, blocking=False)
+        held = ExitStack()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
+            has_lock = held.enter_context(locked(self.path / LOCK, blocking=False))
         except Timeout:
             raise UserError(f"Another run is writing to {self.path}. Stop it, or choose another output_dir.") from None
         except OSError as error:
             raise UserError(f"Cannot write to output_dir={self.path}: {error.strerror}.") from None
-        try:
+        with held:
+            if not has_lock:
+                warn(f"The file system of {self.path} has no locks, so nothing stops a second run from writing there.")
             if not self.is_run:
                 write_atomically(self.path / RUN_MARKER, record(run_id=secrets.token_hex(8)))
             yield
-        finally:
-            lock.release()
 
     def write_token(self) -> str:
         """Leave a random word, by which other machines can tell this folder from a copy of it."""

@@ -128,7 +128,7 @@ def test_a_foreign_folder_is_left_alone(project, capsys):
 
 
 def test_two_runs_cannot_write_one_folder(project, capsys):
-    with RunFolder(project.folder / "run").claimed():
+    with RunFolder(project.folder / "run").claimed(pytest.fail):
         assert project.exit_status("run") == 2
     assert "Another run is writing" in capsys.readouterr().err
     assert project.train("run").checkpoints == ["step-3"]

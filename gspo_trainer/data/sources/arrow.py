@@ -6,6 +6,7 @@ file ourselves because `Dataset.from_generator` is several times slower.
 
 import hashlib
 import json
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice
@@ -17,18 +18,22 @@ import msgpack
 import pyarrow
 import pyarrow.parquet
 from datasets.table import table_cast
-from filelock import FileLock
 
 from gspo_trainer.data.sources import reading
 from gspo_trainer.data.sources.formats import read_rows
 from gspo_trainer.data.sources.reading import Notes, PlacedRows
 from gspo_trainer.errors import UserError
+from gspo_trainer.runtime.file_lock import locked
 
 VERSION = 4  # raise it when the readers change what they give
 ROWS_PER_BLOCK = 50
 BYTES_PER_BATCH = 300_000
 PARQUET_ROWS_PER_BATCH = 10_000  # a row group may be the whole file
 BLOCKS_SCHEMA = pyarrow.schema({"block": pyarrow.large_binary()})  # a list of [place, row]
+NO_LOCKS = (
+    "The datasets cache is on a file system without locks, so each rank reads the data into TMPDIR at every start. "
+    "To cache it, set HF_DATASETS_CACHE to a local folder."
+)
 
 
 def cached_rows(files: Sequence[Path]) -> tuple[Any, list[str]]:
@@ -36,8 +41,8 @@ def cached_rows(files: Sequence[Path]) -> tuple[Any, list[str]]:
     return _cached(files, partial(_write_blocks, files))
 
 
-def cached_parquet(files: Sequence[Path]) -> list[Any]:
-    """Return a dataset for each shard, in its own column types, so that no value is converted to fit another shard.
+def cached_parquet(files: Sequence[Path]) -> list[tuple[Any, list[str]]]:
+    """Return a dataset and notes for each shard, in its own column types, so that no value is converted to fit another.
 
     One that only lacks columns or keys of the first gets them, filled with None.
     """
@@ -51,7 +56,7 @@ def cached_parquet(files: Sequence[Path]) -> list[Any]:
                 first_schema = schema
             if _fits(pyarrow.struct(schema), pyarrow.struct(first_schema)):
                 schema = first_schema
-            shard, _ = _cached([file], partial(_write_parquet, file, schema), schema.serialize().to_pybytes())
+            shard = _cached([file], partial(_write_parquet, file, schema), schema.serialize().to_pybytes())
         except (OSError, ValueError, pyarrow.ArrowException) as error:
             raise UserError(f"Cannot read {file}: {error}") from None
         shards.append(shard)
@@ -71,7 +76,11 @@ def _cached(files: Sequence[Path], write: Callable[[Path], list[str]], variant: 
     folder.mkdir(parents=True, exist_ok=True)
     target = folder / f"{_digest((VERSION, states, variant))}.arrow"
     notes_file = folder / "notes.json"
-    with FileLock(folder / "lock"):  # every rank comes here, and one of them writes
+    with locked(folder / "lock") as has_lock:  # every rank comes here, and one of them writes
+        if not has_lock:
+            with tempfile.TemporaryDirectory() as own:  # the mapping outlasts the file's name
+                notes = write(target := Path(own, target.name))
+                return datasets.Dataset.from_file(str(target)), [*notes, NO_LOCKS]
         if not (target.exists() and notes_file.exists()):
             for outdated in folder.glob("*.arrow"):
                 outdated.unlink()

@@ -114,8 +114,8 @@ def _from_files(name: str, files: list[Path]) -> Table:
     for is_parquet, group in groupby(files, key=lambda file: format_suffix(file) == ".parquet"):
         neighbours = tuple(group)
         if is_parquet:
-            for file, shard in zip(neighbours, cached_parquet(neighbours), strict=True):
-                parts.append(_ArrowTable(name=str(file), dataset=shard, files=(file,)))
+            for file, (shard, notes) in zip(neighbours, cached_parquet(neighbours), strict=True):
+                parts.append(_ArrowTable(name=str(file), dataset=shard, notes=tuple(notes), files=(file,)))
         else:
             blocks, notes = cached_rows(neighbours)
             parts.append(_TextTable(name=name, dataset=blocks, notes=tuple(notes), files=neighbours))
@@ -192,7 +192,7 @@ def _choose_split(path: str, present: list[str], wanted: str | None) -> str:
 def _joined(name: str, parts: Sequence[Table]) -> Table:
     if len(parts) == 1 and parts[0].name == name:
         return parts[0]
-    notes = tuple(note for part in parts for note in part.notes)
+    notes = tuple(dict.fromkeys(note for part in parts for note in part.notes))
     files = tuple(file for part in parts for file in part.files)
     has_splits = all(part.has_splits for part in parts)
     return _JoinedTable(name=name, parts=tuple(parts), has_splits=has_splits, notes=notes, files=files)
