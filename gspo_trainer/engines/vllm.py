@@ -6,6 +6,7 @@ vLLM runs inside this rank, and starts with no weights of its own.
 import gc
 import os
 import sys
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -23,7 +24,7 @@ from gspo_trainer.model.policy import Policy
 from gspo_trainer.model.source import ModelSource
 from gspo_trainer.types import SamplingParams
 
-SUPPORTED = ">=0.32,<0.36"  # as the `vllm` extra has it
+SUPPORTED = ">=0.32,<0.37"  # as the `vllm` extra has it
 INSTALL = f"pip install 'vllm{SUPPORTED}'"
 MOST_STEPS_IN_A_POLL = 16  # each poll costs the parallel group an exchange
 
@@ -109,6 +110,10 @@ class VllmEngine(BaseEngine):
         """Shut vLLM down piece by piece: its full shutdown would end the trainer's process group."""
         from vllm.distributed import destroy_model_parallel
 
+        # Shut down asleep, it would unmap its GPU memory a second time.
+        with suppress(RuntimeError):  # a run that has failed may leave no room, and its own error matters more
+            torch.cuda.empty_cache()
+            self.vllm.wake_up()
         self.vllm.engine_core._finalizer.detach()
         self.vllm.model_executor.shutdown()
         destroy_model_parallel()  # or the next run of a sweep would inherit this one's layout

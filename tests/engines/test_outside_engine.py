@@ -1,7 +1,10 @@
 """What an outside engine needs from the trainer, tested without one. tests/with_vllm has the rest."""
 
 import copy
+import gc
+import sys
 from dataclasses import replace
+from unittest.mock import Mock
 
 import oracle
 import peft
@@ -12,6 +15,7 @@ from rig import RANKS, TEMPERATURE, Rig, change, group, rows, subgroups, weights
 from safetensors.torch import load_file
 
 from gspo_trainer.config.schema import LoraConfig, ModelConfig
+from gspo_trainer.engines.vllm import VllmEngine
 from gspo_trainer.engines.weight_sync import STALE_GAPS, FreshnessCheck, head_is_tied, merged_weights
 from gspo_trainer.errors import StepFailed
 from gspo_trainer.jobs.loading import load_in
@@ -82,6 +86,17 @@ def test_the_freshness_check_tells_old_responses_from_new_ones(tiny_model):
     rig.model.lm_head.weight.data *= 1.1
     with pytest.raises(StepFailed, match="stale"):
         check.compare(earlier)
+
+
+@pytest.mark.parametrize("failure", [None, RuntimeError("CUDA Error: out of memory")])
+def test_vllm_is_woken_before_it_is_shut_down(monkeypatch, failure):
+    """Only its CUDA build minds, so a stand-in records the order."""
+    vllm = Mock(**{"wake_up.side_effect": failure})
+    monkeypatch.setitem(sys.modules, "vllm.distributed", vllm)
+    monkeypatch.setattr(gc, "unfreeze", vllm.unfreeze)
+    VllmEngine(vllm, None, RANKS).close()
+    calls = [name for name, _, _ in vllm.method_calls]
+    assert calls.index("wake_up") < calls.index("model_executor.shutdown")
 
 
 def misreported(groups, size):
