@@ -5,14 +5,15 @@ import os
 import re
 import secrets
 import shutil
+import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from gspo_trainer.config.rewards import reward_entries
 from gspo_trainer.config.schema import Config, settings
@@ -20,6 +21,7 @@ from gspo_trainer.config.secrets import masked
 from gspo_trainer.config.tasks import task_weights
 from gspo_trainer.config.yaml_files import from_yaml, to_yaml
 from gspo_trainer.errors import UserError, Warn
+from gspo_trainer.runtime.file_lock import locked
 from gspo_trainer.storage.atomic import PARTIAL, flush_to_disk, write_atomically
 from gspo_trainer.storage.formats import EXPORT_MARKER, RUN_MARKER, read_record, record
 from gspo_trainer.types import SampleRow
@@ -43,6 +45,7 @@ class RunFolder:
         self.final = self.path / "final"
         self.best = self.path / "best"
         self.report = self.path / "report.html"
+        self.token_file = self.path / ".token"
 
     @property
     def is_run(self) -> bool:
@@ -109,22 +112,39 @@ class RunFolder:
         return from_yaml(self.config_file).optim.lr if config.optim.lr == "auto" and is_bound else config.optim.lr
 
     @contextmanager
-    def claimed(self) -> Iterator[None]:
+    def claimed(self, warn: Warn) -> Iterator[None]:
         """Lock the folder for this run. The system drops the lock when its holder dies, so none is ever stale."""
-        lock = FileLock(self.path / LOCK, blocking=False)
+        held = ExitStack()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
+            has_lock = held.enter_context(locked(self.path / LOCK, blocking=False))
         except Timeout:
             raise UserError(f"Another run is writing to {self.path}. Stop it, or choose another output_dir.") from None
         except OSError as error:
             raise UserError(f"Cannot write to output_dir={self.path}: {error.strerror}.") from None
-        try:
+        with held:
+            if not has_lock:
+                warn(f"The file system of {self.path} has no locks, so nothing stops a second run from writing there.")
             if not self.is_run:
                 write_atomically(self.path / RUN_MARKER, record(run_id=secrets.token_hex(8)))
             yield
-        finally:
-            lock.release()
+
+    def write_token(self) -> str:
+        """Leave a random word, by which other machines can tell this folder from a copy of it."""
+        token = secrets.token_hex(8)
+        write_atomically(self.token_file, token)
+        return token
+
+    def shows_token(self, token: str, seconds: float) -> bool:
+        """Whether that word arrives here in time."""
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            with suppress(OSError):
+                os.listdir(self.path.parent)  # these make NFS forget that a name was missing
+                if self.token_file.name in os.listdir(self.path) and self.token_file.read_text() == token:
+                    return True
+            time.sleep(0.5)
+        return False
 
     def start(self, config: Config, log_sizes: dict[str, int], warn: Warn) -> None:
         """Record the config, and drop what was written after the checkpoint that the run starts from."""
