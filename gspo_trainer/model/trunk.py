@@ -42,7 +42,8 @@ class Trunk:
         pairs = [pair for layer in self._held for pair in zip(self._computed[layer], self._held[layer], strict=True)]
         reached = [(computed, held.grad.to(computed.dtype)) for computed, held in pairs if held.grad is not None]
         if reached:
-            torch.autograd.backward(*zip(*reached, strict=True))
+            states, gradients = zip(*reached, strict=True)
+            torch.autograd.backward(states, gradients)
 
     def release(self) -> None:
         """A checkpointed layer refers back to its attention, so the activations would wait for the collector."""

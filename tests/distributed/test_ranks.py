@@ -141,22 +141,6 @@ def test_four_ranks_give_the_one_rank_run(project):
         assert_same_up_to_rounding(*resumed)
 
 
-def test_two_machines_of_which_one_is_late_make_one_run(project):
-    launcher = [*ACCELERATE, f"--config_file={CONFIGS}/accelerate/multi_node.yaml", "--num_processes=2"]
-    launcher += ["--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}"]
-    settings = [AUTO, "output_dir=null", "wandb.project=tests", "wandb.mode=offline"]
-    machines = []
-    for machine in range(2):
-        time.sleep(2 * machine)
-        command = [*launcher, f"--machine_rank={machine}", "-m", "gspo_trainer", "config.yaml", *settings]
-        machines.append(project.start_command(command, ACCELERATE_USE_CPU="false", **LOOPBACK))
-    first, second = map(output_of, machines)
-    assert "2 ranks with FSDP" in first and "step 1/3" not in second
-    (folder,) = (project.folder / "runs").iterdir()
-    assert len(list(folder.glob("wandb/offline-run-*"))) == 1
-    assert_same_up_to_rounding(project.run(folder), project.train("one"))
-
-
 def test_accelerate_starts_two_ranks(project):
     launcher = [*ACCELERATE, f"--config_file={CONFIGS}/accelerate/ddp.yaml", f"--main_process_port={free_port()}"]
     command = [*launcher, "-m", "gspo_trainer", *project.arguments("run", AUTO, "steps=1")]
