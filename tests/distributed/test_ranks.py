@@ -1,7 +1,6 @@
 """Real processes, joined by gloo on loopback."""
 
 import sys
-import time
 from contextlib import chdir
 from itertools import cycle
 from pathlib import Path
