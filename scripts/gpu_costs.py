@@ -41,6 +41,7 @@ from gspo_trainer.jobs.build import build_learner
 from gspo_trainer.learn.learner import Learner
 from gspo_trainer.learn.memory import default_micro_batch_tokens
 from gspo_trainer.model.experts import fused_experts
+from gspo_trainer.model.kernels import Kernel
 from gspo_trainer.model.loading import DTYPES, checkpoint_activations, place
 from gspo_trainer.model.policy import FastPaths, Policy
 from gspo_trainer.probes.kernels import kernels_to_try
@@ -79,6 +80,7 @@ def options() -> argparse.Namespace:
     add("--pass-tokens", type=int, help="default: what the trainer takes on an H100")
     add("--checkpointing", action="store_true", help="as model.activation_checkpointing")
     add("--kernels", type=int, default=0, metavar="N", help="also list the N operations that take longest")
+    add("--no-triton", action="store_true", help="as where Triton is not installed")
     chosen = parser.parse_args()
     if unknown := set(chosen.models) - MODELS.keys():
         parser.error(f"the models are {', '.join(MODELS)}, not {', '.join(unknown)}")
@@ -98,6 +100,8 @@ def build(description: tuple, chosen: argparse.Namespace, ranks: Ranks) -> tuple
     experts = bool(fused_experts(policy))
     snapshot.use(FastPaths(True, True, True, experts, fused_layers=True, joined_projections=True))
     policy.kernels.enabled = set(kernels_to_try(policy))
+    if chosen.no_triton:
+        policy.kernels.enabled -= {kernel for kernel in Kernel if kernel.name.startswith("TRITON")}
     policy.kernels.on_failure = sys.exit
     return policy, snapshot
 
@@ -227,14 +231,18 @@ def costs(name: str, chosen: argparse.Namespace) -> list[Cost]:
     return [decode_cost(policy, snapshot, chosen, budget), pass_cost(learner, chosen)]
 
 
+def matrix_seconds(launch: Launch) -> float:
+    return launch.flop / (FP32_FLOP_PER_SECOND if launch.dtype == torch.float32 else HALF_FLOP_PER_SECOND)
+
+
 def seconds(launch: Launch) -> float:
-    rate = FP32_FLOP_PER_SECOND if launch.dtype == torch.float32 else HALF_FLOP_PER_SECOND
-    return max(launch.flop / rate, (launch.read + launch.written) / BYTES_PER_SECOND)
+    return max(matrix_seconds(launch), (launch.read + launch.written) / BYTES_PER_SECOND)
 
 
 def row(name: str, cost: Cost) -> str:
     launches, by_type = cost.tally.launches, cost.tally.flop_by_type()
     total, fp32 = by_type.total(), by_type[torch.float32]
+    time = sum(map(seconds, launches))
     cells = [
         name,
         cost.work,
@@ -247,7 +255,8 @@ def row(name: str, cost: Cost) -> str:
         f"{sum(launch.read for launch in launches) / GB:,.1f}",
         f"{sum(launch.written for launch in launches) / GB:,.1f}",
         f"{cost.peak_bytes / GB:,.1f}",
-        f"{1000 * sum(map(seconds, launches)):,.1f}",
+        f"{1000 * time:,.1f}",
+        f"{sum(map(matrix_seconds, launches)) / time:.1%}",
     ]
     return f"| {' | '.join(cells)} |"
 
@@ -272,7 +281,7 @@ def main() -> None:
         "whichever takes longer, and nothing for launching it.\n"
     )
     columns = ["Model", "Work", "Launches", "Per layer", "Syncs", "Half GFLOP", "fp32 GFLOP", "Matrix work / minimum"]
-    columns += ["Read, GB", "Written, GB", "Peak, GB", "Estimated H100 ms"]
+    columns += ["Read, GB", "Written, GB", "Peak, GB", "Estimated H100 ms", "Matrix share"]
     if not chosen.mean_length:
         print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     details = []

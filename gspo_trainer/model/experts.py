@@ -1,19 +1,19 @@
 """Runs fused experts in the compute type. Autocast does not reach transformers' own products for them.
 
 A CPU loops over the experts. A GPU must not, since the loop's bounds would make the host wait in every layer. It uses
-torch's grouped kernel where that needs no host, which is in bf16 on Hopper and later, and otherwise tiles.
+torch's grouped kernel where that needs no host, or else the one in Triton, and failing both, padded tiles.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gspo_trainer.model.kernels import Kernel, Kernels
+from gspo_trainer.model.kernels import Kernel, Kernels, with_triton
 from gspo_trainer.model.linear import in_compute_type
 from gspo_trainer.model.rounding import dithered, dithered_with_gradient
 from gspo_trainer.runtime.cpu import product
@@ -80,7 +80,23 @@ class GroupedKernel:
         return F.grouped_mm(rows, matrices.mT if transpose else matrices, offs=self._ends)
 
     def outer(self, left: Tensor, right: Tensor) -> Tensor:
-        return F.grouped_mm(left.T, right, offs=self._ends)
+        is_idle = self._ends.diff(prepend=self._ends.new_zeros(1)) == 0
+        # On Blackwell, the kernel leaves the result of an expert with no rows unwritten.
+        return F.grouped_mm(left.T, right, offs=self._ends).masked_fill_(is_idle[:, None, None], 0)
+
+
+class TritonKernel:
+    """The same in Triton, for the types and GPUs that torch's lacks. Only an expert's last tile is padded."""
+
+    def __init__(self, ends: Tensor) -> None:
+        self._ends = ends.long()
+
+    def times(self, rows: Tensor, weight: Tensor, transpose: bool) -> Tensor:
+        matrices = weight.to(rows.dtype)
+        return with_triton().grouped_product(rows, matrices.mT if transpose else matrices, self._ends)
+
+    def outer(self, left: Tensor, right: Tensor) -> Tensor:
+        return with_triton().grouped_outer(left, right, self._ends)
 
 
 class TileForEachExpert:
@@ -135,10 +151,12 @@ class Assignment:
         return _Projection.apply(rows, weight, transpose, self)
 
     def compute(self, work: Callable[[Products], Tensor]) -> Tensor:
-        """Do `work` with the grouped kernel if that is on, and otherwise in the way that suits the device."""
-        return self._kernels.run(
-            Kernel.GROUPED_PRODUCT, lambda: work(GroupedKernel(self._ends)), lambda: work(self._without_kernel)
+        """Do `work` with the first grouped kernel that is on, and otherwise in the way that suits the device."""
+        run = self._kernels.run
+        by_triton = partial(
+            run, Kernel.TRITON_PRODUCT, lambda: work(TritonKernel(self._ends)), lambda: work(self._without_kernel)
         )
+        return run(Kernel.GROUPED_PRODUCT, lambda: work(GroupedKernel(self._ends)), by_triton)
 
     @cached_property
     def _ends(self) -> Tensor:

@@ -1,4 +1,4 @@
-"""Takes over a model's RMS norms and rotary embedding, which transformers spells out in many small operations.
+"""Takes over a model's RMS norms, rotary embedding and gated MLPs, which transformers spells out in small operations.
 
 A module is taken over only if it gives the same result on a random input. The start-up probe then checks the whole.
 """
@@ -6,14 +6,15 @@ A module is taken over only if it gives the same result on a random input. The s
 import inspect
 from collections.abc import Callable
 from functools import partial
-from types import FunctionType
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gspo_trainer.model.linear import compute_type
+from gspo_trainer.model.kernels import Kernel, Kernels, with_triton
+from gspo_trainer.model.linear import compute_type, in_compute_type
 from gspo_trainer.runtime.cpu import rms_norm
 
 ROTATION = "apply_rotary_pos_emb"  # the function that transformers' attention modules call
@@ -22,11 +23,11 @@ ROTATION = "apply_rotary_pos_emb"  # the function that transformers' attention m
 class FusedLayers:
     """The faster `forward` of each module that has one."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, kernels: Kernels) -> None:
         self.forwards: dict[nn.Module, Callable[..., Any]] = {}
-        rotating = {kind: _with_fused_rotation(kind) for kind in set(map(type, model.modules()))}
+        rotating = {kind: _with_fused_rotation(kind, kernels) for kind in set(map(type, model.modules()))}
         for module in model.modules():
-            forward = _fused_norm(module) or rotating[type(module)]
+            forward = _fused_norm(module) or _fused_mlp(module, kernels) or rotating[type(module)]
             if forward and "forward" not in vars(module):
                 self.forwards[module] = partial(forward, module)
 
@@ -60,13 +61,52 @@ def _norm(eps: float, offset: int, module: Any, x: Tensor) -> Tensor:
     return rms_norm(x.to(weight.dtype), weight, eps)
 
 
-def _with_fused_rotation(kind: type[nn.Module]) -> Callable[..., Any] | None:
+def _fused_mlp(module: Any, kernels: Kernels) -> Callable[..., Tensor] | None:
+    if not (hasattr(module, "gate_proj") and hasattr(module, "act_fn")):
+        return None
+    # A forward that needs anything more than these means something else.
+    parts = SimpleNamespace(gate_proj=torch.neg, up_proj=torch.cos, down_proj=torch.asinh, act_fn=module.act_fn)
+    forward, x = type(module).forward, 10 * _random(64)
+    if len(inspect.signature(forward).parameters) == 2 and _agrees(partial(forward, parts, x), _mlp(kernels, parts, x)):
+        return partial(_mlp, kernels)
+    return None
+
+
+def _mlp(kernels: Kernels, module: Any, x: Tensor) -> Tensor:
+    x = in_compute_type(x)  # once, for both projections
+    return module.down_proj(gated(module.gate_proj(x), module.up_proj(x), kernels))
+
+
+def gated(gate: Tensor, up: Tensor, kernels: Kernels) -> Tensor:
+    """`silu(gate) * up`. A GPU keeps the same tensors with its kernel and without, as checkpointing needs."""
+    return F.silu(gate) * up if gate.is_cpu else _Gate.apply(gate, up, kernels)
+
+
+class _Gate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor, kernels: Kernels) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        ctx.kernels = kernels
+        return kernels.run(Kernel.TRITON_GATE, lambda: with_triton().gated(gate, up)[0], lambda: F.silu(gate) * up)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        gate, up = ctx.saved_tensors
+        grad_gate, grad_up = ctx.kernels.run(
+            Kernel.TRITON_GATE,
+            lambda: with_triton().gated(gate, up, grad),
+            lambda: (torch.ops.aten.silu_backward(grad * up, gate), grad * F.silu(gate)),
+        )
+        return grad_gate, grad_up, None
+
+
+def _with_fused_rotation(kind: type[nn.Module], kernels: Kernels) -> Callable[..., Any] | None:
     """The class's own `forward`, in a copy that finds our rotation under the name of the model's."""
     forward = inspect.unwrap(kind.forward)
     if not (isinstance(forward, FunctionType) and ROTATION in forward.__code__.co_names):
         return None
     own = forward.__globals__.get(ROTATION)
-    ours = _Rotation(own)
+    ours = Rotation(own, kernels)
     query, key = _random(2, 1, 2, 3, 8)
     cos, sin = _random(2, 1, 3, 8)
     if not _agrees(lambda: torch.cat(ours.own(query, key, cos, sin)), torch.cat(ours(query, key, cos, sin))):
@@ -74,14 +114,20 @@ def _with_fused_rotation(kind: type[nn.Module]) -> Callable[..., Any] | None:
     names = forward.__globals__ | {ROTATION: ours}
     copy = FunctionType(forward.__code__, names, forward.__name__, forward.__defaults__, forward.__closure__)
     copy.__kwdefaults__ = forward.__kwdefaults__
-    return copy
+    return partial(_cast_once, copy) if copy.__code__.co_varnames[1:2] == ("hidden_states",) else copy
 
 
-class _Rotation:
-    """Turns queries and keys in two operations each, straight into the compute type."""
+def _cast_once(forward: Callable[..., Any], module: nn.Module, hidden_states: Tensor, *more: Any, **named: Any) -> Any:
+    """Otherwise each of attention's projections would make, and keep, a copy of its own in the compute type."""
+    return forward(module, in_compute_type(hidden_states), *more, **named)
 
-    def __init__(self, own: Any) -> None:
+
+class Rotation:
+    """Turns queries and keys in one kernel or two operations each, straight into the compute type."""
+
+    def __init__(self, own: Any, kernels: Kernels) -> None:
         self.own = own
+        self._kernels = kernels
         self._angles: Tensor | None = None
         self._matrix = torch.empty(0)
 
@@ -96,10 +142,15 @@ class _Rotation:
             self._matrix = entries.unflatten(-2, (2, 2))[:, None]
         turn = _Turn.apply if torch.is_grad_enabled() else _turned
         dtype = compute_type(query)
-        return turn(query, self._matrix, dtype), turn(key, self._matrix, dtype)
+        return turn(query, self._matrix, dtype, self._kernels), turn(key, self._matrix, dtype, self._kernels)
 
 
-def _turned(states: Tensor, matrix: Tensor, dtype: torch.dtype) -> Tensor:
+def _turned(states: Tensor, matrix: Tensor, dtype: torch.dtype, kernels: Kernels) -> Tensor:
+    given = states, matrix, dtype
+    return kernels.run(Kernel.TRITON_ROTATION, lambda: with_triton().turned(*given), lambda: _turned_by_torch(*given))
+
+
+def _turned_by_torch(states: Tensor, matrix: Tensor, dtype: torch.dtype) -> Tensor:
     first, second = states.unflatten(-1, (2, 1, -1)).unbind(-3)
     from_first, from_second = matrix.unbind(-3)
     out = torch.empty_like(states, dtype=dtype)
@@ -109,14 +160,13 @@ def _turned(states: Tensor, matrix: Tensor, dtype: torch.dtype) -> Tensor:
 
 class _Turn(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, states: Tensor, matrix: Tensor, dtype: torch.dtype) -> Tensor:
-        ctx.matrix = matrix
-        ctx.dtype = states.dtype
-        return _turned(states, matrix, dtype)
+    def forward(ctx: Any, states: Tensor, matrix: Tensor, dtype: torch.dtype, kernels: Kernels) -> Tensor:
+        ctx.matrix, ctx.dtype, ctx.kernels = matrix, states.dtype, kernels
+        return _turned(states, matrix, dtype, kernels)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _turned(grad, ctx.matrix.transpose(-3, -2), ctx.dtype), None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return _turned(grad, ctx.matrix.transpose(-3, -2), ctx.dtype, ctx.kernels), None, None, None
 
 
 def _random(*shape: int) -> Tensor:

@@ -6,15 +6,15 @@ many chunks as it may. Those cost three products in all, and the others four.
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from gspo_trainer.model.kernels import Kernels
-from gspo_trainer.model.linear import Product, head_product
+from gspo_trainer.model.kernels import Kernel, Kernels, with_triton
+from gspo_trainer.model.linear import Product, add_wide_product, head_product
 
 FP16_GRADIENT_PEAK = 2.0**14
 CHUNK_LOGITS = 1 << 24
@@ -100,7 +100,19 @@ class ChunkedHead:
     def run(self, rows: Tensor, bias: Tensor | None, targets: Tensor, with_gradient: bool) -> tuple[Tensor, Any]:
         """The targets' log-probs, and if asked, `-peak * d log p / d logits` in the compute type."""
         products = self._to_logits(rows)
-        logits = self.transform.apply_(products if bias is None else products.add_(bias))
+        given = products if bias is None else products.add_(bias), targets, with_gradient
+        if self.transform.cap:
+            return self.by_torch(*given)
+        return self.kernels.run(Kernel.TRITON_SOFTMAX, partial(self.by_triton, *given), partial(self.by_torch, *given))
+
+    def by_triton(self, products: Tensor, targets: Tensor, with_gradient: bool) -> tuple[Tensor, Any]:
+        """The rest of `run` in one kernel, which writes no distribution. It has no cap."""
+        grad = products.new_empty(products.shape, dtype=self.factor.dtype) if with_gradient else None
+        return with_triton().softmax_at(products, targets, self.transform.scale, self.peak, grad), grad
+
+    def by_torch(self, products: Tensor, targets: Tensor, with_gradient: bool) -> tuple[Tensor, Any]:
+        """Its fallback, which overwrites the products."""
+        logits, dtype = self.transform.apply_(products), self.factor.dtype
         distribution = logits.log_softmax(-1)
         logprobs = distribution.gather(1, targets[:, None])
         if not with_gradient:
@@ -110,8 +122,17 @@ class ChunkedHead:
         if self.transform.cap:
             grad_logits *= 1 - (logits / self.transform.cap).square()
         if self.peak == 1:
-            return logprobs, grad_logits.to(rows.dtype)
-        return logprobs, torch.mul(grad_logits, self.peak, out=torch.empty_like(grad_logits, dtype=rows.dtype))
+            return logprobs, grad_logits.to(dtype)
+        return logprobs, torch.mul(grad_logits, self.peak, out=torch.empty_like(grad_logits, dtype=dtype))
+
+    def plus_product(self, total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+        """`total += left @ right`, which is as large as the head. None stands for 0."""
+        multiply = head_product(right, self.kernels)
+        if total is None:
+            return multiply(left)
+        in_one_kernel = partial(add_wide_product, total, left, right)
+        self.kernels.run(Kernel.WIDE_GRADIENT, in_one_kernel, lambda: total.add_(multiply(left)))
+        return total
 
     @cached_property
     def _to_logits(self) -> Product:
@@ -166,8 +187,7 @@ class _ChunkedLogprobs(torch.autograd.Function):
                 grad_logits = grad_logits[index]
             grad_hidden[chunk][index] = to_hidden(grad_logits) * share
             if ctx.needs_input_grad[1]:
-                part = head_product((rows * share).to(rows.dtype), head.kernels)(grad_logits.T)
-                grad_weight = part if grad_weight is None else grad_weight.add_(part)
+                grad_weight = head.plus_product(grad_weight, grad_logits.T, (rows * share).to(rows.dtype))
             if grad_bias is not None:
                 grad_bias += (grad_logits * share).sum(0)
         if grad_weight is None and ctx.needs_input_grad[1]:  # FSDP's ranks must have the same gradients to add up

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum
+from types import ModuleType
 from typing import Any, TypeVar
 
 from gspo_trainer.errors import summary
@@ -20,6 +21,10 @@ class Kernel(Enum):
     FLASH_ATTENTION = "flash attention"
     PAGED_ATTENTION = "paged attention"
     GROUPED_PRODUCT = "the experts' grouped product"
+    TRITON_PRODUCT = "the experts' Triton product"
+    TRITON_GATE = "the MLP's Triton gate"
+    TRITON_ROTATION = "the Triton rotation"
+    TRITON_SOFTMAX = "the head's Triton softmax"
     CUDA_GRAPHS = "the CUDA graph"
 
 
@@ -48,3 +53,10 @@ class Kernels:
                 self.enabled.discard(kernel)
                 self.on_failure(f"{kernel.value} does not run here ({summary(failure)})")
         return plain()
+
+
+def with_triton() -> ModuleType:
+    """The kernels that need Triton. Call this inside `Kernels.run`, which falls back where that is not installed."""
+    from gspo_trainer.model import triton_kernels
+
+    return triton_kernels

@@ -56,7 +56,7 @@ class Policy(nn.Module):
         self.rounded = RoundedWeights()
         self.kept_logits = default_kept_logits(device)
         adopt_linear_layers(model, self.rounded, self.kernels)
-        self.fused = FusedLayers(model)
+        self.fused = FusedLayers(model, self.kernels)
         for module in self.head.modules():
             vars(module)["is_head"] = True
         self._experts = ExpertsForward(self.kernels)

@@ -10,6 +10,7 @@ from gspo_trainer.engines.native.cache import TAKES_BLOCK_TABLE
 from gspo_trainer.model.kernels import Kernel
 
 KERNELS = set(Kernel) if TAKES_BLOCK_TABLE else set(Kernel) - {Kernel.PAGED_ATTENTION}  # that this torch has
+TRITON = {kernel for kernel in Kernel if kernel.name.startswith("TRITON")}
 needs_paging = pytest.mark.skipif(not TAKES_BLOCK_TABLE, reason="needs torch 2.13")
 
 

@@ -12,6 +12,7 @@ from rig import ROOMY, Rig, generate, group, requests, subgroups
 from gspo_trainer.engines.native.decoder import Decoder
 from gspo_trainer.engines.native.engine import NativeEngine
 from gspo_trainer.model import experts
+from gspo_trainer.model.kernels import Kernel
 from gspo_trainer.model.loading import DTYPES
 from gspo_trainer.types import SamplingParams
 
@@ -136,6 +137,7 @@ def test_a_layer_has_no_sync_and_as_many_launches_for_24_responses_as_for_4(rig,
 
 def test_many_tokens_pass_through_experts_with_no_sync_either(zoo_folder, gpu):
     rig = Rig(zoo_folder("mixtral"), "fp16")
+    rig.kernels.enabled.remove(Kernel.TRITON_PRODUCT)  # so that they take padded tiles
     with counting_in_layers(gpu, rig.policy) as tallies:
         rig.update(made_up_groups((9, [experts.FEW_TOKENS // 4] * 5)), [[1.0] * 5])
     assert [tally.syncs for tally in tallies] == [[]] * (3 + KL_PASSES)

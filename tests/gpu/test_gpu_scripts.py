@@ -92,6 +92,7 @@ def test_gpu_costs_counts_a_full_size_model_near_the_least_matrix_work(project, 
     header, _, *rows = [line.strip("| ").split(" | ") for line in output.splitlines() if line.startswith("|")]
     decode, training = (dict(zip(header, row, strict=True)) for row in rows)
     assert int(decode["Per layer"]) <= 25
+    assert float(training["Matrix share"].rstrip("%")) >= 55
     assert decode["Syncs"] == "0" and "The time is an estimate" in output
     for costs in (decode, training):
         assert 1 <= float(costs["Matrix work / minimum"]) < 1.15 and float(costs["fp32 GFLOP"]) < 0.01

@@ -1,23 +1,28 @@
 """Each GPU kernel against its fallback, and the start-up comparison that guards it."""
 
+import sys
+
 import oracle
 import pytest
 import tiny
 import torch
 import zoo
-from faults import KERNELS, needs_paging, refusing, unexpected
+from faults import KERNELS, TRITON, needs_paging, refusing, unexpected
 from parity import MANY, UNEVEN
 from rig import DEVICE, ROOMY, TEMPERATURE, Rig, closed_form_update, generate, requests, rows
+from simulated_gpu import kernels as twins
+from simulated_gpu import rules, triton_twins
 
 from gspo_trainer.engines.native import cache, decoder
 from gspo_trainer.engines.native.engine import NativeEngine
 from gspo_trainer.model import attention
 from gspo_trainer.model.attention import AttentionOptions
+from gspo_trainer.model.experts import GroupedKernel, Looped
 from gspo_trainer.model.kernels import Kernel
 from gspo_trainer.probes import kernels
 from gspo_trainer.types import SamplingParams
 
-DENSE_KERNELS = KERNELS - {Kernel.GROUPED_PRODUCT}
+DENSE_KERNELS = KERNELS - {Kernel.GROUPED_PRODUCT, Kernel.TRITON_PRODUCT}
 FLASH = {Kernel.FLASH_ATTENTION, Kernel.PAGED_ATTENTION}
 NOISE = {"fp16": 2**-11, "bf16": 2**-8}
 
@@ -26,6 +31,19 @@ NOISE = {"fp16": 2**-11, "bf16": 2**-8}
 def ampere_or_newer(as_a_run_computes):
     if torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("needs Ampere or newer")
+
+
+@pytest.fixture(scope="module")
+def shared_rigs():
+    return {}
+
+
+@pytest.fixture
+def with_experts(shared_rigs, zoo_folder):
+    """For tests that probe afresh, and so can share it."""
+    if not shared_rigs:
+        shared_rigs["mixtral"] = Rig(zoo_folder("mixtral"), "fp16")
+    return shared_rigs["mixtral"]
 
 
 @pytest.mark.parametrize("precision", NOISE)
@@ -46,7 +64,9 @@ def test_every_fast_family_keeps_its_graphs_and_loses_only_a_kernel_that_cannot_
     assert rig.model.config.pad_token_id == tiny.PAD  # with which GPT-2 would read its tokens on the host
     has_soft_cap_or_two_head_widths = model_type in ("gemma2", "deepseek_v3")
     missing = FLASH if has_soft_cap_or_two_head_widths else set()
-    assert rig.kernels.enabled == DENSE_KERNELS - missing, rig.kernel_faults
+    for_experts = {Kernel.TRITON_PRODUCT} if rig.policy.fast_paths.grouped_experts else set()
+    expected = DENSE_KERNELS - missing | for_experts
+    assert rig.kernels.enabled - {Kernel.GROUPED_PRODUCT} == expected, rig.kernel_faults
 
 
 @pytest.mark.parametrize("window", [None, 6])
@@ -90,10 +110,69 @@ def test_the_start_up_comparison_names_a_kernel_that_differs(zoo_folder, monkeyp
     monkeypatch.setattr(kernels, "add_wide_product", lambda *given: None)
     monkeypatch.setattr(decoder, "record_graph", lambda step, pool: step() or (lambda: None))
     faults = kernels.probe_kernels(rig.snapshot)
-    assert rig.kernels.enabled == set()
+    assert rig.kernels.enabled == DENSE_KERNELS & TRITON
     assert {fault.partition(" differs from the plain path by ")[0] for fault in faults} == {
-        kernel.value for kernel in DENSE_KERNELS | FLASH
+        kernel.value for kernel in DENSE_KERNELS - TRITON | FLASH
     }
+
+
+@pytest.mark.parametrize(
+    ("name", "result", "kernel", "is_wrong"),
+    [
+        ("_grouped_product", "out", Kernel.TRITON_PRODUCT, lambda given: given["TILE"] == 16),
+        ("_grouped_product", "out", Kernel.TRITON_PRODUCT, lambda given: given["TILE"] == 64),
+        ("_grouped_outer", "out", Kernel.TRITON_PRODUCT, lambda given: True),
+        ("_gated", "out", Kernel.TRITON_GATE, lambda given: given["grad"] is None),
+        ("_gated", "grad_up", Kernel.TRITON_GATE, lambda given: given["grad"] is not None),
+        ("_turned", "out", Kernel.TRITON_ROTATION, lambda given: given["out"].dtype == torch.float32),
+        ("_softmax_at", "out", Kernel.TRITON_SOFTMAX, lambda given: given["grad"] is None),
+        ("_softmax_at", "grad", Kernel.TRITON_SOFTMAX, lambda given: given["grad"] is not None),
+    ],
+)
+def test_the_start_up_comparison_tries_each_form_of_a_triton_kernel(
+    with_experts, gpu, monkeypatch, name, result, kernel, is_wrong
+):
+    twin = triton_twins.TWINS[name]
+
+    def slightly_wrong(**given):
+        twin.run(**given)
+        if is_wrong(given):
+            given[result].mul_(1.02)
+
+    monkeypatch.setitem(triton_twins.TWINS, name, twin._replace(run=slightly_wrong))
+    monkeypatch.setattr(kernels, "kernels_to_try", lambda policy, decodes: TRITON)
+    (fault,) = kernels.probe_kernels(with_experts.snapshot)
+    assert fault.startswith(f"{kernel.value} differs") and with_experts.kernels.enabled == TRITON - {kernel}
+
+
+def test_without_triton_its_kernels_are_named_and_the_gradient_is_still_right(zoo_folder, monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    monkeypatch.delitem(sys.modules, "gspo_trainer.model.triton_kernels", raising=False)
+    monkeypatch.delattr("gspo_trainer.model.triton_kernels", raising=False)
+    rig = Rig(zoo_folder("llama"), "fp16")
+    assert rig.kernels.enabled == DENSE_KERNELS - TRITON
+    assert ["ModuleNotFoundError" in fault for fault in unexpected(rig.kernel_faults)] == [True] * 3
+    groups, advantages = rig.sample(MANY[:2], 4), [[1.0, -0.4, 0.2]] * 2
+    moved, _ = rig.update(groups, advantages)
+    expected, _ = closed_form_update(rig.twin(), [rows(groups, advantages)])
+    assert oracle.relative_error(moved, expected) < 20 * NOISE["fp16"]
+
+
+def test_in_fp16_torchs_grouped_kernel_is_tried_only_if_it_needs_no_host(with_experts, gpu, monkeypatch):
+    assert not unexpected(with_experts.kernel_faults)
+    assert Kernel.GROUPED_PRODUCT not in kernels.kernels_to_try(with_experts.policy)
+    monkeypatch.setattr(rules, "GROUPED_ON_THE_DEVICE", {torch.bfloat16, torch.float16})
+    assert not unexpected(kernels.probe_kernels(with_experts.snapshot))
+    assert Kernel.GROUPED_PRODUCT in with_experts.kernels
+
+
+def test_an_expert_with_no_rows_gets_no_gradient_even_if_the_kernel_leaves_garbage(gpu, monkeypatch):
+    operation = torch.ops.aten._grouped_mm.default
+    twin, idle = twins.TWINS[operation], torch.tensor([0, 2])
+    monkeypatch.setitem(twins.TWINS, operation, lambda *given: twin(*given).index_fill_(0, idle, torch.nan))
+    left, right = torch.randn(2, 8, 16, generator=torch.Generator().manual_seed(0)).to(DEVICE).bfloat16()
+    ends = torch.tensor([0, 3, 3, 8], device=DEVICE)
+    assert torch.equal(GroupedKernel(ends).outer(left, right), Looped(ends).outer(left, right))
 
 
 def test_a_kernel_that_fails_at_start_up_is_named_with_its_error(zoo_folder, gpu):
@@ -103,9 +182,9 @@ def test_a_kernel_that_fails_at_start_up_is_named_with_its_error(zoo_folder, gpu
     assert rig.kernels.enabled == DENSE_KERNELS - {Kernel.FLASH_ATTENTION}
 
 
-def test_a_gpu_older_than_ampere_does_without_flash_attention(zoo_folder, gpu, monkeypatch):
+def test_a_gpu_older_than_ampere_does_without_flash_attention_and_triton(zoo_folder, gpu, monkeypatch):
     monkeypatch.setattr(gpu, "capability", (7, 5))
-    assert Rig(zoo_folder("mixtral"), "fp16").kernels.enabled == DENSE_KERNELS - FLASH
+    assert Rig(zoo_folder("mixtral"), "fp16").kernels.enabled == DENSE_KERNELS - FLASH - TRITON
 
 
 def test_on_a_gpu_a_step_that_waits_for_the_host_is_refused_before_it_is_recorded():

@@ -6,7 +6,7 @@ import tiny
 import torch
 import zoo
 from faults import KERNELS, copied_bytes, needs_paging, refusing
-from parity import MANY, ids
+from parity import MANY, UNEVEN, ids
 from rig import ROOMY, Rig, closed_form_update, rows
 
 from gspo_trainer.engines.native import cache
@@ -47,8 +47,10 @@ def is_wide(name):
         (Kernel.WIDE_HEAD, lambda launch: is_wide("aten.mm")(launch) and len(tiny.TOKENS) in launch.shapes[1], 1),
         (Kernel.WIDE_GRADIENT, lambda launch: launch.name == "aten.addmm", 3),
         (Kernel.GROUPED_PRODUCT, lambda launch: launch.name == "aten._grouped_mm", 3),
+        (Kernel.TRITON_ROTATION, lambda launch: launch.name == "triton.turned", 2),
+        (Kernel.TRITON_SOFTMAX, lambda launch: launch.name == "triton.softmax_at", 2),
     ],
-    ids=["flash forward", "paged", "flash backward", "head", "gradient", "experts"],
+    ids=["flash forward", "paged", "flash backward", "head", "gradient", "experts", "rotation", "softmax"],
 )
 def test_a_kernel_that_fails_later_falls_back_with_the_right_gradient(tmp_path, gpu, notices, kernel, picks, count):
     folder = zoo.save(tmp_path, "mixtral", num_experts_per_tok=zoo.EXPERTS)
@@ -61,6 +63,31 @@ def test_a_kernel_that_fails_later_falls_back_with_the_right_gradient(tmp_path, 
     assert rig.kernels.enabled == KERNELS - {kernel}
     assert metrics["sampler/gap"] < 10 * 2**-8
     assert oracle.relative_error(moved, closed_form_update(rig.twin(), [rows(groups, ADVANTAGES)])[0]) < 20 * 2**-8
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "kernel", "name"),
+    [
+        ("qwen2", {"lora_rank": 4}, Kernel.TRITON_GATE, "triton.gated"),
+        ("mixtral", {}, Kernel.TRITON_PRODUCT, "triton.grouped_outer"),
+    ],
+)
+def test_a_triton_kernel_may_fail_between_a_layer_and_its_recomputation(
+    tmp_path, gpu, notices, model_type, settings, kernel, name
+):
+    folder = zoo.save(tmp_path, model_type, num_experts_per_tok=zoo.EXPERTS)
+    rig = Rig(folder, "fp16", activation_checkpointing=True, **settings)
+
+    def gradient(is_refused):
+        loss = rig.policy(UNEVEN, 1.0).sum()
+        with refusing(gpu, is_refused):
+            parts = torch.autograd.grad(loss, list(rig.policy.trained_weights().values()))
+        return torch.cat([part.flatten() for part in parts])
+
+    expected, actual = gradient(lambda launch: False), gradient(lambda launch: launch.name == name)
+    (notice,) = notices
+    assert kernel.value in notice and kernel not in rig.kernels
+    assert (actual - expected).norm() / expected.norm() < 4 * 2**-11
 
 
 def test_the_fallback_of_paged_attention_outlives_its_own_kernel(zoo_folder, gpu, notices):

@@ -1,4 +1,4 @@
-"""Fused norms and rotations, and joined projections, against the model's own modules."""
+"""Fused norms, rotations and gates, and joined projections, against the model's own modules."""
 
 import pytest
 import tiny
@@ -9,15 +9,16 @@ from rig import DEVICE, Rig
 
 from gspo_trainer.engines.snapshot import sibling_sets
 from gspo_trainer.model.fused import FusedLayers
+from gspo_trainer.model.kernels import Kernels
 from gspo_trainer.runtime import cpu
 
 
 @pytest.mark.parametrize(
     ("model_type", "taken_over"),
     [
-        ("llama", {"LlamaRMSNorm", "LlamaAttention"}),
-        ("gemma3_text", {"Gemma3RMSNorm", "Gemma3Attention"}),
-        ("cohere", set()),  # its rotation is interleaved, and its norm centres
+        ("llama", {"LlamaRMSNorm", "LlamaAttention", "LlamaMLP"}),
+        ("gemma3_text", {"Gemma3RMSNorm", "Gemma3Attention"}),  # its gate is a GELU
+        ("cohere", {"CohereMLP"}),  # its rotation is interleaved, and its norm centres
         ("gpt2", set()),
     ],
 )
@@ -25,7 +26,7 @@ def test_only_modules_that_agree_are_taken_over_and_they_keep_values_and_gradien
     model = tiny.model(model_type, **zoo.FAMILIES[model_type].settings)
     for weight in model.parameters():
         weight.data += 0.1 * torch.randn_like(weight)
-    fused, tokens, results = FusedLayers(model), torch.randint(50, (2, 9)), []
+    fused, tokens, results = FusedLayers(model, Kernels()), torch.randint(50, (2, 9)), []
     for is_on in (True, False):
         fused.use(is_on)
         logits = model(tokens).logits

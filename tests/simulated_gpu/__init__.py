@@ -13,7 +13,24 @@ gpu = None  # this process's `SimulatedGpu`, once torch has been imported
 
 def start_with_torch():
     """Call this before torch is imported. A process that never imports torch pays nothing."""
-    sys.meta_path.insert(0, _TorchFinder())
+    sys.meta_path[:0] = _TorchFinder(), _TritonHider()
+
+
+class _TritonHider:
+    """Only the trainer's Triton kernels have twins. TRL asks transformers whether it may launch its own."""
+
+    def find_spec(self, name, path=None, target=None):
+        if name != "transformers.utils.import_utils":
+            return None
+        spec = importlib.machinery.PathFinder.find_spec(name, path)
+        import_module = spec.loader.exec_module
+
+        def import_and_hide(module):
+            import_module(module)
+            module.is_triton_available = lambda min_version=None: False
+
+        spec.loader.exec_module = import_and_hide
+        return spec
 
 
 class _TorchFinder:

@@ -7,6 +7,8 @@ import torch
 import torch.nn.attention.varlen
 import torch.nn.functional as F
 
+from simulated_gpu import triton_twins
+
 aten = torch.ops.aten
 HALF = torch.float16, torch.bfloat16
 VARLEN_FORWARD = torch.ops.torch_attn._varlen_attn.default
@@ -163,6 +165,7 @@ TWINS = {
     aten._fused_rms_norm_backward.default: _rms_norm_backward,
     aten.histc.default: _histc,
     aten.record_stream.default: lambda tensor, stream: None,
+    triton_twins.LAUNCH: triton_twins.run,
     VARLEN_FORWARD: _varlen,
     VARLEN_BACKWARD: _varlen_backward,
 }

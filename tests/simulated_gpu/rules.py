@@ -19,6 +19,7 @@ READ_BY_THE_HOST = {
 }
 # Optimizers pass step counts from the host to these.
 TAKE_HOST_TENSORS = {aten.copy_, aten._foreach_copy_, aten._foreach_addcdiv_}
+GROUPED_ON_THE_DEVICE = {torch.bfloat16}  # for other types, the grouped product loops on the host
 
 
 def check_devices(operation, args, kwargs, tensors):
@@ -60,7 +61,7 @@ def waits_for_host(operation, args, kwargs, capability):
     if kind is aten.histc:
         return not any(args[2:])  # with no range given, it takes the data's
     if kind is aten._grouped_mm:
-        return not (args[0].dtype == torch.bfloat16 and capability[0] in (9, 10))
+        return not (args[0].dtype in GROUPED_ON_THE_DEVICE and capability[0] in (9, 10))
     return False
 
 

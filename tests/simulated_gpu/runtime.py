@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import torch
 
-from simulated_gpu import kernels
+from simulated_gpu import kernels, triton_twins
 from simulated_gpu.device import SimulatedGpu
 from simulated_gpu.graphs import Graph
 
@@ -33,6 +33,8 @@ def start(shim):
     for replacements in (_devices(gpu, shim, count), _memory(gpu), _streams_and_graphs(gpu), _random_numbers()):
         vars(torch.cuda).update(replacements)
     _replace_fused_kernels(gpu)
+    with suppress(ImportError):
+        triton_twins.replace_launcher(gpu)
     _replace_storage_methods(gpu)
     _replace_printing()
     _replace_nccl()
@@ -151,8 +153,9 @@ def _random_numbers():
 def _replace_fused_kernels(gpu):
     library = torch.library.Library("aten", "IMPL")
     library.impl("scaled_dot_product_attention", partial(kernels.scaled_dot_product_attention, gpu), "AutogradCUDA")
-    # With a kernel for CUDA, torch no longer takes this operation apart, as a CUDA build does not.
+    # With a kernel for CUDA, torch no longer takes these operations apart, as a CUDA build does not.
     library.impl("_fused_rms_norm", kernels.TWINS[torch.ops.aten._fused_rms_norm.default], "CUDA")
+    library.impl("silu_backward", torch.ops.aten.silu_backward.default, "CUDA")
     _registrations.append(library)
 
 

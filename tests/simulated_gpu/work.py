@@ -1,10 +1,14 @@
 """What an operation would cost a GPU: a launch, bytes read and written, and matrix work."""
 
+import random
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import cache
 from typing import NamedTuple
 
 import torch
+
+from simulated_gpu import triton_twins
 
 aten = torch.ops.aten
 
@@ -67,6 +71,8 @@ def launches_kernel(operation):
 
 
 def launch_of(operation, args, inputs, outputs):
+    if operation is triton_twins.LAUNCH:
+        return triton_launch(args[0], triton_twins.arguments_of(*args[1:]))
     kind = operation.overloadpacket
     read, written = sum(map(_stored_bytes, inputs)), sum(map(_stored_bytes, outputs))
     if kind in GATHERS or kind in SCATTERS or kind in OVERWRITES:
@@ -85,6 +91,42 @@ def launch_of(operation, args, inputs, outputs):
     if not factors:
         return Launch(str(kind), read, written)
     return Launch(str(kind), read, written, flop, factors[0].dtype, tuple(tuple(each.shape) for each in factors))
+
+
+def triton_launch(name, given, loads=None):
+    """`loads` has the rows of each expert. As for torch's products, a factor that tiles share is read once."""
+    sizes = {key: _stored_bytes(value) for key, value in given.items() if isinstance(value, torch.Tensor)}
+    written = sum(sizes.pop(key, 0) for key in triton_twins.TWINS[name].writes)
+    read, label = sum(sizes.values()), f"triton.{name.lstrip('_')}"
+    if name == "_softmax_at" and given["grad"] is not None:
+        read += sizes["logits"]  # the rows in progress are too large for the cache
+    if "ends" not in given:
+        return Launch(label, read, written)
+    left, right = list(given.values())[:2]
+    loads = loads or typical_loads(len(left), len(given["ends"]))
+    if name == "_grouped_product":
+        tile = given["TILE"], 64, 128
+        sides = right.shape[1:]
+        read -= sizes["weight"] * loads.count(0) // len(loads)
+    else:
+        tile = 32, 128, 128
+        sides = left.shape[1], right.shape[1]
+    rows = sum(_padded(load, tile[0]) for load in loads)
+    flop = 2 * rows * _padded(sides[0], tile[1]) * _padded(sides[1], tile[2])
+    return Launch(label, read, written, flop, left.dtype, (tuple(left.shape), tuple(right.shape)))
+
+
+@cache
+def typical_loads(rows, experts):
+    """Counting sees no values, so it assumes a router whose experts are unevenly popular, by a log-normal law."""
+    draws = random.Random(0)
+    popularity = [draws.lognormvariate(0, 0.5) for _ in range(experts)]
+    chosen = Counter(draws.choices(range(experts), popularity, k=rows))
+    return [chosen[expert] for expert in range(experts)]
+
+
+def _padded(size, tile):
+    return -(-size // tile) * tile
 
 
 def _stored_bytes(tensor):
