@@ -130,7 +130,7 @@ def _triton_product_error(policy: Policy) -> float:
 
 def _gate_error(policy: Policy) -> float:
     both = (3 * _random(5, 2 * 1040, like=policy)).to(policy.compute_dtype)
-    return _error_with_gradient(policy, both, lambda kernels: gated(*both.chunk(2, dim=-1), kernels))
+    return _error_with_gradient(policy, both, lambda kernels: gated(both[:, :1040], both[:, 1040:], kernels))
 
 
 def _rotation_error(policy: Policy) -> float:
