@@ -1,5 +1,7 @@
 """Each GPU kernel against its fallback, and the start-up comparison that guards it."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import oracle
 import pytest
 import tiny
@@ -13,7 +15,7 @@ from gspo_trainer.engines.native import cache, decoder
 from gspo_trainer.engines.native.engine import NativeEngine
 from gspo_trainer.model import attention
 from gspo_trainer.model.attention import AttentionOptions
-from gspo_trainer.model.kernels import Kernel
+from gspo_trainer.model.kernels import Kernel, Kernels
 from gspo_trainer.probes import kernels
 from gspo_trainer.types import SamplingParams
 
@@ -114,3 +116,28 @@ def test_on_a_gpu_a_step_that_waits_for_the_host_is_refused_before_it_is_recorde
         decoder.record_graph(value.item, pool)
     decoder.record_graph(lambda: value.add_(1), pool)()
     assert value.item() == 3
+
+
+@pytest.mark.filterwarnings("error:called a synchronizing")
+def test_another_thread_may_wait_for_the_gpu_while_a_step_is_tried():
+    value, read = torch.ones(1, device=DEVICE), []
+    with ThreadPoolExecutor(1, initializer=torch.cuda.set_device, initargs=(DEVICE,)) as tool:
+        decoder.run_without_syncs(lambda: read.append(tool.submit(value.item).result()))
+    assert read == [1]
+
+
+@needs_paging
+@pytest.mark.parametrize(("window", "passed"), [(511, (510, 0)), (512, (-1, -1)), (4096, (-1, -1))])
+def test_paged_attention_gets_a_window_only_if_a_row_can_outgrow_it(monkeypatch, window, passed):
+    windows, flash = [], cache.varlen_attn
+    monkeypatch.setattr(
+        cache, "varlen_attn", lambda *args, **kwargs: windows.append(kwargs["window_size"]) or flash(*args, **kwargs)
+    )
+    torch.manual_seed(0)
+    query, pages = torch.randn(1, 4, 16).to(DEVICE).half(), torch.randn(2, 2, 256, 2, 16).to(DEVICE).half()
+    pages[1, 1, 0] = 1000  # the oldest token's value, which shows whether it was seen
+    table, position = torch.tensor([[1, 0]], dtype=torch.int32, device=DEVICE), torch.tensor([511], device=DEVICE)
+    paged = cache.PagedAttention(table, position, 256, Kernels())
+    arguments = query, cache.Pages(*pages), AttentionOptions(0.1, window, None)
+    torch.testing.assert_close(paged.by_flash(*arguments), paged.by_gathering(*arguments), rtol=0.01, atol=0.01)
+    assert windows == [passed]

@@ -1,5 +1,6 @@
 """The device itself. It takes an operation's "cuda" labels off, runs the CPU's kernel, and labels the results."""
 
+import warnings
 from contextlib import contextmanager
 
 import torch
@@ -19,7 +20,7 @@ class SimulatedGpu(TorchDispatchMode):
         self.capability = capability
         self.index = 0
         self.has_values = True  # false gives tensors no memory, so that a model of any size can be counted
-        self.refuses_syncs = False
+        self.sync_debug_mode = "default"  # for all threads
         self.capturing = None
         self.cudnn_plans = set()
         self._shim = shim
@@ -49,8 +50,10 @@ class SimulatedGpu(TorchDispatchMode):
         if self.capturing:
             self.capturing.failure = self.capturing.failure or name
             raise RuntimeError(f"CUDA error: operation not permitted when stream is capturing ({name})")
-        if self.refuses_syncs:
+        if self.sync_debug_mode == "error":
             raise RuntimeError(f"called a synchronizing CUDA operation ({name})")
+        if self.sync_debug_mode == "warn":
+            warnings.warn(f"called a synchronizing CUDA operation ({name})", stacklevel=1)
         self.report(work.Sync(name))
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):

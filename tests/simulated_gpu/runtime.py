@@ -108,7 +108,7 @@ class _Stream:
 
 def _streams_and_graphs(gpu):
     def set_sync_debug_mode(mode):
-        gpu.refuses_syncs = mode in ("error", 2)
+        gpu.sync_debug_mode = mode
 
     class CUDAGraph(Graph):
         def __init__(self):

@@ -153,7 +153,7 @@ class PagedAttention:
             raise NotImplementedError("the kernel has no soft cap")
         query_bounds, key_bounds, lengths = self._extents
         # With no window at all, the kernel reads a key head once for all the query heads that share it.
-        window = (options.window - 1, 0) if options.window else (-1, -1)
+        window = (options.window - 1, 0) if options.window and options.window < self._key_count else (-1, -1)
         out = varlen_attn(
             query,
             *pages,

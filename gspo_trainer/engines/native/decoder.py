@@ -4,6 +4,8 @@ On a GPU it is recorded as a CUDA graph, which replays its kernels with no Pytho
 """
 
 import math
+import threading
+import warnings
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -19,6 +21,7 @@ from gspo_trainer.model.policy import Policy
 from gspo_trainer.types import TopKTopP
 
 FEWEST_ROWS = FEWEST_BLOCKS = 16
+SYNC_WARNING = "called a synchronizing CUDA operation"
 
 
 class Shape(NamedTuple):
@@ -146,12 +149,26 @@ def record_graph(step: Callable[[], object], pool: Any) -> Callable[[], None]:
 
 
 def run_without_syncs(work: Callable[[], object]) -> None:
-    """Raises where `work` would make the host wait for the GPU."""
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        work()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+    """Raises if `work` made the host wait for the GPU. torch's own error would hit every thread, a tool's too."""
+    own_thread, show = threading.get_ident(), warnings.showwarning
+    waits = []
+
+    def note(message: Warning | str, *details: Any) -> None:
+        if SYNC_WARNING not in str(message):
+            show(message, *details)
+        elif threading.get_ident() == own_thread:
+            waits.append(str(message))
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("always", SYNC_WARNING)
+        warnings.showwarning = note  # type: ignore[assignment]
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            work()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    if waits:
+        raise RuntimeError(waits[0])
 
 
 @cache
