@@ -10,6 +10,7 @@ from gspo_trainer.engines.base import SequenceState
 from gspo_trainer.types import TopKTopP
 
 BLOCK = 128  # divides most vocabularies, which then need no padding
+DIGIT_BITS = 15  # a probability in fp32 has two such digits, and they sort as it does
 
 
 def draw(logits: Tensor, uniforms: Tensor, temperature: float, truncation: TopKTopP) -> tuple[Tensor, Tensor]:
@@ -20,12 +21,13 @@ def draw(logits: Tensor, uniforms: Tensor, temperature: float, truncation: TopKT
     probabilities = logits.softmax(-1)
     if temperature == 0:
         tokens = logits.argmax(-1)
-    elif truncation.is_on:
+    elif truncation.is_on and (truncation.top_k or logits.is_cpu):
         masses, candidates = _likeliest(probabilities, truncation)
         places = inverse_cdf(masses, uniforms).clamp_(max=masses.shape[1] - 1)
         tokens = candidates.gather(1, places[:, None]).squeeze(1)
     else:
-        tokens = inverse_cdf(probabilities, uniforms).clamp_(max=logits.shape[1] - 1)
+        masses = nucleus(probabilities, truncation.top_p or 1) if truncation.is_on else probabilities
+        tokens = inverse_cdf(masses, uniforms).clamp_(max=logits.shape[1] - 1)
     return tokens, probabilities.gather(1, tokens[:, None]).squeeze(1).log()
 
 
@@ -49,6 +51,26 @@ def inverse_cdf(probabilities: Tensor, uniforms: Tensor) -> Tensor:
     block, remainder = _locate(blocks.sum(-1), uniforms[:, None])
     offset, _ = _locate(blocks.take_along_dim(block[:, :, None], 1).squeeze(1), remainder)
     return (block * BLOCK + offset).squeeze(1)
+
+
+def nucleus(probabilities: Tensor, top_p: float) -> Tensor:
+    """The probabilities, with 0 for all but the fewest tokens that hold `top_p`. Of equal ones the first are kept.
+
+    With no sort: a histogram of the mass finds the cut-off's high digit, and a second its low one. A bin's values have
+    one exponent, so their sum in float64 is exact in whatever order a GPU adds them.
+    """
+    bins = 1 << DIGIT_BITS
+    bits = probabilities.view(torch.int32)
+    high = (bits >> DIGIT_BITS).bitwise_and_(bins - 1)  # even a NaN must land in a bin
+    masses = probabilities.double()
+    histogram = masses.new_zeros(len(masses), bins).scatter_add_(1, high.long(), masses)
+    cut_high, left_out = _locate(histogram, masses.new_full((len(masses), 1), 1 - top_p))
+    histogram.zero_().scatter_add_(1, (bits & (bins - 1)).long(), masses.mul_(high == cut_high.int()))
+    cut_low, left_out = _locate(histogram, left_out)
+    cut = (cut_high * bins + cut_low).int()
+    ties = (bits == cut).cumsum(1, dtype=torch.int32)
+    kept_ties = ((1 - left_out) * ties[:, -1:]).ceil().int()
+    return probabilities * torch.where(ties <= kept_ties, bits >= cut, bits > cut)
 
 
 def _locate(masses: Tensor, fraction: Tensor) -> tuple[Tensor, Tensor]:

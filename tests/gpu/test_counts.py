@@ -12,8 +12,9 @@ from rig import ROOMY, Rig, generate, group, requests, subgroups
 from gspo_trainer.engines.native.decoder import Decoder
 from gspo_trainer.engines.native.engine import NativeEngine
 from gspo_trainer.model import experts
+from gspo_trainer.model.kernels import Kernel
 from gspo_trainer.model.loading import DTYPES
-from gspo_trainer.types import SamplingParams
+from gspo_trainer.types import SamplingParams, TopKTopP
 
 BURSTS = ROOMY._replace(burst=16)
 KL_PASSES = 2  # `update/kl` takes a forward pass over one response before the updates, and one after them
@@ -119,6 +120,17 @@ def test_the_host_looks_once_a_burst(zoo_folder, gpu):
             generate(engine, *rollout)
         syncs.append(len(tally.syncs))
     assert syncs[0] == syncs[1] < syncs[2]
+
+
+def test_top_p_is_replayed_from_a_graph_and_sorts_nothing(zoo_folder, gpu):
+    rig = Rig(zoo_folder("llama"))
+    engine, rollout = NativeEngine(rig.snapshot, BURSTS), requests((9,), 4)
+    with gpu.counting() as tally:
+        narrow = generate(engine, rollout, SamplingParams(6, 1.0, frozenset(), TopKTopP(None, 1e-6)))
+    assert Kernel.CUDA_GRAPHS in rig.kernels
+    assert "aten.scatter_add_" in {launch.name for launch in tally.launches if launch.replayed}
+    assert not {"aten.topk", "aten.sort"} & {launch.name for launch in tally.launches}
+    assert narrow == generate(engine, rollout, SamplingParams(6, 0, frozenset()))
 
 
 def test_a_layer_has_no_sync_and_as_many_launches_for_24_responses_as_for_4(rig, gpu):
