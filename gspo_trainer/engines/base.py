@@ -58,28 +58,39 @@ class SequenceState:
 
     def uniforms(self, steps: int) -> list[float]:
         """The random numbers for the next tokens. Only a token that is accepted uses its number up."""
-        missing = max(0, steps - len(self._unused_uniforms))
-        self._unused_uniforms += self._random.random(missing).tolist()
+        if len(self._unused_uniforms) < steps:
+            self._unused_uniforms += self._random.random(4 * steps).tolist()
         return self._unused_uniforms[:steps]
 
     def accept(self, tokens: Sequence[int], logprobs: Sequence[float]) -> None:
         """Take sampled tokens, up to the end of the turn."""
-        ends_turn = self.sampling.ends_turn
-        for token, logprob in zip(tokens, logprobs, strict=True):
-            if not math.isfinite(logprob):
-                raise StepFailed(
-                    "The model's logits are not finite. In fp16 the model may overflow: set model.precision=bf16 or "
-                    "fp32. Otherwise its weights are broken or training has diverged: lower optim.lr."
-                )
-            self.ids.append(token)
-            self.sampled.append(True)
-            self.logprobs.append(logprob)
-            del self._unused_uniforms[:1]
+        tokens = tokens[: self.room]
+        if stop := self._extend_turn(tokens):
+            tokens = tokens[:stop]
+        logprobs = logprobs[: len(tokens)]
+        self.ids += tokens
+        self.sampled += [True] * len(tokens)
+        self.logprobs += logprobs
+        del self._unused_uniforms[: len(tokens)]
+        if not math.isfinite(sum(logprobs)):
+            raise StepFailed(
+                "The model's logits are not finite. In fp16 the model may overflow: set model.precision=bf16 or "
+                "fp32. Otherwise its weights are broken or training has diverged: lower optim.lr."
+            )
+        if stop or self.room == 0:
+            self.ending = "stop" if stop else "length"
+
+    def _extend_turn(self, tokens: Sequence[int]) -> int | None:
+        """If one of the tokens stops the turn, returns how many it took."""
+        stop_ids, ends_turn = self.sampling.stop_ids, self.sampling.ends_turn
+        if not ends_turn and stop_ids.isdisjoint(tokens):
+            self._turn += tokens
+            return None
+        for taken, token in enumerate(tokens, 1):
             self._turn.append(token)
-            stops = token in self.sampling.stop_ids or (ends_turn and ends_turn(self._turn))
-            if stops or self.room == 0:
-                self.ending = "stop" if stops else "length"
-                return
+            if token in stop_ids or (ends_turn and ends_turn(self._turn)):
+                return taken
+        return None
 
     def supply(self, tokens: Sequence[int]) -> None:
         """Take tokens that the model did not sample, and start its next turn."""

@@ -6,7 +6,7 @@ On a GPU it is recorded as a CUDA graph, which replays its kernels with no Pytho
 import math
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from gspo_trainer.engines.native.cache import PagedCache
-from gspo_trainer.engines.native.scheduler import SCRATCH, Row
+from gspo_trainer.engines.native.scheduler import SCRATCH, Decode, Row
 from gspo_trainer.engines.sampling import draw
 from gspo_trainer.model.kernels import Kernel
 from gspo_trainer.model.policy import Policy
@@ -34,6 +34,22 @@ class Shape(NamedTuple):
     truncation: TopKTopP
 
 
+class Plan:
+    """A burst's inputs on the host. After `steps_under_way`, the rows' newest tokens are still to be put in."""
+
+    def __init__(self, work: Decode, shape: Shape, steps_under_way: int = 0) -> None:
+        self.rows, self.steps = rows, steps = work
+        self.shape = shape
+        self.feeds = np.zeros((2, shape.rows), dtype=np.int64)
+        self.feeds[:, : len(rows)] = [row.seq.ids[-1] for row in rows], [row.cached + steps_under_way for row in rows]
+        self.table = np.full((shape.rows, shape.blocks), SCRATCH, dtype=np.int32)
+        # Past its end, a row reads nothing of another's.
+        self.table[: len(rows)] = [row.table + row.table[:1] * (shape.blocks - len(row.table)) for row in rows]
+        self.uniforms = np.zeros((shape.steps, shape.rows))
+        uniforms = [row.seq.uniforms(steps_under_way + steps)[steps_under_way:] for row in rows]
+        self.uniforms.T[: len(rows), :steps] = uniforms
+
+
 class Burst:
     """The inputs and results of a run of decode steps. Rows that only pad the shape use the scratch block."""
 
@@ -48,20 +64,17 @@ class Burst:
         self.logprobs = zeros(shape.steps, shape.rows)
         self.replay: Callable[[], None] | None = None
 
-    def load(self, rows: Sequence[Row], steps: int) -> None:
-        """Copy the rows' state to the device."""
-        feeds = np.zeros(self.feeds.shape, dtype=np.int64)
-        table = np.full(self.table.shape, SCRATCH, dtype=np.int32)
-        uniforms = np.zeros(self.uniforms.shape)
-        for index, row in enumerate(rows):
-            feeds[:, index] = row.seq.ids[-1], row.cached
-            table[index] = row.table[0]  # past its end, a row reads nothing of another's
-            table[index, : len(row.table)] = row.table
-            uniforms[:steps, index] = row.seq.uniforms(steps)
-        self.feeds.copy_(torch.from_numpy(feeds))
-        self.table.copy_(torch.from_numpy(table))
-        self.uniforms.copy_(torch.from_numpy(uniforms))
+    def load(self, plan: Plan) -> None:
+        """Copy the inputs to the device."""
+        self.feeds.copy_(torch.from_numpy(plan.feeds))
+        self.table.copy_(torch.from_numpy(plan.table))
+        self.uniforms.copy_(torch.from_numpy(plan.uniforms))
         self.tick.zero_()
+
+    def read(self, plan: Plan) -> dict[Row, tuple[list[int], list[float]]]:
+        """Wait for each row's tokens and their log-probs. A row goes on past its stop token."""
+        tokens, logprobs = (each[: plan.steps, : len(plan.rows)].T.tolist() for each in (self.tokens, self.logprobs))
+        return dict(zip(plan.rows, zip(tokens, logprobs, strict=True), strict=True))
 
 
 class Decoder:
@@ -82,23 +95,22 @@ class Decoder:
             stride_end = min(rounded(highest_block, FEWEST_BLOCKS), limit)
             self.cache.grow(1 + max(highest_block, stride_end))
 
-    def run(self, rows: Sequence[Row], steps: int, shape: Shape) -> tuple[list[list[int]], list[list[float]]]:
-        """Each row's next tokens and their log-probs. A row goes on past its stop token."""
+    def launch(self, plan: Plan) -> Burst:
+        """Queue the plan's steps. Read their results before the next launch."""
 
         def run_through(burst: Burst, advance: Callable[[Burst], None]) -> Burst:
-            burst.load(rows, steps)
-            for _ in range(steps):
+            burst.load(plan)
+            for _ in range(plan.steps):
                 advance(burst)
             return burst
 
-        device = self._policy.device
+        shape, device = plan.shape, self._policy.device
         # A burst writes only what its repetition would overwrite, so one that fails can start again.
-        done = self._policy.kernels.run(
+        return self._policy.kernels.run(
             Kernel.CUDA_GRAPHS,
             lambda: run_through(self._bursts.get(shape) or Burst(shape, device), self._step_by_graph),
             lambda: run_through(Burst(shape, device), self.step),
         )
-        return done.tokens[:steps, : len(rows)].T.tolist(), done.logprobs[:steps, : len(rows)].T.tolist()
 
     def _step_by_graph(self, burst: Burst) -> None:
         if burst.replay:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from gspo_trainer.engines.base import BaseEngine, Budget, SequenceState
-from gspo_trainer.engines.native.decoder import FEWEST_ROWS, Decoder, Shape, rounded
+from gspo_trainer.engines.native.decoder import FEWEST_ROWS, Burst, Decoder, Plan, Shape, rounded
 from gspo_trainer.engines.native.scheduler import BlockManager, Prefill, Row, Scheduler
 from gspo_trainer.engines.plain import PlainEngine
 from gspo_trainer.engines.sampling import extend_sequences
@@ -94,32 +94,62 @@ class PagedEngine(BaseEngine):
         limit = budget.cache_bytes // cache.block_bytes - 1  # the scratch block counts too
         self.scheduler = Scheduler(BlockManager(cache.block_size, limit), budget)
         self._budget = budget
+        self._launched: tuple[Plan, Burst] | None = None
+        self._launches_ahead = budget.burst > 1
 
     def enqueue(self, group: list[SequenceState]) -> None:
+        # A burst that is launched ahead holds up work that comes late, and is wasted if stop strings end its rows.
+        if self._launched or group[0].sampling.ends_turn:
+            self._launches_ahead = False
         self.scheduler.enqueue(group)
 
     def withdraw(self, seq: SequenceState) -> None:
         self.scheduler.withdraw(seq)
 
     def step(self) -> list[SequenceState] | None:
-        work = self.scheduler.next_work()
-        if work is None:
-            return None
-        blocks = self.scheduler.blocks
-        self.decoder.make_room(blocks.highest, blocks.limit)
-        if isinstance(work, Prefill):
-            logits = self.decoder.cache.prefill([cohort[0] for cohort in work.cohorts])
-            self.decoder.cache.copy_blocks(work.copies)
-            seqs = [row.seq for cohort in work.cohorts for row in cohort]
-            cohort_of_row = torch.repeat_interleave(torch.tensor([len(cohort) for cohort in work.cohorts]))
-            extend_sequences(seqs, logits[cohort_of_row.to(logits.device)])
-        else:
-            tokens, logprobs = self.decoder.run(work.rows, work.steps, shape_for(work.rows, self._budget))
-            seqs = [row.seq for row in work.rows]
-            for seq, own_tokens, own_logprobs in zip(seqs, tokens, logprobs, strict=True):
-                seq.accept(own_tokens, own_logprobs)
+        if not self._launched:
+            work = self.scheduler.next_work()
+            if work is None:
+                return None
+            if isinstance(work, Prefill):
+                return self._prefill(work)
+            self._launch(Plan(work, shape_for(work.rows, self._budget)))
+        return self._finish_burst()
+
+    def _prefill(self, work: Prefill) -> list[SequenceState]:
+        self.decoder.make_room(self.scheduler.blocks.highest, self.scheduler.blocks.limit)
+        logits = self.decoder.cache.prefill([cohort[0] for cohort in work.cohorts])
+        self.decoder.cache.copy_blocks(work.copies)
+        seqs = [row.seq for cohort in work.cohorts for row in cohort]
+        cohort_of_row = torch.repeat_interleave(torch.tensor([len(cohort) for cohort in work.cohorts]))
+        extend_sequences(seqs, logits[cohort_of_row.to(logits.device)])
         self.scheduler.settle()
         return seqs
+
+    def _launch(self, plan: Plan) -> None:
+        self.decoder.make_room(self.scheduler.blocks.highest, self.scheduler.blocks.limit)
+        self._launched = plan, self.decoder.launch(plan)
+
+    def _finish_burst(self) -> list[SequenceState]:
+        """The host plans the next burst while the device runs this one, and accepts this one's tokens during the next.
+
+        A row that has stopped meanwhile stands where padding would. If the shape would shrink, the plan is dropped.
+        """
+        assert self._launched
+        (plan, burst), self._launched = self._launched, None
+        rows = self.scheduler.running  # those of the plan that have neither stopped nor been withdrawn since
+        work = self.scheduler.decode_after(plan.steps) if self._launches_ahead else None
+        following = Plan(work, shape_for(rows, self._budget), plan.steps) if work else None
+        drawn = burst.read(plan)
+        if following:
+            going_on = [row for row in rows if row.seq.sampling.stop_ids.isdisjoint(drawn[row][0])]
+            if going_on and shape_for(going_on, self._budget) == following.shape:
+                following.feeds[0, : len(rows)] = [drawn[row][0][-1] for row in rows]
+                self._launch(following)
+        for row in rows:
+            row.seq.accept(*drawn[row])
+        self.scheduler.settle()
+        return [row.seq for row in rows]
 
 
 def shape_for(rows: Sequence[Row], budget: Budget) -> Shape:

@@ -152,6 +152,18 @@ class Scheduler:
             return self._decode()
         return None
 
+    def decode_after(self, steps_under_way: int) -> Decode | None:
+        """The work that follows the present burst if that ends no turn, unless a row may have to start or to wait."""
+        room = min((row.seq.room for row in self.running), default=0)
+        steps = min(self._budget.burst, room - steps_under_way)
+        if self._waiting or steps < 1:
+            return None
+        if sum(self._missing(row, row.cached + steps_under_way + steps) for row in self.running) > self.blocks.spare:
+            return None
+        for row in self.running:
+            self._grow(row, row.cached + steps_under_way + steps)
+        return Decode(list(self.running), steps)
+
     def settle(self) -> None:
         """Let the rows whose turn is over rest. They keep their blocks until those are needed."""
         for row in self.running:
