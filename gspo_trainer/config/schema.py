@@ -115,7 +115,7 @@ class RolloutConfig:
     max_rows: int = key(256, "The most responses that a rank decodes at once", at_least=1, free=True)
     cache_gb: float | None = key(
         None,
-        "Each rank's key/value cache, in GB. Default: up to a quarter of the GPU, or 1 on a CPU",
+        "Each rank's key/value cache, in GB. Default: up to what the GPU has left, or 1 on a CPU",
         above=0,
         free=True,
     )

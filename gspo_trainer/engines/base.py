@@ -215,8 +215,15 @@ class Budget(NamedTuple):
     block_size: int = 32  # tokens per block of the cache
 
 
+class Parking(NamedTuple):
+    """While AdamW's moments are parked on the host, the cache has their room."""
+
+    above: int  # the most bytes of cache that fit beside them. Below 0, not even the engine's weights do
+    cache_bytes: int
+
+
 def default_cache_bytes(device: torch.device) -> int:
-    """A quarter of a GPU's total and not of what is free, so that a resumed run batches as the first one did."""
+    """For an engine that cannot have all that is left: a quarter of a GPU's total, whatever is free."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory // 4
     return 1 << 30

@@ -17,7 +17,14 @@ import transformers
 from gspo_trainer.config.schema import Config
 from gspo_trainer.data.prompts import Purpose
 from gspo_trainer.distributed.ranks import HOST, Ranks, joined
-from gspo_trainer.engines.base import Budget, ColocatedEngine, default_block_size, default_burst, default_cache_bytes
+from gspo_trainer.engines.base import (
+    Budget,
+    ColocatedEngine,
+    Parking,
+    default_block_size,
+    default_burst,
+    default_cache_bytes,
+)
 from gspo_trainer.engines.native.engine import NativeEngine
 from gspo_trainer.engines.snapshot import LoadedModel
 from gspo_trainer.engines.vllm import VllmEngine, require_vllm, samples_in_bf16, start_vllm
@@ -166,11 +173,12 @@ def _task_lines(config: Config, inputs: Inputs) -> Iterator[str]:
 
 
 class Sizes(NamedTuple):
-    """How much memory the passes and the engine may take. It follows from the config and the shapes alone."""
+    """How much memory the passes and the engine may take. It follows from the config and the shapes."""
 
     pass_tokens: int
     budget: Budget
     holds_whole_gradients: bool
+    parking: Parking | None
 
 
 def overlaps_on_one_device(config: Config) -> bool:
@@ -185,23 +193,38 @@ def sizes_for(config: Config, policy: Policy, ranks: Ranks) -> Sizes:
     has_memory_to_itself = ranks.data_parallel.sharded and not overlaps
     pass_tokens = config.optim.micro_batch_tokens or memory.default_micro_batch_tokens(policy, has_memory_to_itself)
 
-    is_native = config.rollout.engine == "native"
     weights = memory.snapshot_bytes(policy)
-    if not is_native:
-        weights = sum(weight.numel() for weight in policy.parameters()) * policy.compute_dtype.itemsize
-    cache = default_cache_bytes(device)
-    if config.rollout.cache_gb:
-        cache = int(config.rollout.cache_gb * 2**30)
-    elif is_native or overlaps:
-        updates = memory.update_bytes(policy, pass_tokens) if overlaps else 0
-        cache = memory.cache_that_fits(policy, cache, beside=weights + updates)
+    if config.rollout.engine == "vllm":
+        whole = sum(weight.numel() for weight in policy.parameters()) * policy.compute_dtype.itemsize
+        weights = whole // config.vllm.tensor_parallel
+    cache, parking = _cache_size(config, policy, weights, pass_tokens)
     budget = Budget(config.rollout.max_rows, cache, pass_tokens, default_burst(device), default_block_size(device))
 
     during_updates = weights + cache if overlaps else 0
     holds_whole = ranks.data_parallel.sharded and memory.has_room_for_whole_gradients(
         policy, pass_tokens, during_updates
     )
-    return Sizes(pass_tokens, budget, holds_whole)
+    return Sizes(pass_tokens, budget, holds_whole, parking)
+
+
+def _cache_size(config: Config, policy: Policy, engine_weights: int, pass_tokens: int) -> tuple[int, Parking | None]:
+    """Only the paged cache may have all that is left: it grows with its use, and what its passes need is known."""
+    rollout = config.rollout
+    if rollout.cache_gb:
+        return int(rollout.cache_gb * 2**30), None
+    overlaps = overlaps_on_one_device(config)
+    reference = memory.trained_bytes(policy) if config.gspo_in_use().kl_coef else 0
+    beside = engine_weights + reference + (memory.update_bytes(policy, pass_tokens) if overlaps else 0)
+    cache = memory.cache_that_fits(policy, default_cache_bytes(policy.device), beside)
+    is_paged = rollout.engine == "native" and policy.fast_paths.shared_cache
+    if overlaps or not is_paged or not memory.has_gpu_to_itself(policy):
+        return cache, None
+    longest = (config.data.max_prompt_tokens or 0) + max(rollout.max_new_tokens, config.eval.max_new_tokens or 0)
+    left = memory.left_for_cache(policy, beside, rollout.max_rows, max(pass_tokens, longest))
+    cache = max(cache, left)
+    if config.optim.name != "adamw":
+        return cache, None
+    return cache, memory.parking_for(policy, cache, left, beside, rollout.max_new_tokens)
 
 
 def build_stages(config: Config, inputs: Inputs, loaded: LoadedModel, context: RankContext) -> Stages:
@@ -225,6 +248,8 @@ def build_stages(config: Config, inputs: Inputs, loaded: LoadedModel, context: R
 
     for line in summary.batch_plan(config, len(inputs.training), sizes.pass_tokens):
         context.display.say(line)
+    if ranks.device.type == "cuda" and not ranks.has_own_samplers:
+        context.display.say(summary.cache_line(sizes.budget.cache_bytes, sizes.parking))
     if settings.prompts < ranks.samplers.count and not sampler.sharder.may_split_groups:
         context.display.warn(
             f"Only {settings.prompts} of {ranks.samplers.count} ranks will sample. A group stays on one rank if it has "
@@ -320,11 +345,14 @@ def build_learner(
         max_new_tokens=config.rollout.max_new_tokens,
         attention_span=attention_span(policy),
     )
+    optimizer = Optimizer(config.optim, weights, trainers, scale_loss=loaded.precision == "fp16")
+    if sizes.parking and isinstance(engine, NativeEngine):
+        engine.allow_parking(sizes.parking, optimizer.park_moments)
     return Learner(
         gspo,
         policy,
         Reference(weights.values()) if gspo.kl_coef else None,
-        Optimizer(config.optim, weights, trainers, scale_loss=loaded.precision == "fp16"),
+        optimizer,
         PassRunner(batcher, trainers, policy, engine, lock),
         trainers,
         config.rollout.temperature,

@@ -1,18 +1,24 @@
 """Estimates of the memory that a run needs, from which its default sizes follow.
 
 They rest on a GPU's total memory and never on what is free, so that a resumed run batches as the first one did.
+What is free decides only whether the GPU counts as shared, and whether the host has room for AdamW's moments.
 """
 
 import torch
 
 from gspo_trainer.distributed.data_parallel import local_part
+from gspo_trainer.engines.base import Parking
 from gspo_trainer.model.head import chunk_logits
 from gspo_trainer.model.policy import Policy
+from gspo_trainer.runtime.gpus import free_bytes
+from gspo_trainer.runtime.host_memory import host_bytes_per_rank
 
 CPU_PASS_TOKENS = 1536
 FEWEST_GPU_PASS_TOKENS, MOST_GPU_PASS_TOKENS = 2048, 16384
 CPU_WHOLE_GRADIENT_BYTES = 2 << 30
 USABLE_SHARE = 0.9  # of a GPU: the rest is for CUDA's context, NCCL's buffers and the allocator's slack
+LOGIT_BYTES = 80  # in drawing with top_p, once in the graphs' own memory and once outside it
+GPU_READS_PER_HOST_COPY = 300  # 3 TB/s within an H100, and about 10 GB/s between it and the host
 
 
 def default_micro_batch_tokens(policy: Policy, is_sharded: bool = False) -> int:
@@ -60,6 +66,41 @@ def cache_that_fits(policy: Policy, wanted: int, beside: int) -> int:
     return max(min(wanted, _room(policy) - beside), wanted // 5)
 
 
+def left_for_cache(policy: Policy, beside: int, rows: int, prefill_tokens: int) -> int:
+    """All that the model, `beside` and the engine's passes leave of a GPU. A cache that grows holds a layer twice."""
+    passes = prefill_tokens * _token_bytes_in_a_layer(policy) + LOGIT_BYTES * rows * len(policy.head.weight)
+    return (_room(policy) - beside - passes) * len(policy.layers) // (len(policy.layers) + 1)
+
+
+def has_gpu_to_itself(policy: Policy) -> bool:
+    """Before the optimizer is built: whether no reward model or other process holds much of the GPU."""
+    if policy.device.type != "cuda":
+        return False
+    own = sum(local_part(weight).nbytes for weight in policy.parameters())
+    return _total_bytes(policy) - free_bytes(policy.device) - own < (1 - USABLE_SHARE) / 2 * _total_bytes(policy)
+
+
+def parking_for(policy: Policy, cache: int, left: int, beside: int, max_new_tokens: int) -> Parking | None:
+    """The terms on which the cache may have the room of AdamW's moments, if that gains and the host can hold them.
+
+    Rows that wait for the cache cost about a response's worth of decode steps, which must outlast two copies.
+    """
+    moments = 2 * trained_bytes(policy)
+    fits = min(cache, _room(policy) - beside)
+    read_by_a_step = sum(weight.numel() for weight in policy.parameters()) * policy.compute_dtype.itemsize
+    is_long = max_new_tokens * read_by_a_step >= 2 * moments * GPU_READS_PER_HOST_COPY
+    gains = fits < cache or (is_long and left + moments >= 1.5 * cache)
+    on_the_host = 2 * moments + trained_bytes(policy)  # with a checkpoint's copy
+    if not gains or on_the_host > 0.75 * host_bytes_per_rank():
+        return None
+    return Parking(above=fits, cache_bytes=max(cache, left + moments))
+
+
+def trained_bytes(policy: Policy) -> int:
+    """This rank's part of the trained weights. Their gradients, each moment and a KL term's reference take as much."""
+    return sum(local_part(weight).nbytes for weight in policy.trained_weights().values())
+
+
 def _total_bytes(policy: Policy) -> int:
     return torch.cuda.get_device_properties(policy.device).total_memory
 
@@ -71,7 +112,7 @@ def _room(policy: Policy) -> int:
 
 
 def _estimate(policy: Policy, pass_tokens: int) -> int:
-    gradients = sum(local_part(weight).nbytes for weight in policy.trained_weights().values())
+    gradients = trained_bytes(policy)
     activations = pass_tokens * _token_bytes(policy)
     head = policy.head.weight
     logits = 12 * min(chunk_logits(policy.device), pass_tokens * len(head))
@@ -88,9 +129,13 @@ def _whole_gradient_bytes(policy: Policy) -> int:
     return sum(4 * weight.numel() for weight in policy.trained_weights().values())
 
 
+def _token_bytes_in_a_layer(policy: Policy) -> int:
+    """Its activations are about 40 values for each unit of the model's width."""
+    return 40 * policy.compute_dtype.itemsize * policy.width
+
+
 def _token_bytes(policy: Policy) -> int:
-    """A token's activations in a layer are about 40 values for each unit of the model's width."""
-    in_a_layer = 40 * policy.compute_dtype.itemsize * policy.width
+    in_a_layer = _token_bytes_in_a_layer(policy)
     layers = max(1, len(policy.layers))
     if policy.recomputes_layers:  # each layer's input, and one layer's activations with their gradients
         return 4 * policy.width * layers + 2 * in_a_layer

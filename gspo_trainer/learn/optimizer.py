@@ -13,6 +13,7 @@ from gspo_trainer.config.schema import OptimConfig
 from gspo_trainer.distributed.data_parallel import DataParallelGroup, local_part
 from gspo_trainer.errors import RunError
 from gspo_trainer.learn.step_size import AutoRate, search
+from gspo_trainer.runtime.out_of_memory import OutOfMemory, out_of_memory_message
 
 T = TypeVar("T")
 INITIAL_LOSS_SCALE = 2.0**14
@@ -43,10 +44,11 @@ class Optimizer:
         self.auto_rate: AutoRate | None = None  # until the first gradient, and if `optim.lr` is a number
         self._ranks = ranks
         # Allocated now, so that a model that is too large fails before the first rollout.
-        self.moments: dict[str, dict[str, Tensor]] = {}
+        self.moments: dict[str, dict[str, Tensor]] = {}  # for this rank's rows, on the device unless they are parked
+        self._on_host: dict[tuple[str, str], Tensor] = {}  # kept, since fresh pages are slow to fill
         if config.name == "adamw":
             for kind in ("exp_avg", "exp_avg_sq"):
-                self.moments[kind] = {name: torch.zeros_like(weight) for name, weight in weights.items()}
+                self.moments[kind] = {name: torch.zeros_like(local_part(weight)) for name, weight in weights.items()}
 
     def resume(self, counters: OptimizerCounters) -> None:
         """Take a checkpoint's counters, before the first step. After a change to or from fp16, scaling starts anew."""
@@ -54,6 +56,26 @@ class Optimizer:
             self.counters = counters
         else:
             self.counters = replace(self.counters, updates=counters.updates)
+
+    def park_moments(self) -> None:
+        """Move AdamW's moments to the host until the next `step`. It involves no other rank."""
+        vars(self).pop("_torch_optimizer", None)  # which holds them too
+        for kind, moments in self.moments.items():
+            for name, moment in moments.items():
+                if (kind, name) not in self._on_host:
+                    self._on_host[kind, name] = torch.empty_like(moment, device="cpu")
+                moments[name] = self._on_host[kind, name].copy_(moment)
+
+    def _fetch_moments(self) -> None:
+        """If they no longer fit on one rank, all raise, and so can save together."""
+        fit = True
+        try:
+            for kind, name in self._on_host:
+                self.moments[kind][name] = self.moments[kind][name].to(self._ranks.device)
+        except torch.OutOfMemoryError:
+            fit = False
+        if not all(self._ranks.all_gather(fit)):
+            raise OutOfMemory(out_of_memory_message("updating"))
 
     @property
     def peak_lr(self) -> float:
@@ -70,6 +92,7 @@ class Optimizer:
         `measure_kl` and the step's number of `updates` serve the search for a rate.
         Returns the gradient's norm, or None if the update was skipped, and what `accumulate` last returned.
         """
+        self._fetch_moments()
         counters = self.counters
         while True:
             result = accumulate(counters.loss_scale * self._ranks.gradient_divisor)
@@ -119,7 +142,7 @@ class Optimizer:
         if self.moments:
             first_bias, second_bias = (1 - beta**self.counters.updates for beta in (config.beta1, config.beta2))
             for name, direction in zip(self.weights, directions, strict=True):
-                first, second = (local_part(moments[name]) for moments in self.moments.values())
+                first, second = (moments[name] for moments in self.moments.values())
                 direction.copy_(first / first_bias / ((second / second_bias).sqrt_() + config.eps))
         parts = [local_part(weight) for weight in self.weights.values()]
         rms = self._ranks.norm(directions) / math.sqrt(sum(weight.numel() for weight in self.weights.values()))
@@ -150,7 +173,7 @@ class Optimizer:
         for name, part, step in zip(self.weights, parts, steps, strict=True):
             optimizer.state[part]["step"] = step
             for kind, moments in self.moments.items():
-                optimizer.state[part][kind] = local_part(moments[name])
+                optimizer.state[part][kind] = moments[name]
         return optimizer
 
     def _count_update(self, had_gradient: bool) -> None:

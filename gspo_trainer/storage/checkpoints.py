@@ -130,7 +130,7 @@ class Checkpoints:
     def _rows(self, with_moments: bool = True) -> dict[str, Shard]:
         rows = keyed(WEIGHTS, self.optimizer.weights)
         for kind, moments in self.optimizer.moments.items() if with_moments else []:
-            rows |= keyed(kind, moments)
+            rows |= {f"{kind}/{name}": replace(rows[f"{WEIGHTS}/{name}"], values=own) for name, own in moments.items()}
         if self.previous:
             rows |= {f"{PREVIOUS}/{name}": own for name, own in self.previous.rows.items()}
         return rows

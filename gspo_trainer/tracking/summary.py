@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from gspo_trainer.config.schema import Config, EvalConfig, GspoConfig
 from gspo_trainer.distributed.ranks import Ranks
+from gspo_trainer.engines.base import Parking
 from gspo_trainer.engines.snapshot import LoadedModel
 from gspo_trainer.learn.batching import minibatch_ranges
 from gspo_trainer.model.policy import Policy
@@ -76,6 +77,14 @@ def pass_lines(config: EvalConfig, names: Sequence[str], pass_reward: str | None
     elif pass_reward != TOTAL:
         threshold = f"{config.pass_threshold:g} (eval.pass_threshold)"
         yield f"pass@k   A response passes if '{pass_reward}' is at least {threshold}"
+
+
+def cache_line(cache_bytes: int, parking: Parking | None) -> str:
+    """The cache's limit on this rank."""
+    if not parking:
+        return f"Cache    up to {cache_bytes / 2**30:.1f} GB"
+    above = max(0, parking.above) / 2**30
+    return f"Cache    up to {parking.cache_bytes / 2**30:.1f} GB, with AdamW's moments on the host past {above:.1f} GB"
 
 
 def batch_plan(config: Config, training_prompts: int, pass_tokens: int) -> Iterator[str]:

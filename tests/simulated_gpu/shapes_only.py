@@ -14,6 +14,8 @@ def run(operation, args, kwargs):
         return torch.ones((), dtype=args[0].dtype).item()
     if kind is aten._to_copy and kwargs.get("device") == torch.device("cpu"):
         return torch.ones(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype)
+    if kind is aten.empty_like:  # one for the host takes no memory either: it may hold a whole optimizer's state
+        kwargs = kwargs | {"device": torch.device("meta")}
     if kind is aten.copy_:
         return args[0].fill_(1) if args[0].is_cpu else args[0]
     if kind is aten.nonzero:

@@ -80,8 +80,10 @@ class Burst:
 class Decoder:
     """A cache, with the CUDA graphs that point into it. Both may outlive a rollout."""
 
-    def __init__(self, policy: Policy, block_size: int) -> None:
+    def __init__(self, policy: Policy, block_size: int, before_growth: Callable[[int], None] = lambda _: None) -> None:
+        """`before_growth` hears how many bytes the cache is about to take."""
         self.cache = PagedCache(policy, block_size)
+        self._before_growth = before_growth
         self._policy = policy
         self._bursts: dict[Shape, Burst] = {}
         self._graph_pool: Any = None
@@ -93,7 +95,9 @@ class Decoder:
             self._bursts.clear()
             self._graph_pool = None
             stride_end = min(rounded(highest_block, FEWEST_BLOCKS), limit)
-            self.cache.grow(1 + max(highest_block, stride_end))
+            capacity = 1 + max(highest_block, stride_end)
+            self._before_growth(capacity * self.cache.block_bytes)
+            self.cache.grow(capacity)
 
     def launch(self, plan: Plan) -> Burst:
         """Queue the plan's steps. Read their results before the next launch."""

@@ -1,10 +1,10 @@
 """`rollout.engine=native`: samples from a snapshot of the policy, by the path that fits the model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
-from gspo_trainer.engines.base import BaseEngine, Budget, SequenceState
+from gspo_trainer.engines.base import BaseEngine, Budget, Parking, SequenceState
 from gspo_trainer.engines.native.decoder import FEWEST_ROWS, Burst, Decoder, Plan, Shape, rounded
 from gspo_trainer.engines.native.scheduler import BlockManager, Prefill, Row, Scheduler
 from gspo_trainer.engines.plain import PlainEngine
@@ -32,9 +32,17 @@ class NativeEngine:
         self._outlives_updates = outlives_updates  # with a lag, it samples while the weights move
         self._may_keep = True
         self._addresses: list[int] = []
+        self._parking: tuple[int, Callable[[], None]] | None = None
+        self._has_parked = False
+
+    def allow_parking(self, parking: Parking, park_moments: Callable[[], None]) -> None:
+        """Enlarge the cache's limit. Only a rollout that outgrows the earlier one pays for moving the moments."""
+        self.budget = self.budget._replace(cache_bytes=parking.cache_bytes)
+        self._parking = parking.above, park_moments
 
     @torch.no_grad()
     def load(self, weights_step: int) -> None:
+        self._park_if_needed(cache_bytes=0)
         self.snapshot.fill(outlives_updates=self._outlives_updates)
         self.snapshot.freeze()
         if self._addresses != self.snapshot.addresses():
@@ -42,7 +50,7 @@ class NativeEngine:
             self.decoder = None
         policy = self.snapshot.old_policy
         if policy.fast_paths.shared_cache:
-            self.decoder = self.decoder or Decoder(policy, self.budget.block_size)
+            self.decoder = self.decoder or Decoder(policy, self.budget.block_size, self._park_if_needed)
             self._engine = PagedEngine(self.decoder, self.budget, weights_step)
         else:
             self._engine = PlainEngine(policy, self.budget, weights_step)
@@ -70,7 +78,8 @@ class NativeEngine:
         # Graphs read the cache and the weights where they lie. Keeping those changes no result, so it may depend on
         # what is free just now.
         has_graphs = Kernel.CUDA_GRAPHS in policy.kernels
-        if not (self._may_keep and has_graphs and free_bytes(policy.device) >= self._update_bytes):
+        may_keep = self._may_keep and has_graphs and not self._has_parked
+        if not (may_keep and free_bytes(policy.device) >= self._update_bytes):
             self._free()
 
     def release_kept_memory(self) -> bool:
@@ -79,7 +88,15 @@ class NativeEngine:
         self._free()
         return had_kept
 
+    def _park_if_needed(self, cache_bytes: int) -> None:
+        if self._parking:
+            above, park_moments = self._parking
+            if cache_bytes > above:
+                self._has_parked = True
+                park_moments()
+
     def _free(self) -> None:
+        self._has_parked = False
         self.decoder = None
         self.snapshot.free()
 
