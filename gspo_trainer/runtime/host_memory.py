@@ -17,4 +17,4 @@ def host_bytes_per_rank(root: Path = Path("/")) -> int:
         for folder in (Path(group), *Path(group).parents):
             with suppress(OSError, ValueError):  # no such file, or "max"
                 limits.append(int(Path(root, "sys/fs/cgroup", controller, *folder.parts[1:], name).read_text()))
-    return min(limits) // int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("WORLD_SIZE", 1))
+    return min(limits) // int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("WORLD_SIZE", "1"))
