@@ -1,11 +1,11 @@
 """`rollout.engine=native`: samples from a snapshot of the policy, by the path that fits the model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
-from gspo_trainer.engines.base import BaseEngine, Budget, SequenceState
-from gspo_trainer.engines.native.decoder import FEWEST_ROWS, Decoder, Shape, rounded
+from gspo_trainer.engines.base import BaseEngine, Budget, Parking, SequenceState
+from gspo_trainer.engines.native.decoder import FEWEST_ROWS, Burst, Decoder, Plan, Shape, rounded
 from gspo_trainer.engines.native.scheduler import BlockManager, Prefill, Row, Scheduler
 from gspo_trainer.engines.plain import PlainEngine
 from gspo_trainer.engines.sampling import extend_sequences
@@ -32,9 +32,17 @@ class NativeEngine:
         self._outlives_updates = outlives_updates  # with a lag, it samples while the weights move
         self._may_keep = True
         self._addresses: list[int] = []
+        self._parking: tuple[int, Callable[[], None]] | None = None
+        self._has_parked = False
+
+    def allow_parking(self, parking: Parking, park_moments: Callable[[], None]) -> None:
+        """Enlarge the cache's limit. Only a rollout that outgrows the earlier one pays for moving the moments."""
+        self.budget = self.budget._replace(cache_bytes=parking.cache_bytes)
+        self._parking = parking.above, park_moments
 
     @torch.no_grad()
     def load(self, weights_step: int) -> None:
+        self._park_if_needed(cache_bytes=0)
         self.snapshot.fill(outlives_updates=self._outlives_updates)
         self.snapshot.freeze()
         if self._addresses != self.snapshot.addresses():
@@ -42,7 +50,7 @@ class NativeEngine:
             self.decoder = None
         policy = self.snapshot.old_policy
         if policy.fast_paths.shared_cache:
-            self.decoder = self.decoder or Decoder(policy, self.budget.block_size)
+            self.decoder = self.decoder or Decoder(policy, self.budget.block_size, self._park_if_needed)
             self._engine = PagedEngine(self.decoder, self.budget, weights_step)
         else:
             self._engine = PlainEngine(policy, self.budget, weights_step)
@@ -70,7 +78,8 @@ class NativeEngine:
         # Graphs read the cache and the weights where they lie. Keeping those changes no result, so it may depend on
         # what is free just now.
         has_graphs = Kernel.CUDA_GRAPHS in policy.kernels
-        if not (self._may_keep and has_graphs and free_bytes(policy.device) >= self._update_bytes):
+        may_keep = self._may_keep and has_graphs and not self._has_parked
+        if not (may_keep and free_bytes(policy.device) >= self._update_bytes):
             self._free()
 
     def release_kept_memory(self) -> bool:
@@ -79,7 +88,15 @@ class NativeEngine:
         self._free()
         return had_kept
 
+    def _park_if_needed(self, cache_bytes: int) -> None:
+        if self._parking:
+            above, park_moments = self._parking
+            if cache_bytes > above:
+                self._has_parked = True
+                park_moments()
+
     def _free(self) -> None:
+        self._has_parked = False
         self.decoder = None
         self.snapshot.free()
 
@@ -94,32 +111,62 @@ class PagedEngine(BaseEngine):
         limit = budget.cache_bytes // cache.block_bytes - 1  # the scratch block counts too
         self.scheduler = Scheduler(BlockManager(cache.block_size, limit), budget)
         self._budget = budget
+        self._launched: tuple[Plan, Burst] | None = None
+        self._launches_ahead = budget.burst > 1
 
     def enqueue(self, group: list[SequenceState]) -> None:
+        # A burst that is launched ahead holds up work that comes late, and is wasted if stop strings end its rows.
+        if self._launched or group[0].sampling.ends_turn:
+            self._launches_ahead = False
         self.scheduler.enqueue(group)
 
     def withdraw(self, seq: SequenceState) -> None:
         self.scheduler.withdraw(seq)
 
     def step(self) -> list[SequenceState] | None:
-        work = self.scheduler.next_work()
-        if work is None:
-            return None
-        blocks = self.scheduler.blocks
-        self.decoder.make_room(blocks.highest, blocks.limit)
-        if isinstance(work, Prefill):
-            logits = self.decoder.cache.prefill([cohort[0] for cohort in work.cohorts])
-            self.decoder.cache.copy_blocks(work.copies)
-            seqs = [row.seq for cohort in work.cohorts for row in cohort]
-            cohort_of_row = torch.repeat_interleave(torch.tensor([len(cohort) for cohort in work.cohorts]))
-            extend_sequences(seqs, logits[cohort_of_row.to(logits.device)])
-        else:
-            tokens, logprobs = self.decoder.run(work.rows, work.steps, shape_for(work.rows, self._budget))
-            seqs = [row.seq for row in work.rows]
-            for seq, own_tokens, own_logprobs in zip(seqs, tokens, logprobs, strict=True):
-                seq.accept(own_tokens, own_logprobs)
+        if not self._launched:
+            work = self.scheduler.next_work()
+            if work is None:
+                return None
+            if isinstance(work, Prefill):
+                return self._prefill(work)
+            self._launch(Plan(work, shape_for(work.rows, self._budget)))
+        return self._finish_burst()
+
+    def _prefill(self, work: Prefill) -> list[SequenceState]:
+        self.decoder.make_room(self.scheduler.blocks.highest, self.scheduler.blocks.limit)
+        logits = self.decoder.cache.prefill([cohort[0] for cohort in work.cohorts])
+        self.decoder.cache.copy_blocks(work.copies)
+        seqs = [row.seq for cohort in work.cohorts for row in cohort]
+        cohort_of_row = torch.repeat_interleave(torch.tensor([len(cohort) for cohort in work.cohorts]))
+        extend_sequences(seqs, logits[cohort_of_row.to(logits.device)])
         self.scheduler.settle()
         return seqs
+
+    def _launch(self, plan: Plan) -> None:
+        self.decoder.make_room(self.scheduler.blocks.highest, self.scheduler.blocks.limit)
+        self._launched = plan, self.decoder.launch(plan)
+
+    def _finish_burst(self) -> list[SequenceState]:
+        """The host plans the next burst while the device runs this one, and accepts this one's tokens during the next.
+
+        A row that has stopped meanwhile stands where padding would. If the shape would shrink, the plan is dropped.
+        """
+        assert self._launched
+        (plan, burst), self._launched = self._launched, None
+        rows = self.scheduler.running  # those of the plan that have neither stopped nor been withdrawn since
+        work = self.scheduler.decode_after(plan.steps) if self._launches_ahead else None
+        following = Plan(work, shape_for(rows, self._budget), plan.steps) if work else None
+        drawn = burst.read(plan)
+        if following:
+            going_on = [row for row in rows if row.seq.sampling.stop_ids.isdisjoint(drawn[row][0])]
+            if going_on and shape_for(going_on, self._budget) == following.shape:
+                following.feeds[0, : len(rows)] = [drawn[row][0][-1] for row in rows]
+                self._launch(following)
+        for row in rows:
+            row.seq.accept(*drawn[row])
+        self.scheduler.settle()
+        return [row.seq for row in rows]
 
 
 def shape_for(rows: Sequence[Row], budget: Budget) -> Shape:
