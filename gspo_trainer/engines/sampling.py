@@ -21,8 +21,8 @@ def draw(logits: Tensor, uniforms: Tensor, temperature: float, truncation: TopKT
     probabilities = logits.softmax(-1)
     if temperature == 0:
         tokens = logits.argmax(-1)
-    elif truncation.is_on and (truncation.top_k or logits.is_cpu):
-        masses, candidates = _likeliest(probabilities, truncation)
+    elif truncation.top_k:
+        masses, candidates = _likeliest(probabilities, truncation.top_k, truncation.top_p)
         places = inverse_cdf(masses, uniforms).clamp_(max=masses.shape[1] - 1)
         tokens = candidates.gather(1, places[:, None]).squeeze(1)
     else:
@@ -82,12 +82,11 @@ def _locate(masses: Tensor, fraction: Tensor) -> tuple[Tensor, Tensor]:
     return index, 1 - (ends.gather(1, index) - point) / masses.gather(1, index)
 
 
-def _likeliest(probabilities: Tensor, truncation: TopKTopP) -> tuple[Tensor, Tensor]:
-    """Each row's probabilities in falling order, with 0 for those that may not be drawn, and their tokens."""
-    vocabulary = probabilities.shape[1]
-    masses, tokens = probabilities.topk(min(truncation.top_k or vocabulary, vocabulary))
-    if truncation.top_p is None:
+def _likeliest(probabilities: Tensor, top_k: int, top_p: float | None) -> tuple[Tensor, Tensor]:
+    """Each row's highest probabilities in falling order, with 0 for those that may not be drawn, and their tokens."""
+    masses, tokens = probabilities.topk(min(top_k, probabilities.shape[1]))
+    if top_p is None:
         return masses, tokens
     ends = masses.cumsum(-1)
-    is_needed = ends - masses < truncation.top_p * ends[:, -1:]
+    is_needed = ends - masses < top_p * ends[:, -1:]
     return masses * is_needed, tokens

@@ -143,7 +143,11 @@ class Batcher:
         runs = self._runs(items, indices, self.micro_batch_tokens)
         repeated = sum(_opening(items[run[0]], items[before[-1]]) for before, run in pairwise(runs))
         own = [items[index] for index in indices]
-        if self.trunks and repeated > LEAST_REPEATED_SHARE * sum(map(_cost, own, [None, *own])):
+        if (
+            self.trunks
+            and not self.in_lockstep
+            and repeated > LEAST_REPEATED_SHARE * sum(map(_cost, own, [None, *own]))
+        ):
             return _passes_on_trunks(own, self.micro_batch_tokens // 2)
         return [_micro_batch(items, run) for run in runs]
 

@@ -27,6 +27,7 @@ LIKELIEST = 256  # tokens that are compared one by one. The others count as one 
 LEAST_MOVE, MOST_MOVE = 1e-8, 1e-2  # of the weights during the search, as a root mean square
 LEAST_GROWTH, MOST_GROWTH = 3, 10  # from one trial to the next
 GROWTH_PAST_TARGET = 2  # while rounding may still explain the KL
+ABOVE_NOISE = 1.5  # times the first trial's KL, which is rounding alone
 STEEPER_THAN_SQUARE = 2.3
 BEYOND_ROUNDING = 0.1  # a KL that no precision gives by itself
 UPDATES_EXPONENT = 0.75  # n updates go about n ** 0.75 times as far as the first, since they share its momentum
@@ -126,7 +127,8 @@ def search(kl_at: Callable[[float], float], direction_rms: float, target_kl: flo
     trials = [(lr, kl_at(lr))]
     while lr < highest and not _is_enough(trials, target_kl):
         kl = trials[-1][1]
-        growth = GROWTH_PAST_TARGET if kl > target_kl else _correction(kl, target_kl, LEAST_GROWTH, MOST_GROWTH)
+        is_past = kl > max(target_kl, ABOVE_NOISE * trials[0][1])
+        growth = GROWTH_PAST_TARGET if is_past else _correction(kl, target_kl, LEAST_GROWTH, MOST_GROWTH)
         lr = min(lr * growth, highest)
         trials.append((lr, kl_at(lr)))
     lr, kl = [trials[0], *(trial for trial in trials if math.isfinite(trial[1]))][-1]

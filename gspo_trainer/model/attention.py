@@ -86,6 +86,9 @@ class PackedAttention:
             self._bundles[-1].add(span)
         runs = [range(start, start + length) for bundle in self._bundles for start, length in bundle.keys.runs.items()]
         self._key_index = _indices(runs).to(device)
+        # Copied now, since a GPU would wait for a copy inside a layer.
+        self._key_positions = [bundle.key_positions().to(device) for bundle in self._bundles]
+        self._biases: dict[tuple[int, int | None], Tensor] = {}
 
     def __call__(
         self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
@@ -93,8 +96,35 @@ class PackedAttention:
         queries = query.split([bundle.queries for bundle in self._bundles], dim=2)
         key_counts = [bundle.keys.size for bundle in self._bundles]
         keys, values = (_gather(each, self._key_index).split(key_counts, dim=2) for each in (key, value))
-        parts = zip(self._bundles, queries, keys, values, strict=True)
-        return torch.cat([bundle.attend(q, k, v, options).transpose(1, 2) for bundle, q, k, v in parts], dim=1)
+        outputs = [
+            self._attend(number, *states, options)
+            for number, states in enumerate(zip(queries, keys, values, strict=True))
+        ]
+        return torch.cat([output.transpose(1, 2) for output in outputs], dim=1)
+
+    def _attend(self, number: int, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
+        if options.softcap or not q.is_cpu:  # a GPU's fused kernels that take a mask share no key heads
+            repeats = q.shape[1] // k.shape[1]
+            k, v = (each[:, :, None].expand(-1, -1, repeats, -1, -1).flatten(1, 2) for each in (k, v))
+        window = options.window if options.window and options.window < k.shape[2] else None
+        if options.softcap:
+            scores = (q * options.scale) @ k.mT
+            return attention_weights(scores, self._bias(number, window, q.dtype), options.softcap) @ v
+        fused = partial(F.scaled_dot_product_attention, scale=options.scale, enable_gqa=q.is_cpu)
+        context = k.shape[2] - q.shape[2]
+        if len(self._bundles[number].spans) == 1 and not window and context <= q.shape[2] // 4:
+            # The kernel skips half of a square and needs no mask, which is worth a few idle queries.
+            return fused(F.pad(q, (0, 0, context, 0)) if context else q, k, v, is_causal=True)[:, :, context:]
+        return fused(q, k, v, self._bias(number, window, q.dtype))
+
+    def _bias(self, number: int, window: int | None, dtype: torch.dtype) -> Tensor:
+        if (number, window) not in self._biases:
+            parts = []
+            for span, keys in zip(self._bundles[number].spans, self._key_positions[number], strict=True):
+                queries = torch.arange(span.context_length, path_length(span.path), device=keys.device)
+                parts.append(visibility_bias(queries[None], keys[None], window, dtype))
+            self._biases[number, window] = torch.cat(parts, dim=2)
+        return self._biases[number, window]
 
 
 class FlashAttention:
@@ -172,7 +202,6 @@ class _Bundle:
         self.spans: list[Span] = []
         self.queries = 0
         self.keys = Subtree()
-        self._biases: dict[int | None, Tensor] = {}
 
     def gains_from(self, span: Span, call_cost: int) -> bool:
         """Whether the scores that a mask would throw away cost less than a call of the span's own."""
@@ -186,34 +215,14 @@ class _Bundle:
         self.queries += span.length
         self.keys.add(span.path)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions) -> Tensor:
-        if options.softcap or not q.is_cpu:  # a GPU's fused kernels that take a mask share no key heads
-            repeats = q.shape[1] // k.shape[1]
-            k, v = (each[:, :, None].expand(-1, -1, repeats, -1, -1).flatten(1, 2) for each in (k, v))
-        window = options.window if options.window and options.window < self.keys.size else None
-        if options.softcap:
-            return attention_weights((q * options.scale) @ k.mT, self._bias(window, q), options.softcap) @ v
-        fused = partial(F.scaled_dot_product_attention, scale=options.scale, enable_gqa=q.is_cpu)
-        context = self.keys.size - self.queries
-        if len(self.spans) == 1 and not window and context <= self.queries // 4:
-            # The kernel skips half of a square and needs no mask, which is worth a few idle queries.
-            return fused(F.pad(q, (0, 0, context, 0)) if context else q, k, v, is_causal=True)[:, :, context:]
-        return fused(q, k, v, self._bias(window, q))
-
-    def _bias(self, window: int | None, like: Tensor) -> Tensor:
-        if window not in self._biases:
-            first_column = dict(zip(self.keys.runs, accumulate(self.keys.runs.values(), initial=0), strict=False))
-            # For each span, the positions of the keys on its path. Those off it lie in every query's future.
-            key_positions = torch.full((len(self.spans), self.keys.size), self.keys.size)
-            for own, span in zip(key_positions, self.spans, strict=True):
-                columns = [range(first_column[run.start], first_column[run.start] + len(run)) for run in span.path]
-                own[_indices(columns)] = torch.arange(path_length(columns))
-            parts = []
-            for own, span in zip(key_positions.to(like.device), self.spans, strict=True):
-                positions = torch.arange(span.context_length, path_length(span.path), device=like.device)
-                parts.append(visibility_bias(positions[None], own[None], window, like.dtype))
-            self._biases[window] = torch.cat(parts, dim=2)
-        return self._biases[window]
+    def key_positions(self) -> Tensor:
+        """For each span, the position of each key on its path. The other keys lie in every query's future."""
+        first_column = dict(zip(self.keys.runs, accumulate(self.keys.runs.values(), initial=0), strict=False))
+        positions = torch.full((len(self.spans), self.keys.size), self.keys.size)
+        for own, span in zip(positions, self.spans, strict=True):
+            columns = [range(first_column[run.start], first_column[run.start] + len(run)) for run in span.path]
+            own[_indices(columns)] = torch.arange(path_length(columns))
+        return positions
 
 
 def _indices(runs: Sequence[range]) -> Tensor:

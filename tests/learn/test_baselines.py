@@ -63,7 +63,8 @@ def test_the_gradient_equals_trls(zoo_folder, tmp_path, name):
     learner = rig.learner(skip=False, **ours)
     (minibatch,) = learner.passes.planned(groups, advantages)
     (batch,) = minibatch.micro_batches
-    _, sums = learner.train_on(batch.holding(old_logprobs=padded(old)), 1 / minibatch.size)
+    in_its_order = [old[[ids for _, ids in pairs].index(response.ids)] for response in batch.responses]
+    _, sums = learner.train_on(batch.holding(old_logprobs=padded(in_its_order)), 1 / minibatch.size)
     assert sums["clipped_tokens"] > 0 or name == "sapo"
 
     sizes = {"num_generations": 3, "per_device_train_batch_size": 6, "max_completion_length": LIMIT}

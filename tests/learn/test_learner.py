@@ -8,7 +8,7 @@ import peft
 import pytest
 import tiny
 import torch
-from rig import TEMPERATURE, Rig, change, closed_form_update, group, requests, rows, subgroups, weights
+from rig import TEMPERATURE, Rig, change, closed_form_update, group, made_up, requests, rows, weights
 
 from gspo_trainer.errors import RunError
 from gspo_trainer.learn.optimizer import INITIAL_LOSS_SCALE, MAX_SKIPS_IN_A_ROW
@@ -56,10 +56,10 @@ def test_four_minibatches_with_flat_and_clipped_responses_follow_the_closed_form
     assert metrics["clip/tokens"] == sum(len(row[1]) for row in clipped) / sum(len(row[1]) for row in every_row)
 
 
-@pytest.mark.parametrize(("tokens", "sizes"), [(46, [8]), (26, [4, 4]), (1, [1] * 8), (21, [3, 3, 2])])
+@pytest.mark.parametrize(("tokens", "sizes"), [(99, [8]), (36, [4, 4]), (1, [1] * 8), (28, [3, 3, 2])])
 def test_micro_batches_do_not_change_the_gradient(llama, tokens, sizes):
-    (subgroup,) = subgroups((6, [5] * 8))
-    groups, advantages = [group(subgroup.prompt.ids, subgroup.responses)], [[1.5, -1, 0.2, -0.3, 2, -0.4, -1.1, -0.9]]
+    responses = [made_up([first, *range(10 + first, 17 + first)]) for first in range(8)]  # with no tokens in common
+    groups, advantages = [group([20, 21, 22, 23], responses)], [[1.5, -1, 0.2, -0.3, 2, -0.4, -1.1, -0.9]]
     (minibatch,) = llama.learner(micro_batch_tokens=tokens).passes.planned(groups, advantages)
     assert [len(batch.responses) for batch in minibatch.micro_batches] == sizes
     moved, _ = llama.update(groups, advantages, micro_batch_tokens=tokens)

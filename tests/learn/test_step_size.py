@@ -8,7 +8,7 @@ from statistics import fmean, median
 import oracle
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from projects import assert_identical
 from rig import TEMPERATURE, Rig, change, group, made_up, requests, tokens, weights
@@ -98,6 +98,7 @@ def test_rounding_noise_as_large_as_the_target_does_not_mislead_the_search(tiny_
 
 @settings(derandomize=True, database=None)
 @given(st.floats(-7.5, -3), st.floats(0, 1), st.floats(1.5, 3))
+@example(-3.0, 1.0, 2.0)
 def test_the_search_finds_any_rate_under_noise_in_a_few_trials(exponent, noise, power):
     wanted, draws, tried = 10**exponent, random.Random(0), []
 
