@@ -87,7 +87,7 @@ class PackedAttention:
         runs = [range(start, start + length) for bundle in self._bundles for start, length in bundle.keys.runs.items()]
         self._key_index = _indices(runs).to(device)
         # Copied now, since a GPU would wait for a copy inside a layer.
-        self._key_positions = [bundle.key_positions().to(device) for bundle in self._bundles]
+        self._positions = [[each.to(device) for each in bundle.positions()] for bundle in self._bundles]
         self._biases: dict[tuple[int, int | None], Tensor] = {}
 
     def __call__(
@@ -119,11 +119,9 @@ class PackedAttention:
 
     def _bias(self, number: int, window: int | None, dtype: torch.dtype) -> Tensor:
         if (number, window) not in self._biases:
-            parts = []
-            for span, keys in zip(self._bundles[number].spans, self._key_positions[number], strict=True):
-                queries = torch.arange(span.context_length, path_length(span.path), device=keys.device)
-                parts.append(visibility_bias(queries[None], keys[None], window, dtype))
-            self._biases[number, window] = torch.cat(parts, dim=2)
+            (spans, queries), keys = self._positions[number]
+            keys = keys.index_select(0, spans) if len(keys) > 1 else keys
+            self._biases[number, window] = visibility_bias(queries[:, None], keys, window, dtype).permute(1, 2, 0, 3)
         return self._biases[number, window]
 
 
@@ -215,14 +213,21 @@ class _Bundle:
         self.queries += span.length
         self.keys.add(span.path)
 
-    def key_positions(self) -> Tensor:
-        """For each span, the position of each key on its path. The other keys lie in every query's future."""
+    def positions(self) -> tuple[Tensor, Tensor]:
+        """Each query's span and position, as [2, queries], and where each span has each key, as [spans, keys].
+
+        A key that is not on a span's path lies in the future of all its queries.
+        """
         first_column = dict(zip(self.keys.runs, accumulate(self.keys.runs.values(), initial=0), strict=False))
-        positions = torch.full((len(self.spans), self.keys.size), self.keys.size)
-        for own, span in zip(positions, self.spans, strict=True):
+        keys = torch.full((len(self.spans), self.keys.size), self.keys.size, dtype=torch.int32)
+        queries = []
+        for number, span in enumerate(self.spans):
             columns = [range(first_column[run.start], first_column[run.start] + len(run)) for run in span.path]
-            own[_indices(columns)] = torch.arange(path_length(columns))
-        return positions
+            on_path = torch.arange(path_length(columns), dtype=torch.int32)
+            keys[number, _indices(columns)] = on_path
+            own = on_path[span.context_length :]
+            queries.append(torch.stack([torch.full_like(own, number), own]))
+        return torch.cat(queries, dim=1), keys
 
 
 def _indices(runs: Sequence[range]) -> Tensor:

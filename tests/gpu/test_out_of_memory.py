@@ -1,5 +1,7 @@
 """Running out of memory in a pass costs time, and elsewhere no finished step."""
 
+import math
+
 import oracle
 import pytest
 import tiny
@@ -9,6 +11,7 @@ from rig import ROOMY, Rig, change, requests, weights
 
 from gspo_trainer.engines.native.engine import NativeEngine
 from gspo_trainer.errors import StepFailed
+from gspo_trainer.learn import batching
 from gspo_trainer.learn.learner import Learner
 
 ADVANTAGES = [[1.0, -0.4, 0.2, -0.8, 0.5, -0.5, 0.9, -0.9]] * 4
@@ -96,7 +99,8 @@ def test_the_samplers_kept_memory_goes_to_the_updates_for_good(zoo_folder, gpu, 
     assert copied_bytes(rig) == 0
 
 
-def test_the_rounded_copy_of_the_weights_goes_before_a_run_gives_up(zoo_folder, gpu, notices):
+def test_the_rounded_copy_of_the_weights_goes_before_a_run_gives_up(zoo_folder, gpu, notices, monkeypatch):
+    monkeypatch.setattr(batching, "LEAST_REPEATED_SHARE", math.inf)  # a trunk would go first, and change the rounding
     rig = Rig(zoo_folder("llama"), "fp16")
     groups = sampled(rig)
     expected, _ = rig.update(groups, ADVANTAGES, micro_batch_tokens=1)
