@@ -1,11 +1,16 @@
 # Teach a 350M chat model to sort a bank's customer messages into 77 intents. It needs Banking77's train.csv.
 #
 # The data and the intents' names are Banking77's (Casanueva et al. 2020, PolyAI, CC BY 4.0).
-steps: 40
+steps: 30
 rewards: exact_match
 
 model:
   name: ibm-granite/granite-4.0-350m
+
+rollout:
+  prompts: 64  # most groups are flat, and a minibatch computes the long opening once for all of its prompts
+  temperature: 1.3  # or many intents are never tried
+  max_new_tokens: 24
 
 data:
   path: train.csv
