@@ -63,9 +63,9 @@ def test_a_broken_backward_pass_is_a_fault_and_the_advice_cures_it(project, caps
 def test_a_cache_that_breaks_only_when_rows_finish_is_a_fault(project, capsys, monkeypatch, setting):
     load = Burst.load
 
-    def with_a_neighbours_blocks(burst, rows, steps):
-        load(burst, rows, steps)
-        if len(rows) % 2:
+    def with_a_neighbours_blocks(burst, plan):
+        load(burst, plan)
+        if len(plan.rows) % 2:
             burst.table.copy_(burst.table.roll(1, 0))
 
     monkeypatch.setattr(Burst, "load", with_a_neighbours_blocks)
