@@ -40,6 +40,7 @@ from gspo_trainer.learn.learner import Learner
 from gspo_trainer.learn.optimizer import Optimizer
 from gspo_trainer.learn.passes import PassRunner
 from gspo_trainer.learn.weight_copies import PreviousWeights, Reference
+from gspo_trainer.model.kernels import Kernel
 from gspo_trainer.model.policy import Policy
 from gspo_trainer.model.source import fingerprints
 from gspo_trainer.model.tokens import ResponseTokens
@@ -217,9 +218,11 @@ def _cache_size(config: Config, policy: Policy, engine_weights: int, pass_tokens
     beside = engine_weights + reference + (memory.update_bytes(policy, pass_tokens) if overlaps else 0)
     cache = memory.cache_that_fits(policy, default_cache_bytes(policy.device), beside)
     is_paged = rollout.engine == "native" and policy.fast_paths.shared_cache
-    if overlaps or not is_paged or not memory.has_gpu_to_itself(policy):
+    # Without the flash kernel, a long prompt's attention takes memory by the square of its length.
+    if overlaps or not is_paged or Kernel.FLASH_ATTENTION not in policy.kernels or not memory.has_gpu_to_itself(policy):
         return cache, None
-    longest = (config.data.max_prompt_tokens or 0) + max(rollout.max_new_tokens, config.eval.max_new_tokens or 0)
+    longest = config.data.max_prompt_tokens or memory.LONG_PROMPT_TOKENS
+    longest += max(rollout.max_new_tokens, config.eval.max_new_tokens or 0)
     left = memory.left_for_cache(policy, beside, rollout.max_rows, max(pass_tokens, longest))
     cache = max(cache, left)
     if config.optim.name != "adamw":

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from gspo_trainer.model.experts import fused_experts
 from gspo_trainer.model.policy import Policy
@@ -82,7 +83,7 @@ class Balancer:
                 even_share = sum(self.cost([index]) for index in left) / (rounds_left * self.ranks)
                 length = max(self.cost(left[:1]), even_share)
             # What one rank must hold for its longest item, the others can hold too.
-            longest = path_length(self.items[left[0]])
+            longest = self._lengths[left[0]]
             loads, left = self._round(left, length, max(budget, longest))
             for passes, load in zip(plan, loads, strict=True):
                 passes.append(sorted(load.items))
@@ -104,11 +105,15 @@ class Balancer:
                 left.append(index)
         return loads, left
 
+    @cached_property
+    def _lengths(self) -> list[int]:
+        return list(map(path_length, self.items))
+
     def _costliest_first(self) -> list[int]:
         return sorted(range(len(self.items)), key=lambda index: -self.cost([index]))
 
     def _size_with(self, index: int, load: _Load) -> tuple[int, float]:
-        first, end = load.tree.shared_with(self.items[index]), path_length(self.items[index])
+        first, end = load.tree.shared_with(self.items[index]), self._lengths[index]
         keys_seen = (end**2 - first**2) / 2
         return load.tokens + added_tokens(end, first), load.cost + end - first + keys_seen / self.span
 

@@ -173,29 +173,38 @@ def _passes_on_trunks(items: list[_Item], room: int) -> list[MicroBatch]:
     runs: list[list[int]] = []
     openings: list[int] = []  # how many tokens each run's first item takes from the trunk
     tokens = 0
-    for index, (item, neighbour) in enumerate(zip(items, [items[1], *items], strict=False)):
-        tokens += _cost(item, neighbour)
+    for index, item in enumerate(items):
+        tokens += _cost(item, items[index - 1])
         if not runs or tokens > room:
             runs.append([])
-            openings.append(_opening(item, neighbour))
+            openings.append(_opening(item, items[index - 1]) if index else 0)
+            if path_length(item.path) - openings[-1] > room and index + 1 < len(items):  # it starts a long branch
+                openings[-1] = max(openings[-1], _opening(item, items[index + 1]))
             tokens = added_tokens(path_length(item.path), openings[-1])
         runs[-1].append(index)
 
     sharers: list[list[tuple[list[int], int]]] = []  # for each trunk, its runs with their openings
     trunk, longest = Subtree(), 0
     for run, opening in zip(runs, openings, strict=True):
-        path = first_tokens(items[run[0]].path, opening)
-        longest = max(longest, opening)
-        if not sharers or trunk.size + opening - trunk.shared_with(path) > max(room, longest + room // 2):
+        path = items[run[0]].path
+        held = min(trunk.shared_with(path), opening)
+        is_full = trunk.size + opening - held > max(room, max(longest, opening) + room // 2)
+        if is_full and opening - held <= room < held:  # to repeat the rest costs less than a new trunk would
+            opening = held
+        elif is_full or not sharers:
             sharers.append([])
-            trunk, longest = Subtree(), opening
-        trunk.add(path)
+            trunk, longest = Subtree(), 0
+        trunk.add(first_tokens(path, opening))
+        longest = max(longest, opening)
         sharers[-1].append((run, opening))
 
     passes = []
     for members in sharers:
-        held = dict.fromkeys(items[run[0]].prompt.first(opening) for run, opening in members if opening)
-        passes += [replace(_micro_batch(items, run), trunk=tuple(held) if members[1:] else ()) for run, _ in members]
+        prompts = dict.fromkeys(items[run[0]].prompt.first(opening) for run, opening in members if opening)
+        fits_one_pass = len(members) == 1 and members[0][1] <= room
+        passes += [
+            replace(_micro_batch(items, run), trunk=() if fits_one_pass else tuple(prompts)) for run, _ in members
+        ]
     return passes
 
 

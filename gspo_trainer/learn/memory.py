@@ -17,6 +17,7 @@ CPU_PASS_TOKENS = 1536
 FEWEST_GPU_PASS_TOKENS, MOST_GPU_PASS_TOKENS = 2048, 16384
 CPU_WHOLE_GRADIENT_BYTES = 2 << 30
 USABLE_SHARE = 0.9  # of a GPU: the rest is for CUDA's context, NCCL's buffers and the allocator's slack
+LONG_PROMPT_TOKENS = 8192  # by the estimate for training. A prefill keeps less, so a few times as many fit
 LOGIT_BYTES = 80  # in drawing with top_p, once in the graphs' own memory and once outside it
 GPU_READS_PER_HOST_COPY = 300  # 3 TB/s within an H100, and about 10 GB/s between it and the host
 

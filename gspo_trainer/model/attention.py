@@ -84,7 +84,7 @@ class PackedAttention:
             if not self._bundles[-1].gains_from(span, call_cost):
                 self._bundles.append(_Bundle())
             self._bundles[-1].add(span)
-        runs = [range(start, start + length) for bundle in self._bundles for start, length in bundle.keys.runs.items()]
+        runs = [run for bundle in self._bundles for run in bundle.key_runs()]
         self._key_index = _indices(runs).to(device)
         # Copied now, since a GPU would wait for a copy inside a layer.
         self._positions = [[each.to(device) for each in bundle.positions()] for bundle in self._bundles]
@@ -111,9 +111,8 @@ class PackedAttention:
             scores = (q * options.scale) @ k.mT
             return attention_weights(scores, self._bias(number, window, q.dtype), options.softcap) @ v
         fused = partial(F.scaled_dot_product_attention, scale=options.scale, enable_gqa=q.is_cpu)
-        context = k.shape[2] - q.shape[2]
-        if len(self._bundles[number].spans) == 1 and not window and context <= q.shape[2] // 4:
-            # The kernel skips half of a square and needs no mask, which is worth a few idle queries.
+        if not window and _is_square(self._bundles[number].spans):
+            context = k.shape[2] - q.shape[2]
             return fused(F.pad(q, (0, 0, context, 0)) if context else q, k, v, is_causal=True)[:, :, context:]
         return fused(q, k, v, self._bias(number, window, q.dtype))
 
@@ -205,20 +204,27 @@ class _Bundle:
         """Whether the scores that a mask would throw away cost less than a call of the span's own."""
         its_keys = path_length(span.path)
         all_keys = self.keys.size + its_keys - self.keys.shared_with(span.path)
-        apart = (self.queries + KEY_COST) * self.keys.size + (span.length + KEY_COST) * its_keys + call_cost
-        return (self.queries + span.length + KEY_COST) * all_keys <= apart
+        own_cost = (self.queries + KEY_COST) * self.keys.size / (2 if _is_square(self.spans) else 1)
+        its_cost = (span.length + KEY_COST) * its_keys / (2 if _is_square([span]) else 1)
+        return not self.spans or (self.queries + span.length + KEY_COST) * all_keys <= own_cost + its_cost + call_cost
 
     def add(self, span: Span) -> None:
         self.spans.append(span)
         self.queries += span.length
         self.keys.add(span.path)
 
+    def key_runs(self) -> list[range]:
+        """By position, so that a lone span's keys are in its own order."""
+        starts = sorted(self.keys.runs, key=self.keys.positions.__getitem__)
+        return [range(start, start + self.keys.runs[start]) for start in starts]
+
     def positions(self) -> tuple[Tensor, Tensor]:
         """Each query's span and position, as [2, queries], and where each span has each key, as [spans, keys].
 
         A key that is not on a span's path lies in the future of all its queries.
         """
-        first_column = dict(zip(self.keys.runs, accumulate(self.keys.runs.values(), initial=0), strict=False))
+        runs = self.key_runs()
+        first_column = dict(zip((run.start for run in runs), accumulate(map(len, runs), initial=0), strict=False))
         keys = torch.full((len(self.spans), self.keys.size), self.keys.size, dtype=torch.int32)
         queries = []
         for number, span in enumerate(self.spans):
@@ -228,6 +234,11 @@ class _Bundle:
             own = on_path[span.context_length :]
             queries.append(torch.stack([torch.full_like(own, number), own]))
         return torch.cat(queries, dim=1), keys
+
+
+def _is_square(spans: Sequence[Span]) -> bool:
+    """Whether to give the context idle queries. The kernel skips half of a square, and needs no mask for it."""
+    return len(spans) == 1 and spans[0].context_length <= spans[0].length // 2
 
 
 def _indices(runs: Sequence[range]) -> Tensor:

@@ -3,6 +3,7 @@
 In sorted order, a sequence shares most with the one before it. The rest of its tokens are one span of the row.
 """
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import starmap, takewhile
@@ -46,17 +47,26 @@ class Subtree:
     """Some of a tree's paths, with their tokens counted once."""
 
     runs: dict[int, int] = field(default_factory=dict)  # the length of each, by its start
+    positions: dict[int, int] = field(default_factory=dict)  # of each run's first token
     size: int = 0
 
     def shared_with(self, path: Path) -> int:
         """How many of the path's tokens it has."""
-        return sum(min(len(run), self.runs.get(run.start, 0)) for run in path)
+        known = bisect_left(path, True, key=lambda run: run.start not in self.runs)
+        if not known:
+            return 0
+        last = path[known - 1]
+        return self.positions[last.start] + min(len(last), self.runs[last.start])
 
     def add(self, path: Path) -> None:
         """Take in the tokens that it lacks."""
-        self.size += path_length(path) - self.shared_with(path)
-        for run in path:
-            self.runs[run.start] = max(len(run), self.runs.get(run.start, 0))
+        shared, position = self.shared_with(path), path_length(path)
+        self.size += position - shared
+        for run in reversed(path):
+            if position <= shared:
+                break
+            position -= len(run)
+            self.runs[run.start], self.positions[run.start] = len(run), position
 
 
 def prefix_tree(sequences: Sequence[ModelInput], stems: Sequence[Path] = (), start: int = 0) -> PrefixTree:
@@ -92,7 +102,10 @@ def common_prefix(one: ModelInput, other: ModelInput) -> int:
 
 def shared_tokens(one: Path, other: Path) -> int:
     """`common_prefix`, from two paths of one tree."""
-    return sum(min(len(run), len(its)) for run, its in zip(one, other, strict=False) if run.start == its.start)
+    alike = bisect_left(
+        range(min(len(one), len(other))), True, key=lambda index: one[index].start != other[index].start
+    )
+    return min(path_length(one[:alike]), path_length(other[:alike]))
 
 
 def path_length(path: Sequence[range]) -> int:

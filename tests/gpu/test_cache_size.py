@@ -53,6 +53,7 @@ def shapes_only(gpu, monkeypatch):
         policy.kernels.enabled = set(kernels_to_try(policy))
         gc.collect()
         gpu.memory.total = gpu_gb * GB // shrunk
+        monkeypatch.setattr(memory, "LONG_PROMPT_TOKENS", memory.LONG_PROMPT_TOKENS // shrunk)
         return LoadedModel(policy, snapshot, "fp16", None)
 
     yield build
@@ -76,7 +77,7 @@ def sample_with_a_full_cache(loaded, changes):
     return learner, engine.decoder.cache.capacity * engine.decoder.cache.block_bytes
 
 
-def test_lora_leaves_the_cache_twice_a_quarter_unless_the_gpu_is_shared(shapes_only, gpu):
+def test_lora_leaves_the_cache_twice_a_quarter_unless_the_gpu_is_shared(shapes_only, gpu, monkeypatch):
     loaded = shapes_only(80, lora_rank=16)
     quarter = gpu.memory.total // 4
     for changes in ({"rollout.lag": 1}, {"rollout.engine": "vllm"}):
@@ -84,6 +85,9 @@ def test_lora_leaves_the_cache_twice_a_quarter_unless_the_gpu_is_shared(shapes_o
     reward_model = torch.empty(15 * GB, dtype=torch.uint8, device=DEVICE)
     assert sizes(loaded).budget.cache_bytes == quarter
     del reward_model
+    with monkeypatch.context() as patched:
+        patched.setattr(loaded.policy.kernels, "enabled", set())
+        assert sizes(loaded).budget.cache_bytes == quarter
     assert sizes(loaded, LONG).parking is None
     assert 2 * quarter < sizes(loaded).budget.cache_bytes < 0.9 * gpu.memory.total - gpu.memory.allocated
 
@@ -136,7 +140,7 @@ def test_only_a_rollout_that_outgrows_its_room_parks_the_moments_and_it_keeps_no
 def test_parking_changes_no_run_and_no_checkpoint(project, gpu, capsys, monkeypatch):
     """With evaluations, a signal that saves while the moments are parked, and a resume."""
     settings = "optim.name=adamw", "optim.lr=1e-3", "rollout.max_new_tokens=4", "rollout.prompts=4"
-    settings += "rewards=rewards.py:signalling", "gspo.minibatches=2", "steps=3"
+    settings += "rewards=rewards.py:signalling", "gspo.minibatches=2", "steps=3", "model.precision=fp16"
     expected = project.train("whole", *settings)
     saved_from, save = [], Checkpoints.save
 

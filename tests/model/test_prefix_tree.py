@@ -1,5 +1,7 @@
 """A shared token is computed once, in one pass or in several, and the gradient is the plain one."""
 
+from itertools import groupby
+
 import oracle
 import pytest
 import torch
@@ -11,7 +13,9 @@ from rig import DEVICE, RANKS, TEMPERATURE, Rig, group, made_up, tokens
 from gspo_trainer.learn.batching import Batcher
 from gspo_trainer.learn.passes import PassRunner
 from gspo_trainer.model import attention
-from gspo_trainer.model.tree import prefix_tree
+from gspo_trainer.model.packing import packed_layout
+from gspo_trainer.model.tree import Subtree, common_prefix, prefix_tree, shared_tokens
+from gspo_trainer.model.trunk import Trunk
 from gspo_trainer.types import Episode, Group, ModelInput, Segment, Subgroup
 
 pytestmark = pytest.mark.gpu
@@ -66,6 +70,13 @@ def test_the_row_has_each_distinct_prefix_once(drawn):
     tree = prefix_tree([ModelInput(*each) for each in drawn])
     assert len(tree.ids) == len({(key, *ids[: end + 1]) for ids, key in drawn for end in range(len(ids))})
     assert [[tree.ids[index] for run in path for index in run] for path in tree.paths] == [ids for ids, _ in drawn]
+    some = Subtree()
+    for count, (own, path) in enumerate(zip(drawn, tree.paths, strict=True)):
+        shared = [common_prefix(ModelInput(*own), ModelInput(*earlier)) for earlier in drawn[:count]]
+        assert [shared_tokens(path, earlier) for earlier in tree.paths[:count]] == shared
+        assert some.shared_with(path) == max(shared, default=0)
+        some.add(path)
+    assert some.size == len(tree.ids)
 
 
 @settings(seeded, max_examples=15)
@@ -121,6 +132,40 @@ def test_an_opening_and_equal_responses_are_fed_once(zoo_folder, budget):
     sizes = tokens_fed(Rig(zoo_folder("llama")), budget, classification(80))
     assert sum(sizes) <= 80 + 6 * (5 + 2 * 3) + len(sizes) - 1  # a pass may repeat a prompt's last token
     assert len(sizes) == 1 if budget == 1000 else max(sizes[1:]) <= budget // 2
+
+
+def computed_tokens(budget, groups):
+    """By the plan alone, for sizes that no test could run."""
+    batcher = Batcher(1, budget, True, True)
+    ((minibatch,),) = batcher.plan(groups, [[1.0] * len(each.episodes) for each in groups])
+    total = 0
+    for openings, batches in groupby(minibatch.micro_batches, key=lambda batch: batch.trunk):
+        trunk = Trunk(openings) if openings else None
+        total += len(trunk.tree.ids) if trunk else 0
+        for batch in (part for planned in batches for part in batcher.split(planned)):
+            total += packed_layout(batch.subgroups, torch.device("cpu"), list, trunk).inputs["input_ids"].numel()
+    return total
+
+
+@pytest.mark.parametrize(
+    ("budget", "opening", "prompts", "own", "length", "most"),
+    [(1638, 0, 1, 2000, 50, 1.01), (1638, 0, 8, 1000, 100, 1.01), (1536, 4000, 16, 300, 50, 1.4)],
+    ids=["one long prompt", "long prompts that differ", "more questions than a trunk holds"],
+)
+def test_long_prompts_are_computed_about_once(budget, opening, prompts, own, length, most):
+    groups = [
+        group([0] * opening + [1 + number] * own, [made_up([sample] * length) for sample in range(8)])
+        for number in range(prompts)
+    ]
+    assert computed_tokens(budget, groups) <= most * (opening + prompts * (own + 8 * (length - 1)))
+
+
+def test_short_responses_give_their_long_prompt_no_mask():
+    sequences = [ModelInput([0] * 600 + [1 + sample] * 8) for sample in range(8)]
+    attend = attention.PackedAttention(prefix_tree(sequences).spans, torch.device("cpu"))
+    states = torch.zeros(1, 1, 600 + 8 * 8, 4)
+    attend(None, states, states, states, attention.AttentionOptions(1.0, None, None))
+    assert 0 < sum(mask.numel() for mask in attend._biases.values()) <= 7 * 8 * (600 + 8 * 8)
 
 
 def test_without_trunks_each_pass_has_the_opening(zoo_folder):
