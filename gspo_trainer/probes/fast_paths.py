@@ -221,7 +221,7 @@ def _error(policy: Policy, fast_paths: FastPaths, subgroups: list[Subgroup]) -> 
 def _lookahead(policy: Policy, subgroups: list[Subgroup]) -> float:
     """How far the tokens that follow a response's start move its log-probs."""
     start = subgroups[0].responses[0].ids
-    continued = [Response.all_sampled(start + subgroup.prompt.ids[:3]) for subgroup in subgroups]
+    continued = [Response.all_sampled(start + subgroup.prompt.ids[-3:]) for subgroup in subgroups]
     one, other = _logprobs(policy, FastPaths(), [Subgroup(subgroups[0].prompt, continued)]).view(2, -1)
     return (one - other)[: len(start)].abs().max().item()
 
