@@ -228,8 +228,11 @@ class OptimConfig:
     lr: Any = key(
         "auto", "The peak learning rate. `auto` finds the one whose steps have the size `optim.target_kl`", at_least=0
     )
-    target_kl: float = key(
-        0.02, "For `optim.lr=auto`: the KL per token from the policy before a step to the one after it", above=0
+    target_kl: Any = key(
+        "auto",
+        "For `optim.lr=auto`: the KL per token from the policy before a step to the one after it. `auto` is 0.1 over "
+        "the responses' mean length, between 0.001 and 0.02",
+        above=0,
     )
     beta1: float = key(0.9, "The decay rate of AdamW's first moment", at_least=0, below=1)
     beta2: float = key(0.999, "The decay rate of AdamW's second moment", at_least=0, below=1)

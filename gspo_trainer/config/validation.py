@@ -24,6 +24,7 @@ TOP_LEVEL_KEYS = {name.partition(".")[0] for name in KEYS}  # the sections, and 
 BOUNDS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
 # They hold keys that the schema does not know.
 OPEN_KEYS = ("rewards", "data.chat_template_kwargs", "data.response_template", "vllm.args")
+NUMBERS_OR_AUTO = "optim.lr", "optim.target_kl"  # OmegaConf has no type for a number or a word
 PATH_LISTS = ("data.path", "data.eval_path")  # each takes a path or a list of them
 NEAR = 0.75  # how alike two spellings must be for one to be offered for the other
 NO_DATA = "data.path is required, as in data.path=prompts.jsonl"
@@ -221,11 +222,12 @@ def _typed(values: Mapping[str, Any]) -> Config:
     except OmegaConfBaseException as error:
         raise explain(error) from None
     _check_text_or_list(config)
-    if config.optim.lr != "auto":  # OmegaConf has no type for a number or a word
-        try:
-            config = config.changed({"optim.lr": float(str(config.optim.lr))})
-        except ValueError:
-            raise UserError(f"optim.lr must be auto or a number, not {config.optim.lr!r}.") from None
+    for name in NUMBERS_OR_AUTO:
+        if (given := operator.attrgetter(name)(config)) != "auto":
+            try:
+                config = config.changed({name: float(str(given))})
+            except ValueError:
+                raise UserError(f"{name} must be auto or a number, not {given!r}.") from None
     for name, value, declared in settings(config):
         _check_value(name, value, declared.metadata)
     return config
@@ -248,7 +250,7 @@ def _is_list_of_text(value: Any) -> bool:
 
 
 def _check_value(name: str, value: Any, rules: Mapping[str, Any]) -> None:
-    if value is None or (name, value) == ("optim.lr", "auto"):
+    if value is None or (name in NUMBERS_OR_AUTO and value == "auto"):
         return
     if isinstance(value, float) and not math.isfinite(value):
         raise UserError(f"{name} must be a finite number, not {value}.")

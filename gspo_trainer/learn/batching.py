@@ -168,10 +168,10 @@ class Batcher:
         return runs
 
 
-def _passes_on_trunks(items: list[_Item], room: int) -> list[MicroBatch]:
-    """Passes of `room` tokens, whose openings go into a trunk. That has as much room, or what its longest needs."""
+def _runs_on_trunks(items: list[_Item], room: int) -> tuple[list[list[int]], list[int]]:
+    """Passes of `room` tokens beside their openings, and how many tokens each one's first item takes from a trunk."""
     runs: list[list[int]] = []
-    openings: list[int] = []  # how many tokens each run's first item takes from the trunk
+    openings: list[int] = []
     tokens = 0
     for index, item in enumerate(items):
         tokens += _cost(item, items[index - 1])
@@ -182,7 +182,12 @@ def _passes_on_trunks(items: list[_Item], room: int) -> list[MicroBatch]:
                 openings[-1] = max(openings[-1], _opening(item, items[index + 1]))
             tokens = added_tokens(path_length(item.path), openings[-1])
         runs[-1].append(index)
+    return runs, openings
 
+
+def _passes_on_trunks(items: list[_Item], room: int) -> list[MicroBatch]:
+    """Consecutive passes share a trunk. That has `room` tokens too, or what its longest opening needs."""
+    runs, openings = _runs_on_trunks(items, room)
     sharers: list[list[tuple[list[int], int]]] = []  # for each trunk, its runs with their openings
     trunk, longest = Subtree(), 0
     for run, opening in zip(runs, openings, strict=True):

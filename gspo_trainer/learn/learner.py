@@ -17,7 +17,7 @@ from gspo_trainer.learn.loss import pass_loss
 from gspo_trainer.learn.metrics import MetricSums, churn_sums, gap_sums, total, update_metrics
 from gspo_trainer.learn.optimizer import Optimizer
 from gspo_trainer.learn.passes import PassRunner
-from gspo_trainer.learn.step_size import KlProbe, adjusted, schedule_factor
+from gspo_trainer.learn.step_size import Aim, KlProbe, adjusted, schedule_factor, target_for
 from gspo_trainer.learn.weight_copies import PreviousWeights, Reference
 from gspo_trainer.model.packing import by_response, sampler_logprobs
 from gspo_trainer.model.policy import Policy
@@ -79,12 +79,14 @@ class Learner:
         minibatches = self._with_constants(self.passes.planned(groups, advantages))
         probe = KlProbe(self.policy, self.passes, self.temperature, groups)
         factor = schedule_factor(self.optimizer.config, step, self.steps)
+        length = sum(each.tokens for each in minibatches) / sum(each.size for each in minibatches)
+        aim = Aim(target_for(self.optimizer.config, length), updates, probe.kl)
         sums = MetricSums()
         norms = []
         for number in range(updates):
             index = number % len(minibatches)
             accumulate = partial(self._accumulate, minibatches[index], with_churn=number == updates - 1)
-            norm, trained = self.optimizer.step(accumulate, factor, probe.kl, updates)
+            norm, trained = self.optimizer.step(accumulate, factor, aim)
             minibatches[index] = replace(minibatches[index], micro_batches=[batch for batch, _ in trained])
             sums += total(of_pass for _, of_pass in trained)
             norms.append(norm)
@@ -99,7 +101,8 @@ class Learner:
         metrics |= {"optim/lr": optimizer.peak_lr * factor, "optim/loss_scale": optimizer.counters.loss_scale}
         if optimizer.auto_rate:
             live_share = sum(map(bool, norms)) / updates
-            optimizer.auto_rate = adjusted(optimizer.auto_rate, kl, optimizer.config.target_kl, factor, live_share)
+            optimizer.auto_rate = adjusted(optimizer.auto_rate, kl, aim.target_kl, factor, live_share)
+            metrics["optim/target_kl"] = aim.target_kl
         return metrics | {"update/kl": kl}
 
     @torch.no_grad()

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from gspo_trainer.config.schema import OptimConfig
 from gspo_trainer.distributed.data_parallel import DataParallelGroup, local_part
 from gspo_trainer.errors import RunError
-from gspo_trainer.learn.step_size import AutoRate, search
+from gspo_trainer.learn.step_size import Aim, AutoRate, search
 from gspo_trainer.runtime.out_of_memory import OutOfMemory, out_of_memory_message
 
 T = TypeVar("T")
@@ -68,6 +68,8 @@ class Optimizer:
 
     def _fetch_moments(self) -> None:
         """If they no longer fit on one rank, all raise, and so can save together."""
+        if self._ranks.device.type != "cuda":  # then none is ever parked
+            return
         fit = True
         try:
             for kind, name in self._on_host:
@@ -84,12 +86,9 @@ class Optimizer:
             return self.config.lr
         return self.auto_rate.lr if self.auto_rate else 0.0
 
-    def step(
-        self, accumulate: Callable[[float], T], factor: float, measure_kl: Callable[[], float], updates: int
-    ) -> tuple[float | None, T]:
+    def step(self, accumulate: Callable[[float], T], factor: float, aim: Aim | None = None) -> tuple[float | None, T]:
         """Update with the gradient that `accumulate(loss_scale)` leaves in the weights, at `factor` times the rate.
 
-        `measure_kl` and the step's number of `updates` serve the search for a rate.
         Returns the gradient's norm, or None if the update was skipped, and what `accumulate` last returned.
         """
         self._fetch_moments()
@@ -111,8 +110,8 @@ class Optimizer:
         clipping = limit / norm if 0 < limit < norm else 1.0
         self._apply(gradients, clipping / counters.loss_scale, self.peak_lr * factor)
         self._count_update(had_gradient=norm > 0)
-        if self.config.lr == "auto" and not self.auto_rate and norm > 0:
-            self._find_rate(gradients, factor, measure_kl, updates)
+        if aim and self.config.lr == "auto" and not self.auto_rate and norm > 0:
+            self._find_rate(gradients, factor, aim)
         return norm, result
 
     def _take_gradients(self) -> list[Tensor]:
@@ -135,7 +134,7 @@ class Optimizer:
         self._torch_optimizer.step()
         self._torch_optimizer.zero_grad()
 
-    def _find_rate(self, gradients: list[Tensor], factor: float, measure_kl: Callable[[], float], updates: int) -> None:
+    def _find_rate(self, gradients: list[Tensor], factor: float, aim: Aim) -> None:
         """The update was made at a rate of 0. Slide the weights along its direction, and leave them at the rate."""
         config = self.config
         directions = gradients  # the update at a rate of 1, without weight decay. In their place, to need no memory
@@ -152,9 +151,9 @@ class Optimizer:
             nonlocal applied
             torch._foreach_add_(parts, directions, alpha=applied - lr)
             applied = lr
-            return measure_kl()
+            return aim.measure_kl()
 
-        self.auto_rate = search(kl_at, rms, config.target_kl, updates)
+        self.auto_rate = search(kl_at, rms, aim.target_kl, aim.updates)
         lr = self.auto_rate.lr * factor
         torch._foreach_add_(parts, directions, alpha=applied)
         torch._foreach_mul_(parts, 1 - lr * config.weight_decay)

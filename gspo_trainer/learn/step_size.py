@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import count, pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,6 +24,9 @@ SHARE_OF_TOKENS = 1 / 12  # of the step's, that the probe's passes take
 MOST_RESPONSES = 16
 MOST_POSITIONS = 512  # each has a whole vocabulary of logits
 LIKELIEST = 256  # tokens that are compared one by one. The others count as one token
+
+RESPONSE_KL = 0.1  # the default target for a whole response: any one of a long one's tokens can derail it
+LEAST_TARGET, MOST_TARGET = 1e-3, 0.02  # per token. Below the least, bf16's rounding would hide a step
 
 LEAST_MOVE, MOST_MOVE = 1e-8, 1e-2  # of the weights during the search, as a root mean square
 LEAST_GROWTH, MOST_GROWTH = 3, 10  # from one trial to the next
@@ -100,6 +104,14 @@ def probe_groups(groups: Sequence[Group]) -> list[Group]:
     return probe
 
 
+class Aim(NamedTuple):
+    """What the search for a rate needs to know of a step."""
+
+    target_kl: float
+    updates: int
+    measure_kl: Callable[[], float]
+
+
 @dataclass(frozen=True)
 class AutoRate:
     """What `optim.lr=auto` has found. A checkpoint holds these fields by name."""
@@ -119,6 +131,13 @@ def schedule_factor(config: OptimConfig, step: int, steps: int) -> float:
         return step / warmup_steps
     progress = (step - warmup_steps - 1) / (steps - warmup_steps)
     return {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[config.schedule]
+
+
+def target_for(config: OptimConfig, response_tokens: float) -> float:
+    """`optim.target_kl` as a number, for responses of this mean length."""
+    if config.target_kl != "auto":
+        return config.target_kl
+    return min(max(RESPONSE_KL / response_tokens, LEAST_TARGET), MOST_TARGET)
 
 
 def search(kl_at: Callable[[float], float], direction_rms: float, target_kl: float, updates: int) -> AutoRate:

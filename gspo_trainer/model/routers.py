@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gspo_trainer.model.policy import Policy
-from gspo_trainer.types import ModelInput, Response, Subgroup
+from gspo_trainer.model.policy import ONE_TOKEN, Policy
+from gspo_trainer.types import Response, Subgroup
 
 
 class Routing(NamedTuple):
@@ -30,7 +30,7 @@ class Forward(NamedTuple):
 def find_routers(policy: Policy) -> list[nn.Module]:
     """The modules that return scores and a choice of experts for each token. All ranks call this together."""
     with _recording(policy.model.modules()) as seen:
-        policy([Subgroup(ModelInput([0]), [Response.all_sampled([0, 0])])], 1.0)
+        policy(ONE_TOKEN, 1.0)
     # A wrapper, such as an adapter's, passes its router's output on.
     return [module for module in seen if sum(inner in seen for inner in module.modules()) == 1]
 

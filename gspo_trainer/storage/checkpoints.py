@@ -92,7 +92,7 @@ class Checkpoints:
             self._writing.result()
 
     @property
-    def _target_kl(self) -> float | None:
+    def _target_kl(self) -> float | str | None:
         config = self.optimizer.config
         return config.target_kl if config.lr == "auto" else None
 

@@ -9,6 +9,7 @@ from gspo_trainer.distributed.ranks import Ranks
 from gspo_trainer.engines.base import Parking
 from gspo_trainer.engines.snapshot import LoadedModel
 from gspo_trainer.learn.batching import minibatch_ranges
+from gspo_trainer.learn.step_size import RESPONSE_KL
 from gspo_trainer.model.policy import Policy
 from gspo_trainer.model.source import ModelSource
 from gspo_trainer.rollout.evaluation import TOTAL
@@ -118,7 +119,9 @@ def batch_plan(config: Config, training_prompts: int, pass_tokens: int) -> Itera
         f"{pass_tokens:,} tokens per pass; {_algorithm(gspo)}"
     )
     if config.optim.lr == "auto":
-        yield f"Rate     auto: the one whose steps move the policy by a KL of {config.optim.target_kl:g} per token"
+        target = config.optim.target_kl
+        size = f"about {RESPONSE_KL:g} per response" if target == "auto" else f"{target:g} per token"
+        yield f"Rate     auto: the one whose steps move the policy by a KL of {size}"
     if updates == 1:
         yield "With one update per step the ratio is always 1, so the clip cannot act. Raise gspo.minibatches."
 

@@ -40,7 +40,7 @@ def test_steps_equal_torchs_own(name, max_grad_norm, scale_loss):
         norm = torch.nn.utils.clip_grad_norm_(theirs.parameters(), max_grad_norm or math.inf)
         twin.step()
         twin.zero_grad()
-        assert optimizer.step(accumulate, 0.5, None, 1)[0] == pytest.approx(norm.item(), rel=1e-5)
+        assert optimizer.step(accumulate, 0.5)[0] == pytest.approx(norm.item(), rel=1e-5)
         torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=1e-6, rtol=0)
 
 
@@ -53,10 +53,10 @@ def test_the_loss_scale_halves_until_the_gradient_fits_and_later_grows():
     def gradient_of(size):
         return lambda scale: (model.bias.half()[0].float() * size * scale).backward()
 
-    assert optimizer.step(gradient_of(20), 1, None, 1)[0] == 20
+    assert optimizer.step(gradient_of(20), 1)[0] == 20
     assert optimizer.counters.loss_scale == INITIAL_LOSS_SCALE / 8  # 20 x 2^11 is the first below 65,504
     for _ in range(LOSS_SCALE_GROWTH_INTERVAL):
-        optimizer.step(gradient_of(1), 1, None, 1)
+        optimizer.step(gradient_of(1), 1)
     assert optimizer.counters.loss_scale == INITIAL_LOSS_SCALE / 4
 
 

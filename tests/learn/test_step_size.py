@@ -74,6 +74,16 @@ def test_the_search_leaves_the_weights_where_the_found_rate_would_have(tiny_mode
     assert oracle.relative_error(found, given_rate) < 2e-3
 
 
+@pytest.mark.parametrize(("length", "target"), [(2, 0.02), (20, 0.005), (120, 0.001)])
+def test_by_default_longer_responses_get_smaller_steps(tiny_model, length, target):
+    responses = [made_up(tokens(length, seed)) for seed in range(24)]
+    groups = [group(tokens(6, index), responses[index::8]) for index in range(8)]
+    learner = Rig(tiny_model).learner({"name": "adamw", "lr": "auto"}, minibatches=1)
+    metrics = learner.update(1, groups, ADVANTAGES * 2)
+    assert metrics["optim/target_kl"] == pytest.approx(target)
+    assert 0.4 < metrics["update/kl"] / target < 2.5
+
+
 def test_a_flat_step_finds_no_rate_and_moves_nothing(tiny_model):
     rig = Rig(tiny_model)
     start, learner = weights(rig.model), rig.learner({"name": "adamw", "lr": "auto"})
@@ -137,7 +147,8 @@ def test_a_run_holds_its_steps_near_the_target_and_resumes_with_the_same_rates(p
     assert larger.metrics[-1]["optim/lr"] > 2 * larger.metrics[-2]["optim/lr"]
 
 
+@pytest.mark.parametrize("key", ["optim.lr", "optim.target_kl"])
 @pytest.mark.parametrize("rate", ["fast", "-1e-5", "nan", "true", "null"])
-def test_a_rate_is_a_number_or_auto(project, capsys, rate):
-    assert project.exit_status("run", f"optim.lr={rate}") == 2
-    assert "optim.lr must be" in capsys.readouterr().err
+def test_a_rate_is_a_number_or_auto(project, capsys, key, rate):
+    assert project.exit_status("run", f"{key}={rate}") == 2
+    assert f"{key} must be" in capsys.readouterr().err

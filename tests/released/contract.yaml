@@ -184,4 +184,4 @@ keys: # with their defaults
   distributed.shard_size: null
   distributed.samplers: 0
   log.report: true
-  optim.target_kl: 0.02
+  optim.target_kl: auto
