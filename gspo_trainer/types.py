@@ -56,13 +56,12 @@ def standard_error(values: Iterable[float | None]) -> float | None:
 
 @dataclass(frozen=True)
 class ModelInput:
-    """All that the model reads before a response. Work is shared only between inputs with equal `media_key`."""
+    """All that the model reads before a response."""
 
     ids: list[int]
-    media_key: str = ""  # a digest of whatever the model reads beside the ids
 
     def __hash__(self) -> int:
-        return hash((tuple(self.ids), self.media_key))
+        return hash(tuple(self.ids))
 
     def followed_by(self, ids: list[int]) -> ModelInput:
         """With more tokens at its end."""

@@ -143,8 +143,9 @@ def paper(overrides: Sequence[str]) -> None:
         seeds = list(range(config.rollout.group_size))
         requests = [Request(ModelInput([number] * config.data.max_prompt_tokens), seeds) for number in range(prompts)]
         generate(engine, requests, SamplingParams(3, 1.0, frozenset()))
-        limit = PagedEngine(engine.decoder, engine.budget).scheduler.blocks.limit
-        engine.decoder.make_room(limit, limit)
+        blocks = PagedEngine(engine.decoder, engine.budget).scheduler.blocks
+        blocks.highest = blocks.limit
+        engine.decoder.make_room(blocks, None)
         generate(engine, requests, SamplingParams(3, 1.0, frozenset()))
         engine.unload()
         print(f"Sampling: a peak of {peak_gb()} GB, with a full cache of {engine.budget.cache_bytes / GB:.1f} GB")

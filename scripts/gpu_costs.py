@@ -153,7 +153,7 @@ def decode_cost(trained: Policy, snapshot: Snapshot, chosen: argparse.Namespace,
         scheduler = PagedEngine(decoder, budget).scheduler
         bursts = scheduled(scheduler, chosen.prompt_tokens, chosen.new_tokens, [chosen.new_tokens] * budget.rows)
         rows = next(burst.rows for burst in bursts if len(burst.rows[0].seq.ids) >= offset)
-        decoder.make_room(scheduler.blocks.highest, scheduler.blocks.limit)
+        decoder.make_room(scheduler.blocks, scheduler.slots)
         burst = Burst(shape_for(rows, budget), policy.device)
         tally, peak = counted(lambda: decoder.step(burst))
         per_layer = launches_in(policy.layers[1], lambda: decoder.step(burst))

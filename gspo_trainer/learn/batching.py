@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from gspo_trainer.baselines import response_weights
 from gspo_trainer.learn.balance import Balancer, Plan, added_tokens
-from gspo_trainer.model.tree import Path, Subtree, first_tokens, path_length, prefix_tree, shared_tokens, sort_key
+from gspo_trainer.model.tree import Path, Subtree, first_tokens, path_length, prefix_tree, shared_tokens
 from gspo_trainer.types import Group, MicroBatch, ModelInput, Response, Subgroup, episodes_in
 
 LEAST_REPEATED_SHARE = 1 / 8  # of the passes' tokens. With fewer, the smaller passes on a trunk would gain nothing
@@ -99,7 +99,7 @@ class Batcher:
         if self.skip_zero_advantage:
             items = [item for item in items if item.advantage != 0]
         if self.shared_prompt:  # then any run of items is a few whole branches of the tree
-            items = sorted(items, key=lambda item: sort_key(item.sequence))
+            items = sorted(items, key=lambda item: item.sequence.ids)
         items = self._with_paths(items)
         if self.ranks == 1 or not items:
             return [self._passes(items, range(len(items))) for _ in range(self.ranks)]

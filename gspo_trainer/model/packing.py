@@ -13,8 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from gspo_trainer.model.attention import Attend
-from gspo_trainer.model.tree import Path, PrefixTree, Span, prefix_tree
+from gspo_trainer.model.tree import Path, Span, prefix_tree
 from gspo_trainer.model.trunk import Trunk
 from gspo_trainer.types import Response, Subgroup
 
@@ -29,8 +28,7 @@ class Layout:
 
 def packed_layout(
     subgroups: Sequence[Subgroup],
-    device: torch.device,
-    attention: Callable[[Sequence[Span]], Attend],
+    packed_inputs: Callable[[list[int], Sequence[Span]], dict[str, Any]],
     trunk: Trunk | None = None,
 ) -> Layout:
     """The tree of all the sequences, less what the trunk has computed. No padding."""
@@ -44,15 +42,10 @@ def packed_layout(
     for (prompt, response), path in zip(pairs, tree.paths, strict=True):
         from_end_of_prompt = islice(chain(*path), len(prompt.ids) - 1, None)
         predictors += [index - start for index in compress(from_end_of_prompt, response.sampled)]
-    attend = attention(tree.spans)
-    return Layout(tree_inputs(tree, device) | {"attend": trunk.in_front(attend) if trunk else attend}, predictors)
-
-
-def tree_inputs(tree: PrefixTree, device: torch.device) -> dict[str, Any]:
-    """The tree's row, with each token at the position that it has in its sequences."""
-    positions = [place for span in tree.spans for place in islice(count(span.context_length), span.length)]
-    input_ids, position_ids = torch.tensor([[tree.ids], [positions]], device=device)
-    return {"input_ids": input_ids, "position_ids": position_ids}
+    if not trunk:
+        return Layout(packed_inputs(tree.ids, tree.spans), predictors)
+    inputs = packed_inputs(trunk.tree.ids + tree.ids, tree.spans)
+    return Layout(inputs | {"attend": trunk.in_front(inputs["attend"])}, predictors)
 
 
 def padded_layout(subgroups: Sequence[Subgroup], device: torch.device) -> Layout:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import count, islice
 from typing import Any
 
 import torch
@@ -10,12 +11,13 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from gspo_trainer.model.attention import IMPLEMENTATION, Attend, FlashAttention, PackedAttention
+from gspo_trainer.model.delta_net import TreeRecurrence, adopt_delta_nets, by_kind
 from gspo_trainer.model.experts import ExpertsForward, fused_experts
 from gspo_trainer.model.fused import FusedLayers
 from gspo_trainer.model.head import ChunkedHead, LogitTransform, default_kept_logits, entropy
 from gspo_trainer.model.kernels import Kernel, Kernels
 from gspo_trainer.model.linear import Linear, adopt_linear_layers
-from gspo_trainer.model.packing import Layout, packed_layout, padded_layout, response_mask, tree_inputs
+from gspo_trainer.model.packing import Layout, packed_layout, padded_layout, response_mask
 from gspo_trainer.model.rounding import RoundedWeights
 from gspo_trainer.model.tree import Span
 from gspo_trainer.model.trunk import Trunk
@@ -62,6 +64,7 @@ class Policy(nn.Module):
         self._experts = ExpertsForward(self.kernels)
         for experts in fused_experts(model):
             experts.forward = partial(self._experts, experts)
+        self.delta_nets = adopt_delta_nets(model)
         for module in model.modules():
             if isinstance(module, PreTrainedModel):
                 # It reads token ids on the host, which no CUDA graph can, to give advice that does not apply.
@@ -131,7 +134,7 @@ class Policy(nn.Module):
         """The subgroups as inputs for the model: a prefix tree if it can take one, and otherwise padded."""
         if not self.fast_paths.shared_prompt:
             return padded_layout(subgroups, self.device)
-        return packed_layout(subgroups, self.device, self.attention, self.trunk)
+        return packed_layout(subgroups, self.packed_inputs, self.trunk)
 
     def hold_trunk(self, openings: Sequence[ModelInput]) -> None:
         """Compute openings for the passes that follow, in place of any before. With none, passes stand alone again."""
@@ -139,14 +142,28 @@ class Policy(nn.Module):
             self.trunk.release()
         self.trunk = trunk = Trunk(openings) if openings else None
         if trunk:
-            attend = trunk.recording(self.attention(trunk.tree.spans))
-            self.hidden_states(**tree_inputs(trunk.tree, self.device), attend=attend)
+            inputs = self.packed_inputs(trunk.tree.ids, trunk.tree.spans)
+            self.hidden_states(**inputs | {"attend": trunk.recording(inputs["attend"])})
+
+    def packed_inputs(self, tokens: list[int], spans: Sequence[Span]) -> dict[str, Any]:
+        """The spans as one row, each token at its position in its sequences. Their paths point into `tokens`."""
+        ids = [token for span in spans for token in tokens[span.start : span.start + span.length]]
+        positions = [place for span in spans for place in islice(count(span.context_length), span.length)]
+        input_ids, position_ids = torch.tensor([[ids], [positions]], device=self.device)
+        attend = self.attention(spans)
+        if self.delta_nets:
+            attend = partial(by_kind, attend, self.recurrence(spans))
+        return {"input_ids": input_ids, "position_ids": position_ids, "attend": attend}
 
     def attention(self, spans: Sequence[Span]) -> Attend:
         """Attention over a packed row, by the fastest kernel that is on."""
         if Kernel.FLASH_ATTENTION in self.kernels:
             return FlashAttention(spans, self.device, self.kernels)
         return PackedAttention(spans, self.device)
+
+    def recurrence(self, spans: Sequence[Span]) -> TreeRecurrence:
+        """What the gated delta nets do in its place."""
+        return TreeRecurrence(spans, self.delta_nets[0].conv_kernel_size - 1, self.device)
 
     def forward(self, subgroups: Sequence[Subgroup], temperature: float, with_entropy: bool = False) -> Any:
         """log pi(y_it) of the sampled tokens, as [responses, most sampled tokens], with 0 past a response's last.

@@ -73,7 +73,7 @@ def prefix_tree(sequences: Sequence[ModelInput], stems: Sequence[Path] = (), sta
     """The sequences' tree. It can grow from another of `start` tokens, in which each has its stem already."""
     stems = stems or [()] * len(sequences)
     stem_ends = [stem[-1].stop if stem else 0 for stem in stems]
-    order = sorted(range(len(sequences)), key=lambda index: (stem_ends[index], sort_key(sequences[index])))
+    order = sorted(range(len(sequences)), key=lambda index: (stem_ends[index], sequences[index].ids))
     tree = PrefixTree([], [], list(stems))
     for index, before in zip(order, [None, *order], strict=False):
         path = stems[index]
@@ -88,15 +88,8 @@ def prefix_tree(sequences: Sequence[ModelInput], stems: Sequence[Path] = (), sta
     return tree
 
 
-def sort_key(sequence: ModelInput) -> tuple[str, list[int]]:
-    """Puts the sequences of every branch side by side."""
-    return sequence.media_key, sequence.ids
-
-
 def common_prefix(one: ModelInput, other: ModelInput) -> int:
     """How many tokens they open with alike."""
-    if one.media_key != other.media_key:
-        return 0
     return sum(takewhile(bool, starmap(eq, zip(one.ids, other.ids, strict=False))))
 
 

@@ -10,13 +10,13 @@ from gspo_trainer.engines.base import default_block_size
 from gspo_trainer.engines.native.cache import PagedAttention, Pages
 from gspo_trainer.engines.native.decoder import run_without_syncs
 from gspo_trainer.engines.snapshot import LayerwiseSnapshot, Snapshot
-from gspo_trainer.model.attention import AttentionOptions, PackedAttention
+from gspo_trainer.model.attention import AttentionOptions
+from gspo_trainer.model.delta_net import by_kind
 from gspo_trainer.model.experts import GroupedKernel, Looped, Products, TritonKernel, fused_experts
 from gspo_trainer.model.fused import Rotation, gated
 from gspo_trainer.model.head import ChunkedHead, LogitTransform
 from gspo_trainer.model.kernels import Kernel, Kernels, with_triton
 from gspo_trainer.model.linear import add_wide_product, wide_product, widened_product
-from gspo_trainer.model.packing import packed_layout
 from gspo_trainer.model.policy import ONE_TOKEN, Policy
 from gspo_trainer.probes.fast_paths import narrow_windows, relative_distance, trial_samples, trial_subgroups
 from gspo_trainer.types import responses_in
@@ -170,9 +170,11 @@ def _error_with_gradient(policy: Policy, x: Tensor, compute: Callable[[Kernels],
 def _flash_error(policy: Policy) -> float:
     """Outputs and gradients in every layer, with its shapes and options. Random states hide no token."""
     subgroups = trial_subgroups(policy, seed=0)
-    inputs = packed_layout(subgroups, policy.device, partial(PackedAttention, device=policy.device)).inputs
-    plain = inputs["attend"]
     flash = policy.layout(subgroups).inputs["attend"]
+    policy.kernels.enabled.remove(Kernel.FLASH_ATTENTION)
+    inputs = policy.layout(subgroups).inputs
+    policy.kernels.enabled.add(Kernel.FLASH_ATTENTION)
+    plain = inputs["attend"]
     errors: list[float] = []
 
     @torch.enable_grad()
@@ -189,7 +191,7 @@ def _flash_error(policy: Policy) -> float:
         return plain(layer, query, key, value, options)
 
     with narrow_windows(policy):
-        policy.hidden_states(**inputs | {"attend": compare})
+        policy.hidden_states(**inputs | {"attend": partial(by_kind, compare, plain)})
     return max(errors)
 
 
@@ -211,8 +213,9 @@ def _paged_error(policy: Policy) -> float:
             errors[kind] = relative_distance(attention.by_flash(*arguments), attention.by_gathering(*arguments))
         return value.new_zeros(1, 1, query.shape[1], value.shape[-1])
 
+    inputs = policy.layout(ONE_TOKEN).inputs
     with narrow_windows(policy):
-        policy.hidden_states(**policy.layout(ONE_TOKEN).inputs | {"attend": compare})
+        policy.hidden_states(**inputs | {"attend": partial(by_kind, compare, inputs["attend"])})
     return max(errors.values())
 
 

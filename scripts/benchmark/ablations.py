@@ -41,7 +41,7 @@ def all_of(*contexts: AbstractContextManager) -> Iterator[None]:
 
 
 def no_shared_opening(*_: Any) -> AbstractContextManager:
-    return patch.object(BlockManager, "find", lambda blocks, tokens, media_key: [])
+    return patch.object(BlockManager, "find", lambda blocks, tokens: [])
 
 
 def no_shared_prefill(learner: Learner, engine: NativeEngine) -> AbstractContextManager:

@@ -44,10 +44,10 @@ def test_each_prompt_is_prefilled_once_and_waits_for_room(zoo_folder):
 
 
 def test_the_plain_engine_pads_prompts_into_one_batch_as_far_as_its_budget_allows(zoo_folder):
-    rig, prefills = Rig(zoo_folder("qwen3_5_text")), []
+    rig, prefills = Rig(zoo_folder("lfm2")), []
     embedding = rig.snapshot.old_policy.model.get_input_embeddings()
     embedding.register_forward_pre_hook(lambda _, args: prefills.append(tuple(args[0].shape)))
-    expected = ids(Rig(zoo_folder("qwen3_5_text"), fast_paths=False).sample(MANY[:4], 16))
+    expected = ids(Rig(zoo_folder("lfm2"), fast_paths=False).sample(MANY[:4], 16))
     for cache_bytes, shapes in [(1 << 30, [(12, 14)]), (1, [(3, 14), (6, 9), (3, 2)])]:
         prefills.clear()
         groups = rig.sample(MANY[:4], 16, budget=ROOMY._replace(cache_bytes=cache_bytes))

@@ -114,14 +114,7 @@ def test_whatever_comes_each_row_reads_its_own_tokens_every_turn_ends_and_no_blo
         in_turn -= set(finished or ())
         resting |= set(finished or ())
     blocks = paper.scheduler.blocks
-    assert blocks.spare == blocks.limit and not blocks.find([1] * 20, "") and not blocks.find([2] * 20, "")
-
-
-def test_inputs_that_differ_only_beside_their_ids_share_no_block():
-    paper = Paper(size=4, limit=100)
-    asked = [Request(ModelInput([1] * 17, media_key), [0]) for media_key in ("cat", "dog", "cat")]
-    generate(paper, asked, SamplingParams(1, 1, frozenset()))
-    assert paper.computed == 17 + 17 + 1
+    assert blocks.spare == blocks.limit and not blocks.find([1] * 20) and not blocks.find([2] * 20)
 
 
 def test_a_group_holds_its_prompt_once_and_prompts_hold_their_opening_once():

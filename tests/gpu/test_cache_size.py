@@ -69,9 +69,10 @@ def sample_with_a_full_cache(loaded, changes):
     engine = NativeEngine(loaded.snapshot, sizes(loaded, changes).budget)
     learner = build_learner(Config().changed(changes), loaded, RANKS, engine, None)
     engine.load(0)
-    limit = PagedEngine(engine.decoder, engine.budget).scheduler.blocks.limit
-    for blocks in (limit - 1, limit):
-        engine.decoder.make_room(blocks, blocks)
+    blocks = PagedEngine(engine.decoder, engine.budget).scheduler.blocks
+    for highest in (blocks.limit - 1, blocks.limit):
+        blocks.highest = highest
+        engine.decoder.make_room(blocks, None)
     asked = [Request(ModelInput([1] * 2000), list(range(256)))]
     generate(engine, asked, SamplingParams(2, 0.7, frozenset(), TopKTopP(None, 0.9)))
     return learner, engine.decoder.cache.capacity * engine.decoder.cache.block_bytes

@@ -34,7 +34,8 @@ CASES = {
     "qlora": ("llama", {"hidden_size": 64, "intermediate_size": 64}, "lora.rank=4 lora.quantize=true"),
     "experts, 64 rows": ("qwen3_moe", {"num_experts_per_tok": zoo.EXPERTS}, "rollout.group_size=16"),
     # With heads this narrow and the usual epsilon, its gated norm is nearly a step function of a rounded value.
-    "plain path": ("qwen3_5_text", {"rms_norm_eps": 0.01}, ""),
+    "delta net": ("qwen3_5_text", {"rms_norm_eps": 0.01}, ""),
+    "plain path": ("lfm2", {}, ""),
 }
 
 

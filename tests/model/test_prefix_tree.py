@@ -23,6 +23,7 @@ seeded = settings(derandomize=True, deadline=None, database=None)
 MODELS = {
     "window": ("mistral", {}),
     "lora": ("qwen2", {"lora_rank": 4}),
+    "delta net, checkpointed": ("qwen3_5_text", {"activation_checkpointing": True}),
     "soft cap, checkpointed": ("gemma2", {"activation_checkpointing": True}),
 }
 
@@ -65,14 +66,14 @@ def tokens_fed(rig, budget, groups, **options):
 
 
 @settings(seeded, max_examples=200)
-@given(st.lists(st.tuples(st.lists(st.integers(0, 2), min_size=1, max_size=7), st.sampled_from(["", "cat"]))))
+@given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=7)))
 def test_the_row_has_each_distinct_prefix_once(drawn):
-    tree = prefix_tree([ModelInput(*each) for each in drawn])
-    assert len(tree.ids) == len({(key, *ids[: end + 1]) for ids, key in drawn for end in range(len(ids))})
-    assert [[tree.ids[index] for run in path for index in run] for path in tree.paths] == [ids for ids, _ in drawn]
+    tree = prefix_tree([ModelInput(each) for each in drawn])
+    assert len(tree.ids) == len({tuple(ids[: end + 1]) for ids in drawn for end in range(len(ids))})
+    assert [[tree.ids[index] for run in path for index in run] for path in tree.paths] == drawn
     some = Subtree()
     for count, (own, path) in enumerate(zip(drawn, tree.paths, strict=True)):
-        shared = [common_prefix(ModelInput(*own), ModelInput(*earlier)) for earlier in drawn[:count]]
+        shared = [common_prefix(ModelInput(own), ModelInput(earlier)) for earlier in drawn[:count]]
         assert [shared_tokens(path, earlier) for earlier in tree.paths[:count]] == shared
         assert some.shared_with(path) == max(shared, default=0)
         some.add(path)
@@ -143,7 +144,8 @@ def computed_tokens(budget, groups):
         trunk = Trunk(openings) if openings else None
         total += len(trunk.tree.ids) if trunk else 0
         for batch in (part for planned in batches for part in batcher.split(planned)):
-            total += packed_layout(batch.subgroups, torch.device("cpu"), list, trunk).inputs["input_ids"].numel()
+            layout = packed_layout(batch.subgroups, lambda _, spans: {"attend": None, "spans": spans}, trunk)
+            total += sum(span.length for span in layout.inputs["spans"])
     return total
 
 
@@ -184,8 +186,3 @@ def test_the_tokens_of_a_rewritten_history_grow_as_its_turns_do(zoo_folder):
     rig = Rig(zoo_folder("llama"))
     few, many = (sum(tokens_fed(rig, 40, episode(turns))) for turns in (4, 40))
     assert few == 4 * 6 and many <= 40 * (6 + 1)  # a pass on a trunk computes the last token of its prompts itself
-
-
-def test_inputs_that_differ_only_beside_their_ids_share_nothing(zoo_folder):
-    batch = [Subgroup(ModelInput(tokens(41), media_key), [made_up(tokens(5))]) for media_key in ("cat", "dog")]
-    assert Rig(zoo_folder("llama")).policy.layout(batch).inputs["input_ids"].numel() == 2 * (41 + 4)

@@ -69,7 +69,7 @@ def test_a_pass_through_the_experts_that_differs_is_caught(zoo_folder, monkeypat
 
 def test_a_model_that_sees_its_padding_samples_prompts_of_one_length_together(zoo_folder, monkeypatch):
     monkeypatch.setattr(plain, "_padding_inputs", lambda *given: {})
-    assert_falls_back(Rig(zoo_folder("qwen3_5_text")), FastPaths(chunked_head=True), "padded prompts differs")
+    assert_falls_back(Rig(zoo_folder("lfm2")), FastPaths(chunked_head=True), "padded prompts differs")
 
 
 def test_a_fused_norm_that_differs_in_the_model_is_caught(zoo_folder, monkeypatch):

@@ -21,6 +21,15 @@ GEMMA = {
     "sliding_window": WINDOW,
     "layer_types": ["sliding_attention", "full_attention"],
 }
+DELTA_NET = {
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "shared_expert_intermediate_size": 16,
+}
 FAMILIES = {
     "llama": Family("Llama", {}),
     "qwen2": Family("Qwen2", {"tie_word_embeddings": True}),
@@ -60,18 +69,13 @@ FAMILIES = {
         },
         experts=True,
     ),
-    "qwen3_5_text": Family(
-        "Qwen3.5",
-        {
-            "head_dim": 16,
-            "layer_types": ["linear_attention", "full_attention"],
-            "linear_key_head_dim": 8,
-            "linear_value_head_dim": 8,
-            "linear_num_key_heads": 2,
-            "linear_num_value_heads": 4,
-        },
-        fast=False,
+    "qwen3_5_text": Family("Qwen3.5", DELTA_NET),
+    "qwen3_next": Family(
+        "Qwen3-Next",
+        DELTA_NET | {"num_experts": EXPERTS, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+        experts=True,
     ),
+    "lfm2": Family("LFM2", {"layer_types": ["conv", "full_attention"]}, fast=False),
 }
 
 

@@ -11,7 +11,9 @@ from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
 
 from gspo_trainer.engines.native.scheduler import Row
+from gspo_trainer.engines.native.states import StateSlots
 from gspo_trainer.model.attention import AttentionOptions, attention_weights, visibility_bias
+from gspo_trainer.model.delta_net import by_kind
 from gspo_trainer.model.kernels import Kernel, Kernels
 from gspo_trainer.model.linear import wide_product, widened_product
 from gspo_trainer.model.policy import ONE_TOKEN, Policy
@@ -38,8 +40,9 @@ class PagedCache:
         self.pages: dict[nn.Module, Pages] = {}
         self.block_bytes = 0
         self._policy = policy
-        # One token shows what the layers store.
-        policy.hidden_states(**policy.layout(ONE_TOKEN).inputs | {"attend": self._add_layer})
+        self.states = StateSlots(policy)
+        inputs = policy.layout(ONE_TOKEN).inputs  # which shows what the layers store
+        policy.hidden_states(**inputs | {"attend": partial(by_kind, self._add_layer, inputs["attend"])})
 
     def _add_layer(
         self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
@@ -59,19 +62,21 @@ class PagedCache:
     def prefill(self, rows: Sequence[Row]) -> Tensor:
         """Store each row's tokens that are not cached, in one packed pass, and return its logits for the next."""
         ids: list[int] = []
-        positions: list[int] = []
+        contexts: list[int] = []
         spans = []
-        context_start = sum(row.seq.length - row.cached for row in rows)  # cached keys follow all the new ones
+        fresh_count = sum(row.seq.length - row.cached for row in rows)  # cached keys follow all the new ones
         for row in rows:
-            fresh = row.seq.tokens[row.cached :]
-            cached = (range(context_start, context_start + row.cached),) if row.cached else ()
-            spans.append(Span(len(ids), len(fresh), cached))
-            ids += fresh
-            positions += range(row.cached, row.seq.length)
-            context_start += row.cached
+            tokens = row.seq.tokens
+            start = fresh_count + len(contexts)
+            spans.append(
+                Span(len(ids), len(tokens) - row.cached, (range(start, start + row.cached),) * bool(row.cached))
+            )
+            ids += tokens[row.cached :]
+            contexts += tokens[: row.cached]
         new = self._places(rows, [range(row.cached, row.seq.length) for row in rows])
         context = self._places(rows, [range(row.cached) for row in rows])
-        attention = self._policy.attention(spans)
+        inputs = self._policy.packed_inputs(ids + contexts, spans)
+        attention = inputs["attend"]
 
         def attend(layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
             with_context = []
@@ -82,10 +87,9 @@ class PagedCache:
             keys, values = with_context
             return attention(layer, query, keys, values, options)
 
-        device = self._policy.device
-        input_ids, position_ids = torch.tensor([[ids], [positions]], device=device)
-        hidden = self._policy.hidden_states(input_ids=input_ids, position_ids=position_ids, attend=attend)
-        ends = torch.tensor([span.start + span.length - 1 for span in spans], device=device)
+        recur = self.states.filling(rows, spans)
+        hidden = self._policy.hidden_states(**inputs | {"attend": partial(by_kind, attend, recur) if recur else attend})
+        ends = torch.tensor([span.start + span.length - 1 for span in spans], device=self._policy.device)
         return self._policy.logits(hidden[ends])
 
     def _places(self, rows: Sequence[Row], spans: Sequence[range]) -> _Places:
@@ -107,8 +111,9 @@ class PagedCache:
             for stored in pages:
                 stored[target] = stored[source]
 
-    def decode(self, token: Tensor, position: Tensor, table: Tensor) -> Tensor:
+    def decode(self, feeds: Tensor, table: Tensor) -> Tensor:
         """Feed one token to each row, and return the logits for the next. `table` [rows, blocks] names their blocks."""
+        token, position, slot = feeds
         block = table.gather(1, position[:, None] // self.block_size)[:, 0].long()
         new = block, position % self.block_size
         attention = PagedAttention(table, position, self.block_size, self._policy.kernels)
@@ -119,7 +124,8 @@ class PagedCache:
                 stored[new] = states[:, :, 0].to(stored.dtype)
             return attention(query[:, :, 0], pages, options)[:, None]
 
-        hidden = self._policy.hidden_states(input_ids=token[:, None], position_ids=position[:, None], attend=attend)
+        both = partial(by_kind, attend, partial(self.states.step, slot)) if self.states.slot_bytes else attend
+        hidden = self._policy.hidden_states(input_ids=token[:, None], position_ids=position[:, None], attend=both)
         return self._policy.logits(hidden)
 
 

@@ -14,8 +14,9 @@ import numpy as np
 import torch
 
 from gspo_trainer.engines.native.cache import PagedCache
-from gspo_trainer.engines.native.scheduler import SCRATCH, Decode, Row
+from gspo_trainer.engines.native.scheduler import SCRATCH, BlockManager, Decode, Row
 from gspo_trainer.engines.sampling import draw
+from gspo_trainer.errors import StepFailed
 from gspo_trainer.model.kernels import Kernel
 from gspo_trainer.model.policy import Policy
 from gspo_trainer.types import TopKTopP
@@ -40,8 +41,8 @@ class Plan:
     def __init__(self, work: Decode, shape: Shape, steps_under_way: int = 0) -> None:
         self.rows, self.steps = rows, steps = work
         self.shape = shape
-        self.feeds = np.zeros((2, shape.rows), dtype=np.int64)
-        self.feeds[:, : len(rows)] = [row.seq.ids[-1] for row in rows], [row.cached + steps_under_way for row in rows]
+        self.feeds = np.zeros((3, shape.rows), dtype=np.int64)
+        self.feeds.T[: len(rows)] = [(row.seq.ids[-1], row.cached + steps_under_way, row.slot) for row in rows]
         self.table = np.full((shape.rows, shape.blocks), SCRATCH, dtype=np.int32)
         # Past its end, a row reads nothing of another's.
         self.table[: len(rows)] = [row.table + row.table[:1] * (shape.blocks - len(row.table)) for row in rows]
@@ -56,7 +57,7 @@ class Burst:
     def __init__(self, shape: Shape, device: torch.device) -> None:
         zeros = partial(torch.zeros, device=device)
         self.shape = shape
-        self.feeds = zeros(2, shape.rows, dtype=torch.long)  # each row's newest token, and its position
+        self.feeds = zeros(3, shape.rows, dtype=torch.long)  # each row's newest token, its position and its slot
         self.table = zeros(shape.rows, shape.blocks, dtype=torch.int32)
         self.tick = zeros(1, dtype=torch.long)
         self.uniforms = zeros(shape.steps, shape.rows, dtype=torch.float64)
@@ -89,32 +90,37 @@ class Decoder:
         self._graph_pool: Any = None
         self._draw = torch.compile(draw, dynamic=True) if policy.compiled else draw
 
-    def make_room(self, highest_block: int, limit: int) -> None:
-        """Let the cache hold this block. It grows in strides, because each move costs all the graphs."""
-        if highest_block >= self.cache.capacity:
-            self._bursts.clear()
-            self._graph_pool = None
-            stride_end = min(rounded(highest_block, FEWEST_BLOCKS), limit)
-            capacity = 1 + max(highest_block, stride_end)
-            self._before_growth(capacity * self.cache.block_bytes)
-            self.cache.grow(capacity)
+    def make_room(self, blocks: BlockManager, slots: BlockManager | None) -> None:
+        """Let the cache hold all that are handed out. It grows in strides, because each move costs all the graphs."""
+        cache, states = self.cache, self.cache.states
+        block_count = _capacity_for(blocks, cache.capacity)
+        slot_count = _capacity_for(slots, states.capacity) if slots else states.capacity
+        if (block_count, slot_count) == (cache.capacity, states.capacity):
+            return
+        self._bursts.clear()
+        self._graph_pool = None
+        self._before_growth(block_count * cache.block_bytes + slot_count * states.slot_bytes)
+        if block_count > cache.capacity:
+            cache.grow(block_count)
+        if slot_count > states.capacity:
+            states.grow(slot_count)
 
     def launch(self, plan: Plan) -> Burst:
         """Queue the plan's steps. Read their results before the next launch."""
-
-        def run_through(burst: Burst, advance: Callable[[Burst], None]) -> Burst:
-            burst.load(plan)
-            for _ in range(plan.steps):
-                advance(burst)
-            return burst
-
-        shape, device = plan.shape, self._policy.device
-        # A burst writes only what its repetition would overwrite, so one that fails can start again.
-        return self._policy.kernels.run(
-            Kernel.CUDA_GRAPHS,
-            lambda: run_through(self._bursts.get(shape) or Burst(shape, device), self._step_by_graph),
-            lambda: run_through(Burst(shape, device), self.step),
-        )
+        burst = self._bursts.get(plan.shape) or Burst(plan.shape, self._policy.device)
+        burst.load(plan)
+        kernels = self._policy.kernels
+        for done in range(plan.steps):
+            if Kernel.CUDA_GRAPHS not in kernels:
+                self.step(burst)
+                continue
+            kernels.run(Kernel.CUDA_GRAPHS, partial(self._step_by_graph, burst), lambda: None)
+            # Recording fails after its step, as a rule. If not, only keys and values can be written a second time.
+            if Kernel.CUDA_GRAPHS not in kernels and int(burst.tick) == done:
+                if self.cache.states.slot_bytes:
+                    raise StepFailed("A decode step failed midway. Lower rollout.max_rows or rollout.cache_gb.")
+                self.step(burst)
+        return burst
 
     def _step_by_graph(self, burst: Burst) -> None:
         if burst.replay:
@@ -128,8 +134,8 @@ class Decoder:
 
     def step(self, burst: Burst) -> None:
         """Draw one token for each row, and make it the row's next input."""
-        token, position = burst.feeds
-        logits = self.cache.decode(token, position, burst.table)
+        token, position = burst.feeds[:2]
+        logits = self.cache.decode(burst.feeds, burst.table)
         uniforms = burst.uniforms.index_select(0, burst.tick)[0]
         tokens, logprobs = self._draw(logits, uniforms, burst.shape.temperature, burst.shape.truncation)
         burst.tokens.index_copy_(0, burst.tick, tokens[None])
@@ -137,6 +143,12 @@ class Decoder:
         token.copy_(tokens)
         position += 1
         burst.tick += 1
+
+
+def _capacity_for(held: BlockManager, capacity: int) -> int:
+    if held.highest < capacity:
+        return capacity
+    return 1 + max(held.highest, min(rounded(held.highest, FEWEST_BLOCKS), held.limit))
 
 
 def rounded(size: int, least: int) -> int:

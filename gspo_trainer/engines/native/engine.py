@@ -108,8 +108,12 @@ class PagedEngine(BaseEngine):
         super().__init__(weights_step)
         cache = decoder.cache
         self.decoder = decoder
-        limit = budget.cache_bytes // cache.block_bytes - 1  # the scratch block counts too
-        self.scheduler = Scheduler(BlockManager(cache.block_size, limit), budget)
+        slot_bytes = cache.states.slot_bytes
+        if slot_bytes:  # the states may take half of the cache
+            budget = budget._replace(rows=min(budget.rows, max(budget.cache_bytes // 2 // slot_bytes - 1, 1)))
+        left = budget.cache_bytes - (budget.rows + 1) * slot_bytes
+        limit = left // cache.block_bytes - 1  # the scratch block counts too
+        self.scheduler = Scheduler(BlockManager(cache.block_size, limit), budget, has_states=slot_bytes > 0)
         self._budget = budget
         self._launched: tuple[Plan, Burst] | None = None
         self._launches_ahead = budget.burst > 1
@@ -134,9 +138,10 @@ class PagedEngine(BaseEngine):
         return self._finish_burst()
 
     def _prefill(self, work: Prefill) -> list[SequenceState]:
-        self.decoder.make_room(self.scheduler.blocks.highest, self.scheduler.blocks.limit)
+        self.decoder.make_room(self.scheduler.blocks, self.scheduler.slots)
         logits = self.decoder.cache.prefill([cohort[0] for cohort in work.cohorts])
         self.decoder.cache.copy_blocks(work.copies)
+        self.decoder.cache.states.copy([(first.slot, row.slot) for first, *others in work.cohorts for row in others])
         seqs = [row.seq for cohort in work.cohorts for row in cohort]
         cohort_of_row = torch.repeat_interleave(torch.tensor([len(cohort) for cohort in work.cohorts]))
         extend_sequences(seqs, logits[cohort_of_row.to(logits.device)])
@@ -144,7 +149,7 @@ class PagedEngine(BaseEngine):
         return seqs
 
     def _launch(self, plan: Plan) -> None:
-        self.decoder.make_room(self.scheduler.blocks.highest, self.scheduler.blocks.limit)
+        self.decoder.make_room(self.scheduler.blocks, self.scheduler.slots)
         self._launched = plan, self.decoder.launch(plan)
 
     def _finish_burst(self) -> list[SequenceState]:

@@ -2,6 +2,9 @@
 
 Rows start in the order of their submission. When blocks run out, the youngest give theirs up and are computed again
 later. The oldest row always runs, even if it alone exceeds the limit.
+
+With gated delta nets, a running row also holds a slot for their states. A state cannot go back to an earlier token, and
+a burst takes it past the turn's end. So such rows share no openings but their cohort's, and each turn is computed anew.
 """
 
 import heapq
@@ -17,8 +20,7 @@ SCRATCH = 0  # the block that rows which only pad a shape write to
 # A prefill gathers one layer's cached keys for each of its rows. That takes far less memory than a new token does.
 CACHED_TOKENS_PER_NEW_ONE = 8
 # A full block is known by the block before it and its own tokens, which together fix all that it has seen.
-# The first has its input's `media_key` in place of a block.
-Content = tuple[int | str, tuple[int, ...]]
+Content = tuple[int, tuple[int, ...]]
 
 
 class BlockManager:
@@ -66,20 +68,20 @@ class BlockManager:
                 if block in self._contents:
                     del self._by_content[self._contents.pop(block)]
 
-    def publish(self, table: Sequence[int], tokens: Sequence[int], media_key: str) -> None:
+    def publish(self, table: Sequence[int], tokens: Sequence[int]) -> None:
         """Let `find` see the blocks of the table that these tokens fill. Nobody may write to them again."""
-        before: int | str = media_key
+        before = SCRATCH
         for block, run in zip(table, self._full_runs(tokens), strict=False):
             if (before, run) not in self._by_content:
                 self._by_content[before, run] = block
                 self._contents[block] = before, run
             before = block
 
-    def find(self, tokens: Sequence[int], media_key: str) -> list[int]:
+    def find(self, tokens: Sequence[int]) -> list[int]:
         """The published blocks that hold the longest opening of these tokens."""
         table: list[int] = []
         for run in self._full_runs(tokens):
-            block = self._by_content.get((table[-1] if table else media_key, run))
+            block = self._by_content.get((table[-1] if table else SCRATCH, run))
             if block is None:
                 break
             table.append(block)
@@ -97,6 +99,7 @@ class Row:
     seq: SequenceState
     table: list[int] = field(default_factory=list)  # its blocks, in the order of its tokens
     cached: int = 0  # how many of its tokens they held when it last stopped running
+    slot: int = SCRATCH
 
 
 # Rows that hold the same tokens, as a group does at first. One is computed, and the others share its blocks.
@@ -120,8 +123,9 @@ class Decode(NamedTuple):
 class Scheduler:
     """A row is waiting, running, or resting between two turns."""
 
-    def __init__(self, blocks: BlockManager, budget: Budget) -> None:
+    def __init__(self, blocks: BlockManager, budget: Budget, has_states: bool = False) -> None:
         self.blocks = blocks
+        self.slots = BlockManager(1, budget.rows) if has_states else None
         self.rows: dict[SequenceState, Row] = {}
         self.running: list[Row] = []
         self._waiting: list[Cohort] = []  # the oldest first
@@ -134,7 +138,7 @@ class Scheduler:
     def withdraw(self, seq: SequenceState) -> None:
         """Forget the sequence, and free its blocks."""
         row = self.rows.pop(seq)
-        self.blocks.give_back(row.table)
+        self._evict(row)
         if row in self.running:
             self.running.remove(row)
         elif not seq.turn_over:
@@ -168,6 +172,8 @@ class Scheduler:
         """Let the rows whose turn is over rest. They keep their blocks until those are needed."""
         for row in self.running:
             row.cached = row.seq.length - 1  # the newest token has not been fed
+            if self.slots and row.seq.turn_over:
+                self._evict(row)
         self.running = [row for row in self.running if not row.seq.turn_over]
 
     def _admit(self) -> Prefill:
@@ -219,7 +225,7 @@ class Scheduler:
         """The blocks that hold the row's opening, and how many tokens that is. The last token is always computed."""
         if row.table:
             return row.table, row.cached
-        table = self.blocks.find(row.seq.tokens[:-1], row.seq.prompt.media_key)
+        table = self.blocks.find(row.seq.tokens[:-1])
         return table, len(table) * self.blocks.size
 
     def _start(self, cohort: Cohort) -> list[tuple[int, int]]:
@@ -230,7 +236,11 @@ class Scheduler:
         if not first.table:
             first.table = self.blocks.share(table)
         self._grow(first, length)
-        self.blocks.publish(first.table, first.seq.prompt.ids, first.seq.prompt.media_key)
+        if self.slots:
+            for row in cohort:
+                row.slot = self.slots.take()
+        else:
+            self.blocks.publish(first.table, first.seq.prompt.ids)
         full = length // self.blocks.size
         copies: list[tuple[int, int]] = []
         for row in others:
@@ -272,6 +282,9 @@ class Scheduler:
         self.blocks.give_back(row.table)
         row.table = []
         row.cached = 0
+        if self.slots and row.slot != SCRATCH:
+            self.slots.give_back([row.slot])
+            row.slot = SCRATCH
 
     def _wait(self, cohort: Cohort) -> None:
         if cohort:
