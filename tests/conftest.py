@@ -41,6 +41,14 @@ def zoo_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def seeing_folder(tmp_path_factory):
+    """The same, for the models that take images."""
+    import seeing
+
+    return cache(lambda model_type: seeing.save(tmp_path_factory.mktemp(model_type), model_type))
+
+
+@pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     import tiny
 

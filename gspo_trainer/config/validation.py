@@ -23,7 +23,7 @@ SECTIONS = {name.partition(".")[0] for name in KEYS if "." in name}
 TOP_LEVEL_KEYS = {name.partition(".")[0] for name in KEYS}  # the sections, and the keys outside them
 BOUNDS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
 # They hold keys that the schema does not know.
-OPEN_KEYS = ("rewards", "data.chat_template_kwargs", "data.response_template", "vllm.args")
+OPEN_KEYS = ("rewards", "data.chat_template_kwargs", "data.response_template", "vllm.args", "model.processor")
 NUMBERS_OR_AUTO = "optim.lr", "optim.target_kl"  # OmegaConf has no type for a number or a word
 PATH_LISTS = ("data.path", "data.eval_path")  # each takes a path or a list of them
 NEAR = 0.75  # how alike two spellings must be for one to be offered for the other

@@ -13,6 +13,7 @@ from gspo_trainer.config.schema import DataConfig
 from gspo_trainer.data.columns import BadRow, Remark, Tools
 from gspo_trainer.data.messages import STANDARD_ROLES, function_name
 from gspo_trainer.errors import UserError, suggestion
+from gspo_trainer.pictures import MARK, as_parts, pictures_in
 from gspo_trainer.types import Messages
 
 ROLE_SYNONYMS = {
@@ -49,19 +50,26 @@ class ChatTemplate:
         self._strings: set[str] = set()  # the quoted texts in it, among them the roles that it tells apart
         self._tokenizer = tokenizer
         self._system_prompt = config.system_prompt
+        self._needs_parts = False
         if self.is_applied:
             for source in self._sources():
                 self._collect_names(source)
+            # LLaVA's template shows no text that is not in a list of parts.
+            self._needs_parts = _marker(0) not in self.try_render([{"role": "user", "content": _marker(0)}])
+            self._needs_parts &= _marker(0) in self.try_render([{"role": "user", "content": _marker(0)}])
 
     def render(self, messages: Messages, tools: Tools | None = None, **overrides: Any) -> str:
         """Write a conversation as the model sees it. Raises `BadRow` if the template rejects it."""
         if not self.is_applied:
+            if pictures_in(messages):
+                raise BadRow("images need the model's chat template, which marks their places.")
             return "\n\n".join(message["content"] for message in messages)
         prefilled = messages[-1]["role"] == "assistant"  # the model continues that message, as in TRL
         options: dict[str, Any] = {"add_generation_prompt": not prefilled, "continue_final_message": prefilled}
         if tools:
             options["tools"] = tools
         options |= self.options | overrides
+        messages = [_in_parts(each) if self._needs_parts or "images" in each else each for each in messages]
         try:
             return self._tokenizer.apply_chat_template(messages, tokenize=False, **options)
         except (TemplateError, TypeError, ValueError) as error:
@@ -107,7 +115,11 @@ class ChatTemplate:
     def check(self, messages: Messages, tools: Tools | None) -> list[Remark]:
         """Check what the model sees of conversations shaped like this one. Raises `BadRow` if a message is lost."""
         self.render(messages, tools)  # a template may reject real words that it accepts as markers
-        marked = [each | {"content": each["content"] and _marker(number)} for number, each in enumerate(messages)]
+        marked = []
+        for number, each in enumerate(messages):
+            marked.append(
+                each | {"content": MARK * len(each.get("images", ())) + (each["content"] and _marker(number))}
+            )
         text = self.render(marked, tools)
 
         remarks = []
@@ -177,6 +189,13 @@ class ChatTemplate:
                 previous = text
         except TemplateError as error:
             raise UserError(f"The model's chat template is not valid Jinja: {error}") from None
+
+
+def _in_parts(message: dict[str, Any]) -> dict[str, Any]:
+    parts = [
+        {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in as_parts(message)
+    ]
+    return {key: value for key, value in message.items() if key != "images"} | {"content": parts}
 
 
 def _marker(number: int) -> str:

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from gspo_trainer.data.columns import Row
+from gspo_trainer.pictures import Picture
 
 # A row has three keys: of its prompt, of the cells that a template makes that from, and of all that an environment or
 # an agent reads. The last is 0 without those.
@@ -101,7 +102,7 @@ def cells_text(cells: Row, names: Sequence[str]) -> str:
 
 def _stand_in(value: Any) -> str:
     """Describe a value that JSON has no form for. Most objects' text holds an address, which differs by process."""
-    if isinstance(value, bytes | numbers.Number | datetime.date | datetime.time | datetime.timedelta):
+    if isinstance(value, Picture | bytes | numbers.Number | datetime.date | datetime.time | datetime.timedelta):
         return str(value)
     return type(value).__name__
 

@@ -7,6 +7,8 @@ from functools import lru_cache
 from typing import Any
 
 from gspo_trainer.data.columns import BadRow, OnRemark, Remark, Tools
+from gspo_trainer.data.images import image_part, listed_images
+from gspo_trainer.pictures import MARK, from_parts
 from gspo_trainer.types import Messages
 
 STANDARD_ROLES = ("user", "assistant", "system", "tool")
@@ -112,8 +114,12 @@ def _read_message(item: Any, respell: Callable[[str, OnRemark], str], remark: On
         message["content"] = message.pop("value")
     if "content" not in message and message.get("tool_calls"):
         message["content"] = ""  # more templates accept an empty text than a missing one
+    beside = listed_images(message.pop("images", None))  # as Ollama and our own logs have them
     if isinstance(message.get("content"), list):
-        message["content"] = "".join(map(_part_text, message["content"]))
+        message |= from_parts([*beside, *(image_part(part) or _part_text(part) for part in message["content"])])
+    elif beside and isinstance(text := message.get("content"), str):
+        unmarked = "" if text.count(MARK) == len(beside) else MARK * len(beside)
+        message |= {"content": unmarked + text, "images": beside + [None] * (text.count(MARK) if unmarked else 0)}
 
     if not isinstance(message.get("role"), str) or not isinstance(message.get("content"), str):
         raise _not_a_prompt(item)
@@ -128,7 +134,7 @@ def _part_text(part: Any) -> str:
     if _is_text_part(part):
         return part["text"]
     if isinstance(part, dict) and part.get("type") not in (None, *TEXT_PART_TYPES):
-        raise BadRow(f"a message has a part of type '{part['type']}', but prompts can hold only text.")
+        raise BadRow(f"a message has a part of type '{part['type']}', but prompts can hold only text and images.")
     raise BadRow(f"a message's part must have the type 'text' and a 'text', not {part!r:.80}.")
 
 

@@ -45,7 +45,8 @@ class Prompts:
     def __getitem__(self, index: int) -> Prompt:
         row = int(self.rows[index])
         try:
-            return replace(self.scan.reader.prompt(self.scan.table[row]), row_index=row, task=self.task)
+            prompt = self.scan.reader.prompt(self.scan.table[row], self.scan.table.folder_of(row))
+            return replace(prompt, row_index=row, task=self.task)
         except BadRow as error:
             raise UserError(f"{self.scan.table.place(row)}: {error}") from None
 

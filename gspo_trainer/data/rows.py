@@ -4,10 +4,11 @@ import datetime
 import json
 import numbers
 import string
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 from gspo_trainer.config.schema import DataConfig
@@ -24,6 +25,7 @@ from gspo_trainer.data.columns import (
     required_cell,
     verl_ground_truth,
 )
+from gspo_trainer.data.images import listed_images, read_picture, with_pictures
 from gspo_trainer.data.messages import (
     MESSAGES_AS_TEXT,
     as_messages,
@@ -33,7 +35,9 @@ from gspo_trainer.data.messages import (
     read_tools,
 )
 from gspo_trainer.errors import UserError
-from gspo_trainer.types import Messages, ModelInput, Prompt
+from gspo_trainer.model.processor import ImageProcessor
+from gspo_trainer.pictures import IMAGE_COLUMNS, MARK, Picture, pictures_in
+from gspo_trainer.types import Messages, ModelInput, Prompt, prompt_text
 
 # About half a million tokens. A tokenizer needs a few hundred times a text's size in memory.
 MAX_PROMPT_BYTES = 2_000_000
@@ -75,25 +79,33 @@ PROMPT_ALONE = RowUse()
 class RowReader:
     """Reads rows as the `data` settings say, and prepares their prompts for one tokenizer."""
 
-    def __init__(self, config: DataConfig, tokenizer: Any, use: RowUse = PROMPT_ALONE) -> None:
+    def __init__(
+        self, config: DataConfig, tokenizer: Any, use: RowUse = PROMPT_ALONE, images: ImageProcessor | None = None
+    ) -> None:
         self.config = config
+        self.images = images  # None: the model takes none
         self.use = use
         self.tokenizer = tokenizer
         self.template = ChatTemplate(config, tokenizer)
-        self._prompt_template = _PromptTemplate(config.prompt_template) if config.prompt_template else None
+        self._prompt_template = (
+            _PromptTemplate(config.prompt_template, bool(images)) if config.prompt_template else None
+        )
         self._turn_is_answer = config.last_turn == "answer"
         self._answer_is_in_place = config.answer_column == "answer" and not self._turn_is_answer
         bos = tokenizer.bos_token_id
         self._start_ids = [bos] if bos is not None and tokenizer("a")["input_ids"][:1] == [bos] else []
 
-    def prompt(self, row: Row) -> Prompt:
+    def prompt(self, row: Row, folder: Path = Path()) -> Prompt:
         """Make a row ready for the model and the rewards. Raises `BadRow` if it cannot be used."""
         content = self.content(row)
+        if self.images:
+            content, row = self.with_images(content, row, folder)
         messages = self.messages(self.with_own_system(content, row))
         text = self.template.render(messages, self.tools(row), **self.own_options(row))
         if len(text.encode(errors="replace")) > MAX_PROMPT_BYTES:
             raise BadRow(f"the prompt is over the limit of {MAX_PROMPT_BYTES:,} bytes.")
-        (ids,) = self.tokenize([text])
+        pictures = pictures_in(messages)
+        ids = self.placed(self.tokenize([self.expanded(text, pictures)])[0], pictures)
         is_chat = isinstance(content, list) or self.config.chat is True
         return Prompt(ModelInput(ids), content, text, messages if is_chat else None, self.with_answer(row))
 
@@ -127,6 +139,46 @@ class RowReader:
                 remark(ANSWER_REMOVED)
                 return messages[:-1]
         return messages
+
+    def image_columns(self, columns: Collection[str]) -> list[str]:
+        """Find those of a row's columns that hold its images."""
+        others = [column for column in columns if column not in self.prompt_columns(columns)]
+        return [column for name in IMAGE_COLUMNS if (column := find_column(name, others))]
+
+    def with_images(self, content: str | Messages, row: Row, folder: Path) -> tuple[str | Messages, Row]:
+        """Read the row's images, whose paths start at `folder`. A `Picture` replaces each cell that is no path."""
+        cells = {name: own for name in self.image_columns(row) if (own := listed_images(row[name]))}
+        if not (cells or pictures_in(content)):
+            if self._prompt_template and not self._prompt_template.columns:
+                raise BadRow("data.prompt_template has no column in it, and the row has no image.")
+            text = prompt_text(content)
+            if self.images and (self.images.token_text in text or (MARK in text and self.image_columns(row))):
+                raise BadRow("the prompt marks the place of an image, and the row has none.")
+            return content, row
+        if not self.images:
+            raise BadRow("it has an image, and the model takes only text. Choose a model that sees.")
+        if len(cells) > 1:
+            raise BadRow(f"it has images in both {' and '.join(cells)}. Keep one of the columns.")
+        pictures = []
+        for name, own in cells.items():
+            pictures = [read_picture(cell, folder) for cell in own]
+            if not isinstance(own[0], str):
+                row = row | {name: pictures if isinstance(row[name], list) else pictures[0]}
+        return with_pictures(as_messages(content), pictures, folder), row
+
+    def expanded(self, text: str, pictures: Sequence[Picture]) -> str:
+        """Give each picture of a rendered conversation all of its tokens."""
+        try:
+            return self.images.expanded(text, pictures) if self.images and pictures else text
+        except ValueError as error:
+            raise BadRow(f"the model cannot take the images: {error}.") from None
+
+    def placed(self, ids: list[int], pictures: Sequence[Picture]) -> list[int]:
+        """Tie the image tokens of such a text to their pictures."""
+        try:
+            return self.images.placed(ids, pictures) if self.images and pictures else ids
+        except ValueError as error:
+            raise BadRow(f"{error}.") from None
 
     def with_own_system(self, content: str | Messages, row: Row, remark: OnRemark = ignore) -> str | Messages:
         """Put the text of the row's system column first, unless the prompt has that already."""
@@ -264,9 +316,9 @@ class RowReader:
 class _PromptTemplate:
     """Fills `data.prompt_template` from rows, and refuses cells that would not read as a prompt."""
 
-    def __init__(self, template: str) -> None:
+    def __init__(self, template: str, may_be_constant: bool) -> None:
         self._template = template
-        fields = _template_fields(template)
+        fields = _template_fields(template, may_be_constant)
         self._fields = list(dict.fromkeys(field for field, _ in fields))  # such as `question` and `info[unit]`
         self._converted = {field for field, conversion in fields if conversion}  # `{chat!r}` asks for the repr
         self.columns = list(dict.fromkeys(field.partition("[")[0] for field in self._fields))
@@ -279,7 +331,7 @@ class _PromptTemplate:
         except (LookupError, AttributeError, TypeError, ValueError) as error:
             raise BadRow(f"data.prompt_template does not fit the row ({error!r}).") from None
 
-        has_text = False
+        has_text = not self._fields
         for field in self._fields:
             value = cells[field] if field in cells else FORMATTER.get_field(field, (), cells)[0]
             if self._has_text(field, value, remark):
@@ -322,7 +374,7 @@ def _text_field(field: str, messages: Any) -> str:
     return f"{{{field}[content]}}, once they are saved as a list,"
 
 
-def _template_fields(template: str) -> list[tuple[str, str | None]]:
+def _template_fields(template: str, may_be_constant: bool) -> list[tuple[str, str | None]]:
     """List the template's fields, each with its conversion, such as the `r` of `{name!r}`."""
     advice = "Write a column as {name}, and double any other brace, as in \\boxed{{}}."
     try:
@@ -330,7 +382,7 @@ def _template_fields(template: str) -> list[tuple[str, str | None]]:
     except ValueError as error:
         raise UserError(f"data.prompt_template: {error}. {advice}") from None
     fields = [(field, conversion) for _, field, _, conversion in parts if field is not None]
-    if not fields:
+    if not (fields or may_be_constant):  # as beside an image
         raise UserError(f"data.prompt_template has no column in it. {advice}")
     if not all(field for field, _ in fields):
         raise UserError(f"data.prompt_template has empty braces. {advice}")

@@ -16,9 +16,9 @@ from gspo_trainer.data.messages import FINAL_ANSWER, TEXT_SHAPE, Shape, as_messa
 from gspo_trainer.data.rows import MAX_PROMPT_BYTES, OPTIONS_COLUMN, SYSTEM_COLUMNS, RowReader
 from gspo_trainer.data.sources.tables import Table
 from gspo_trainer.errors import UserError
+from gspo_trainer.pictures import pictures_in
 from gspo_trainer.types import Messages
 
-IMAGE_COLUMNS = ("image", "images")
 MAX_KNOWN_SHAPES = 10_000  # bounds the memory where every row has tools of its own
 EMPTY_PROMPT_HASH = hashlib.blake2b(digest_size=8)  # copying this is quicker than making a new one
 PROBE = "qzq"  # a message's content that no chat template contains by itself
@@ -43,6 +43,7 @@ class Scan:
     too_long: np.ndarray  # over the limit in tokens
     unscorable: np.ndarray
     remarks: dict[Remark, np.ndarray]
+    has_images: bool
 
 
 def scan_table(
@@ -54,7 +55,7 @@ def scan_table(
 ) -> Scan:
     """Check every row of a table. A row that cannot be used raises `UserError` with its place."""
     lengths = _LengthCheck(reader, token_limit)
-    scanner = _Scanner(reader, lengths, check_row, reward_columns)
+    scanner = _Scanner(table, reader, lengths, check_row, reward_columns)
     for index, row in enumerate(table):
         try:
             scanner.add(index, row)
@@ -78,6 +79,7 @@ def scan_table(
         too_long=np.asarray(lengths.too_long),
         unscorable=np.asarray(scanner.unscorable),
         remarks={remark: np.asarray(rows) for remark, rows in scanner.remarked_rows.items()},
+        has_images=scanner.has_images,
     )
 
 
@@ -91,7 +93,7 @@ class _Layout:
     identifying: list[str]  # beside the prompt, they tell one task from another
     read_by_episodes: list[str]
     template_cells: list[str]
-    images: list[str]
+    may_have_images: bool
     has_own_settings: bool  # a system message, or options for the chat template
 
 
@@ -111,15 +113,18 @@ class _Scanner:
 
     def __init__(
         self,
+        table: Table,
         reader: RowReader,
         lengths: "_LengthCheck",
         check_row: Callable[[Row], None],
         reward_columns: Collection[str] | None,
     ) -> None:
+        self._table = table
         self._reader = reader
         self._check_row = check_row
         self._reward_columns = reward_columns
         self._lengths = lengths
+        self.has_images = False
         self.hashes = bytearray()
         self.keys = bytearray()
         self.checksums = array("I")
@@ -141,9 +146,11 @@ class _Scanner:
         if tuple(row) != layout.columns:
             layout = self._layout = self._layout_of(tuple(row))
         tools = self._reader.tools(row, self._remark) if layout.has_tools else None
-        for column in layout.images:
-            if row[column]:
-                raise BadRow(f"the column '{column}' has a value, but training on images is not supported.")
+        seen = ""  # the digests of its pictures, by which two rows of one text differ
+        if layout.may_have_images or (not isinstance(content, str) and pictures_in(content)):
+            content, row = self._reader.with_images(content, row, self._table.folder_of(index))
+            seen = "".join(f"\0{picture.key}" for picture in pictures_in(content))
+            self.has_images |= bool(seen)
         options: Row | None = None
         if layout.has_own_settings:
             content = self._reader.with_own_system(content, row, self._remark)
@@ -164,10 +171,10 @@ class _Scanner:
                 raise BadRow(f"{error} If the last message is the answer, set data.last_turn=answer.") from None
             raise
 
-        encoded = text.encode()
+        encoded = (text + seen).encode()
         if options or len(encoded) > known.bytes_that_fit:
             self._lengths.add_doubtful(index, content, tools, options)
-        self.keys += self._keys_of(text, row, layout)
+        self.keys += self._keys_of(text + seen, seen, row, layout)
         prompt_hash = EMPTY_PROMPT_HASH.copy()
         prompt_hash.update(encoded)
         if layout.identifying:
@@ -187,10 +194,10 @@ class _Scanner:
                 self.remarked_rows[remark].append(index)
             self._row_remarks.clear()
 
-    def _keys_of(self, text: str, row: Row, layout: _Layout) -> bytes:
+    def _keys_of(self, text: str, seen: str, row: Row, layout: _Layout) -> bytes:
         text_key = cells_key = key_of(text)
         if layout.template_cells:
-            cells_key = key_of("\0".join(str(row[column]) for column in layout.template_cells))
+            cells_key = key_of("\0".join(str(row[column]) for column in layout.template_cells) + seen)
         if not self._reader.use.reads:
             return text_key + cells_key + NO_KEY
         return text_key + cells_key + key_of(f"{text}\0{cells_text(row, layout.read_by_episodes)}")
@@ -220,7 +227,7 @@ class _Scanner:
             identifying=sorted(columns) if use.reads else [],
             read_by_episodes=sorted(set(use.reads(columns)) - set(prompt_columns)) if use.reads else [],
             template_cells=prompt_columns if reader.config.prompt_template else [],
-            images=[column for name in IMAGE_COLUMNS if (column := find_column(name, others))],
+            may_have_images=bool(reader.images or reader.image_columns(columns)),
             has_own_settings=any(find_column(name, others) for name in (*SYSTEM_COLUMNS, OPTIONS_COLUMN)),
         )
 
@@ -284,6 +291,7 @@ class _LengthCheck:
     def add_doubtful(self, index: int, content: str | Messages, tools: Tools | None, options: Row | None) -> None:
         """Measure a prompt that has more bytes than surely fit. Raises `BadRow` if the chat template rejects it."""
         text = self._reader.template.render(self._reader.messages(content), tools, **options or {})
+        text = self._reader.expanded(text, pictures_in(content))
         if len(text.encode()) > MAX_PROMPT_BYTES:
             self.too_large.append(index)
             return

@@ -55,7 +55,7 @@ class DataParallelGroup(Communicator):
             if group.size() > 1:  # NCCL takes its memory at first use, which would be at the peak of a pass
                 dist.all_reduce(torch.zeros(1, device=device), group=group)
 
-    def shard(self, module: nn.Module, roundings: Mapping[Tensor, Rounding]) -> None:
+    def shard(self, module: nn.Module, roundings: Mapping[Tensor, Rounding], kept_whole: set[nn.Parameter]) -> None:
         """Under FSDP, spread over the ranks those of the module's weights that are not spread yet.
 
         A weight that has a rounding is sent rounded, so it must be one that only ever acts rounded.
@@ -64,7 +64,8 @@ class DataParallelGroup(Communicator):
             return
         by_name = {name: roundings[weight] for name, weight in module.named_parameters() if weight in roundings}
         # The root too, or it would keep a stale whole copy after a pass without gradients.
-        fully_shard(module, mesh=self.mesh if self.copies > 1 else self.mesh["shard"], reshard_after_forward=True)
+        mesh = self.mesh if self.copies > 1 else self.mesh["shard"]
+        fully_shard(module, mesh=mesh, reshard_after_forward=True, ignored_params=kept_whole)
         _send_rounded(module, {module.get_parameter(name): rounding for name, rounding in by_name.items()})
 
     def gather_weights_for(self, module: nn.Module, method: str) -> None:

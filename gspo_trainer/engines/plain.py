@@ -10,6 +10,8 @@ from transformers import Cache
 from gspo_trainer.engines.base import BaseEngine, Budget, SequenceState
 from gspo_trainer.engines.sampling import extend_sequences
 from gspo_trainer.model.policy import Policy
+from gspo_trainer.model.vision import Vision
+from gspo_trainer.pictures import pictures_among, vocabulary_ids
 
 
 class PlainEngine(BaseEngine):
@@ -67,7 +69,7 @@ class _Batch:
         self._policy = policy
         self._length = seqs[0].length
         padding = [self._length - seq.length for seq in seqs]
-        padded = [[0] * pad + seq.tokens for pad, seq in zip(padding, seqs, strict=True)]
+        padded = [[0] * pad + vocabulary_ids(seq.tokens) for pad, seq in zip(padding, seqs, strict=True)]
         self._ids = torch.tensor(padded, device=policy.device)
         self._starts = torch.tensor(padding, device=policy.device)[:, None]
         self._is_padded = any(padding)
@@ -80,14 +82,26 @@ class _Batch:
         if self._is_padded:
             optional |= _padding_inputs(self._starts, self._length, self._ids.shape[1])
         inputs = {name: value for name, value in optional.items() if name in self._accepted}
+        if self._policy.vision:
+            inputs = self._with_pictures(inputs, self._policy.vision)
         with self._policy.autocast():
             output = self._policy.model(input_ids=self._ids, use_cache=True, **self._caches, **inputs)
         # The argument's name varies with the model and the library's version, but matches the output's.
         self._caches = {name: value for name, value in output.items() if isinstance(value, Cache)}
-        extend_sequences(self.seqs, output.logits[:, -1])
+        extend_sequences(self.seqs, self._policy.transform.ban_(output.logits[:, -1].float()))
         newest = torch.tensor([seq.ids[-1:] for seq in self.seqs], device=self._policy.device)
         self._ids = newest if self._caches else torch.cat([self._ids, newest], dim=1)
         self._length += 1
+
+    def _with_pictures(self, inputs: dict[str, Any], vision: Vision) -> dict[str, Any]:
+        """The model finds a prompt's positions. It remembers their shifts by the row, but rows come and go."""
+        rows = [seq.tokens for seq in self.seqs]
+        if self._caches:
+            positions = [[len(ids) - 1 - self._policy.position_shift(ids)] for ids in rows]
+            return inputs | {"position_ids": torch.tensor(positions, device=self._policy.device)}
+        if vision.has_grid_positions and any(map(pictures_among, rows)):
+            inputs.pop("position_ids", None)
+        return inputs | vision.own_inputs(rows, self._ids)
 
     def without(self, leaving: list[SequenceState]) -> "_Batch | None":
         """This batch, once those rows have left it, or None if no row stays."""

@@ -17,6 +17,7 @@ from gspo_trainer.distributed.data_parallel import local_part, whole
 from gspo_trainer.model.linear import Linear, frozen_head_product
 from gspo_trainer.model.policy import FastPaths, Policy
 from gspo_trainer.model.rounding import dithered, whole_and_dithered
+from gspo_trainer.model.vision import encoder_modules
 from gspo_trainer.runtime.cpu import frozen_product
 
 SIBLINGS = [("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")]
@@ -122,7 +123,9 @@ class Snapshot:
         return [tensor.data_ptr() for tensor in self._tensors + biases]
 
     def _linear_layers(self) -> list[Linear]:
-        return [module for module in self.old_policy.modules() if isinstance(module, Linear)]
+        old = self.old_policy
+        encoder = set(nn.ModuleList(encoder_modules(old.model) if old.vision else []).modules())  # it never decodes
+        return [module for module in old.modules() if isinstance(module, Linear) and module not in encoder]
 
 
 class LayerwiseSnapshot(Snapshot):

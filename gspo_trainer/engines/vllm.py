@@ -8,6 +8,7 @@ import os
 import sys
 from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,8 +21,10 @@ from gspo_trainer.distributed.ranks import Ranks
 from gspo_trainer.engines.base import BaseEngine, Budget, SequenceState
 from gspo_trainer.engines.weight_sync import head_is_tied, merged_weights
 from gspo_trainer.errors import UserError
+from gspo_trainer.model.head import BANNED
 from gspo_trainer.model.policy import Policy
 from gspo_trainer.model.source import ModelSource
+from gspo_trainer.pictures import ImageToken, Picture, pictures_among, vocabulary_ids
 from gspo_trainer.types import SamplingParams
 
 SUPPORTED = ">=0.32,<0.37"  # as the `vllm` extra has it
@@ -41,6 +44,7 @@ class VllmEngine(BaseEngine):
         self._under_way: dict[str, SequenceState] = {}
         self._unsent: list[_Turn] = []
         self._withdrawn: list[str] = []
+        self._processed: dict[Picture, Any] = {}  # for the turns that are being sent
 
     def load(self, weights_step: int) -> None:
         # The cache wakes last, so that the transfer has its memory to work in.
@@ -50,6 +54,8 @@ class VllmEngine(BaseEngine):
         torch.cuda.empty_cache()
         self.vllm.wake_up()
         self.vllm.reset_prefix_cache()
+        if self.policy.vision:  # sleep has freed what it held
+            self.vllm.reset_encoder_cache()
         self.weights_step = weights_step
 
     def enqueue(self, group: list[SequenceState]) -> None:
@@ -126,11 +132,37 @@ class VllmEngine(BaseEngine):
         """Every member of a parallel group must give its vLLM the same requests in the same order."""
         for turns, withdrawn in self.parallel_group.all_gather((self._unsent, self._withdrawn)):
             for turn in turns:
-                self.vllm.add_request(turn.name, {"type": "token", "prompt_token_ids": turn.tokens}, _settings(turn))
+                self.vllm.add_request(turn.name, self._prompt(turn.tokens), _settings(turn, self.policy))
             if withdrawn:
                 self.vllm.abort_request(withdrawn)
         self._unsent = []
         self._withdrawn = []
+        self._processed.clear()
+
+    def _prompt(self, tokens: list[int]) -> dict[str, Any]:
+        """Our ids as they are. vLLM processes each picture alone, for the tensors that its own encoder takes."""
+        pictures, vision = pictures_among(tokens), self.policy.vision
+        if not (pictures and vision):
+            return {"type": "token", "prompt_token_ids": tokens}
+        from vllm.multimodal.inputs import MultiModalKwargsItems, PlaceholderRange
+
+        mark = vision.images.processor.tokenizer.convert_tokens_to_ids(vision.images.processor.image_token)
+        places = (place for place, token in enumerate(tokens) if isinstance(token, ImageToken))
+        ranges = []
+        for picture in pictures:
+            if picture not in self._processed:
+                alone = {"prompt_token_ids": [mark], "multi_modal_data": {"image": [picture.open()]}}
+                self._processed[picture] = self.vllm.renderer.render_cmpl([alone])[0]["mm_kwargs"]["image"][0]
+            own = torch.tensor(list(islice(places, vision.images.expansion(picture.size).tokens)))
+            is_image = torch.isin(torch.arange(int(own[0]), int(own[-1]) + 1), own)
+            ranges.append(PlaceholderRange(int(own[0]), len(is_image), None if is_image.all() else is_image))
+        return {
+            "type": "multimodal",
+            "prompt_token_ids": vocabulary_ids(tokens),
+            "mm_kwargs": MultiModalKwargsItems({"image": [self._processed[picture] for picture in pictures]}),
+            "mm_hashes": {"image": [picture.key for picture in pictures]},
+            "mm_placeholders": {"image": ranges},
+        }
 
 
 def require_vllm(settings: VllmConfig, ranks: Ranks) -> None:
@@ -181,6 +213,11 @@ def start_vllm(settings: VllmConfig, source: ModelSource, policy: Policy, budget
         "kv_cache_memory_bytes": budget.cache_bytes,  # this also turns off the extensible cache of 0.34 and later
         "gpu_memory_utilization": 0.01,  # with the cache's size given, this is only the least that must be free
     }
+    if policy.vision:  # its processor needs the tokenizer
+        arguments |= {"skip_tokenizer_init": False, "mm_processor_cache_gb": 0}
+        arguments["mm_processor_kwargs"] = policy.vision.images.options
+    elif source.images and type(policy.model.config) is not type(source.config):
+        arguments["language_model_only"] = True
     torch.cuda.empty_cache()
     try:
         engine = _start(source.name, arguments | settings.args)
@@ -231,7 +268,7 @@ def _turn_seed(seq: SequenceState) -> int:
     return int(np.random.default_rng([seq.seed, len(seq.logprobs)]).integers(2**63))
 
 
-def _settings(turn: _Turn) -> Any:
+def _settings(turn: _Turn, policy: Policy) -> Any:
     from vllm import sampling_params as vllm
 
     return vllm.SamplingParams(
@@ -242,6 +279,7 @@ def _settings(turn: _Turn) -> Any:
         seed=turn.seed,
         stop_token_ids=sorted(turn.sampling.stop_ids),
         ignore_eos=True,  # or vLLM would add stop ids of its own
+        logit_bias=dict.fromkeys(policy.transform.banned, BANNED) or None,
         logprobs=0,
         detokenize=False,
         output_kind=vllm.RequestOutputKind.DELTA if turn.is_streamed else vllm.RequestOutputKind.FINAL_ONLY,

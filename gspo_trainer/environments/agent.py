@@ -15,7 +15,7 @@ from functools import partial
 from aiohttp import web
 
 from gspo_trainer.environments import chat_api
-from gspo_trainer.environments.chat_api import Body, Reply
+from gspo_trainer.environments.chat_api import Body, Reply, for_a_client
 from gspo_trainer.environments.instances import Arguments
 from gspo_trainer.environments.threads import BackgroundLoop, Outcome, UserThread
 from gspo_trainer.errors import UserError
@@ -48,7 +48,13 @@ class Agent:
     def running(self, prompt: Prompt, messages: Messages) -> Iterator[tuple[Line, Future[Outcome]]]:
         """Start the agent on one episode. If it has not returned when the block ends, it is cancelled."""
         line = self.endpoint.connect()
-        fields = {"base_url": self.endpoint.url, "api_key": line.key, "prompt": prompt.content, "messages": messages}
+        content = prompt.content if isinstance(prompt.content, str) else for_a_client(prompt.content)
+        fields = {
+            "base_url": self.endpoint.url,
+            "api_key": line.key,
+            "prompt": content,
+            "messages": for_a_client(messages),
+        }
         thread = UserThread(self._loop)
         returned = thread.call(partial(self._function, **self.arguments.of(prompt.row, **fields)), seconds=None)
         thread.stop()

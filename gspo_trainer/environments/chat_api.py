@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 
 from gspo_trainer.data.chat_template import ChatTemplate
 from gspo_trainer.data.columns import BadRow, Tools, ignore
+from gspo_trainer.data.images import with_pictures
 from gspo_trainer.data.messages import function_name, read_messages
 from gspo_trainer.environments.chat_format import Message
+from gspo_trainer.pictures import Picture, as_parts
 from gspo_trainer.types import Messages
 
 MODEL_NAME = "policy"
@@ -55,7 +57,21 @@ def read_request(body: Body, template: ChatTemplate) -> tuple[Messages, Tools | 
     tools = body.get("tools") or None
     if tools and not (isinstance(tools, list) and all(map(function_name, tools))):
         raise BadRow("tools must be a list of functions, each with a name.")
-    return messages, tools
+    return with_pictures(messages, [], folder=None), tools
+
+
+def for_a_client(messages: Messages) -> Messages:
+    """The messages as a request holds them, with each picture in a part of its own."""
+
+    def part(each: str | Picture) -> Body:
+        if isinstance(each, str):
+            return {"type": "text", "text": each}
+        return {"type": "image_url", "image_url": {"url": each.as_url()}}
+
+    return [
+        {"role": each["role"], "content": list(map(part, as_parts(each)))} if "images" in each else each
+        for each in messages
+    ]
 
 
 def read_options(body: Body) -> TurnOptions:

@@ -6,16 +6,17 @@ turns an episode's messages into the ids that the model gets: all of them, or on
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from transformers.utils.chat_parsing import parse_response
 
-from gspo_trainer.data.columns import Tools
+from gspo_trainer.data.columns import BadRow, Tools
 from gspo_trainer.data.rows import RowReader
 from gspo_trainer.errors import UserError, summary
+from gspo_trainer.pictures import Picture, as_parts, from_parts, pictures_in
 from gspo_trainer.rewards.builtin.answers import NEXT_CHANNEL, is_still_thinking, split_thinking
 from gspo_trainer.types import Messages
 
@@ -224,13 +225,13 @@ class History:
         """The text for `prompt_ids`. Raises `BadRow` if the template rejects the messages."""
         return self._reader.template.render(list(map(self._as_text, messages)), tools, **options)
 
-    def prompt_ids(self, text: str) -> list[int]:
+    def prompt_ids(self, text: str, pictures: Sequence[Picture] = ()) -> list[int]:
         """The ids of a whole rendering."""
-        first, found, rest = _encodable(text).partition(BREAK)
+        first, found, rest = _encodable(self._reader.expanded(text, pictures)).partition(BREAK)
         (ids,) = self._reader.tokenize([first])
         if found:
             ids += self._ids_after(self._reader.tokenizer.eos_token, rest)
-        return ids
+        return self._reader.placed(ids, pictures)
 
     def following(
         self, seen: str, messages: Messages, reply_index: int, tools: Tools | None, stop_token: str
@@ -260,7 +261,8 @@ class History:
             if not rest.lstrip().startswith(stop_token):
                 return None
             anchor, rest = stop_token, rest.partition(stop_token)[2]
-        return self._ids_after(anchor, _encodable(rest))
+        pictures = pictures_in(later)
+        return self._reader.placed(self._ids_after(anchor, _encodable(self._reader.expanded(rest, pictures))), pictures)
 
     def _ids_after(self, anchor: str | None, text: str) -> list[int]:
         """Tokenize text as it is after a control token. At the very start, some tokenizers would add a space."""
@@ -275,14 +277,29 @@ class History:
         return self._reader.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
     def _as_text(self, message: Message) -> Message:
+        if "images" in message:
+            if not (self._reader.images and self._reader.images.is_used):
+                raise BadRow("a message has an image. For a model that can take one, set model.vision=true.")
+            return message | from_parts(
+                self._as_text({"role": message["role"], "content": part})["content"] if isinstance(part, str) else part
+                for part in as_parts(message)
+            )
         if message["role"] == "assistant":
+            if images := self._reader.images:  # it may have spelled that token out
+                message = message | {
+                    "content": message["content"].replace(images.token_text, _broken(images.token_text))
+                }
             return message | {"content": ""} if self._hides_text_before_calls and message.get("tool_calls") else message
         tokens = self._control_tokens_in_results if message["role"] == "tool" else self._control_tokens
         broken = dict(message)
         for key, value in message.items():
             if isinstance(value, str):
-                broken[key] = tokens.sub(lambda token: token[0][0] + BREAK + token[0][1:], value)
+                broken[key] = tokens.sub(lambda token: _broken(token[0]), value)
         return broken
+
+
+def _broken(token: str) -> str:
+    return token[0] + BREAK + token[1:]
 
 
 def _take_calls(form: CallFormat, text: str, prompt_text: str, tools: Tools) -> tuple[str, list[ToolCall]]:

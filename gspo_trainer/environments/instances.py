@@ -18,8 +18,9 @@ import numpy as np
 from gspo_trainer.data.columns import BadRow, Row, find_column, missing_column, required_cell
 from gspo_trainer.environments.interface import Environment, Turn
 from gspo_trainer.environments.threads import BackgroundLoop, Outcome, UserThread
-from gspo_trainer.environments.tools import Function, schemas_of
+from gspo_trainer.environments.tools import Function, schemas_of, shown_by
 from gspo_trainer.errors import EpisodeFailed, UserError
+from gspo_trainer.pictures import opened
 from gspo_trainer.rewards.calls import Broken, as_float, plain_result
 from gspo_trainer.types import Routine
 from gspo_trainer.user_code import Binder, find_callable
@@ -48,8 +49,8 @@ class Environments:
             raise BadRow(f"there is no environment {key!r:.60}. The environments are {', '.join(self.factories)}.")
         return self.factories[key]
 
-    def open(self, row: Row, seed: int) -> Routine[tuple[Instance, str]]:
-        """An instance that has been reset for the row, and its text. No other user code may run meanwhile."""
+    def open(self, row: Row, seed: int) -> Routine[tuple[Instance, dict[str, Any]]]:
+        """An instance that has been reset for the row, and what it shows. No other user code may run meanwhile."""
         factory = self.factory_for(row)
         with _seeded(seed):
             instance = yield from factory.take()
@@ -157,25 +158,30 @@ class Instance:
         names = [name for name, _ in inspect.getmembers(type(self.value), inspect.isroutine)]
         return [getattr(self.value, name) for name in names if not name.startswith("_") and name not in NOT_TOOLS]
 
-    def reset(self, arguments: dict[str, Any]) -> Routine[str]:
-        """The text that joins the prompt."""
+    def reset(self, arguments: dict[str, Any]) -> Routine[dict[str, Any]]:
+        """What joins the prompt, as the fields of a message."""
         text = yield from self._call("reset", **arguments)
+        if shown := shown_by(text, self._name_of("reset")):
+            return shown
         if isinstance(text, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in text):
             text = "".join(part["text"] for part in text)
         if not isinstance(text, str | None):
-            raise EpisodeFailed(f"{self._name_of('reset')} returned {text!r:.80}. It must return text or None.")
-        return text or ""
+            raise EpisodeFailed(f"{self._name_of('reset')} returned {text!r:.80}. It must return text, images or None.")
+        return {"content": text or ""}
 
     def step(self, reply: str) -> Routine[Turn]:
-        """Its answer to the model's reply, with a float for the reward."""
+        """Its answer to the model's reply, with a float for the reward and a message's fields for the text."""
         turn = yield from self._call("step", reply)
         reward = as_float(turn.reward) if isinstance(turn, Turn) else None
-        if reward is None or not math.isfinite(reward) or not isinstance(turn.text, str):
+        shown = None
+        if reward is not None and math.isfinite(reward):
+            shown = {"content": turn.text} if isinstance(turn.text, str) else shown_by(turn.text, self._name_of("step"))
+        if reward is None or shown is None:
             raise EpisodeFailed(
                 f"{self._name_of('step')} returned {turn!r:.200}. "
                 "It must return a gspo_trainer.Turn, with text and a finite reward."
             )
-        return Turn(turn.text, reward, bool(turn.done))
+        return Turn(shown, reward, bool(turn.done))
 
     def final_reward(self) -> Routine[Any]:
         """What `get_reward` gives, if there is such a method."""
@@ -216,7 +222,7 @@ class Arguments(Binder):
     def of(self, row: Row, **fields: Any) -> dict[str, Any]:
         """The keyword arguments for a call. They are copies, because the episodes of a group share the row."""
         named = {name: row[column] for name in self.parameters if (column := find_column(name, row))}
-        return deepcopy(self.bind(row | named | fields))
+        return deepcopy(opened(self.bind(row | named | fields)))
 
 
 @contextmanager

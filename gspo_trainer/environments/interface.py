@@ -9,7 +9,8 @@ from typing import Any
 class Turn:
     """An environment's answer to one reply of the model."""
 
-    text: str = ""  # the model gets it as the user's next message, unless the episode is over
+    # The model gets it as the user's next message, unless the episode is over: text, an image, or a list of both.
+    text: Any = ""
     reward: float = 0.0  # added up over the episode
     done: bool = False
 
@@ -20,8 +21,8 @@ class Environment(ABC):
     Any of the methods may be async.
     """
 
-    def reset(self, *args: Any, **kwargs: Any) -> str | None:
-        """Start the episode. It asks for the row's columns by name, and any text that it returns joins the prompt."""
+    def reset(self, *args: Any, **kwargs: Any) -> Any:
+        """Start the episode. It asks for the row's columns by name. Text or images that it returns join the prompt."""
         return None
 
     @abstractmethod

@@ -9,9 +9,11 @@ from typing import Any
 from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
 
 from gspo_trainer.config.schema import RolloutConfig
-from gspo_trainer.data.columns import Tools
+from gspo_trainer.data.columns import BadRow, Tools
+from gspo_trainer.data.images import returned_content
 from gspo_trainer.environments.threads import Outcome, UserThread
 from gspo_trainer.errors import EpisodeFailed, RunError, UserError, summary
+from gspo_trainer.pictures import as_parts, from_parts
 from gspo_trainer.sandbox.running import run_python
 from gspo_trainer.types import Routine, ToolUse
 
@@ -60,14 +62,26 @@ class Toolbox:
         seconds = None if function is python else self._limits.tool_timeout
         arguments = deepcopy(call["function"]["arguments"])
         outcome = yield from self._thread.run(partial(function, **arguments), seconds)
+        if outcome.error is None and (shown := shown_by(outcome.value, f"The tool '{name}'")):
+            parts = [self._cut(part) if isinstance(part, str) else part for part in as_parts(shown)]
+            return {"role": "tool", "name": name} | from_parts(parts), ToolUse(name, False, outcome.seconds)
         text, failed = _result_text(outcome)
         return self._message(name, text), ToolUse(name, failed, outcome.seconds)
 
     def _message(self, name: str, text: str) -> dict[str, Any]:
+        return {"role": "tool", "name": name, "content": self._cut(text)}
+
+    def _cut(self, text: str) -> str:
         limit = self._limits.max_result_chars
-        if len(text) > limit:
-            text = f"{text[:limit]}\n[{len(text) - limit} more characters were cut]"
-        return {"role": "tool", "name": name, "content": text}
+        return text if len(text) <= limit else f"{text[:limit]}\n[{len(text) - limit} more characters were cut]"
+
+
+def shown_by(value: Any, owner: str) -> dict[str, Any] | None:
+    """The fields of a message, if the user's code has returned any image."""
+    try:
+        return returned_content(value)
+    except BadRow as error:
+        raise EpisodeFailed(f"{owner} returned this: {error}") from None
 
 
 def _schema(function: Function) -> dict[str, Any]:

@@ -137,7 +137,8 @@ def load_inputs(
 
 
 def with_steps(config: Config, inputs: Inputs) -> Config:
-    """`epochs` as a number of steps, now that the data is known."""
+    """Now that the data is known: `epochs` as a number of steps, and whether the model is loaded to see."""
+    config = config.changed({"model.vision": inputs.source.sees})
     if not config.epochs:
         return config
     return config.changed({"steps": inputs.steps_for(config.epochs, config.rollout.prompts), "epochs": None})

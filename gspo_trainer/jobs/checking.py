@@ -13,6 +13,7 @@ from gspo_trainer.errors import RunError
 from gspo_trainer.jobs import build
 from gspo_trainer.model.lora import check_targets
 from gspo_trainer.model.source import ModelSource
+from gspo_trainer.pictures import vocabulary_ids
 from gspo_trainer.probes.exactness import gradient_error, sampler_gaps
 from gspo_trainer.probes.fast_paths import applicable_fast_paths
 from gspo_trainer.tracking.advice import flat_advice, noise_advice, tool_advice, truncation_advice
@@ -102,7 +103,7 @@ def _show_episode(episode: Episode, source: ModelSource, display: Display) -> No
     for number, segment in enumerate(episode.segments):
         if number:
             display.say("Here the history was rewritten, so a new sequence starts:", "bold")
-        ids = segment.prompt.ids + segment.response.ids
+        ids = vocabulary_ids(segment.prompt.ids + segment.response.ids)
         sampled = [False] * len(segment.prompt.ids) + segment.response.sampled
         for is_sampled, stretch in groupby(zip(ids, sampled, strict=True), key=itemgetter(1)):
             text = source.tokenizer.decode([token for token, _ in stretch], clean_up_tokenization_spaces=False)

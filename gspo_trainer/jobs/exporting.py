@@ -18,6 +18,7 @@ from gspo_trainer.model.loading import DTYPES, load_model
 from gspo_trainer.model.lora import add_adapter, fit_embeddings
 from gspo_trainer.model.source import ModelSource, fingerprints, saved_file
 from gspo_trainer.model.tokens import declared_stop_ids
+from gspo_trainer.model.vision import encoder_modules
 from gspo_trainer.storage.atomic import partial_path, publish
 from gspo_trainer.storage.checkpoints import WEIGHTS, keyed, load_rows
 from gspo_trainer.storage.checksums import damage, find_checkpoint
@@ -93,12 +94,15 @@ def _export(
     model = load_model(source, torch.float32)
     adapted = None
     has_own_embeddings = False
+    frozen = encoder_modules(model) if source.sees and not config.model.train_vision else []
     if has_adapter:
         if fingerprints(config.model)["model.name"] != state["fingerprints"]["model.name"]:
             raise UserError(f"{source.name} has changed since the adapter in {checkpoint} was trained on it.")
         if config.model.adapter:
             has_own_embeddings = fit_embeddings(model, config.model.adapter, source, config.seed)
-        adapted = add_adapter(model, config.lora, config.model.adapter, config.seed)
+        adapted = add_adapter(model, config.lora, config.model.adapter, config.seed, frozen)
+    for module in frozen:
+        module.requires_grad_(False)
     trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
     load_rows(checkpoint, keyed(WEIGHTS, trained))
 
@@ -110,6 +114,7 @@ def _export(
             adapter = folder if adapter_only else folder / "adapter"
             adapted.save_pretrained(adapter, save_embedding_layers=has_own_embeddings)
             _save_tokens(source, adapter)
+            _save_processor(source, adapter)
         if not adapter_only:
             model = _merged(adapted) if adapted else model
             if precision != "fp32":
@@ -181,9 +186,15 @@ def _save(model: Any, source: ModelSource, folder: Path) -> None:
     model.generation_config = GenerationConfig()
     model.save_pretrained(folder)
     _save_tokens(source, folder)
+    _save_processor(source, folder)
+
+
+def _save_processor(source: ModelSource, folder: Path) -> None:
     for name in PROCESSOR_FILES if source.config.sub_configs else ():
         if file := saved_file(source.name, name, source.revision):
             shutil.copyfile(file, folder / name)
+    if source.images and source.images.options:
+        source.images.save_options(folder)
 
 
 def _save_tokens(source: ModelSource, folder: Path) -> None:

@@ -139,6 +139,10 @@ def read_inputs(
     splits = keep_apart({name: (task.training, task.held_out) for name, task in tasks.items()}, past, warn)
     for name, (training, held_out) in splits.items():
         tasks[name] = replace(tasks[name], training=training, held_out=held_out.fixed_sample(config.eval.max_prompts))
+    if source.images and any(
+        each.scan.has_images for task in tasks.values() for each in (task.training, task.held_out)
+    ):
+        source.images.is_used = True
     return Inputs(source, tokens, tasks)
 
 
@@ -178,7 +182,7 @@ def _read_task(
 ) -> TaskInputs:
     """Read a task's data, and check each row against what its environment, its agent and its rewards ask for."""
     task, scorer = code
-    reader = RowReader(config.data, source.tokenizer, task.row_use())
+    reader = RowReader(config.data, source.tokenizer, task.row_use(), source.images)
     runner = EpisodeRunner(task, tokens, reader, source.context_length)
     # Built-in rewards check their own answers. `"" in completion` would reward anything.
     own = [reward for reward in scorer.rewards if ":" in reward.entry.fn]

@@ -13,6 +13,7 @@ from gspo_trainer.model.loading import DTYPES, checkpoint_activations, fits_fp16
 from gspo_trainer.model.lora import add_adapter, fit_embeddings, prepare_quantized, quantization_options
 from gspo_trainer.model.policy import Policy
 from gspo_trainer.model.source import ModelSource
+from gspo_trainer.model.vision import Vision, encoder_modules
 from gspo_trainer.probes.fast_paths import probe
 from gspo_trainer.probes.kernels import probe_kernels
 from gspo_trainer.types import ModelInput
@@ -57,11 +58,17 @@ def load_in(
         prepare_quantized(model)
     if settings.adapter:
         fit_embeddings(model, settings.adapter, source, seed)
+    frozen = encoder_modules(model) if source.sees and not settings.train_vision else []
     if lora.rank or settings.adapter:
-        add_adapter(model, lora, settings.adapter, seed)
+        add_adapter(model, lora, settings.adapter, seed, frozen)
+    for module in frozen:
+        module.requires_grad_(False)
     if not trainable:
         model.requires_grad_(False)
-    policy = Policy(model, DTYPES[precision], ranks.device)
+    vision = None
+    if source.images and source.sees:
+        vision = Vision(model, source.images, settings.train_vision, int(settings.image_cache_gb * 2**30))
+    policy = Policy(model, DTYPES[precision], ranks.device, vision)
     snapshot = LayerwiseSnapshot(policy) if by_layer else Snapshot(policy)
     place(policy, ranks)
     if settings.activation_checkpointing:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from transformers import ByT5Tokenizer
@@ -16,6 +17,7 @@ from gspo_trainer.data.messages import holds_messages, read_messages
 from gspo_trainer.data.rows import RowReader, RowUse
 from gspo_trainer.data.sources.tables import Table, open_table
 from gspo_trainer.errors import UserError, Warn
+from gspo_trainer.model.processor import ImageProcessor
 from gspo_trainer.model.source import ModelSource
 from gspo_trainer.rewards.builtin.answers import is_still_thinking, prompt_opens_thinking
 from gspo_trainer.rewards.scorer import Scorer
@@ -23,7 +25,7 @@ from gspo_trainer.storage.run_folder import run_of_samples
 from gspo_trainer.types import ONLY_TASK, Dialogue, Episode, Group, ModelInput, Prompt, Response
 
 PLAIN_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
-RowsByPrompt = dict[str, dict[int, Row]]  # and then by the row's index
+RowsByPrompt = dict[str, dict[int, tuple[Row, Path]]]  # and then by the row's index
 
 
 class GivenResponse(NamedTuple):
@@ -38,21 +40,22 @@ def read_responses(config: Config, task: str, scorer: Scorer, warn: Warn) -> lis
     """The responses of one task, in order. All are checked before any is scored."""
     data = config.data
     run = run_of_samples(data.path)
-    tokenizer = _tokenizer(config, scorer, needs_ids=run is None, warn=warn)
+    tokenizer, images = _tokenizer(config, scorer, needs_ids=run is None, warn=warn)
     if run:
         table = open_table(data.path, data.split)
         trained = task_configs(from_yaml(run.config_file))[task]
-        reader = RowReader(trained.data, tokenizer, RowUse(prompt_is_optional=trained.env_reward_name() is not None))
+        use = RowUse(prompt_is_optional=trained.env_reward_name() is not None)
+        reader = RowReader(trained.data, tokenizer, use, images)
         rows = _rows_of_samples(table, reader, warn)
     else:
         table = open_table(data.path or data.eval_path, data.split, data.subset, data.revision)
-        reader = RowReader(data, tokenizer)
+        reader = RowReader(data, tokenizer, images=images)
     for note in table.notes:
         warn(note)
 
     responses = []
     for index, row in enumerate(table):
-        logged = row if run else {}
+        logged, folder = row if run else {}, table.folder_of(index)
         if run and (logged.get("task") or ONLY_TASK) != task:
             continue
         with _naming_the_row(table, index):
@@ -60,9 +63,9 @@ def read_responses(config: Config, task: str, scorer: Scorer, warn: Warn) -> lis
                 matches = rows[_key(logged.get("prompt"))]
                 if not matches:
                     raise BadRow("its prompt is not in the config's data, so its answer is unknown.")
-                row = matches.get(logged.get("row", -1)) or next(iter(matches.values()))
+                row, folder = matches.get(logged.get("row", -1)) or next(iter(matches.values()))
             text = _response_text(logged if run else reader.with_answer(row), config.score.column, reader)
-            prompt = _prompt(row, reader, scorer)
+            prompt = _prompt(row, folder, reader, scorer)
             scorer.check_row(prompt.row)
         group = Group(prompt, [_episode(text, logged, tokenizer)])
         responses.append(GivenResponse(index, logged.get("step", 0), group))
@@ -73,18 +76,19 @@ def read_responses(config: Config, task: str, scorer: Scorer, warn: Warn) -> lis
     return responses
 
 
-def _tokenizer(config: Config, scorer: Scorer, needs_ids: bool, warn: Warn) -> Any:
-    """The model's. Most rewards read only text, so without one each byte counts as a token."""
+def _tokenizer(config: Config, scorer: Scorer, needs_ids: bool, warn: Warn) -> tuple[Any, ImageProcessor | None]:
+    """The model's, with its processor. Most rewards read only text, so without one each byte counts as a token."""
     problem = "model.name is not set."
     if config.model.name != NO_MODEL:
         try:
-            return ModelSource(config.model).tokenizer
+            source = ModelSource(config.model)
+            return source.tokenizer, source.images
         except UserError as error:
             problem = str(error)
             warn(f"{problem}\nScoring without the model's tokenizer and chat template.")
     if needs_ids and (name := scorer.first_asking_for("completion_ids")):
         raise UserError(f"The reward '{name}' asks for completion_ids, so it needs the model's tokenizer. {problem}")
-    return ByT5Tokenizer(chat_template=PLAIN_TEMPLATE)
+    return ByT5Tokenizer(chat_template=PLAIN_TEMPLATE), None
 
 
 def _rows_of_samples(samples: Table, reader: RowReader, warn: Warn) -> RowsByPrompt:
@@ -94,11 +98,14 @@ def _rows_of_samples(samples: Table, reader: RowReader, warn: Warn) -> RowsByPro
     for table in _every_split(reader.config):
         for index, row in enumerate(table):
             with _naming_the_row(table, index):
-                matches = rows.get(_key(reader.content(row)))
+                content = reader.content(row)
+                if reader.images:
+                    content, _ = reader.with_images(content, row, table.folder_of(index))
+                matches = rows.get(_key(content))
             if matches is not None:
-                matches.setdefault(index, row)
+                matches.setdefault(index, (row, table.folder_of(index)))
     unsure = {prompt for prompt, index in logged if index not in rows[prompt]}  # they do not say which row is theirs
-    if ambiguous := sum(len(set(map(_key, rows[prompt].values()))) > 1 for prompt in unsure):
+    if ambiguous := sum(len({_key(row) for row, _ in rows[prompt].values()}) > 1 for prompt in unsure):
         warn(f"{ambiguous} of the samples' prompts are in several rows of the data that differ. The first is used.")
     return rows
 
@@ -142,9 +149,9 @@ def _response_text(row: Row, name: str, reader: RowReader) -> str:
     return str(cell)
 
 
-def _prompt(row: Row, reader: RowReader, scorer: Scorer) -> Prompt:
+def _prompt(row: Row, folder: Path, reader: RowReader, scorer: Scorer) -> Prompt:
     try:
-        prompt = reader.prompt(row)
+        prompt = reader.prompt(row, folder)
     except MissingColumn:
         if scorer.first_asking_for("prompt") or scorer.first_asking_for("prompts"):
             raise

@@ -56,11 +56,13 @@ def hand_over(
 AttentionInterface.register(IMPLEMENTATION, hand_over)
 
 
-def visibility_bias(query_positions: Tensor, key_positions: Tensor, window: int | None, dtype: torch.dtype) -> Tensor:
-    """0 where a query [B, Q] may see a key [B, K] and -inf elsewhere, as [B, 1, Q, K]."""
+def visibility_bias(
+    query_positions: Tensor, key_positions: Tensor, window: int | None, dtype: torch.dtype, ahead: Tensor | None = None
+) -> Tensor:
+    """0 where a query [B, Q] may see a key [B, K] and -inf elsewhere, as [B, 1, Q, K]. It may see so far `ahead`."""
     queries = query_positions[:, None, :, None]
     keys = key_positions[:, None, None, :]
-    hidden = keys > queries
+    hidden = keys > (queries if ahead is None else queries + ahead[:, None, :, None])
     if window:
         hidden |= keys <= queries - window
     return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -math.inf)
@@ -77,7 +79,8 @@ def attention_weights(scores: Tensor, bias: Tensor, softcap: float | None) -> Te
 class PackedAttention:
     """An `Attend` for one row. Short spans side by side make one call, on one copy of the keys that they share."""
 
-    def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
+    def __init__(self, spans: Sequence[Span], device: torch.device, ahead: Sequence[int] = ()) -> None:
+        """`ahead` may say, for each query, how many later tokens of its span it sees."""
         call_cost = CPU_CALL_COST if device.type == "cpu" else GPU_CALL_COST
         self._bundles = [_Bundle()]
         for span in spans:
@@ -89,6 +92,8 @@ class PackedAttention:
         # Copied now, since a GPU would wait for a copy inside a layer.
         self._positions = [[each.to(device) for each in bundle.positions()] for bundle in self._bundles]
         self._biases: dict[tuple[int, int | None], Tensor] = {}
+        sizes = [bundle.queries for bundle in self._bundles]
+        self._ahead = torch.tensor(ahead, device=device)[:, None].split(sizes) if any(ahead) else ()
 
     def __call__(
         self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
@@ -111,7 +116,7 @@ class PackedAttention:
             scores = (q * options.scale) @ k.mT
             return attention_weights(scores, self._bias(number, window, q.dtype), options.softcap) @ v
         fused = partial(F.scaled_dot_product_attention, scale=options.scale, enable_gqa=q.is_cpu)
-        if not window and _is_square(self._bundles[number].spans):
+        if not (window or self._ahead) and _is_square(self._bundles[number].spans):
             context = k.shape[2] - q.shape[2]
             return fused(F.pad(q, (0, 0, context, 0)) if context else q, k, v, is_causal=True)[:, :, context:]
         return fused(q, k, v, self._bias(number, window, q.dtype))
@@ -120,7 +125,8 @@ class PackedAttention:
         if (number, window) not in self._biases:
             (spans, queries), keys = self._positions[number]
             keys = keys.index_select(0, spans) if len(keys) > 1 else keys
-            self._biases[number, window] = visibility_bias(queries[:, None], keys, window, dtype).permute(1, 2, 0, 3)
+            bias = visibility_bias(queries[:, None], keys, window, dtype, self._ahead[number] if self._ahead else None)
+            self._biases[number, window] = bias.permute(1, 2, 0, 3)
         return self._biases[number, window]
 
 

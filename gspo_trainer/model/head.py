@@ -18,6 +18,7 @@ from gspo_trainer.model.linear import Product, add_wide_product, head_product
 
 FP16_GRADIENT_PEAK = 2.0**14
 CHUNK_LOGITS = 1 << 24
+BANNED = -1e9  # the logit of a token that may not be sampled. Unlike -inf, it leaves no NaN in a gradient
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class LogitTransform:
 
     scale: float
     cap: float | None
+    banned: tuple[int, ...] = ()  # tokens that we rule out, in sampling and in training alike
 
     @classmethod
     def of(cls, config: Any) -> "LogitTransform":
@@ -35,13 +37,19 @@ class LogitTransform:
 
     def at(self, temperature: float) -> "LogitTransform":
         """The transform followed by a division by the temperature."""
-        return LogitTransform(self.scale / temperature, self.cap and self.cap / temperature)
+        return LogitTransform(self.scale / temperature, self.cap and self.cap / temperature, self.banned)
 
     def apply_(self, logits: Tensor) -> Tensor:
         """Transform the logits in place."""
         if self.cap:
-            return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
-        return logits if self.scale == 1 else logits.mul_(self.scale)
+            return self.ban_(logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap))
+        return self.ban_(logits if self.scale == 1 else logits.mul_(self.scale))
+
+    def ban_(self, logits: Tensor) -> Tensor:
+        """Rule out the banned tokens, in logits of fp32."""
+        for token in self.banned:
+            logits[..., token].fill_(BANNED)
+        return logits
 
 
 def entropy(distributions: Tensor) -> Tensor:
@@ -82,7 +90,7 @@ class ChunkedHead:
             logits = layer(rows).float() * self.transform.scale
             if cap := self.transform.cap:
                 logits = cap * torch.tanh(logits / cap)
-            return entropy(logits.log_softmax(-1))
+            return entropy(self.transform.ban_(logits).log_softmax(-1))
 
         chunks = self.chunks(len(hidden))
         return torch.cat([checkpoint(of_chunk, hidden[chunk], use_reentrant=False) for chunk in chunks])
@@ -108,7 +116,9 @@ class ChunkedHead:
     def by_triton(self, products: Tensor, targets: Tensor, with_gradient: bool) -> tuple[Tensor, Any]:
         """The rest of `run` in one kernel, which writes no distribution. It has no cap."""
         grad = products.new_empty(products.shape, dtype=self.factor.dtype) if with_gradient else None
-        return with_triton().softmax_at(products, targets, self.transform.scale, self.peak, grad), grad
+        return with_triton().softmax_at(
+            self.transform.ban_(products), targets, self.transform.scale, self.peak, grad
+        ), grad
 
     def by_torch(self, products: Tensor, targets: Tensor, with_gradient: bool) -> tuple[Tensor, Any]:
         """Its fallback, which overwrites the products."""

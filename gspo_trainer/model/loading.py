@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
-from transformers import AttentionInterface, AutoModelForCausalLM
+from transformers import AttentionInterface
 
 from gspo_trainer.distributed.data_parallel import DataParallelGroup, Rounding
 from gspo_trainer.distributed.ranks import weightless
@@ -18,6 +18,7 @@ from gspo_trainer.model.attention import IMPLEMENTATION, hand_over
 from gspo_trainer.model.policy import Policy
 from gspo_trainer.model.rounding import dithered
 from gspo_trainer.model.source import ModelSource
+from gspo_trainer.model.vision import encoder_weights
 from gspo_trainer.types import ModelInput, Response, Subgroup
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -31,7 +32,7 @@ def load_model(source: ModelSource, dtype: torch.dtype | str = "auto", **options
         options["attn_implementation"] = "eager"  # the default, SDPA, leaves the soft cap out
     options["use_kernels"] = False  # or a model that loads onto a GPU would download code from the Hub
     with source.explaining_failure():
-        model, report = AutoModelForCausalLM.from_pretrained(
+        model, report = source.model_class.from_pretrained(
             source.name, dtype=dtype, use_safetensors=True, output_loading_info=True, **source.options, **options
         )
     if missing := sorted(report["missing_keys"]):
@@ -46,6 +47,8 @@ def place(policy: Policy, ranks: DataParallelGroup) -> None:
     compute_weights = policy.compute_weights()
     compute_dtype = policy.compute_dtype
     sent_rounded = _only_used_dithered(policy)
+    # A rank encodes a picture when it first meets it, which the other ranks cannot wait for.
+    kept_whole = encoder_weights(policy.model) if policy.vision and not policy.vision.is_trained else set()
     placed: set[int] = set()
     for module in [*policy.layers, policy]:
         roundings: dict[Tensor, Rounding] = {}
@@ -62,7 +65,7 @@ def place(policy: Policy, ranks: DataParallelGroup) -> None:
         for buffer in module.buffers():
             dtype = torch.float32 if buffer.is_floating_point() else buffer.dtype
             buffer.data = buffer.data.to(ranks.device, dtype)
-        ranks.shard(module, roundings)
+        ranks.shard(module, roundings, kept_whole)
         placed.update(map(id, module.parameters()))
     ranks.gather_weights_for(policy, "distributions")
 
@@ -122,7 +125,7 @@ def compile_layers(policy: Policy) -> None:
 def _restore_constants(model: Any, source: ModelSource) -> None:
     """Constants such as Gemma's embedding scale are rounded when a model is built in half precision."""
     with weightless():
-        exact = AutoModelForCausalLM.from_config(
+        exact = source.model_class.from_config(
             source.config, dtype=torch.float32, trust_remote_code=source.options["trust_remote_code"]
         )
     saved = model.state_dict().keys()

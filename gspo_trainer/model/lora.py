@@ -1,5 +1,7 @@
 """LoRA through peft: a new adapter and the layers that it goes into, one to continue, and a 4-bit base."""
 
+import re
+from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -8,7 +10,7 @@ import torch
 from huggingface_hub import file_exists
 from safetensors import safe_open
 from torch import nn
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import cached_file
 
@@ -46,7 +48,7 @@ def check_targets(lora: LoraConfig, source: ModelSource) -> None:
     if not lora.rank or not targets:
         return
     with weightless():
-        model = AutoModelForCausalLM.from_config(source.config, trust_remote_code=source.options["trust_remote_code"])
+        model = source.model_class.from_config(source.config, trust_remote_code=source.options["trust_remote_code"])
     names = [name for name, _ in model.named_modules()]
     if fused := [name for name, weight in model.named_parameters() if weight.ndim == 3 and "expert" in name]:
         names += [*fused, *UNFUSED_NAMES]
@@ -59,8 +61,11 @@ def check_targets(lora: LoraConfig, source: ModelSource) -> None:
             )
 
 
-def add_adapter(model: Any, lora: LoraConfig, adapter: str | None, seed: int) -> Any:
-    """Freeze `model` and put the adapter's layers into it. Returns peft's wrapper, which can save and merge."""
+def add_adapter(model: Any, lora: LoraConfig, adapter: str | None, seed: int, spared: Sequence[nn.Module] = ()) -> Any:
+    """Freeze `model` and put the adapter's layers into it. Returns peft's wrapper, which can save and merge.
+
+    A new adapter leaves out the `spared` modules.
+    """
     import peft
 
     torch.manual_seed(seed)
@@ -72,6 +77,8 @@ def add_adapter(model: Any, lora: LoraConfig, adapter: str | None, seed: int) ->
             targets = named if named and named == lora.targets else _linear_layers(model) + named
             alpha = lora.alpha or 2 * lora.rank
             config = peft.LoraConfig(r=lora.rank, lora_alpha=alpha, target_modules=targets, task_type="CAUSAL_LM")
+            if names := [re.escape(name) for name, module in model.named_modules() if module in spared]:
+                config.exclude_modules = rf"({'|'.join(names)})(\..*)?"
             adapted = peft.get_peft_model(model, config)
     except (ValueError, RuntimeError) as error:
         setting = f"model.adapter={adapter}" if adapter else f"lora.targets={lora.targets}"

@@ -15,6 +15,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from gspo_trainer.model.tree import Path, Span, prefix_tree
 from gspo_trainer.model.trunk import Trunk
+from gspo_trainer.model.vision import Vision
+from gspo_trainer.pictures import vocabulary_ids
 from gspo_trainer.types import Response, Subgroup
 
 
@@ -48,16 +50,17 @@ def packed_layout(
     return Layout(inputs | {"attend": trunk.in_front(inputs["attend"])}, predictors)
 
 
-def padded_layout(subgroups: Sequence[Subgroup], device: torch.device) -> Layout:
+def padded_layout(subgroups: Sequence[Subgroup], device: torch.device, vision: Vision | None = None) -> Layout:
     """One sequence per row. Padding goes on the right, where no real token of a causal model can see it."""
     pairs = [(subgroup.prompt.ids, response) for subgroup in subgroups for response in subgroup.responses]
-    ids = pad_sequence([torch.tensor(prompt + response.ids[:-1]) for prompt, response in pairs], batch_first=True)
+    rows = [prompt + response.ids[:-1] for prompt, response in pairs]
+    ids = pad_sequence([torch.tensor(vocabulary_ids(row)) for row in rows], batch_first=True)
     predictors: list[int] = []
     for row, (prompt, response) in enumerate(pairs):
         end_of_prompt = row * ids.shape[1] + len(prompt) - 1
         predictors += compress(count(end_of_prompt), response.sampled)
     inputs = {"input_ids": ids.to(device), "attention_mask": torch.ones_like(ids, device=device)}
-    return Layout(inputs, predictors)
+    return Layout(inputs | (vision.own_inputs(rows, inputs["input_ids"]) if vision else {}), predictors)
 
 
 def response_mask(responses: Sequence[Response], device: torch.device) -> Tensor:

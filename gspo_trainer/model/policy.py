@@ -1,7 +1,7 @@
 """A Hugging Face causal language model, seen as a function from responses to their log-probabilities."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count, islice
 from typing import Any
@@ -21,6 +21,8 @@ from gspo_trainer.model.packing import Layout, packed_layout, padded_layout, res
 from gspo_trainer.model.rounding import RoundedWeights
 from gspo_trainer.model.tree import Span
 from gspo_trainer.model.trunk import Trunk
+from gspo_trainer.model.vision import Vision, encoder_modules, tokens_ahead
+from gspo_trainer.pictures import ImageToken, vocabulary_ids
 from gspo_trainer.types import ModelInput, Response, Subgroup, responses_in
 
 ONE_TOKEN = [Subgroup(ModelInput([0]), [Response.all_sampled([0])])]  # a pass that shows what the layers do
@@ -42,23 +44,29 @@ class FastPaths:
 class Policy(nn.Module):
     """The model under training. Calling it gives the log-probs of responses, by the fast paths that are on."""
 
-    def __init__(self, model: Any, compute_dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self, model: Any, compute_dtype: torch.dtype, device: torch.device, vision: Vision | None = None
+    ) -> None:
         super().__init__()
         # Never in training mode: dropout would make the ratio differ from 1 with unchanged weights.
         self.model = model.eval()
         self.compute_dtype = compute_dtype
         self.device = device
+        self.vision = vision
         self.fast_paths = FastPaths()
         self.kernels = Kernels()
         self.trunk: Trunk | None = None  # while the passes that share it run
         self.compiled = False
         self.recomputes_layers = False
         self.transform = LogitTransform.of(model.config.get_text_config())
-        self._own_attention = model.config._attn_implementation
+        if vision:  # a later pass would take such a token for a picture's
+            ids = {getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video")}
+            self.transform = replace(self.transform, banned=tuple(ids.intersection(range(len(self.head.weight)))))
+        self._own_attention = self.language_model.config._attn_implementation
         self.rounded = RoundedWeights()
         self.kept_logits = default_kept_logits(device)
         adopt_linear_layers(model, self.rounded, self.kernels)
-        self.fused = FusedLayers(model, self.kernels)
+        self.fused = FusedLayers(self.language_model, self.kernels)
         for module in self.head.modules():
             vars(module)["is_head"] = True
         self._experts = ExpertsForward(self.kernels)
@@ -69,6 +77,11 @@ class Policy(nn.Module):
             if isinstance(module, PreTrainedModel):
                 # It reads token ids on the host, which no CUDA graph can, to give advice that does not apply.
                 module.warn_if_padding_and_no_attention_mask = lambda *inputs: None
+
+    @property
+    def language_model(self) -> Any:
+        """The model without any image encoder, which the fast paths leave alone."""
+        return self.model.get_decoder() if self.vision else self.model
 
     @property
     def head(self) -> nn.Linear:
@@ -85,7 +98,7 @@ class Policy(nn.Module):
         """The repeated blocks: the unit of sharding and of activation checkpointing."""
         names = self.model._no_split_modules or ()
         blocks = []
-        for module in self.model.modules():
+        for module in self.language_model.modules():
             if any(ancestor.__name__ in names for ancestor in type(module).__mro__):
                 blocks.append(module)
         nested = {inner for block in blocks for inner in block.modules() if inner is not block}
@@ -109,7 +122,8 @@ class Policy(nn.Module):
     def use(self, fast_paths: FastPaths) -> None:
         """Turn these fast paths on, and all others off."""
         if fast_paths.shared_prompt != self.fast_paths.shared_prompt:
-            self.model.set_attn_implementation(IMPLEMENTATION if fast_paths.shared_prompt else self._own_attention)
+            attention = IMPLEMENTATION if fast_paths.shared_prompt else self._own_attention
+            self.language_model.set_attn_implementation(attention)
         self.fused.use(fast_paths.fused_layers)
         self._experts.grouped = fast_paths.grouped_experts
         self.fast_paths = fast_paths
@@ -123,7 +137,7 @@ class Policy(nn.Module):
     def hidden_states(self, **inputs: Any) -> Tensor:
         """The input of the head, as [rows * tokens, width]."""
         with self.autocast():
-            return self.model.base_model(**inputs, use_cache=False).last_hidden_state.flatten(0, 1)
+            return self.model.base_model(**self._with_features(inputs), use_cache=False).last_hidden_state.flatten(0, 1)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """The logits for hidden states, as the model's own forward would give them."""
@@ -133,7 +147,7 @@ class Policy(nn.Module):
     def layout(self, subgroups: Sequence[Subgroup]) -> Layout:
         """The subgroups as inputs for the model: a prefix tree if it can take one, and otherwise padded."""
         if not self.fast_paths.shared_prompt:
-            return padded_layout(subgroups, self.device)
+            return padded_layout(subgroups, self.device, self.vision)
         return packed_layout(subgroups, self.packed_inputs, self.trunk)
 
     def hold_trunk(self, openings: Sequence[ModelInput]) -> None:
@@ -149,11 +163,25 @@ class Policy(nn.Module):
         """The spans as one row, each token at its position in its sequences. Their paths point into `tokens`."""
         ids = [token for span in spans for token in tokens[span.start : span.start + span.length]]
         positions = [place for span in spans for place in islice(count(span.context_length), span.length)]
-        input_ids, position_ids = torch.tensor([[ids], [positions]], device=self.device)
-        attend = self.attention(spans)
+        image_tokens = [token for token in ids if isinstance(token, ImageToken)] if self.vision else []
+        known_ids = vocabulary_ids(ids) if image_tokens else ids
+        input_ids, position_ids = torch.tensor([[known_ids], [positions]], device=self.device)
+        if self.vision and self.vision.has_grid_positions:
+            on_the_grid = self.vision.grid_positions(self.model, tokens, spans)
+            position_ids = torch.tensor(on_the_grid, device=self.device).T[:, None]
+        if self.vision and self.vision.looks_ahead and image_tokens:  # which the flash kernel cannot
+            own = [tokens[span.start : span.start + span.length] for span in spans]
+            attend: Attend = PackedAttention(spans, self.device, [n for each in own for n in tokens_ahead(each)])
+        else:
+            attend = self.attention(spans)
         if self.delta_nets:
             attend = partial(by_kind, attend, self.recurrence(spans))
-        return {"input_ids": input_ids, "position_ids": position_ids, "attend": attend}
+        inputs = {"input_ids": input_ids, "position_ids": position_ids, "attend": attend}
+        return inputs | ({"image_tokens": image_tokens} if image_tokens else {})
+
+    def position_shift(self, ids: Sequence[int]) -> int:
+        """How far the position of the next token lies behind the number of these."""
+        return self.vision.shift(self.model, ids) if self.vision else 0
 
     def attention(self, spans: Sequence[Span]) -> Attend:
         """Attention over a packed row, by the fastest kernel that is on."""
@@ -188,6 +216,10 @@ class Policy(nn.Module):
             distributions = self._own_distributions(layout.inputs, predictors, temperature)
             logprobs = distributions.gather(1, targets[:, None]).squeeze(1)
             entropies = entropy(distributions) if with_entropy else None
+        if self.vision and self.vision.is_trained:  # FSDP's ranks must have gradients for the same weights
+            logprobs = logprobs + 0 * sum(
+                weight.sum() for weight in nn.ModuleList(encoder_modules(self.model)).parameters()
+            )
         mask = response_mask(responses, self.device)
         index = torch.tensor(places, device=self.device)
         zeros = logprobs.new_zeros(mask.shape)
@@ -207,6 +239,14 @@ class Policy(nn.Module):
 
     def _own_distributions(self, inputs: dict[str, Any], predictors: Tensor, temperature: float) -> Tensor:
         with self.autocast():
-            logits = self.model(**inputs, use_cache=False).logits
+            logits = self.model(**self._with_features(inputs), use_cache=False).logits
         logits = logits.flatten(0, 1).index_select(0, predictors).float()
-        return (logits / temperature).log_softmax(-1)
+        return self.transform.ban_(logits / temperature).log_softmax(-1)
+
+    def _with_features(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        """Only now, in the forward pass, has a sharded encoder its weights."""
+        if not (self.vision and "image_tokens" in inputs):
+            return inputs
+        inputs = dict(inputs)
+        encoded = self.vision.encoder_outputs(self.model, inputs.pop("image_tokens"), self.compute_dtype)
+        return inputs | {"mm_encoder_outputs": encoded}

@@ -5,13 +5,22 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    GenerationConfig,
+)
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from gspo_trainer.config.schema import ModelConfig
 from gspo_trainer.errors import UserError, summary
+from gspo_trainer.model.processor import ImageProcessor, can_see
 from gspo_trainer.model.tokens import ResponseTokens, declared_stop_ids, undeclared_end_of_turn
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -44,6 +53,17 @@ class ModelSource:
             self.config = AutoConfig.from_pretrained(self.name, **self.options)
             self._require_causal_lm()
             self.tokenizer = AutoTokenizer.from_pretrained(self.name, **self.options)
+        self.images = None
+        if can_see(self.config):
+            self.images = ImageProcessor(self.name, self.config, self.tokenizer, self.options, settings.processor)
+        elif settings.vision or settings.train_vision or settings.processor:
+            raise UserError(f"{self.name} takes no images. Leave model.vision, train_vision and processor out.")
+        has_text_class = type(self.config) in MODEL_FOR_CAUSAL_LM_MAPPING
+        if self.images and (settings.vision or settings.train_vision or not has_text_class):
+            self.images.is_used = True
+            template = self.images.processor.chat_template
+            if template and not (has_text_class and self.tokenizer.chat_template):
+                self.tokenizer.chat_template = template
         self.generation_config = GenerationConfig.from_model_config(self.config)
         with suppress(OSError):
             self.generation_config = GenerationConfig.from_pretrained(self.name, revision=settings.revision)
@@ -56,6 +76,16 @@ class ModelSource:
             self.added_stop_id = undeclared_end_of_turn(self.tokenizer, self.stop_ids)
         if self.added_stop_id is not None:
             self.stop_ids |= {self.added_stop_id}
+
+    @property
+    def sees(self) -> bool:
+        """Whether the model is loaded with its image encoder."""
+        return self.images is not None and self.images.is_used
+
+    @property
+    def model_class(self) -> Any:
+        """What loads the model."""
+        return AutoModelForImageTextToText if self.sees else AutoModelForCausalLM
 
     @property
     def context_length(self) -> int | None:
@@ -106,7 +136,7 @@ class ModelSource:
 
     def _require_causal_lm(self) -> None:
         config = self.config
-        if "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {}):
+        if "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {}) or can_see(config):
             return
         saved_as = (config.architectures or [""])[0]
         # BERT and its kin have a causal class too, but their checkpoints attend both ways. The probe finds the rest.

@@ -9,7 +9,9 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
 from gspo_trainer.engines.base import Budget, default_block_size, default_burst, generate
@@ -24,6 +26,7 @@ from gspo_trainer.model.linear import Linear
 from gspo_trainer.model.loading import compile_layers
 from gspo_trainer.model.packing import response_mask, sampler_logprobs
 from gspo_trainer.model.policy import FastPaths, Policy
+from gspo_trainer.pictures import Picture
 from gspo_trainer.runtime.out_of_memory import is_out_of_memory
 from gspo_trainer.types import ModelInput, Request, Response, SamplingParams, Sequences, Subgroup, responses_in
 
@@ -33,6 +36,7 @@ TRIALS = 3
 TOLERANCE, QUANTIZED_TOLERANCE = 1e-3, 0.1
 TEMPERATURE = 1.5
 NARROW_WINDOW = 5
+TRIAL_IMAGE = 64, 256  # a flat one has few tiles
 
 
 class Choice(NamedTuple):
@@ -46,7 +50,10 @@ def probe(snapshot: Snapshot) -> Choice:
     """Find the fast paths that hold for this model. All ranks call this together."""
     with snapshot.taken() as policy, _in_fp32(policy), narrow_windows(policy):
         try:
-            return _choose(policy)
+            choice = _choose(policy)
+            if policy.vision and choice.fast_paths.shared_cache and (fault := _fault_with_an_image(policy, choice)):
+                return Choice(FastPaths(chunked_head=True), f"the shared pass with an image {fault}")
+            return choice
         finally:
             policy.use(FastPaths())
 
@@ -89,7 +96,8 @@ def trial_subgroups(policy: Policy, seed: int) -> list[Subgroup]:
     generator = torch.Generator().manual_seed(seed)
 
     def tokens(count: int) -> list[int]:
-        return torch.randint(vocabulary, (count,), generator=generator).tolist()
+        drawn = torch.randint(vocabulary, (count,), generator=generator).tolist()
+        return [0 if token in policy.transform.banned else token for token in drawn]
 
     opening, start = tokens(2), tokens(1)
     return [
@@ -148,6 +156,32 @@ def _choose(policy: Policy) -> Choice:
     ):
         return Choice(everything, None)
     return _one_by_one(policy, partial(_fault, policy, trials=trials, limit=limit))
+
+
+def _fault_with_an_image(policy: Policy, choice: Choice) -> str | None:
+    """The model's own forward runs once, on one sequence, since to encode an image can take a CPU many seconds."""
+    assert policy.vision
+    images = policy.vision.images
+    noise = np.random.default_rng(0).integers(256, size=(*TRIAL_IMAGE, 3), dtype=np.uint8)
+    picture = Picture.of(Image.fromarray(noise))
+    ids = images.processor.tokenizer(images.expansion(picture.size).text, add_special_tokens=False)["input_ids"]
+    text = trial_subgroups(policy, seed=0)[0].prompt.ids
+    prompt = ModelInput(text[:2] + images.placed(ids, [picture]) + text[2:])
+    policy.use(choice.fast_paths)
+    try:
+        (sampled,) = trial_samples(policy, [Subgroup(prompt, [])], tokens=4, burst=default_burst(policy.device))
+        one = [Subgroup(prompt, sampled.responses[:1])]
+        claimed = torch.stack([sampler_logprobs(one[0].responses, policy.device)[0], policy(one, TEMPERATURE)[0]])
+    except UserError:
+        raise
+    except Exception as failure:  # a model can refuse a fast path in any way at all
+        if is_out_of_memory(failure):
+            raise
+        return f"does not run on this model ({summary(failure)})"
+    error = (claimed - _logprobs(policy, FastPaths(), one)).abs().max().item()
+    if error <= (QUANTIZED_TOLERANCE if getattr(policy.model, "is_quantized", False) else TOLERANCE):
+        return None
+    return f"differs from the model's own forward by {error:.1e} in log-probability"
 
 
 def _one_by_one(policy: Policy, fault_of: Callable[[FastPaths], str | None]) -> Choice:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from gspo_trainer.config.rewards import BUILTIN_REWARDS, RewardEntry
 from gspo_trainer.data.columns import BadRow, Row, Unscorable, find_column, missing_column, verl_ground_truth
 from gspo_trainer.errors import UserError
+from gspo_trainer.pictures import opened, vocabulary_ids
 from gspo_trainer.rewards.calls import RESPONSE_FIELDS, load_reward
 from gspo_trainer.types import Episode, Messages, Prompt
 from gspo_trainer.user_code import Binder, given_code, is_async
@@ -129,7 +130,7 @@ class Reward:
             offered["ground_truth"] = verl_ground_truth(row, default=row.get("answer"))
             offered["data_source"] = row.get("data_source")
             offered["extra_info"] = row.get("extra_info") or {}
-        return self._binder.bind(offered) | self.args
+        return opened(self._binder.bind(offered)) | self.args
 
     def batch_arguments(
         self, attempts: Sequence[Attempt], context: RewardContext, log_metric: Callable[[str, float], None]
@@ -148,7 +149,7 @@ class Reward:
         offered["trainer_state"] = SimpleNamespace(global_step=max(context.step - 1, 0), max_steps=context.steps)
         offered["log_metric"] = log_metric
         offered["log_extra"] = lambda name, values: None
-        return self._binder.bind(offered) | self.args
+        return opened(self._binder.bind(offered)) | self.args
 
     def _can_use(self, answer: Any) -> Any:
         """A reward whose check is slow has a quick one too, `may_use_answer`, for all but the first answers."""
@@ -174,7 +175,7 @@ class Reward:
             "completion": episode.completion,
             "prompt": prompt.content,
             "prompt_text": prompt.text,
-            "completion_ids": [token for segment in episode.segments for token in segment.response.ids],
+            "completion_ids": vocabulary_ids(token for each in episode.segments for token in each.response.ids),
             "truncated": episode.truncated,
             "step": context.step,
             "max_new_tokens": context.max_new_tokens,

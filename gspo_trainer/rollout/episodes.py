@@ -24,6 +24,7 @@ from gspo_trainer.environments.threads import Outcome, UserThread
 from gspo_trainer.environments.tools import Toolbox
 from gspo_trainer.errors import EpisodeFailed, UserError, summary
 from gspo_trainer.model.tokens import ResponseTokens
+from gspo_trainer.pictures import as_parts, from_parts
 from gspo_trainer.rewards.calls import Unscored, plain_result
 from gspo_trainer.rollout.driver import TurnQueue, run_all, run_alone
 from gspo_trainer.rollout.schedule import GroupRequest
@@ -142,8 +143,8 @@ class EpisodeRunner:
 
         instance = None
         if task.environments:
-            instance, text = run_alone(task.environments.open(prompt.row, asked.group_seed), stop)
-            messages = _joined(messages, text)
+            instance, shown = run_alone(task.environments.open(prompt.row, asked.group_seed), stop)
+            messages = _joined(messages, shown)
         if instance and instance.tools:
             tools, thread = [*task.tools, *instance.tools], instance.thread
         else:
@@ -238,7 +239,7 @@ def _with_tools(
             env_reward += turn.reward
             if turn.done or not conversation.may_go_on():
                 break
-            messages.append({"role": "user", "content": turn.text})
+            messages.append({"role": "user"} | turn.text)
         else:
             break
     if instance is None:
@@ -248,12 +249,12 @@ def _with_tools(
     return conversation.finish(env_reward, instance.value)
 
 
-def _joined(messages: Messages, text: str) -> Messages:
+def _joined(messages: Messages, shown: dict[str, Any]) -> Messages:
     """As in TRL, an environment's text joins the last message with nothing in between."""
     *earlier, last = messages
-    if not (last["content"] + text).strip():
+    if not (last["content"] + shown["content"]).strip():
         raise EpisodeFailed("An episode has no prompt: its row has none, and the environment's reset returned no text.")
-    return [*earlier, last | {"content": last["content"] + text}]
+    return [*earlier, last | from_parts([*as_parts(last), *as_parts(shown)])]
 
 
 def _agent_reward(agent: Agent, outcome: Outcome, answers: list[Reply | str]) -> Any:

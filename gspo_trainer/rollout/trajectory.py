@@ -11,6 +11,7 @@ from gspo_trainer.data.columns import Tools
 from gspo_trainer.environments.chat_api import PLAIN_TURN, Reply, TurnOptions
 from gspo_trainer.environments.chat_format import History, Message, ReplyParser
 from gspo_trainer.model.tokens import ResponseTokens, with_limits
+from gspo_trainer.pictures import pictures_in
 from gspo_trainer.rewards.calls import Unscored
 from gspo_trainer.rollout.driver import TurnQueue
 from gspo_trainer.rollout.schedule import response_seeds
@@ -160,7 +161,8 @@ class Conversation:
             text = yield from self.trajectory.extend(index, supplied)
         else:
             index = len(self.trajectory.segments)
-            text = yield from self.trajectory.start(ModelInput(self.history.prompt_ids(rendering)), options)
+            prompt = ModelInput(self.history.prompt_ids(rendering, pictures_in(messages)))
+            text = yield from self.trajectory.start(prompt, options)
         if text is None:
             if not self.turns:
                 row = "" if self.row_index is None else f" (row {self.row_index + 1} of the data)"

@@ -281,6 +281,8 @@ def _means_the_same(name: str, before: Any, now: Any) -> bool:
         return reward_entries(before) == reward_entries(now)
     if name == "data.last_turn" and "auto" in (before, now):  # if the prompts differ, their fingerprint says so
         return "answer" not in (before, now)
+    if name == "model.vision":  # images in the data turn it on
+        return before or not now
     if name == "tools":  # one tool needs no list
         return Config(tools=before).tool_names() == Config(tools=now).tool_names()
     return before == now

@@ -14,6 +14,7 @@ from typing import Any
 from gspo_trainer.config.secrets import without_secrets
 from gspo_trainer.errors import UserError, Warn
 from gspo_trainer.learn.batching import minibatch_ranges
+from gspo_trainer.pictures import Picture, vocabulary_ids
 from gspo_trainer.rollout.evaluation import counted_scores
 from gspo_trainer.storage.run_folder import HELD_OUT, HELD_OUT_REWARDS, METRICS, SAMPLES, TRAINED, WARNINGS, RunFolder
 from gspo_trainer.types import Metrics, SampleRow, ScoredGroup, Segment, Step, Tracker, mean
@@ -53,12 +54,19 @@ class JsonlLogs(Tracker):
             step = max((row["step"] for row in self.folder.rows(METRICS)), default=0)
             self._append(WARNINGS, step, [{"warning": text}])
 
+    def _as_text(self, value: object) -> str:
+        """A picture is logged as the path of its thumbnail."""
+        if isinstance(value, Picture) and not (file := self.folder.path / str(value)).exists():
+            file.parent.mkdir(exist_ok=True)
+            file.write_bytes(value.thumbnail())
+        return str(value)
+
     def _append(self, log: str, step: int, rows: Iterable[dict[str, Any]]) -> None:
         path = self.folder.path / log
         try:
             with path.open("a", encoding="utf-8") as file:
                 for row in rows:
-                    line = json.dumps({"step": step, **row}, default=str)
+                    line = json.dumps({"step": step, **row}, default=self._as_text)
                     file.write(without_secrets(line) + "\n")
         except OSError as error:
             if log not in self._failed:
@@ -159,8 +167,8 @@ def sample_row(group: ScoredGroup, sample: int) -> SampleRow:
         "prompt": group.prompt.content,
         "answer": group.prompt.row.get("answer"),
         "completion": episode.completion,
-        "prompt_ids": first.prompt.ids,
-        "completion_ids": first.response.ids,
+        "prompt_ids": vocabulary_ids(first.prompt.ids),
+        "completion_ids": vocabulary_ids(first.response.ids),
         "finish_reason": "length" if episode.truncated else "stop",
         "reward": score.total,
         "rewards": score.parts,
@@ -197,4 +205,5 @@ def logged_groups(step: int, rows: Sequence[SampleRow], sample_groups: int) -> l
 
 def _sequence(segment: Segment) -> SampleRow:
     sampled = list(map(int, segment.response.sampled))
-    return {"prompt_ids": segment.prompt.ids, "completion_ids": segment.response.ids, "sampled": sampled}
+    prompt_ids, completion_ids = map(vocabulary_ids, (segment.prompt.ids, segment.response.ids))
+    return {"prompt_ids": prompt_ids, "completion_ids": completion_ids, "sampled": sampled}

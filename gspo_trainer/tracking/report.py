@@ -6,7 +6,8 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import cache
+from functools import cache, partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from gspo_trainer.config.yaml_files import from_yaml, to_yaml
 from gspo_trainer.errors import Warn
+from gspo_trainer.pictures import Picture, pictures_in
 from gspo_trainer.storage.atomic import write_atomically
 from gspo_trainer.storage.run_folder import METRICS, WARNINGS, RunFolder
 from gspo_trainer.tracking.results import before_and_after, evaluations, reward_names, split_names
@@ -96,6 +98,7 @@ def page(folder: RunFolder, group: Sequence[SampleRow] = ()) -> str:
         charts=_charts(rows),
         group=group,
         pairs=before_and_after(folder),
+        thumbnails=partial(_thumbnails, folder),
     )
 
 
@@ -117,6 +120,17 @@ def _template(name: str) -> Template:
     environment.filters |= {"number": format_number, "with_error": with_error, "prompt": shown_prompt, "parts": parts}
     environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
     return environment.get_template(name)
+
+
+def _thumbnails(folder: RunFolder, messages: Any) -> list[bytes]:
+    """The JPEGs of the pictures in some messages of a logged row."""
+    thumbnails = []
+    for picture in pictures_in(messages):
+        if isinstance(picture, Picture):
+            thumbnails.append(picture.thumbnail())
+        elif (file := folder.path / "images" / Path(picture).name).is_file():
+            thumbnails.append(file.read_bytes())
+    return thumbnails
 
 
 def _charts(rows: Rows) -> list[Chart]:

@@ -93,7 +93,7 @@ def test_other_layouts_give_the_same_prompt(read, message):
 @pytest.mark.parametrize(
     ("prompt", "message"),
     [
-        (chat(user=[{"type": "text", "text": "a"}, {"type": "image_url", "image_url": "a.png"}]), "type 'image_url'"),
+        (chat(user=[{"type": "text", "text": "a"}, {"type": "audio", "audio": "a.wav"}]), "type 'audio'"),
         (chat(user=[{"type": "text"}]), "must have the type 'text' and a 'text'"),
         (chat(user=None), "a 'role' and a 'content'"),
         (chat(user=7), "a 'role' and a 'content'"),

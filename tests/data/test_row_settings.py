@@ -26,7 +26,7 @@ def test_a_rows_options_reach_the_template_and_count_towards_its_length(tmp_path
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
-        ({"prompt": "q", "images": ["cat.png"]}, "training on images is not supported"),
+        ({"prompt": "q", "images": ["cat.png"]}, "the model takes only text"),
         ({"prompt": chat(system="one", user="q"), "system": "two"}, "the system column has another"),
         ({"prompt": "q", "chat_template_kwargs": "fast"}, "must hold a mapping"),
     ],

@@ -212,7 +212,7 @@ def test_bad_requests_are_refused_and_a_key_works_only_in_its_episode(model):
         clients.append((client.base_url, client.api_key))
         image = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
         bad_call = [*HELLO, {"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": "{"}}]}]
-        refused = [({"n": 2}, "n must be 1"), ({"messages": image}, "only text"), ({"messages": []}, "empty")]
+        refused = [({"n": 2}, "n must be 1"), ({"messages": image}, "cannot be used"), ({"messages": []}, "empty")]
         for options, reason in [*refused, ({"messages": bad_call}, "as JSON"), ({"tools": [5]}, "with a name")]:
             with pytest.raises(openai.BadRequestError, match=reason):
                 await ask(client, **options)

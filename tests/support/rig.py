@@ -115,10 +115,12 @@ class Rig:
             if "lora_B" in name:  # a new adapter does nothing, which would hide its faults
                 torch.nn.init.normal_(weight, std=0.05)
 
-    def twin(self):
-        twin = oracle.load(self.folder, DEVICE)
+    def twin(self, loaded=None):
+        twin = loaded or oracle.load(self.folder, DEVICE)
         if adapters := getattr(self.model, "peft_config", None):
             peft.get_peft_model(twin, copy.deepcopy(adapters["default"]))
+        for name, weight in twin.named_parameters() if loaded else ():  # which leaves an encoder frozen
+            weight.requires_grad_(self.model.get_parameter(name).requires_grad)
         assert weights(twin).keys() == weights(self.model).keys()
         twin.load_state_dict(weights(self.model), strict=False)
         return twin.eval()

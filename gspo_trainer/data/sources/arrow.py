@@ -29,6 +29,7 @@ VERSION = 4  # raise it when the readers change what they give
 ROWS_PER_BLOCK = 50
 BYTES_PER_BATCH = 300_000
 PARQUET_ROWS_PER_BATCH = 10_000  # a row group may be the whole file
+MOST_BYTES_AT_ONCE = 64 << 20
 BLOCKS_SCHEMA = pyarrow.schema({"block": pyarrow.large_binary()})  # a list of [place, row]
 NO_LOCKS = (
     "The datasets cache is on a file system without locks, so each rank reads the data into TMPDIR at every start. "
@@ -61,6 +62,11 @@ def cached_parquet(files: Sequence[Path]) -> list[tuple[Any, list[str]]]:
             raise UserError(f"Cannot read {file}: {error}") from None
         shards.append(shard)
     return shards
+
+
+def rows_per_batch(most: int, rows: int, size: int) -> int:
+    """How many to read at once of so many rows of so many bytes. With images, a row can have megabytes."""
+    return max(min(most, MOST_BYTES_AT_ONCE * rows // max(size, 1)), 1)
 
 
 def unpacked(block: bytes) -> list[Any]:
@@ -142,7 +148,10 @@ def _write_parquet(file: Path, schema: pyarrow.Schema, path: Path) -> list[str]:
         pyarrow.OSFile(str(path), "wb") as sink,
         pyarrow.ipc.new_stream(sink, schema) as writer,
     ):
-        for batch in pyarrow.parquet.ParquetFile(source).iter_batches(PARQUET_ROWS_PER_BATCH):
+        parquet = pyarrow.parquet.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
+        for batch in parquet.iter_batches(
+            rows_per_batch(PARQUET_ROWS_PER_BATCH, parquet.metadata.num_rows, source.size())
+        ):
             writer.write_table(table_cast(pyarrow.Table.from_batches([batch]), schema))
     return []
 

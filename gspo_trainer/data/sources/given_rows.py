@@ -8,7 +8,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from PIL.Image import Image
+
 from gspo_trainer.errors import UserError
+from gspo_trainer.pictures import Picture
 
 
 def holds_rows(value: Any) -> bool:
@@ -56,4 +59,6 @@ def _write_lines(rows: Iterable[Any], path: Path) -> None:
 def _plain(value: Any) -> Any:
     if hasattr(value, "tolist"):  # NumPy's and torch's
         return value.tolist()
+    if isinstance(value, Image):
+        return Picture.of(value).as_url()
     raise TypeError(f"it holds a {type(value).__name__}.")

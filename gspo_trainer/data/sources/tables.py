@@ -21,12 +21,13 @@ from datasets.exceptions import DatasetGenerationError
 
 from gspo_trainer.data.columns import Row
 from gspo_trainer.data.sources import reading
-from gspo_trainer.data.sources.arrow import ROWS_PER_BLOCK, cached_parquet, cached_rows, unpacked
+from gspo_trainer.data.sources.arrow import ROWS_PER_BLOCK, cached_parquet, cached_rows, rows_per_batch, unpacked
 from gspo_trainer.data.sources.builtin import BUILTIN_DATA
 from gspo_trainer.data.sources.folders import declared_subsets, folder_contents
 from gspo_trainer.data.sources.formats import SUFFIXES, format_suffix
 from gspo_trainer.data.sources.reading import COMPRESSIONS, listed
 from gspo_trainer.errors import UserError
+from gspo_trainer.pictures import IMAGE_COLUMNS
 
 HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 ROWS_PER_BATCH = 1000
@@ -53,6 +54,16 @@ class Table(ABC):
     @abstractmethod
     def place(self, index: int) -> str:
         """Say where a row is, for use in messages."""
+
+    def folder_of(self, index: int) -> Path:
+        """The folder at which a row's relative paths start: that of its file."""
+        if len(self._folders) > 1:
+            return next(file.parent for file in self.files if self.place(index).startswith(str(file)))
+        return self._folders[0]
+
+    @cached_property
+    def _folders(self) -> list[Path]:
+        return list({file.parent for file in self.files}) or [Path(self.name if os.path.isdir(self.name) else "")]
 
 
 def open_table(
@@ -198,6 +209,16 @@ def _joined(name: str, parts: Sequence[Table]) -> Table:
     return _JoinedTable(name=name, parts=tuple(parts), has_splits=has_splits, notes=notes, files=files)
 
 
+def _leave_images_encoded(feature: Any) -> None:
+    if isinstance(feature, datasets.Image):
+        feature.decode = False
+    elif isinstance(feature, dict):
+        for inner in feature.values():
+            _leave_images_encoded(inner)
+    elif hasattr(feature, "feature"):  # a list
+        _leave_images_encoded(feature.feature)
+
+
 def _with_notes(table: Table, *notes: str) -> Table:
     return replace(table, notes=(*notes, *table.notes))
 
@@ -208,6 +229,14 @@ class _ArrowTable(Table):
 
     dataset: Any
 
+    def __post_init__(self) -> None:
+        """`datasets` would fetch URLs to decode images, and name no row for a bad one. So we read them ourselves."""
+        features = self.dataset.features
+        for name, feature in features.items():
+            if name.strip().lower() in IMAGE_COLUMNS or not isinstance(feature, datasets.Image):
+                _leave_images_encoded(feature)
+        self.dataset.info.features = datasets.Features(features)
+
     def __len__(self) -> int:
         return len(self.dataset)
 
@@ -215,9 +244,10 @@ class _ArrowTable(Table):
         return self.dataset[index]
 
     def __iter__(self) -> Iterator[Row]:
-        batches = self.dataset.with_format("arrow").iter(ROWS_PER_BATCH)  # far quicker than the dataset's own iterator
+        size = rows_per_batch(ROWS_PER_BATCH, self.dataset.data.num_rows, self.dataset.data.nbytes)
+        batches = self.dataset.with_format("arrow").iter(size)  # far quicker than the dataset's own iterator
         for number, batch in enumerate(batches):
-            self._check_sizes(batch, start=number * ROWS_PER_BATCH)
+            self._check_sizes(batch, start=number * size)
             columns = self.dataset.features.decode_batch(batch.to_pydict())
             for values in zip(*columns.values(), strict=True):
                 yield dict(zip(columns, values, strict=True))
@@ -286,6 +316,11 @@ class _JoinedTable(Table):
         """Give the row's place in the part that it comes from."""
         part, offset = self._locate(index)
         return part.place(offset)
+
+    def folder_of(self, index: int) -> Path:
+        """That of the part that the row comes from."""
+        part, offset = self._locate(index)
+        return part.folder_of(offset)
 
     @cached_property
     def _starts(self) -> list[int]:

@@ -113,7 +113,7 @@ class PagedCache:
 
     def decode(self, feeds: Tensor, table: Tensor) -> Tensor:
         """Feed one token to each row, and return the logits for the next. `table` [rows, blocks] names their blocks."""
-        token, position, slot = feeds
+        token, position, slot, shift = feeds
         block = table.gather(1, position[:, None] // self.block_size)[:, 0].long()
         new = block, position % self.block_size
         attention = PagedAttention(table, position, self.block_size, self._policy.kernels)
@@ -125,7 +125,8 @@ class PagedCache:
             return attention(query[:, :, 0], pages, options)[:, None]
 
         both = partial(by_kind, attend, partial(self.states.step, slot)) if self.states.slot_bytes else attend
-        hidden = self._policy.hidden_states(input_ids=token[:, None], position_ids=position[:, None], attend=both)
+        position_ids = (position - shift if self._policy.vision else position)[:, None]
+        hidden = self._policy.hidden_states(input_ids=token[:, None], position_ids=position_ids, attend=both)
         return self._policy.logits(hidden)
 
 

@@ -41,8 +41,10 @@ class Plan:
     def __init__(self, work: Decode, shape: Shape, steps_under_way: int = 0) -> None:
         self.rows, self.steps = rows, steps = work
         self.shape = shape
-        self.feeds = np.zeros((3, shape.rows), dtype=np.int64)
-        self.feeds.T[: len(rows)] = [(row.seq.ids[-1], row.cached + steps_under_way, row.slot) for row in rows]
+        self.feeds = np.zeros((4, shape.rows), dtype=np.int64)
+        self.feeds.T[: len(rows)] = [
+            (row.seq.ids[-1], row.cached + steps_under_way, row.slot, row.shift) for row in rows
+        ]
         self.table = np.full((shape.rows, shape.blocks), SCRATCH, dtype=np.int32)
         # Past its end, a row reads nothing of another's.
         self.table[: len(rows)] = [row.table + row.table[:1] * (shape.blocks - len(row.table)) for row in rows]
@@ -57,7 +59,7 @@ class Burst:
     def __init__(self, shape: Shape, device: torch.device) -> None:
         zeros = partial(torch.zeros, device=device)
         self.shape = shape
-        self.feeds = zeros(3, shape.rows, dtype=torch.long)  # each row's newest token, its position and its slot
+        self.feeds = zeros(4, shape.rows, dtype=torch.long)  # each row's newest token, its place, slot and shift
         self.table = zeros(shape.rows, shape.blocks, dtype=torch.int32)
         self.tick = zeros(1, dtype=torch.long)
         self.uniforms = zeros(shape.steps, shape.rows, dtype=torch.float64)
@@ -85,7 +87,7 @@ class Decoder:
         """`before_growth` hears how many bytes the cache is about to take."""
         self.cache = PagedCache(policy, block_size)
         self._before_growth = before_growth
-        self._policy = policy
+        self.policy = policy
         self._bursts: dict[Shape, Burst] = {}
         self._graph_pool: Any = None
         self._draw = torch.compile(draw, dynamic=True) if policy.compiled else draw
@@ -107,9 +109,9 @@ class Decoder:
 
     def launch(self, plan: Plan) -> Burst:
         """Queue the plan's steps. Read their results before the next launch."""
-        burst = self._bursts.get(plan.shape) or Burst(plan.shape, self._policy.device)
+        burst = self._bursts.get(plan.shape) or Burst(plan.shape, self.policy.device)
         burst.load(plan)
-        kernels = self._policy.kernels
+        kernels = self.policy.kernels
         for done in range(plan.steps):
             if Kernel.CUDA_GRAPHS not in kernels:
                 self.step(burst)

@@ -142,6 +142,10 @@ class PagedEngine(BaseEngine):
         logits = self.decoder.cache.prefill([cohort[0] for cohort in work.cohorts])
         self.decoder.cache.copy_blocks(work.copies)
         self.decoder.cache.states.copy([(first.slot, row.slot) for first, *others in work.cohorts for row in others])
+        for cohort in work.cohorts:
+            shift = self.decoder.policy.position_shift(cohort[0].seq.tokens)
+            for row in cohort:
+                row.shift = shift
         seqs = [row.seq for cohort in work.cohorts for row in cohort]
         cohort_of_row = torch.repeat_interleave(torch.tensor([len(cohort) for cohort in work.cohorts]))
         extend_sequences(seqs, logits[cohort_of_row.to(logits.device)])

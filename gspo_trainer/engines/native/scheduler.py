@@ -100,6 +100,7 @@ class Row:
     table: list[int] = field(default_factory=list)  # its blocks, in the order of its tokens
     cached: int = 0  # how many of its tokens they held when it last stopped running
     slot: int = SCRATCH
+    shift: int = 0  # how far its positions lie behind its number of tokens, after pictures
 
 
 # Rows that hold the same tokens, as a group does at first. One is computed, and the others share its blocks.
