@@ -131,7 +131,8 @@ def _size(config: Config, policy: Policy) -> str:
     trained = sum(weight.numel() for weight in policy.trained_weights().values())
     size = "4-bit base" if config.lora.quantize else f"{weights / 1e6:,.1f}M weights"
     if 0 < trained < weights:
-        return f"{size}, {trained / 1e6:,.1f}M trained by LoRA"
+        by = " by LoRA" if config.lora.rank or config.model.adapter else ", with the image encoder frozen"
+        return f"{size}, {trained / 1e6:,.1f}M trained{by}"
     return size
 
 

@@ -51,6 +51,10 @@ def options() -> argparse.Namespace:
     if chosen.workload == "labels":
         if not (chosen.banking77 and chosen.banking77.is_file()):
             parser.error("the labels workload needs --banking77, the path of Banking77's train.csv")
+    elif chosen.workload == "images":
+        chosen.model = workloads.SEEING_MODEL
+    elif chosen.workload == "documents" and chosen.model not in RANDOM_MODELS:
+        parser.error("the documents workload needs a random model, such as --model random-hybrid")
     elif chosen.model not in RANDOM_MODELS and not (chosen.gsm8k and chosen.gsm8k.is_file()):
         parser.error("a real model needs --gsm8k, the path of GSM8K's train.jsonl")
     if chosen.workload in ("tools", "labels") and chosen.model in RANDOM_MODELS:
@@ -70,7 +74,12 @@ def prepare(chosen: argparse.Namespace, scratch: Path) -> Job:
     if model in RANDOM_MODELS:
         model = str(scratch / "model")
         workloads.write_random_model(Path(model), chosen.model)
-        workloads.write_random_prompts(data, chosen.prompts)
+        tokens = workloads.DOCUMENT_TOKENS if chosen.workload == "documents" else workloads.RANDOM_PROMPT_TOKENS
+        workloads.write_random_prompts(data, chosen.prompts, tokens)
+    elif chosen.workload == "images":
+        model = str(scratch / "model")
+        workloads.write_seeing_model(Path(model))
+        workloads.write_image_prompts(data, chosen.prompts * chosen.steps)
     elif chosen.workload == "labels":
         workloads.write_banking77_prompts(data, chosen.banking77, chosen.prompts)
     else:

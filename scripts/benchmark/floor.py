@@ -16,7 +16,7 @@ from gspo_trainer.types import Metrics, ScoredGroup
 
 def step_work(learner: Learner, groups: Sequence[ScoredGroup], metrics: Metrics) -> dict[str, float]:
     """Operations in the weights' products, with shared prompts computed once. Attention is not counted."""
-    policy, shape = learner.policy, learner.policy.model.config
+    policy, shape = learner.policy, learner.policy.model.config.get_text_config()
     layers, head = sum(weight.numel() for weight in policy.compute_weights()), policy.head.weight.numel()
     lengths = [[response.sampled_count for response in group.responses] for group in groups]
     sampled, trained = sum(map(sum, lengths)), metrics["tokens/trained"]

@@ -7,7 +7,7 @@ from typing import Any
 import tool_workload
 import torch
 import workloads
-from datasets import Dataset
+from datasets import Dataset, Image
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 from workloads import GROUP_SIZE, LEARNING_RATE, MINIBATCHES, Job
@@ -15,6 +15,7 @@ from workloads import GROUP_SIZE, LEARNING_RATE, MINIBATCHES, Job
 from gspo_trainer.config.schema import DistributedConfig
 from gspo_trainer.distributed.ranks import Ranks
 from gspo_trainer.distributed.timer import Timer
+from gspo_trainer.model.vision import encoder_modules
 from gspo_trainer.runtime.cpu import keep_freed_memory
 
 RANKS = Ranks(DistributedConfig())
@@ -92,6 +93,8 @@ def run(job: Job) -> dict:
             disable_tqdm=True,
         )
         rows = Dataset.from_json(job.data, cache_dir=scratch).repeat(job.steps)
+        if has_images := "image" in rows.column_names:
+            rows = rows.cast_column("image", Image())
         settings.shuffle_dataset = False
         reward = timer.batch_reward(getattr(workloads, job.reward))
         tools = None
@@ -99,6 +102,8 @@ def run(job: Job) -> dict:
             tools = [tool_workload.wait]
             settings.max_tool_calling_iterations = tool_workload.TURNS - 1
         trainer = GRPOTrainer(job.model, reward, settings, train_dataset=rows, callbacks=[timer], tools=tools)
+        for module in encoder_modules(trainer.model) if has_images else []:  # frozen, as ours is
+            module.requires_grad_(False)
         trainer._generate = timer.timed("sample", trainer._generate)
         trainer._calculate_rewards = timer.timed("score", trainer._calculate_rewards)
         trainer.train()

@@ -5,18 +5,28 @@ import json
 import random
 import zlib
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from string import ascii_letters
 
 import torch
 import yaml
 from by_turns import by_turns  # noqa: F401 (rewards are looked up here)
-from transformers import AutoModelForCausalLM, Qwen2Config, Qwen2Tokenizer
+from PIL import Image
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    Qwen2Config,
+    Qwen2Tokenizer,
+)
 
 from gspo_trainer.rewards.builtin.text import last_number
 
 GROUP_SIZE, MINIBATCHES, LEARNING_RATE = 8, 4, 1e-6
-SOLVED_EXAMPLES, RANDOM_PROMPT_TOKENS = 4, 128
+SOLVED_EXAMPLES, RANDOM_PROMPT_TOKENS, DOCUMENT_TOKENS = 4, 128, 600
+SEEING_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 # name: (prompts a step, new tokens, reward)
 WORKLOADS = {
     "short": (4, 128, "crc_parity"),
@@ -24,12 +34,15 @@ WORKLOADS = {
     "labels": (16, 24, "by_turns"),
     "sparse": (4, 384, "correct"),
     "tools": (4, 384, "crc_parity"),
+    "images": (4, 8, "by_turns"),
+    "documents": (4, 32, "by_turns"),
     "long": (32, 512, "crc_parity"),
 }
 # name: (vocabulary, layers, width, MLP width, heads, key heads)
 RANDOM_MODELS = {
     "random-tiny": (2048, 2, 64, 128, 4, 2),
     "random-wide-vocabulary": (151_936, 2, 64, 128, 4, 2),
+    "random-hybrid": (32_768, 8, 512, 1792, 4, 1),  # Qwen3.5, with three gated delta nets in four layers
     "random-0.5b": (151_936, 24, 896, 4864, 14, 2),
     "random-1.5b": (151_936, 28, 1536, 8960, 12, 2),
 }
@@ -85,10 +98,27 @@ def write_banking77_prompts(target: Path, banking77: Path, count: int) -> None:
     )
 
 
-def write_random_prompts(target: Path, count: int) -> None:
+def write_random_prompts(target: Path, count: int, tokens: int = RANDOM_PROMPT_TOKENS) -> None:
     draw = random.Random(0)
-    prompts = ["".join(draw.choices(ascii_letters, k=RANDOM_PROMPT_TOKENS)) for _ in range(count)]
+    prompts = ["".join(draw.choices(ascii_letters, k=tokens)) for _ in range(count)]
     _write_rows(target, [{"prompt": prompt, "answer": "0"} for prompt in prompts])
+
+
+def write_image_prompts(target: Path, count: int) -> None:
+    """No picture comes twice, so that no step finds an earlier one's features."""
+    rows = []
+    for number in range(count):
+        image = target.with_name(f"{number}.png")
+        Image.frombytes("RGB", (16, 16), random.Random(number).randbytes(768)).resize((512, 512)).save(image)
+        rows.append({"prompt": [{"role": "user", "content": "Describe this."}], "image": str(image), "answer": "0"})
+    _write_rows(target, rows)
+
+
+def write_seeing_model(folder: Path) -> None:
+    """SmolVLM, with a processor that makes one tile of a picture."""
+    one_tile = {"do_image_splitting": False, "size": {"longest_edge": 512}}
+    AutoProcessor.from_pretrained(SEEING_MODEL, **one_tile).save_pretrained(folder)
+    AutoModelForImageTextToText.from_pretrained(SEEING_MODEL).save_pretrained(folder)
 
 
 def _write_rows(target: Path, rows: list[dict]) -> None:
@@ -98,7 +128,12 @@ def _write_rows(target: Path, rows: list[dict]) -> None:
 def write_random_model(folder: Path, name: str) -> None:
     """A Qwen2 of the named shape, with one token a letter and made-up words for the rest. It seldom stops."""
     vocabulary, layers, width, mlp_width, heads, key_heads = RANDOM_MODELS[name]
-    config = Qwen2Config(
+    kind = Qwen2Config
+    if name == "random-hybrid":
+        kind = partial(
+            AutoConfig.for_model, "qwen3_5_text", head_dim=128, linear_num_key_heads=8, linear_num_value_heads=8
+        )
+    config = kind(
         vocab_size=vocabulary,
         num_hidden_layers=layers,
         hidden_size=width,

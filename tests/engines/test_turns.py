@@ -55,6 +55,14 @@ def test_neither_the_budget_nor_the_timing_of_replies_changes_a_conversation(rig
     assert_turns_match(rigs["paged"].twin(), conversations)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("limits", [{}, {"burst": 5}, {"cache_bytes": 25_000, "burst": 3}, {"cache_bytes": 1}], ids=str)
+def test_a_burst_past_the_end_of_a_turn_leaves_no_trace_in_a_delta_net(zoo_folder, limits):
+    rig, timing = Rig(zoo_folder("qwen3_5_text")), random.Random(0)
+    engine = NativeEngine(rig.snapshot, SMALL_BLOCKS._replace(**limits))
+    assert_turns_match(rig.twin(), converse(engine, ASKED, delays=lambda: timing.randrange(6)))
+
+
 def test_a_later_turn_computes_only_its_new_tokens(rigs):
     rig, fed = rigs["paged"], []
     embedding = rig.snapshot.old_policy.model.get_input_embeddings()

@@ -1,5 +1,6 @@
 """A tiny random model of each family that takes images, and the plain way to ask one for log-probs."""
 
+import copy
 import json
 from pathlib import Path
 
@@ -8,7 +9,13 @@ import tiny
 import torch
 import zoo
 from PIL import Image
-from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    PreTrainedTokenizerFast,
+)
 
 ADDED = ["<image>", "<video>", "<boi>", "<eoi>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
 IMAGE, VIDEO, BOI, EOI = range(len(tiny.TOKENS), len(tiny.TOKENS) + 4)
@@ -96,10 +103,10 @@ TEMPLATE = (
 )
 
 
-def save(folder, model_type, text=None, template=TEMPLATE):
+def save(folder, model_type, text=None):
     settings, processor, mark = FAMILIES[model_type]
     torch.manual_seed(0)
-    settings = json.loads(json.dumps(settings | {"text_config": settings["text_config"] | (text or {})}))
+    settings = copy.deepcopy(settings | {"text_config": settings["text_config"] | (text or {})})
     model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(model_type, **settings))
     for name, weight in model.named_parameters():
         if "mm_input_projection" in name:  # Gemma's starts at 0, which would hide the image
@@ -111,7 +118,7 @@ def save(folder, model_type, text=None, template=TEMPLATE):
     named = {"image_token": "<image>", "video_token": "<video>", "boi_token": "<boi>", "eoi_token": "<eoi>"}
     PreTrainedTokenizerFast(
         tokenizer_object=plain.backend_tokenizer,
-        chat_template=template.replace("IMAGE", mark),
+        chat_template=TEMPLATE.replace("IMAGE", mark),
         extra_special_tokens=named,
         **{name: getattr(plain, name) for name in ("unk_token", "bos_token", "eos_token", "pad_token")},
     ).save_pretrained(folder)
@@ -141,3 +148,20 @@ def logprobs(model, processor, ids, images, first, temperature=1.0):
     banned = [IMAGE, VIDEO] if hasattr(model.config, "video_token_id") else [IMAGE]
     logits = logits.index_fill(1, torch.tensor(banned, device=model.device), -torch.inf)
     return logits.log_softmax(-1)[range(len(logits)), ids[first:]]
+
+
+def around(folder, text_folder):
+    """A LLaVA whose language model and tokenizer are those in the other folder, and the id of its image token."""
+    tokens, text_model = AutoTokenizer.from_pretrained(text_folder), AutoModelForCausalLM.from_pretrained(text_folder)
+    tokens.add_special_tokens({"additional_special_tokens": ["<image>"]})
+    settings, processor, _ = FAMILIES["llava"]
+    image_id = tokens.convert_tokens_to_ids("<image>")
+    text_model.resize_token_embeddings(len(tokens), mean_resizing=False)
+    config = {"text_config": text_model.config.to_dict(), "image_token_id": image_id}
+    model = AutoModelForImageTextToText.from_config(AutoConfig.for_model("llava", **copy.deepcopy(settings) | config))
+    model.get_decoder().load_state_dict(text_model.model.state_dict())
+    model.lm_head.load_state_dict(text_model.lm_head.state_dict())
+    model.save_pretrained(folder)
+    tokens.save_pretrained(folder)
+    (Path(folder) / "processor_config.json").write_text(json.dumps(processor))
+    return str(folder), image_id

@@ -33,7 +33,9 @@ def saved_rows(rows: Any) -> Path:
     has_transform = isinstance(rows, datasets.Dataset) and rows.format["type"] == "custom"  # parquet would skip it
     is_table = hasattr(rows, "to_parquet") and not has_transform
     try:
-        if is_table:
+        if is_table and isinstance(rows, datasets.Dataset):
+            rows.to_parquet(unfinished, batch_size=100)  # to choose that itself, it would look up its images' URLs
+        elif is_table:
             rows.to_parquet(unfinished)
         else:
             _write_lines(rows, unfinished)
