@@ -4,7 +4,7 @@
 #   python configs/tools/fashion_mnist.py /usr/share/datasets/fashion-mnist
 #   gspo-train fashion_mnist data.eval_path=fashion_test.parquet
 steps: 30
-rewards: exact_match
+rewards: tools/fashion_mnist.py:names_it
 
 model:
   name: HuggingFaceTB/SmolVLM-256M-Instruct
@@ -23,6 +23,9 @@ data:
 
 rollout:
   max_new_tokens: 8
+
+scoring:
+  workers: 0  # the check is quick
 
 eval:
   max_prompts: 500

@@ -1,4 +1,4 @@
-"""Writes the data of the `fashion_mnist` recipe, from the files of Fashion-MNIST (Xiao et al. 2017, Zalando, MIT)."""
+"""The reward of the `fashion_mnist` recipe. Run this file to write its data (Xiao et al. 2017, Zalando, MIT)."""
 
 import argparse
 import gzip
@@ -11,6 +11,11 @@ import pyarrow.parquet
 from PIL import Image
 
 NAMES = "T-shirt", "Trousers", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Boot"
+
+
+def names_it(completion: str, answer: str) -> float:
+    """A full stop and letter case do not count, or most of the gain would be from dropping those."""
+    return float(completion.strip(" .\n").lower() == answer.lower())
 
 
 def png(pixels: np.ndarray) -> bytes:
