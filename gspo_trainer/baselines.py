@@ -18,14 +18,15 @@ SAPO_TAU_POSITIVE, SAPO_TAU_NEGATIVE = 1.0, 1.05
 def cispo(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, mask: Tensor, clip: Clip) -> Terms:
     """sg[min(r_it, 1 + clip_high)] A log pi(y_it). A capped token counts as clipped, but keeps a gradient."""
     ratio = token_ratio(logprobs, old_logprobs, mask).detach()
-    objective = ratio.clamp(max=1 + clip.high) * advantages[:, None] * logprobs
-    is_capped = (ratio > 1 + clip.high) & (advantages[:, None] != 0) & mask
+    advantages = advantages.reshape(len(mask), -1)
+    objective = ratio.clamp(max=1 + clip.high) * advantages * logprobs
+    is_capped = (ratio > 1 + clip.high) & (advantages != 0) & mask
     return Terms(token_mean(objective, mask), torch.zeros_like(mask), is_capped)
 
 
 def sapo(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, mask: Tensor, clip: Clip) -> Terms:
     """(4 / tau) sigmoid(tau (r_it - 1)) A: a smooth gate in place of the clip."""
-    advantages = advantages[:, None]
+    advantages = advantages.reshape(len(mask), -1)
     tau = torch.full_like(advantages, SAPO_TAU_NEGATIVE).masked_fill(advantages > 0, SAPO_TAU_POSITIVE)
     gate = 4 / tau * torch.sigmoid(tau * (token_ratio(logprobs, old_logprobs, mask) - 1))
     return Terms(token_mean(gate * advantages, mask), torch.zeros_like(mask), torch.zeros_like(mask))
@@ -70,6 +71,11 @@ def per_reward(rewards: Tensor, parts: Parts) -> Tensor:
     return summed / (_spread(summed[~rewards.isnan()]) + STD_EPSILON)
 
 
+def no_advantage(rewards: Tensor, parts: Parts) -> Tensor:
+    """0, so that a teacher alone trains and the rewards only evaluate."""
+    return torch.zeros_like(rewards)
+
+
 def _spread(values: Tensor) -> Tensor | float:
     return values.std() if len(values) > 1 else 0.0
 
@@ -80,6 +86,7 @@ ADVANTAGES: dict[str, Callable[[Tensor, Parts], Tensor]] = {
     "leave_one_out": leave_one_out,
     "batch": batch_scaled,
     "per_reward": per_reward,
+    "none": no_advantage,
 }
 
 

@@ -73,7 +73,9 @@ def clipped_surrogate(ratio: Tensor, advantages: Tensor, clip: Clip) -> tuple[Te
 
 
 def gspo(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, mask: Tensor, clip: Clip) -> Terms:
-    """One ratio and one clip decision a response; `advantages` is [N]."""
+    """One ratio and one clip decision a response; `advantages` is [N]. With [N, T] this is the token form."""
+    if advantages.ndim == 2:
+        return gspo_token(logprobs, old_logprobs, advantages, mask, clip)
     objective, low, high = clipped_surrogate(sequence_ratio(logprobs, old_logprobs, mask), advantages, clip)
     return Terms(objective, low[:, None] & mask, high[:, None] & mask)
 
@@ -92,6 +94,11 @@ def grpo(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, mask: Tenso
 def _token_terms(ratio: Tensor, advantages: Tensor, mask: Tensor, clip: Clip) -> Terms:
     objective, low, high = clipped_surrogate(ratio, advantages.reshape(len(mask), -1), clip)
     return Terms(token_mean(objective, mask), low & mask, high & mask)
+
+
+def teacher_advantages(advantages: Tensor, teacher_logprobs: Tensor, old_logprobs: Tensor, coef: Tensor) -> Tensor:
+    """A_it = A_i + coef sg[log pi_teacher(y_it) - log pi_old(y_it)], with a `coef` for each response."""
+    return advantages[:, None] + coef[:, None] * (teacher_logprobs - old_logprobs).detach()
 
 
 def kl_penalty(logprobs: Tensor, reference_logprobs: Tensor, mask: Tensor) -> Tensor:

@@ -15,6 +15,8 @@ from gspo_trainer.distributed.timer import Timer
 from gspo_trainer.errors import CallbackFailed, ScoringFailed, StepFailed, UserError, suggestion
 from gspo_trainer.learn.algorithm import Advantages
 from gspo_trainer.learn.learner import Learner
+from gspo_trainer.learn.warm_start import WarmStart
+from gspo_trainer.rollout.demonstrations import Demonstrations
 from gspo_trainer.rollout.episodes import closing_environments
 from gspo_trainer.rollout.evaluation import Evaluator
 from gspo_trainer.rollout.sampler import STOPS, RolloutSharder, Sampler
@@ -49,7 +51,14 @@ class Stages:
     advantages: Advantages
     learner: Learner | None  # None on a rank that only samples
     device_lock: DeviceLock
+    demonstrations: Demonstrations | None = None
+    warm_start: WarmStart | None = None  # which trains on those, on a rank that trains
     prefetched: RankResult | None = None  # with a lag, the next step's first request
+
+    @property
+    def first_step(self) -> int:
+        """The starting model's step. A warm start's steps follow it up to 0, and sampling begins at step 1."""
+        return -self.demonstrations.steps if self.demonstrations else 0
 
 
 @dataclass
@@ -69,13 +78,15 @@ class Run:
 def train(run: Run) -> None:
     """Take the steps that the run has left."""
     try:
-        # Step 0 is evaluated too, and so is a step whose evaluation was cut short.
+        # The starting model is evaluated too, and so is a step whose evaluation was cut short.
         stop = run.progress.unlogged is not None and finish_step(run)
         while run.progress.step < run.config.steps and not stop:
-            step = take_step(run.progress.step + 1, run.stages)
+            number = run.progress.step + 1
+            step = take_step(number, run.stages) if number > 0 else take_warm_step(number, run.stages)
             drawn = run.stages.schedule.drawn_after(step.number)
             run.progress = replace(run.progress, step=step.number, unlogged=step.metrics, drawn=drawn)
-            if run.trackers:
+            log(run, "log_trained", sorted({mark for group in step.groups for mark in group.prompt.marks}))
+            if run.trackers and number > 0:
                 log(run, "log_samples", training_rows(step, run.config.gspo.minibatches))
             stop = finish_step(run)
     except STOPS:  # the weights are those of a whole step
@@ -110,7 +121,7 @@ def take_step(number: int, stages: Stages) -> Step:
             metrics = update_and_prefetch(step, following, stages, timer)
         else:
             stages.sampler.unload()
-            metrics = update(step, stages, timer)
+            metrics = update(step, stages.learner, timer)
     except STOPS as error:
         failure = error
     stages.sharder.stop_together(failure, heeds_signals=False)  # a signal waits until this step is on record
@@ -118,6 +129,24 @@ def take_step(number: int, stages: Stages) -> Step:
     metrics |= timer.metrics(rollout.sampled_tokens)
     if stages.ranks.is_main:
         metrics = stages.schedule.metrics(rollout) | metrics
+    return replace(step, metrics=stages.ranks.broadcast_object(metrics))
+
+
+def take_warm_step(number: int, stages: Stages) -> Step:
+    """One step of the warm start: an update on a batch of demonstrations."""
+    assert stages.demonstrations
+    stages.sharder.stop_together(None)  # at a signal
+    stages.sampler.unload()
+    timer = Timer(stages.ranks)
+    groups = stages.demonstrations.batch(number) if stages.ranks.is_main else []
+    step = Step(number, groups, [[1.0]] * len(groups), metrics={})
+    metrics, failure = {}, None
+    try:
+        metrics = update(step, stages.warm_start, timer)
+    except STOPS as error:
+        failure = error
+    stages.sharder.stop_together(failure, heeds_signals=False)
+    metrics["time/warm_start"] = timer.seconds["update"]
     return replace(step, metrics=stages.ranks.broadcast_object(metrics))
 
 
@@ -133,10 +162,10 @@ def sample_and_score(request: RolloutRequest, stages: Stages, timer: Timer) -> R
         return RankResult([], timer, error)
 
 
-def update(step: Step, stages: Stages, timer: Timer) -> Metrics:
+def update(step: Step, learner: Learner | None, timer: Timer) -> Metrics:
     """The step's optimizer steps, on the ranks that train."""
     with timer.phase("update", leaves_work_queued=True):
-        return stages.learner.update(step.number, step.groups, step.advantages) if stages.learner else {}
+        return learner.update(step.number, step.groups, step.advantages) if learner else {}
 
 
 def update_and_prefetch(step: Step, following: RolloutRequest, stages: Stages, timer: Timer) -> Metrics:
@@ -151,8 +180,8 @@ def update_and_prefetch(step: Step, following: RolloutRequest, stages: Stages, t
             stages.sampler.load(following)  # before the weights move
     except StepFailed as error:
         stages.prefetched = RankResult([], next_timer, error)
-        return update(step, stages, timer)
-    updated = stages.device_lock.start_update(partial(update, step, stages, timer))
+        return update(step, stages.learner, timer)
+    updated = stages.device_lock.start_update(partial(update, step, stages.learner, timer))
     try:
         stages.prefetched = sample_and_score(following, stages, next_timer)
         stages.device_lock.wait_for_update()
@@ -165,9 +194,9 @@ def update_and_prefetch(step: Step, following: RolloutRequest, stages: Stages, t
 def finish_step(run: Run) -> bool:
     """Save, evaluate and log, in the order that survives a crash. Returns whether `on_step` asks the run to stop."""
     step, metrics, best = run.progress.step, run.progress.unlogged or {}, run.progress.best
-    is_last = step == run.config.steps
-    save_is_due = run.config.checkpoint.every > 0 and step % run.config.checkpoint.every == 0
-    if run.evaluator.is_due(step, run.config.steps):
+    is_first, is_last = step == run.stages.first_step, step == run.config.steps
+    save_is_due = step == 0 or (run.config.checkpoint.every > 0 and step % run.config.checkpoint.every == 0)
+    if run.evaluator.is_due(step, run.stages.first_step, run.config.steps):
         save(run, save_is_due or is_last, wait=is_last)  # first, so that a crash in the evaluation costs no training
         evaluation = run.evaluator.evaluate(step)
         if run.trackers:
@@ -178,7 +207,7 @@ def finish_step(run: Run) -> bool:
     if metrics:
         log(run, "log_metrics", metrics)
     run.progress = replace(run.progress, unlogged=None, best=best)
-    stop = bool(step and run.on_step and _call_back(run.on_step, {"step": step, **metrics}, run.stages.sharder))
+    stop = bool(not is_first and run.on_step and _call_back(run.on_step, {"step": step, **metrics}, run.stages.sharder))
     save(run, save_is_due or (best is not None and best.step == step))
     return stop
 
@@ -209,13 +238,13 @@ def save_last(run: Run) -> None:
 
 
 def _best_after(step: int, metrics: Metrics, wanted: str | None, best: Best | None) -> Best | None:
-    """The starting model competes too, as step 0, though it has no checkpoint."""
+    """The starting model competes too, though it has no checkpoint."""
     if not wanted:
         return None
     name = wanted.removeprefix("-")
     if name not in metrics and not best:
         known = [each for each in metrics if f"{each}/stderr" in metrics]
-        failure = ScoringFailed if step else UserError  # the first saves the steps so far
+        failure = ScoringFailed if step > 0 else UserError  # the first saves the steps so far
         raise failure(f"checkpoint.best: there is no '{name}'.{suggestion(name, known)} There are {', '.join(known)}.")
     value = metrics.get(name)
     if value is not None and Best(wanted, step, value).beats(best):

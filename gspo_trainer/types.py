@@ -83,6 +83,7 @@ class Prompt:
     row: dict[str, Any]
     row_index: int | None = None  # in its data, from 0
     task: str = ONLY_TASK
+    marks: Sequence[int] = ()  # by which it is known in any task, spelling or later run
 
     @property
     def ids(self) -> list[int]:
@@ -134,6 +135,13 @@ class Request:
     seeds: list[int]
 
 
+class TeacherScores(NamedTuple):
+    """What a teacher makes of a response."""
+
+    logprobs: list[float]  # for each sampled token
+    coef: float
+
+
 @dataclass(frozen=True)
 class Response:
     """All the tokens that follow a prompt.
@@ -147,6 +155,7 @@ class Response:
     sampler_logprobs: list[float]  # for each sampled token
     finish_reason: FinishReason
     weights_step: int  # how many steps the weights that sampled it had been trained for
+    teacher: TeacherScores | None = None
 
     @classmethod
     def all_sampled(
@@ -329,7 +338,7 @@ class MicroBatch:
 class Step:
     """What a finished step did."""
 
-    number: int  # from 1
+    number: int  # from 1. Those of a warm start come before that, up to 0
     groups: list[ScoredGroup]
     advantages: list[list[float]]
     metrics: Metrics
@@ -395,6 +404,9 @@ class Tracker:
 
     def log_samples(self, step: int, rows: Sequence[SampleRow]) -> None:
         """Every response that the step trained on."""
+
+    def log_trained(self, step: int, marks: Sequence[int]) -> None:
+        """The marks of the step's prompts."""
 
     def log_held_out(self, step: int, rows: Sequence[SampleRow]) -> None:
         """A response to each of the first few held-out prompts."""

@@ -207,21 +207,21 @@ def _with_the_model_of(source: str, config: Config, folders: Sequence[Path]) -> 
 def _warn_if_starting_over(path: Path, config: Config, overrides: Sequence[str]) -> None:
     """A run's folder with another `output_dir` gives that run's settings, and does not branch from its weights."""
     source = RunFolder(path.absolute().parent if (path / EXPORT_MARKER).exists() else path)
-    newest = max(source.saved_steps(), default=0)
-    if not source.is_run or not (newest or source.final_step):
+    if not (source.is_run and source.has_weights):
         return
     target = RunFolder(Path(config.output_dir or source.path).expanduser())
-    if config.output_dir and (target.saved_steps() or target.final_step):
+    if config.output_dir and target.has_weights:
         return
     own = from_yaml(source.config_file)
     if (own.model.name, own.model.adapter) != (config.model.name, config.model.adapter):
         return
 
     kept = [word for word in overrides if not word.startswith("output_dir=")]
-    if newest:
+    if source.saved_steps():
+        newest = max(source.saved_steps())
         start = [str(source.saved_steps()[newest])]
         if not config.epochs and config.steps <= newest:
-            kept = [*(word for word in kept if not word.startswith("steps=")), f"steps={newest + config.steps}"]
+            kept = [*(word for word in kept if not word.startswith("steps=")), f"steps={newest + max(config.steps, 1)}"]
     elif own.lora.rank or own.model.adapter:
         start = [str(source.path), f"model.adapter={source.final / 'adapter'}"]
     else:

@@ -20,7 +20,7 @@ CONFIGS = PACKAGE / "configs"  # where a wheel puts them
 if not CONFIGS.is_dir():
     CONFIGS = PACKAGE.parent / "configs"  # where a checkout has them
 BASE = CONFIGS / "base.yaml"
-PATH_KEYS = {"model": ("name", "adapter"), "data": ("path", "eval_path")}
+PATH_KEYS = {"model": ("name", "adapter"), "data": ("path", "eval_path"), "warm_start": ("path",), "teacher": ("name",)}
 
 Layer = dict[str, Any]
 Stack = list[Path | Layer]  # the files and the settings that make a config; the later one wins

@@ -95,6 +95,34 @@ class DataConfig:
 
 
 @dataclass(frozen=True)
+class WarmStartConfig:
+    """Supervised training on demonstrations, before step 1."""
+
+    path: Any = key(None, "The demonstrations, in any form of `data.path`: `messages`, or a prompt and a completion")
+    split: str = key("train", "The split of `warm_start.path`")
+    completion_column: str = key("completion", "The column that holds the completion")
+    per_completion: int | None = key(None, "Use only this many rows for each completion, such as a label", at_least=1)
+    task: str | None = key(None, "In a mixture, the task whose prompt format and tools they get. Default: the first")
+    epochs: int = key(1, "How many times to go through the demonstrations", at_least=1)
+    batch_size: int = key(16, "Demonstrations per step, across all ranks", at_least=1)
+    lr: Any = key("auto", "The first learning rate, which falls linearly. `auto` finds one for the model", at_least=0)
+
+
+@dataclass(frozen=True)
+class TeacherConfig:
+    """A model to distil from, on the policy's own responses."""
+
+    name: str | None = key(None, "The Hub id or folder of a model with the same tokenizer")
+    revision: str | None = key(None, "Its branch, tag or commit on the Hub")
+    coef: float = key(1.0, "The weight of its log-probs in each token's advantage", at_least=0)
+
+    @property
+    def is_on(self) -> bool:
+        """With a weight of 0, it is not even loaded."""
+        return bool(self.name and self.coef)
+
+
+@dataclass(frozen=True)
 class RolloutConfig:
     """How many responses each step samples, and how."""
 
@@ -187,7 +215,7 @@ class GspoConfig:
     advantage: str = key(
         "group",
         "How rewards become advantages, which may be your own `file.py:function`",
-        choices=("group", "centered", "leave_one_out", "batch", "per_reward"),
+        choices=("group", "centered", "leave_one_out", "batch", "per_reward", "none"),
         or_code=True,
     )
     weighting: str = key("response", "How a minibatch's tokens are weighted", choices=("response", "token", "constant"))
@@ -382,14 +410,14 @@ class Config:
 
     output_dir: str | None = key(None, "The run folder. Default: a new one under `runs/`", free=True)
     seed: int = key(0, "The seed for the prompt order, the samples and a new adapter", at_least=0)
-    steps: int = key(100, "The number of steps. Each is one rollout and its updates", at_least=1, free=True)
+    steps: int = key(100, "The number of steps. Each is one rollout and its updates", at_least=0, free=True)
     epochs: float | None = key(
         None, "How many times to go through the training prompts. It replaces `steps`", above=0, free=True
     )
     rewards: Any = key(
         None,
         "One reward or a list. Each is a built-in's name, `file.py:function`, `module:function` or a mapping. "
-        "Required without an environment or an agent",
+        "Required without an environment, an agent or a teacher",
     )
     tools: Any = key([], "The functions that the model may call. Each is `file.py:name`, `module:name` or `python`")
     environment: str | None = key(
@@ -402,6 +430,8 @@ class Config:
     model: ModelConfig = field(default_factory=ModelConfig)
     lora: LoraConfig = field(default_factory=LoraConfig)
     data: DataConfig = field(default_factory=DataConfig)
+    warm_start: WarmStartConfig = field(default_factory=WarmStartConfig)
+    teacher: TeacherConfig = field(default_factory=TeacherConfig)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
     vllm: VllmConfig = field(default_factory=VllmConfig)
     scoring: ScoringConfig = field(default_factory=ScoringConfig)
@@ -423,6 +453,16 @@ class Config:
             section, _, leaf = name.partition(".")
             config = replace(config, **{section: replace(getattr(config, section), **{leaf: value}) if leaf else value})
         return config
+
+    @property
+    def is_warm_start_alone(self) -> bool:
+        """Whether no step samples."""
+        return not (self.steps or self.epochs)
+
+    def teacher_settings(self, sees: bool) -> ModelConfig:
+        """The teacher runs as the policy does."""
+        frozen = replace(self.model, adapter=None, train_vision=False, compile=False, activation_checkpointing=False)
+        return replace(frozen, name=self.teacher.name, revision=self.teacher.revision, vision=sees)
 
     def tool_names(self) -> list[str]:
         """`tools` as a list, with the full name of each built-in one."""

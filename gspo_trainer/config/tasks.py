@@ -12,7 +12,8 @@ from gspo_trainer.config.schema import CODE_KEYS, Config, DataConfig
 from gspo_trainer.errors import UserError, suggestion
 from gspo_trainer.types import ONLY_TASK
 
-TASK_KEYS = ("data", *CODE_KEYS, "weight")
+TASK_KEYS = ("data", *CODE_KEYS, "teacher", "weight")
+SECTIONS = "data", "teacher"
 # These belong to one source of data, so a task that names its own source does not inherit them.
 SOURCE_KEYS = ("path", "eval_path", "subset", "revision", "split", "eval_split")
 MAIN_TASK = "main"  # the top-level data, where every entry of `tasks` is only evaluated
@@ -56,6 +57,8 @@ def task_settings(config: Config, name: str) -> dict[str, Any]:
     if own_data.get("path") or (own_data.get("eval_path") and entry.get("weight") == 0):
         values["data"] |= {key: getattr(DataConfig, key) for key in SOURCE_KEYS}
     values["data"] |= own_data
+    own_teacher = entry.get("teacher") or {}
+    values["teacher"] |= ({"revision": None} if "name" in own_teacher else {}) | own_teacher
     return values | {key: entry[key] for key in CODE_KEYS if key in entry}
 
 
@@ -112,7 +115,7 @@ def check_task_key(key: str) -> str | None:
 
 def _entry(config: Config, name: str) -> Mapping[str, Any]:
     entry = config.tasks.get(name) or {}
-    if not isinstance(entry, Mapping) or not isinstance(entry.get("data") or {}, Mapping):
+    if not isinstance(entry, Mapping) or not all(isinstance(entry.get(key) or {}, Mapping) for key in SECTIONS):
         raise UserError(f"tasks.{name} must hold keys, as in tasks.{name}.data.path=prompts.jsonl, not {entry!r:.80}.")
     weight = entry.get("weight", 1)
     if type(weight) not in (int, float) or not 0 <= weight < math.inf:

@@ -24,8 +24,8 @@ TOP_LEVEL_KEYS = {name.partition(".")[0] for name in KEYS}  # the sections, and 
 BOUNDS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
 # They hold keys that the schema does not know.
 OPEN_KEYS = ("rewards", "data.chat_template_kwargs", "data.response_template", "vllm.args", "model.processor")
-NUMBERS_OR_AUTO = "optim.lr", "optim.target_kl"  # OmegaConf has no type for a number or a word
-PATH_LISTS = ("data.path", "data.eval_path")  # each takes a path or a list of them
+NUMBERS_OR_AUTO = "optim.lr", "optim.target_kl", "warm_start.lr"  # OmegaConf has no type for a number or a word
+PATH_LISTS = ("data.path", "data.eval_path", "warm_start.path")  # each takes a path or a list of them
 NEAR = 0.75  # how alike two spellings must be for one to be offered for the other
 NO_DATA = "data.path is required, as in data.path=prompts.jsonl"
 
@@ -42,7 +42,7 @@ def parse_config(values: Mapping[str, Any]) -> Config:
     if chosen and chosen not in rewards and chosen.partition("/")[0] not in rewards:
         raise UserError(
             f"eval.pass_reward: there is no reward '{chosen}'.{suggestion(chosen, rewards)} The rewards are "
-            f"{', '.join(rewards)}. For a metric that one reports, write {rewards[0]}/{chosen}."
+            f"{', '.join(rewards)}. For a metric that one reports, write {[*rewards, 'NAME'][0]}/{chosen}."
         )
     check_combinations(config)
     return config
@@ -70,6 +70,8 @@ def uses_chat(config: Config) -> bool:
 def require_training_data(config: Config) -> None:
     """Refuse a config that can only be evaluated."""
     weights = task_weights(config)
+    if config.is_warm_start_alone:
+        return
     if not any(weights.values()):
         raise UserError("Every task has weight 0, so there is nothing to train on. To score them, use gspo-eval.")
     for name, task in task_configs(config).items():
@@ -125,6 +127,7 @@ def check_combinations(config: Config) -> None:
         raise UserError(f"sandbox.url must start with http:// or https://, and is '{config.sandbox.url}'.")
     if config.rollout.engine == "vllm":
         _check_for_vllm(config)
+    _check_warm_start(config)
     for name in config.checkpoint.allow_changes:
         check_key(name)
 
@@ -269,11 +272,27 @@ def _check_value(name: str, value: Any, rules: Mapping[str, Any]) -> None:
 def _completed_task(config: Config) -> Config:
     if config.environment and not config.data.path:
         config = config.changed({"data.path": BLANK_PROMPTS})
-    if not (config.data.path or config.data.eval_path):
+    if not (config.data.path or config.data.eval_path or config.is_warm_start_alone):
         raise UserError(NO_DATA)
     _check_episodes(config)
-    _reward_names(config)
+    if not _reward_names(config) and config.data.eval_path:
+        raise UserError("data.eval_path needs rewards to score it. With gspo.advantage=none, they only evaluate.")
+    if config.teacher.is_on and ":" in config.gspo.objective:
+        raise UserError("A teacher gives each token its own advantage, which your own gspo.objective does not take.")
     return config
+
+
+def _check_warm_start(config: Config) -> None:
+    settings = config.warm_start
+    if config.is_warm_start_alone and not settings.path:
+        raise UserError("steps must be at least 1, unless warm_start.path names demonstrations to train on.")
+    if settings.task and settings.task not in task_weights(config):
+        raise UserError(
+            f"warm_start.task: there is no task '{settings.task}'.{suggestion(settings.task, config.tasks)}"
+        )
+    tasks = task_configs(config).values()
+    if config.gspo.advantage == "none" and not any(task.teacher.name for task in tasks):
+        raise UserError("With gspo.advantage=none, only a teacher can train the model. Set teacher.name.")
 
 
 def _check_episodes(config: Config) -> None:
@@ -297,7 +316,7 @@ def _reward_names(config: Config) -> list[str]:
         if own in names:
             raise UserError(f"The {own}'s reward is logged as '{own}'. Give the reward of that name another.")
         names.append(own)
-    if not names:
+    if not (names or config.teacher.is_on or config.is_warm_start_alone):
         raise UserError("rewards is required, as in rewards=my.py:score")
     return names
 

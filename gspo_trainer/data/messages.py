@@ -34,7 +34,7 @@ def read_messages(cell: Any, respell: Callable[[str, OnRemark], str], remark: On
     is_empty = True
     for message in cell:
         if not _is_standard(message):
-            message = _read_message(message, respell, remark)
+            message = read_message(message, respell, remark)
         if message["content"].strip():
             is_empty = False
         elif message["role"] == "user":
@@ -86,7 +86,7 @@ def read_tools(cell: Any) -> Tools | None:
         return _parse_tools(cell)
     if cell is None or cell != cell:  # pandas leaves NaN in an empty cell
         return []
-    return _without_nulls(cell) if _are_tools(cell) else None
+    return without_nulls(cell) if _are_tools(cell) else None
 
 
 def function_name(tool: Any) -> str | None:
@@ -103,7 +103,8 @@ def _is_standard(item: Any) -> bool:
     return item.get("role") in STANDARD_ROLES and isinstance(item.get("content"), str)
 
 
-def _read_message(item: Any, respell: Callable[[str, OnRemark], str], remark: OnRemark) -> dict[str, Any]:
+def read_message(item: Any, respell: Callable[[str, OnRemark], str], remark: OnRemark) -> dict[str, Any]:
+    """Read one message, in any of the layouts."""
     if not isinstance(item, dict):
         raise _not_a_prompt(item)
     # Arrow fills in the keys that only other rows' messages have, with None.
@@ -193,10 +194,10 @@ def _are_tools(value: Any) -> bool:
     return all(tool.get("function") or any(tool.get(key) is not None for key in DEFINING_KEYS) for tool in value)
 
 
-def _without_nulls(value: Any) -> Any:
+def without_nulls(value: Any) -> Any:
     """Remove the keys that Arrow adds because another tool has them, which would show as parameters of this one."""
     if isinstance(value, list):
-        return [_without_nulls(item) for item in value]
+        return [without_nulls(item) for item in value]
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
     return value

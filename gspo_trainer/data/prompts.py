@@ -18,7 +18,7 @@ from gspo_trainer.data.columns import BadRow, Row, Unscorable
 from gspo_trainer.data.identity import Past, identities, is_marked, marks_of
 from gspo_trainer.data.rows import MAX_PROMPT_BYTES, RowReader
 from gspo_trainer.data.scan import Scan, scan_table
-from gspo_trainer.data.sources.tables import Table, open_table
+from gspo_trainer.data.sources.tables import RowsTable, Table, open_table
 from gspo_trainer.errors import UserError
 from gspo_trainer.types import ONLY_TASK, Prompt
 
@@ -46,14 +46,15 @@ class Prompts:
         row = int(self.rows[index])
         try:
             prompt = self.scan.reader.prompt(self.scan.table[row], self.scan.table.folder_of(row))
-            return replace(prompt, row_index=row, task=self.task)
+            marks = marks_of(self.scan.keys[row : row + 1]).tolist()
+            return replace(prompt, row_index=row, task=self.task, marks=marks)
         except BadRow as error:
             raise UserError(f"{self.scan.table.place(row)}: {error}") from None
 
     def draw(self, seed: int, stream: int, position: int) -> Prompt:
         """The prompt at a position in an endless stream of shuffled epochs."""
         epoch, offset = divmod(position, len(self))
-        return self[int(_epoch_order(seed, stream, epoch, len(self))[offset])]
+        return self[int(epoch_order(seed, stream, epoch, len(self))[offset])]
 
     def where(self, chosen: np.ndarray | slice) -> "Prompts":
         """Select some of the prompts, by a mask, indices or a slice."""
@@ -105,9 +106,13 @@ def load_prompts(
         for text in table.notes:
             note(text)
         scan = scan_table(table, reader, token_limit, check_row, reward_columns)
-        _report(scan, max_unscorable, note)
+        report_remarks(scan, note)
+        _require_mostly_scorable(scan, max_unscorable)
         return scan
 
+    if not (config.path or config.eval_path):  # a warm start alone
+        none = Prompts(scan_table(RowsTable(name="", rows=[]), reader, None, check_row, ()), np.arange(0))
+        return none, none
     if not _needs_training_rows(config, purpose):
         held_out = read(config.eval_path or config.path, _held_out_split(config))
         prompts = _usable(held_out, np.arange(len(held_out.hashes)), "held-out", note)
@@ -156,7 +161,8 @@ def keep_apart(splits: Splits, past: Past, note: Note) -> Splits:
 
 
 @lru_cache(maxsize=64)  # for every task of a mixture
-def _epoch_order(seed: int, stream: int, epoch: int, size: int) -> np.ndarray:
+def epoch_order(seed: int, stream: int, epoch: int, size: int) -> np.ndarray:
+    """The indices of one shuffled epoch."""
     return np.random.default_rng([seed, stream, epoch]).permutation(size)
 
 
@@ -183,13 +189,16 @@ def _open_split(config: DataConfig, path: str | list[str] | None, split: str | N
     return open_table(path, split)
 
 
-def _report(scan: Scan, max_unscorable: float, note: Note) -> None:
-    """Tell the user of the scan's remarks, and refuse a table with too many unscorable rows."""
-    all_rows = _count_rows(len(scan.hashes))
+def report_remarks(scan: Scan, note: Note) -> None:
+    """Tell the user of rows that can be used, but perhaps not as they were meant."""
     for remark, rows in scan.remarks.items():
         if remark.note:
-            which = f"{len(rows):,} of {all_rows} (first: {scan.table.place(int(rows[0]))})"
+            which = f"{len(rows):,} of {_count_rows(len(scan.hashes))} (first: {scan.table.place(int(rows[0]))})"
             note(remark.note.replace("<rows>", which))
+
+
+def _require_mostly_scorable(scan: Scan, max_unscorable: float) -> None:
+    all_rows = _count_rows(len(scan.hashes))
     if len(scan.unscorable) > max_unscorable * len(scan.hashes):
         headline = f"No reward can score {len(scan.unscorable):,} of the {all_rows} of {scan.table.name}:"
         raise UserError(f"{headline}{_why_unscorable(scan, scan.unscorable)}\n{UNSCORABLE_ADVICE}")

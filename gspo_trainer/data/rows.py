@@ -129,7 +129,7 @@ class RowReader:
             if self._turn_is_answer:
                 remark(NO_TURN)
             return cell
-        messages = read_messages(cell, self._respell, remark)
+        messages = read_messages(cell, self.respell, remark)
         if self._turn_is_answer:
             return self._without_last_turn(messages, row, remark)
         last = messages[-1]
@@ -149,7 +149,7 @@ class RowReader:
         """Read the row's images, whose paths start at `folder`. A `Picture` replaces each cell that is no path."""
         cells = {name: own for name in self.image_columns(row) if (own := listed_images(row[name]))}
         if not (cells or pictures_in(content)):
-            if self._prompt_template and not self._prompt_template.columns:
+            if self._prompt_template and not self._prompt_template.columns and isinstance(content, str):
                 raise BadRow("data.prompt_template has no column in it, and the row has no image.")
             text = prompt_text(content)
             if self.images and (self.images.token_text in text or (MARK in text and self.image_columns(row))):
@@ -269,7 +269,8 @@ class RowReader:
             return ""
         return row[column] or ""
 
-    def _respell(self, spelling: str, remark: OnRemark) -> str:
+    def respell(self, spelling: str, remark: OnRemark) -> str:
+        """Give the role to use for an unusual one."""
         role = self.template.role_for(spelling)
         # Raw text shows no roles, but a row's own system message still displaces `data.system_prompt`.
         is_visible = self.template.is_applied or (role == "system" and self.config.system_prompt)
@@ -298,7 +299,7 @@ class RowReader:
         column = find_column(self.config.prompt_column, row)
         if self._prompt_template or column is None or not isinstance(row[column], list):
             return None
-        last = read_messages(row[column], self._respell, ignore)[-1]
+        last = read_messages(row[column], self.respell, ignore)[-1]
         return last if last["role"] == "assistant" else None
 
     def _without_last_turn(self, messages: Messages, row: Row, remark: OnRemark) -> Messages:

@@ -230,7 +230,7 @@ class History:
         first, found, rest = _encodable(self._reader.expanded(text, pictures)).partition(BREAK)
         (ids,) = self._reader.tokenize([first])
         if found:
-            ids += self._ids_after(self._reader.tokenizer.eos_token, rest)
+            ids += self.ids_after(self._reader.tokenizer.eos_token, rest)
         return self._reader.placed(ids, pictures)
 
     def following(
@@ -262,9 +262,9 @@ class History:
                 return None
             anchor, rest = stop_token, rest.partition(stop_token)[2]
         pictures = pictures_in(later)
-        return self._reader.placed(self._ids_after(anchor, _encodable(self._reader.expanded(rest, pictures))), pictures)
+        return self._reader.placed(self.ids_after(anchor, _encodable(self._reader.expanded(rest, pictures))), pictures)
 
-    def _ids_after(self, anchor: str | None, text: str) -> list[int]:
+    def ids_after(self, anchor: str | None, text: str) -> list[int]:
         """Tokenize text as it is after a control token. At the very start, some tokenizers would add a space."""
         anchor = anchor or ""
         anchor_length = len(self._ids(anchor))

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,9 +30,9 @@ from gspo_trainer.engines.native.engine import NativeEngine
 from gspo_trainer.engines.snapshot import LoadedModel
 from gspo_trainer.engines.vllm import VllmEngine, require_vllm, samples_in_bf16, start_vllm
 from gspo_trainer.engines.weight_sync import STALE_GAPS, FreshnessCheck, WeightSync
-from gspo_trainer.errors import RunError
+from gspo_trainer.errors import RunError, UserError
 from gspo_trainer.jobs.inputs import Inputs, read_inputs
-from gspo_trainer.jobs.loading import load_first_that_fits
+from gspo_trainer.jobs.loading import load_first_that_fits, load_in, load_teachers
 from gspo_trainer.learn import memory
 from gspo_trainer.learn.algorithm import Advantages, find_advantage, try_out
 from gspo_trainer.learn.balance import attention_span
@@ -39,6 +40,7 @@ from gspo_trainer.learn.batching import Batcher
 from gspo_trainer.learn.learner import Learner
 from gspo_trainer.learn.optimizer import Optimizer
 from gspo_trainer.learn.passes import PassRunner
+from gspo_trainer.learn.warm_start import WarmStart
 from gspo_trainer.learn.weight_copies import PreviousWeights, Reference
 from gspo_trainer.model.kernels import Kernel
 from gspo_trainer.model.policy import Policy
@@ -151,8 +153,11 @@ def load_policy(config: Config, inputs: Inputs, context: RankContext, trainable:
     display.start_phase("loading the model", 0)
     keep_freed_memory(ranks.device)
     context.cleanup.enter_context(pinned_arithmetic())  # now that the user's reward files have been imported
-    trainable = trainable and ranks.trainers.is_member
-    loaded = load_first_that_fits(config, inputs.source, inputs.trial_prompt, ranks, trainable)
+    group = ranks.data_parallel
+    by_layer = group.sharded and (config.rollout.engine == "vllm" or ranks.has_own_samplers)
+    options = {"trainable": trainable and ranks.trainers.is_member, "by_layer": by_layer}
+    load = partial(load_in, inputs.source, config.model, config.lora, config.seed, group, **options)
+    loaded = load_first_that_fits(load, config.model.precision, inputs.trial_prompt, ranks)
     if loaded.overflows_fp16:
         display.say(f"This model overflows fp16, so model.precision=auto takes {loaded.precision}.")
     if config.model.compile:
@@ -165,6 +170,8 @@ def load_policy(config: Config, inputs: Inputs, context: RankContext, trainable:
 
 def _task_lines(config: Config, inputs: Inputs) -> Iterator[str]:
     yield summary.data_line(len(inputs.training), sum(map(len, inputs.held_out)))
+    if shown := inputs.demonstrations:
+        yield summary.warm_start_line(len(shown.prompts), shown.config.epochs, shown.steps)
     for name, task in inputs.tasks.items():
         if name:
             share = inputs.training.shares.get(name, 0)
@@ -235,6 +242,8 @@ def build_stages(config: Config, inputs: Inputs, loaded: LoadedModel, context: R
     """All that a step goes through. Call it before a checkpoint is restored: the KL term's reference is taken now."""
     ranks = context.ranks
     settings = config.rollout
+    say = context.display.say
+    teachers = load_teachers(config, inputs, loaded.policy, ranks.trainers, say) if ranks.trainers.is_member else []
     sizes = sizes_for(config, loaded.policy, ranks)
     sampling = _sampling(
         inputs.tokens, settings.max_new_tokens, settings.temperature, TopKTopP(settings.top_k, settings.top_p)
@@ -246,21 +255,28 @@ def build_stages(config: Config, inputs: Inputs, loaded: LoadedModel, context: R
     sampler = build_sampler(config, inputs, loaded, context, lock, previous)
     weights = {name: task.scorer.weights for name, task in inputs.tasks.items() if task.weight}
     advantages = Advantages(find_advantage(config.gspo.advantage), weights)
-    learner = None
+    learner = warm_start = None
     if ranks.trainers.is_member:
         learner = build_learner(config, loaded, ranks, sampler.engine, context.display.start_phase, lock, previous)
+        learner.teachers = teachers
+        for teacher in teachers:
+            teacher.passes.engine, teacher.passes.lock = sampler.engine, lock
+        if inputs.demonstrations:
+            warm_start = WarmStart.before(learner, inputs.demonstrations.steps, config.warm_start.lr)
 
-    for line in summary.batch_plan(config, len(inputs.training), sizes.pass_tokens):
-        context.display.say(line)
+    for line in summary.batch_plan(config, len(inputs.training), sizes.pass_tokens) if config.steps else []:
+        say(line)
     if ranks.device.type == "cuda" and not ranks.has_own_samplers:
-        context.display.say(summary.cache_line(sizes.budget.cache_bytes, sizes.parking))
+        say(summary.cache_line(sizes.budget.cache_bytes, sizes.parking))
     if settings.prompts < ranks.samplers.count and not sampler.sharder.may_split_groups:
         context.display.warn(
             f"Only {settings.prompts} of {ranks.samplers.count} ranks will sample. A group stays on one rank if it has "
             "an environment, or with rollout.lag=1 and no distributed.samplers. Raise rollout.prompts."
         )
     scoring = build_scoring(config, inputs, context)
-    return Stages(ranks, schedule, sampler.sharder, sampler, scoring, advantages, learner, lock)
+    return Stages(
+        ranks, schedule, sampler.sharder, sampler, scoring, advantages, learner, lock, inputs.demonstrations, warm_start
+    )
 
 
 def build_sampler(
@@ -391,17 +407,20 @@ def restore_run(
     folder = RunFolder(str(config.output_dir))
     writers = ranks.communicator(ranks.trainers.members, HOST, "checkpoints")
     checkpoints, progress, log_sizes = None, Progress(), dict[str, int]()
-    provenance = inputs.provenance(fingerprints(config.model))
+    provenance = inputs.provenance(fingerprints(config.model) | _teachers_fingerprints(inputs))
     if not ranks.on_one_machine:
         ranks.require_same(provenance.by_setting())
     if learner := stages.learner:
+        state = learner.optimizer, learner.previous, learner.reference
         checkpoints = Checkpoints(
-            config.checkpoint, folder, learner.optimizer, learner.previous, ranks.trainers, writers, provenance, warn
+            config.checkpoint, folder, *state, ranks.trainers, writers, provenance, warn, stages.first_step
         )
         progress, log_sizes = checkpoints.restore()
     progress = ranks.broadcast_object(progress)
+    if progress.step < 0 and not stages.demonstrations:
+        raise UserError(f"The run in {folder.path} is in its warm start, so it needs warm_start.path.")
     stages = replace(stages, schedule=stages.schedule.going_on_from(progress.step, progress.drawn))
-    resuming = f", resuming after step {progress.step}" if progress.step else ""
+    resuming = f", resuming after step {progress.step}" if progress.step != stages.first_step else ""
     context.display.say(f"Folder   {folder.path}{resuming}\n")
 
     trackers = []
@@ -417,13 +436,18 @@ def restore_run(
     return Run(config, stages, evaluator, checkpoints, trackers, warn, on_step, replace(progress, best=best))
 
 
+def _teachers_fingerprints(inputs: Inputs) -> dict[str, str]:
+    teachers = [task.config.teacher_settings(sees=False) for task in inputs.tasks.values() if task.teacher]
+    return {"teacher.name": " ".join(fingerprints(each)["model.name"] for each in teachers)} if teachers else {}
+
+
 def build_trackers(
     config: Config, inputs: Inputs, folder: RunFolder, precision: str, context: RankContext
 ) -> list[Tracker]:
     """All that hears about the run, on rank 0."""
     warn = context.display.warn
     adviser = Adviser(config, precision, folder.rows(METRICS), warn)
-    logs = JsonlLogs(folder, config.log.sample_groups, inputs.evaluation_digest(), inputs.marks_of, warn)
+    logs = JsonlLogs(folder, config.log.sample_groups, inputs.evaluation_digest(), warn)
     context.display.store_warnings_with(logs.log_warning)
     trackers = [logs, context.display, adviser]
     if config.log.report:

@@ -51,6 +51,12 @@ def run_check(config: Config) -> None:
         loaded = build.load_policy(config, inputs, context)
         stages = build.build_stages(config, inputs, loaded, context)
         assert stages.learner
+        if inputs.demonstrations:
+            title = "A demonstration as the model sees it. It learns the lines with >, and reads those with |."
+            _show_episode(title, inputs.demonstrations.batch(0)[0].episodes[0], inputs.source, display)
+            if not config.steps:
+                return
+            display.warn("This step samples from the model as it is before the warm start.")
         step = take_step(1, stages)
         first_groups = context.ranks.broadcast_object(step.groups[:2])
         _show_group(first_groups[0], inputs.source, display)
@@ -81,7 +87,8 @@ def run_check(config: Config) -> None:
 
 def _show_group(group: ScoredGroup, source: ModelSource, display: Display) -> None:
     if group.episodes[0].dialogue:
-        _show_episode(group.episodes[0], source, display)
+        title = "The first episode as the model sees it. It sampled the lines with >, and got those with |."
+        _show_episode(title, group.episodes[0], source, display)
     else:
         display.say(f"\nThe first prompt as the model sees it, {counted(len(group.prompt.ids), 'token')}:", "bold")
         display.say(_quoted(group.prompt.text, "|"))
@@ -97,9 +104,9 @@ def _show_group(group: ScoredGroup, source: ModelSource, display: Display) -> No
     display.say("")
 
 
-def _show_episode(episode: Episode, source: ModelSource, display: Display) -> None:
+def _show_episode(title: str, episode: Episode, source: ModelSource, display: Display) -> None:
     """Decoded from the very ids that training gets."""
-    display.say("\nThe first episode as the model sees it. It sampled the lines with >, and got those with |.", "bold")
+    display.say(f"\n{title}", "bold")
     for number, segment in enumerate(episode.segments):
         if number:
             display.say("Here the history was rewritten, so a new sequence starts:", "bold")
@@ -119,7 +126,7 @@ def _rewards(metrics: Metrics) -> Finding:
     unscored = metrics["reward/unscored_share"] or 0.0
     mean = format_number(metrics["reward/mean"])
     fact = f"mean {mean}, {flat:.0%} of groups flat, {unscored:.0%} of responses unscored"
-    return Finding("rewards", fact, flat_advice(flat))
+    return Finding("rewards", fact, None if "teacher/kl" in metrics else flat_advice(flat))
 
 
 def _length(config: Config, metrics: Metrics) -> Finding:

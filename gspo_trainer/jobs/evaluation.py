@@ -29,7 +29,7 @@ def run_evaluation(config: Config, as_json: bool) -> None:
         display = context.display
         inputs = build.load_inputs(config, context, "evaluation", checkpoint or Path(str(config.model.name)))
         if not inputs.held_out:
-            raise UserError("There are no held-out prompts. Set data.eval_path, data.eval_split or data.holdout.")
+            raise UserError("There are no held-out prompts. Set rewards, and data.eval_path or data.holdout.")
         for note in notes:
             display.warn(note)
         loaded = build.load_policy(config, inputs, context, trainable=checkpoint is not None)
@@ -84,7 +84,7 @@ def _model_to_score(config: Config, warn: Warn) -> tuple[Config, Path | None]:
 
 
 def _is_scored_by_its_export(run: RunFolder) -> bool:
-    if not run.is_run or (run.final_step or 0) < max(run.saved_steps(), default=1):
+    if not run.is_run or run.final_step is None or run.final_step < max(run.saved_steps(), default=run.final_step):
         return False
     # A QLoRA run trained an adapter over 4-bit weights, which only its checkpoint reproduces.
     return not (run.saved_steps() and from_yaml(run.config_file).lora.quantize)

@@ -1,7 +1,7 @@
 """Start-up, the inputs: every task's code, tokenizer and data, so that a mistake in any shows within seconds."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
@@ -20,14 +20,16 @@ from gspo_trainer.environments.task import Task
 from gspo_trainer.errors import UserError
 from gspo_trainer.model.lora import check_adapter
 from gspo_trainer.model.source import ModelSource
+from gspo_trainer.model.teacher import teacher_source
 from gspo_trainer.model.tokens import ResponseTokens
 from gspo_trainer.rewards.scorer import Scorer
+from gspo_trainer.rollout.demonstrations import Demonstrations, load_demonstrations
 from gspo_trainer.rollout.episodes import EpisodeRunner
 from gspo_trainer.rollout.evaluation import TOTAL
 from gspo_trainer.rollout.schedule import Mixture
 from gspo_trainer.sandbox.running import configured
 from gspo_trainer.storage.provenance import PROMPTS, ROWS, Provenance
-from gspo_trainer.types import ONLY_TASK, ModelInput, SampleRow
+from gspo_trainer.types import ONLY_TASK, ModelInput
 from gspo_trainer.user_code import file_digest, require_distinct_imports
 
 Warn = Callable[[str], None]
@@ -44,6 +46,7 @@ class TaskInputs:
     training: Prompts
     held_out: Prompts
     as_read: Prompts  # the training prompts with any that are held out elsewhere, which may change on a resume
+    teacher: ModelSource | None = None
 
     @property
     def pass_reward(self) -> str | None:
@@ -65,6 +68,7 @@ class Inputs:
     source: ModelSource
     tokens: ResponseTokens
     tasks: dict[str, TaskInputs]
+    demonstrations: Demonstrations | None = None
 
     @property
     def training(self) -> Mixture:
@@ -81,7 +85,8 @@ class Inputs:
     def trial_prompt(self) -> ModelInput:
         """A real prompt, to try the model on."""
         trained = [task.training for task in self.tasks.values() if len(task.training)]
-        return [*trained, *self.held_out][0][0].input
+        shown = [self.demonstrations.prompts] if self.demonstrations else []
+        return [*trained, *self.held_out, *shown][0][0].input
 
     def steps_for(self, epochs: float, prompts_per_step: int) -> int:
         """How many steps take that many times as many prompts as the trained tasks have."""
@@ -98,6 +103,9 @@ class Inputs:
             PROMPTS: " ".join(prompts.fingerprint() for prompts in training),
             ROWS: " ".join(prompts.rows_fingerprint() for prompts in training),
         }
+        if self.demonstrations:
+            shown = self.demonstrations.prompts
+            fingerprints["warm_start.path"] = shown.fingerprint() + shown.rows_fingerprint()
         code: dict[str, tuple[str, str]] = {}
         for name, task in self.tasks.items():
             prefix = "" if name in (ONLY_TASK, MAIN_TASK) else f"{name}/"
@@ -107,11 +115,6 @@ class Inputs:
         corrections = [phrase for prompts in training for phrase in prompts.corrections]
         evaluation = self.evaluation_digest()
         return Provenance(weights | fingerprints, code, corrections, self.source.format_1_tokens, evaluation)
-
-    def marks_of(self, rows: Sequence[SampleRow]) -> list[int]:
-        """By which the prompts of these training samples are known in any task, spelling or later run."""
-        places = {(row.get("task", ONLY_TASK), row["row"]) for row in rows}
-        return marks_of(np.stack([self.tasks[task].training.scan.keys[index] for task, index in places])).tolist()
 
 
 def read_inputs(
@@ -134,6 +137,7 @@ def read_inputs(
         warn(note)
     tasks = {}
     for name, weight in task_weights(config).items():
+        weight = weight if configs[name].data.path else 0  # as beside a warm start alone
         with naming_the_task(name):
             tasks[name] = _read_task(name, configs[name], weight, code[name], source, tokens, purpose, warn)
     splits = keep_apart({name: (task.training, task.held_out) for name, task in tasks.items()}, past, warn)
@@ -143,7 +147,18 @@ def read_inputs(
         each.scan.has_images for task in tasks.values() for each in (task.training, task.held_out)
     ):
         source.images.is_used = True
-    return Inputs(source, tokens, tasks)
+    demonstrations = None
+    if config.warm_start.path and purpose == "training":
+        reader = tasks[config.warm_start.task or next(iter(tasks))].training.scan.reader
+        marks = np.concatenate([marks_of(held_out.keys) for _, held_out in splits.values()])
+        demonstrations = load_demonstrations(
+            config.warm_start, reader, tokens, source.context_length, marks, config.seed, warn
+        )
+    for name, task in tasks.items():
+        if task.teacher and source.sees:  # which is known only now
+            with naming_the_task(name):
+                tasks[name] = replace(task, teacher=teacher_source(task.config, source, warn))
+    return Inputs(source, tokens, tasks, demonstrations)
 
 
 def _code_names(config: Config) -> dict[str, tuple[str, str]]:
@@ -159,7 +174,7 @@ def _load_code(config: Config, cleanup: ExitStack) -> tuple[Task, Scorer]:
     task = Task(config.tool_names(), config.environment, config.agent, config.rollout)
     cleanup.callback(task.close)
     entries = reward_entries(config.rewards)
-    if not (entries or task.gives_reward):
+    if not (entries or task.gives_reward or config.teacher.is_on or config.is_warm_start_alone):
         raise UserError("The environment has no get_reward method, so rewards is required, as in rewards=my.py:score")
     episode_fields = ["messages"] if task.has_turns else []
     if task.environments:
@@ -182,8 +197,12 @@ def _read_task(
 ) -> TaskInputs:
     """Read a task's data, and check each row against what its environment, its agent and its rewards ask for."""
     task, scorer = code
-    reader = RowReader(config.data, source.tokenizer, task.row_use(), source.images)
-    runner = EpisodeRunner(task, tokens, reader, source.context_length)
+    data = config.data if scorer.names else replace(config.data, holdout=0, eval_split=None)  # none could be scored
+    reader = RowReader(data, source.tokenizer, task.row_use(), source.images)
+    is_taught = config.teacher.is_on and weight and purpose == "training" and not config.is_warm_start_alone
+    teacher = teacher_source(config, source, warn) if is_taught else None
+    context = min(filter(None, [source.context_length, teacher and teacher.context_length]), default=None)
+    runner = EpisodeRunner(task, tokens, reader, context)
     # Built-in rewards check their own answers. `"" in completion` would reward anything.
     own = [reward for reward in scorer.rewards if ":" in reward.entry.fn]
     needs_answer = any({"answer", "ground_truth"} & each.parameters.keys() for each in own)
@@ -196,7 +215,7 @@ def _read_task(
 
     training, held_out = load_prompts(
         reader,
-        _prompt_token_limit(config, source.context_length),
+        _prompt_token_limit(config, context),
         check_row,
         lambda note: warn(about_task(name, note)),
         config.scoring.max_unscored,
@@ -207,7 +226,7 @@ def _read_task(
         reward.require_answer()
     scorer.start_workers()
     training = replace(training, task=name)
-    return TaskInputs(config, weight, runner, scorer, training, replace(held_out, task=name), as_read=training)
+    return TaskInputs(config, weight, runner, scorer, training, replace(held_out, task=name), training, teacher)
 
 
 def _prompt_token_limit(config: Config, context: int | None) -> int | None:

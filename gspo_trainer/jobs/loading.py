@@ -1,14 +1,20 @@
 """Start-up, the model: load, adapt, snapshot, place and probe it, in the one order that works."""
 
 import gc
+from collections.abc import Callable
 from dataclasses import astuple
 from functools import partial
 from typing import Any
 
 from gspo_trainer.config.schema import Config, LoraConfig, ModelConfig
+from gspo_trainer.distributed.communicator import Communicator
 from gspo_trainer.distributed.data_parallel import DataParallelGroup
-from gspo_trainer.distributed.ranks import Ranks
 from gspo_trainer.engines.snapshot import LayerwiseSnapshot, LoadedModel, Snapshot
+from gspo_trainer.jobs.inputs import Inputs, TaskInputs
+from gspo_trainer.learn import memory
+from gspo_trainer.learn.batching import Batcher
+from gspo_trainer.learn.passes import PassRunner
+from gspo_trainer.learn.teacher import Teacher
 from gspo_trainer.model.loading import DTYPES, checkpoint_activations, fits_fp16, load_model, place, precisions_to_try
 from gspo_trainer.model.lora import add_adapter, fit_embeddings, prepare_quantized, quantization_options
 from gspo_trainer.model.policy import Policy
@@ -16,29 +22,57 @@ from gspo_trainer.model.source import ModelSource
 from gspo_trainer.model.vision import Vision, encoder_modules
 from gspo_trainer.probes.fast_paths import probe
 from gspo_trainer.probes.kernels import probe_kernels
+from gspo_trainer.tracking.summary import teacher_line
 from gspo_trainer.types import ModelInput
 
 
 def load_first_that_fits(
-    config: Config, source: ModelSource, prompt: ModelInput, ranks: Ranks, trainable: bool
+    load: Callable[[str], LoadedModel], precision: str, prompt: ModelInput, ranks: Communicator
 ) -> LoadedModel:
-    """The model in the first precision that it does not overflow on the prompt.
+    """What `load` gives in the first precision that the model does not overflow on the prompt, on any of the ranks.
 
     One that overflows is loaded afresh, because its frozen weights are already rounded to fp16.
     """
-    group = ranks.data_parallel
-    by_layer = group.sharded and (config.rollout.engine == "vllm" or ranks.has_own_samplers)
-    load = partial(load_in, source, config.model, config.lora, config.seed, group)
-    *preferred, widest = precisions_to_try(config.model.precision, ranks.device)
+    *preferred, widest = precisions_to_try(precision, ranks.device)
     for precision in preferred:
-        loaded = load(precision, trainable, by_layer)
+        loaded = load(precision)
         with loaded.snapshot.taken() as sampler:
             fits = fits_fp16(sampler, prompt.ids)
         if all(ranks.all_gather(fits)):
             return loaded
         del loaded, sampler
         gc.collect()
-    return load(widest, trainable, by_layer)._replace(overflows_fp16=bool(preferred))
+    return load(widest)._replace(overflows_fp16=bool(preferred))
+
+
+def load_teachers(
+    config: Config, inputs: Inputs, policy: Policy, trainers: DataParallelGroup, say: Callable[[str], None]
+) -> list[Teacher]:
+    """Each different teacher once: sharded as the policy is, or else parked on the host if it is large."""
+    by_model: dict[tuple[str, str | None], dict[str, TaskInputs]] = {}
+    for name, task in inputs.tasks.items():
+        if task.teacher:
+            by_model.setdefault((task.teacher.name, task.teacher.revision), {})[name] = task
+    teachers = []
+    for tasks in by_model.values():
+        first = next(iter(tasks.values()))
+        assert first.teacher
+        settings = first.config.teacher_settings(inputs.source.sees)
+        options = {"trainable": False, "by_layer": trainers.sharded}
+        load = partial(load_in, first.teacher, settings, LoraConfig(), config.seed, trainers, **options)
+        loaded = load_first_that_fits(load, settings.precision, inputs.trial_prompt, trainers)
+        model = loaded.policy
+        tokens = config.optim.micro_batch_tokens or memory.default_micro_batch_tokens(policy)
+        batcher = Batcher(1, tokens, model.fast_paths.shared_prompt, False, trainers.count, trainers.sharded)
+        coefs = {name: task.config.teacher.coef for name, task in tasks.items()}
+        teachers.append(Teacher(PassRunner(batcher, trainers, model, None, None), coefs))
+        stays = trainers.sharded or config.rollout.lag > 0 or memory.has_room_to_stay(policy, model)
+        if stays:
+            policy.teachers_bytes += memory.weight_bytes(model)
+        else:
+            teachers[-1].park()
+        say(teacher_line(first.teacher.name, loaded, list(tasks), is_parked=not stays))
+    return teachers
 
 
 def load_in(

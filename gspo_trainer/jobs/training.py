@@ -56,7 +56,7 @@ def run_training(config: Config, branch: Branch | None = None, on_step: OnStep |
             display.start_phase("exporting", 0)
             gc.collect()  # the export loads the model again
             export_final(folder, progress.step, config.model.trust_remote_code)
-            if progress.best and progress.best.step:
+            if progress.best and progress.best.step != folder.first_step:
                 export_best(folder, progress.best.step, config.model.trust_remote_code, display.warn)
             if progress.step < config.steps:
                 display.say(f"on_step stopped the run after step {progress.step} of {config.steps}.")
@@ -106,7 +106,7 @@ def _require_shared(folder: RunFolder, ranks: Ranks) -> None:
 
 
 def _how_to_continue(run: Run) -> str:
-    saved = f"Saved step {run.progress.step}" if run.progress.step else "No step had ended"
+    saved = f"Saved step {run.progress.step}" if run.progress.step != run.stages.first_step else "No step had ended"
     if given_code:
         return f"{saved}. To continue, run it again with output_dir={run.config.output_dir}"
     return f"{saved}. To continue: gspo-train {shlex.quote(str(run.config.output_dir))}"

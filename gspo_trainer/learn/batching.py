@@ -97,7 +97,7 @@ class Batcher:
 
     def _passes_by_rank(self, items: list[_Item]) -> list[list[MicroBatch]]:
         if self.skip_zero_advantage:
-            items = [item for item in items if item.advantage != 0]
+            items = [item for item in items if item.advantage != 0 or item.response.teacher]
         if self.shared_prompt:  # then any run of items is a few whole branches of the tree
             items = sorted(items, key=lambda item: item.sequence.ids)
         items = self._with_paths(items)

@@ -18,6 +18,7 @@ from gspo_trainer.learn.metrics import MetricSums, churn_sums, gap_sums, total, 
 from gspo_trainer.learn.optimizer import Optimizer
 from gspo_trainer.learn.passes import PassRunner
 from gspo_trainer.learn.step_size import Aim, KlProbe, adjusted, schedule_factor, target_for
+from gspo_trainer.learn.teacher import Teacher
 from gspo_trainer.learn.weight_copies import PreviousWeights, Reference
 from gspo_trainer.model.packing import by_response, sampler_logprobs
 from gspo_trainer.model.policy import Policy
@@ -47,6 +48,7 @@ class Learner:
     start_phase: StartPhase
     previous: PreviousWeights | None = None
     holds_whole_gradients: bool = False  # under FSDP, from a minibatch's first pass to its last
+    teachers: Sequence[Teacher] = ()
     routers: list[nn.Module] = field(init=False)
     objective: Objective = field(init=False)
 
@@ -76,6 +78,8 @@ class Learner:
     def _update(self, step: int, groups: Sequence[Group], advantages: Sequence[Sequence[float]]) -> Metrics:
         updates = self.config.minibatches * self.config.epochs
         advance = self.start_phase("updating", updates)
+        for teacher in self.teachers:
+            groups = teacher.scored(groups, self.temperature)
         minibatches = self._with_constants(self.passes.planned(groups, advantages))
         probe = KlProbe(self.policy, self.passes, self.temperature, groups)
         factor = schedule_factor(self.optimizer.config, step, self.steps)
@@ -85,7 +89,7 @@ class Learner:
         norms = []
         for number in range(updates):
             index = number % len(minibatches)
-            accumulate = partial(self._accumulate, minibatches[index], with_churn=number == updates - 1)
+            accumulate = partial(self.accumulate, minibatches[index], with_churn=number == updates - 1)
             norm, trained = self.optimizer.step(accumulate, factor, aim)
             minibatches[index] = replace(minibatches[index], micro_batches=[batch for batch, _ in trained])
             sums += total(of_pass for _, of_pass in trained)
@@ -135,7 +139,7 @@ class Learner:
         choices = [by_response(routing.choices.short(), batch.responses) for routing in routings]
         return batch.holding(**{f"old_experts/{router}": each for router, each in enumerate(choices)})
 
-    def _accumulate(self, minibatch: Minibatch, loss_scale: float, with_churn: bool) -> list[TrainedPass]:
+    def accumulate(self, minibatch: Minibatch, loss_scale: float, with_churn: bool) -> list[TrainedPass]:
         """Add this rank's part of the minibatch's gradient to the weights' `grad`."""
         return_freed_memory_if_tight(self.ranks.device)
         passes_left = len(minibatch.micro_batches)

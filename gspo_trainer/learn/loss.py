@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from gspo_trainer.config.schema import GspoConfig
-from gspo_trainer.gspo import Clip, Objective, importance_weights, kl_penalty, token_mean
+from gspo_trainer.gspo import Clip, Objective, importance_weights, kl_penalty, teacher_advantages, token_mean
 from gspo_trainer.learn.metrics import MetricSums, objective_sums
-from gspo_trainer.model.packing import response_mask, sampler_logprobs
+from gspo_trainer.model.packing import by_response, response_mask, sampler_logprobs
 from gspo_trainer.model.routers import Forward, balance_loss
-from gspo_trainer.types import MicroBatch
+from gspo_trainer.types import MicroBatch, TeacherScores
 
 
 class PassLoss(NamedTuple):
@@ -53,10 +53,17 @@ def _gradient(
     advantages = logprobs.new_tensor(batch.advantages)
     shares = logprobs.new_tensor(batch.shares)
     weights = logprobs.new_tensor(batch.weights)
+    sums = MetricSums()
+    if any(response.teacher for response in batch.responses):
+        scores = [each.teacher or TeacherScores([0.0] * each.sampled_count, 0.0) for each in batch.responses]
+        teacher = by_response(logprobs.new_tensor([each for own in scores for each in own.logprobs]), batch.responses)
+        coef = logprobs.new_tensor([own.coef for own in scores])
+        advantages = teacher_advantages(advantages, teacher, old_logprobs, coef)
+        taught = mask & (coef != 0)[:, None]
+        sums += MetricSums.of(teacher_kl=((old_logprobs - teacher) * taught).sum(), teacher_tokens=taught.sum())
 
     terms = objective(logprobs, old_logprobs, advantages, mask, Clip(*config.clip_range()))
     loss = -(weights * terms.objective).sum()
-    sums = MetricSums()
     if "reference_logprobs" in batch.per_token:
         kl = kl_penalty(logprobs, batch.per_token["reference_logprobs"], mask)
         loss = loss + config.kl_coef * (weights * kl).sum()

@@ -77,7 +77,7 @@ def has_gpu_to_itself(policy: Policy) -> bool:
     """Before the optimizer is built: whether no reward model or other process holds much of the GPU."""
     if policy.device.type != "cuda":
         return False
-    own = sum(local_part(weight).nbytes for weight in policy.parameters())
+    own = weight_bytes(policy) + policy.teachers_bytes
     return _total_bytes(policy) - free_bytes(policy.device) - own < (1 - USABLE_SHARE) / 2 * _total_bytes(policy)
 
 
@@ -102,14 +102,24 @@ def trained_bytes(policy: Policy) -> int:
     return sum(local_part(weight).nbytes for weight in policy.trained_weights().values())
 
 
+def weight_bytes(policy: Policy) -> int:
+    """This rank's part of all the weights."""
+    return sum(local_part(weight).nbytes for weight in policy.parameters())
+
+
+def has_room_to_stay(policy: Policy, teacher: Policy) -> bool:
+    """Whether a teacher may stay on the device between its passes: if it takes at most a quarter of what is left."""
+    return policy.device.type != "cuda" or weight_bytes(teacher) <= _room(policy) // 4
+
+
 def _total_bytes(policy: Policy) -> int:
     return torch.cuda.get_device_properties(policy.device).total_memory
 
 
 def _room(policy: Policy) -> int:
-    """What the weights and AdamW's state leave of a GPU."""
+    """What the weights, AdamW's state and any teachers leave of a GPU."""
     held = sum(local_part(weight).nbytes * (3 if weight.requires_grad else 1) for weight in policy.parameters())
-    return int(USABLE_SHARE * _total_bytes(policy)) - held
+    return int(USABLE_SHARE * _total_bytes(policy)) - held - policy.teachers_bytes
 
 
 def _estimate(policy: Policy, pass_tokens: int) -> int:

@@ -133,6 +133,8 @@ def update_metrics(
     }
     if config.kl_coef:
         metrics["policy/kl"] = sums["kl"] / responses
+    if sums["teacher_tokens"]:
+        metrics["teacher/kl"] = sums.per("teacher_kl", "teacher_tokens")
     if config.importance_cap:
         metrics["sampler/capped_share"] = sums.per("capped_tokens", "tokens")
     if config.router_coef:

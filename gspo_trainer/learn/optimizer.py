@@ -40,6 +40,7 @@ class Optimizer:
     ) -> None:
         self.config = config
         self.weights = weights
+        self.lr = config.lr  # a warm start has its own
         self.counters = OptimizerCounters(scales_loss=scale_loss, loss_scale=INITIAL_LOSS_SCALE if scale_loss else 1.0)
         self.auto_rate: AutoRate | None = None  # until the first gradient, and if `optim.lr` is a number
         self._ranks = ranks
@@ -56,6 +57,14 @@ class Optimizer:
             self.counters = counters
         else:
             self.counters = replace(self.counters, updates=counters.updates)
+
+    def start_over(self) -> None:
+        """Forget a warm start: its moments and its rate are those of another loss."""
+        vars(self).pop("_torch_optimizer", None)
+        for moments in self.moments.values():
+            torch._foreach_zero_(list(moments.values()))
+        self.counters.updates = 0
+        self.lr, self.auto_rate = self.config.lr, None
 
     def park_moments(self) -> None:
         """Move AdamW's moments to the host until the next `step`. It involves no other rank."""
@@ -82,8 +91,8 @@ class Optimizer:
     @property
     def peak_lr(self) -> float:
         """The rate before the schedule. With `auto` it is 0 until there is a gradient to try rates on."""
-        if self.config.lr != "auto":
-            return self.config.lr
+        if self.lr != "auto":
+            return self.lr
         return self.auto_rate.lr if self.auto_rate else 0.0
 
     def step(self, accumulate: Callable[[float], T], factor: float, aim: Aim | None = None) -> tuple[float | None, T]:
@@ -110,7 +119,7 @@ class Optimizer:
         clipping = limit / norm if 0 < limit < norm else 1.0
         self._apply(gradients, clipping / counters.loss_scale, self.peak_lr * factor)
         self._count_update(had_gradient=norm > 0)
-        if aim and self.config.lr == "auto" and not self.auto_rate and norm > 0:
+        if aim and self.lr == "auto" and not self.auto_rate and norm > 0:
             self._find_rate(gradients, factor, aim)
         return norm, result
 

@@ -34,10 +34,13 @@ class PassRunner:
         return [self.ranks.scatter_objects(parts) for parts in plan]
 
     def planned_as_one(self, groups: Sequence[Group]) -> Minibatch:
-        """This rank's part of passes over every response of the groups, for a measurement."""
+        """This rank's part of passes over every response of the groups, for a measurement.
+
+        In place of an advantage, each response has the number of its group.
+        """
         batcher = replace(self.batcher, minibatches=1, skip_zero_advantage=False)
-        advantages = [[0.0] * len(group.episodes) for group in groups]
-        return replace(self, batcher=batcher).planned(groups, advantages)[0]
+        numbers = [[float(number)] * len(group.episodes) for number, group in enumerate(groups)]
+        return replace(self, batcher=batcher).planned(groups, numbers)[0]
 
     def run(
         self, minibatch: Minibatch, run_pass: Callable[[MicroBatch], T], start_over: Callable[[], None] = lambda: None

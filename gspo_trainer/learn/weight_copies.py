@@ -15,6 +15,11 @@ class Reference:
     def __init__(self, trained_weights: Iterable[Tensor]) -> None:
         self._pairs = [(weight, local_part(weight).clone()) for weight in trained_weights]
 
+    def retake(self) -> None:
+        """Start from the weights as they are now, as after a warm start."""
+        for weight, other in self._pairs:
+            other.copy_(local_part(weight))
+
     @contextmanager
     def swapped_in(self) -> Iterator[None]:
         """Inside this context, the policy is the starting policy."""

@@ -56,6 +56,7 @@ class Policy(nn.Module):
         self.fast_paths = FastPaths()
         self.kernels = Kernels()
         self.trunk: Trunk | None = None  # while the passes that share it run
+        self.teachers_bytes = 0  # that teachers hold of its device throughout
         self.compiled = False
         self.recomputes_layers = False
         self.transform = LogitTransform.of(model.config.get_text_config())

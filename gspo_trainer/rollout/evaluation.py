@@ -41,10 +41,10 @@ class Evaluator:
     scoring: Scoring
     pass_rewards: Mapping[str, str | None]  # by task: what decides a pass, if anything does
 
-    def is_due(self, step: int, steps: int) -> bool:
-        """A run is evaluated before its first step, after its last, and every `eval.every` steps."""
-        periodic = self.config.every > 0 and step % self.config.every == 0
-        return bool(self.prompts) and (periodic or step in (0, steps))
+    def is_due(self, step: int, first_step: int, steps: int) -> bool:
+        """A run is evaluated at its start, after any warm start, at its end, and every `eval.every` steps from 0."""
+        periodic = self.config.every > 0 and step > 0 and step % self.config.every == 0
+        return bool(self.prompts) and (periodic or step in (first_step, 0, steps))
 
     def evaluate(self, step: int) -> Evaluation:
         """Score the weights as they are after `step`. All ranks call this together."""
@@ -60,7 +60,7 @@ class Evaluator:
                 failure = error
             sharder.stop_together(failure)
         groups = sharder.gather(request, scored)
-        if step == 0:  # later, a bad evaluation is no reason to stop training, which has the same check
+        if step <= 0:  # later, a bad evaluation is no reason to stop training, which has the same check
             self.scoring.require_mostly_scored(groups)
             wanted, names = self.config.pass_reward, metric_names(groups)
             if wanted and wanted not in names:

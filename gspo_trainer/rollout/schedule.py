@@ -131,13 +131,13 @@ class PromptSchedule:
     def drawn_after(self, step: int) -> dict[str, int]:
         """How many prompts each task has given by then, including tasks that are paused."""
         counts = Counter(self.offsets)
-        counts.update(drawn_before(self.mixture.shares, step * self.config.prompts))
+        counts.update(self._drawn_by(step))
         return dict(counts)
 
     def going_on_from(self, step: int, drawn: dict[str, int]) -> PromptSchedule:
         """The schedule in which each task has given so many prompts by then, whatever the earlier steps' shares."""
         offsets = Counter(drawn)
-        offsets.subtract(drawn_before(self.mixture.shares, step * self.config.prompts))
+        offsets.subtract(self._drawn_by(step))
         return replace(self, offsets=offsets)
 
     def metrics(self, rollout: Rollout) -> Metrics:
@@ -147,6 +147,9 @@ class PromptSchedule:
             metrics["refill/groups"] = len(rollout.every_group) - len(rollout.groups)
             metrics["refill/flat_share"] = mean(group.flat for group in rollout.groups)
         return metrics
+
+    def _drawn_by(self, step: int) -> dict[str, int]:
+        return drawn_before(self.mixture.shares, max(step, 0) * self.config.prompts)  # a warm start draws none
 
     def _open_positions(self, attempt: int, groups: list[ScoredGroup]) -> list[int]:
         if attempt == 0:

@@ -30,7 +30,7 @@ class Scoring:
     def score(self, request: RolloutRequest, groups: Sequence[Group]) -> list[ScoredGroup]:
         """The groups with their scores."""
         self.start_phase("scoring", 0)
-        context = RewardContext(request.step, self.steps, request.sampling.max_new_tokens)
+        context = RewardContext(max(request.step, 0), self.steps, request.sampling.max_new_tokens)
         scored = {}
         for task, scorer in self.scorers.items():
             own = [group for group in groups if group.prompt.task == task]

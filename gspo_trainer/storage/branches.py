@@ -52,6 +52,9 @@ class Branch:
                     f"A branch goes on with the checkpoint's weights, so {name} cannot change. "
                     "Write them as a model with gspo-export, and start a new run from that."
                 )
+            is_of_the_warm_start = name.startswith("warm_start.") and (self.step >= 0 or name != "warm_start.lr")
+            if is_of_the_warm_start and value != before[name]:
+                raise UserError(f"A warm start comes before {self.checkpoint.name}, so a branch cannot change {name}.")
         if not config.epochs and config.steps <= self.step:
             raise UserError(f"{self.checkpoint} is at step {self.step}, so steps must be larger than that.")
         if not self.is_pending(folder):
@@ -80,6 +83,8 @@ class Branch:
         del state["format_version"]
         target = folder.checkpoints / f"step-{self.step}"
         shutil.rmtree(folder.checkpoints, ignore_errors=True)
+        if self.step > 0 and (warm_started := self._first_run.saved_steps().get(0)):  # the KL term's reference
+            copy_checkpoint(warm_started, folder.checkpoints / warm_started.name)
         copy_checkpoint(self.checkpoint, partial_path(target))
         write_atomically(partial_path(target) / CHECKPOINT_STATE, record(**state))
         write_atomically(partial_path(target) / "config.yaml", to_yaml(config))

@@ -18,7 +18,7 @@ from gspo_trainer.distributed.tensor_files import Shard, read_rows, stored_shape
 from gspo_trainer.errors import RunError, UserError, Warn
 from gspo_trainer.learn.optimizer import Optimizer, OptimizerCounters
 from gspo_trainer.learn.step_size import AutoRate
-from gspo_trainer.learn.weight_copies import PreviousWeights
+from gspo_trainer.learn.weight_copies import PreviousWeights, Reference
 from gspo_trainer.storage.atomic import copy_checkpoint, partial_path, publish, write_atomically
 from gspo_trainer.storage.checksums import checksum, damage, newest_sound
 from gspo_trainer.storage.formats import CHECKPOINT_STATE, Progress, Record, checkpoint_progress, read_record, record
@@ -36,10 +36,12 @@ class Checkpoints:
     folder: RunFolder
     optimizer: Optimizer
     previous: PreviousWeights | None
+    reference: Reference | None
     ranks: DataParallelGroup
     writers: Communicator  # the same ranks, for that thread alone
     provenance: Provenance
     warn: Warn
+    first_step: int = 0  # the starting model's, which needs no checkpoint
     _saved: Progress | None = None
     _checksums: dict[str, str] = field(default_factory=dict)  # of the files of the newest checkpoint
     _thread: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
@@ -49,11 +51,13 @@ class Checkpoints:
         """Load the newest sound checkpoint, if any. Returns how far the run was, and how long its logs were."""
         saved = self.ranks.broadcast_result(self.folder.saved_steps)
         if not saved:
-            return Progress(), {}
+            return Progress(self.first_step), {}
         path = newest_sound(list(saved.values()), self.warn, self._damage)
         state = read_record(path / CHECKPOINT_STATE)
         self.provenance.compare(path, state, self.config.allow_changes, self.warn)
         self._saved = checkpoint_progress(path)
+        if self.reference and self._saved.step >= 0 and self.first_step:
+            self._take_reference(saved)
         if self.previous and state.get("has_previous"):
             self.previous.make_room_for(self._saved.step - 1)
         # A run that was allowed to change from SGD to AdamW starts with fresh moments.
@@ -62,7 +66,7 @@ class Checkpoints:
         if same_optimizer:
             self.optimizer.resume(OptimizerCounters(**state["counters"]))
             # A rate that was found for another target is searched for again.
-            if state["auto_rate"] and state["target_kl"] == self._target_kl:
+            if state["auto_rate"] and (state["target_kl"] == self._target_kl or self._saved.step < 0):
                 self.optimizer.auto_rate = AutoRate(**state["auto_rate"])
         self._checksums = state["checksums"]
         self._set_aside_later_than(self._saved.step)
@@ -73,7 +77,7 @@ class Checkpoints:
 
     def save(self, progress: Progress) -> None:
         """Start to write a checkpoint, unless it would equal the last one. All trainers call this together."""
-        if progress == self._saved or progress.step == 0:
+        if progress == self._saved or progress.step == self.first_step:
             return
         rows = None
         if not self._saved or self._saved.step != progress.step:  # otherwise it was saved before its evaluation
@@ -95,6 +99,14 @@ class Checkpoints:
     def _target_kl(self) -> float | str | None:
         config = self.optimizer.config
         return config.target_kl if config.lr == "auto" else None
+
+    def _take_reference(self, saved: Mapping[int, Path]) -> None:
+        """The KL term's reference is the model after the warm start."""
+        if problem := self._damage(saved[0]) if 0 in saved else "it has been removed":
+            raise UserError(f"gspo.kl_coef needs {self.folder.checkpoints / 'step-0'} as its reference: {problem}.")
+        load_rows(saved[0], keyed(WEIGHTS, self.optimizer.weights))
+        assert self.reference
+        self.reference.retake()
 
     def _damage(self, checkpoint: Path) -> str | None:
         problems = self.ranks.all_gather(damage(checkpoint, self.ranks.rank, self.ranks.count))
@@ -184,10 +196,11 @@ class Checkpoints:
             raise RunError(f"Cannot save {path}: {error}. Earlier checkpoints are untouched.") from None
 
     def _prune(self, progress: Progress) -> None:
+        """Step 0 is the model after a warm start, which stays."""
         if not self.config.keep:
             return
         for step, old in list(self.folder.saved_steps().items())[: -self.config.keep]:
-            if step not in progress.kept and not (progress.best and progress.best.step == step):
+            if step not in (0, *progress.kept) and not (progress.best and progress.best.step == step):
                 shutil.rmtree(old.rename(partial_path(old)))  # a half-deleted folder must not look whole
 
 

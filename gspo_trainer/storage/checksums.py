@@ -64,7 +64,8 @@ def find_checkpoint(path: Path, warn: Warn) -> Path:
     if not (path / CHECKPOINT_STATE).exists():
         if saved := RunFolder(path).saved_steps():
             return newest_sound(list(saved.values()), warn)
-        checkpoint = RunFolder(path.absolute().parent).saved_steps().get(exported_step(path) or 0)
+        step = exported_step(path)
+        checkpoint = None if step is None else RunFolder(path.absolute().parent).saved_steps().get(step)
     if not checkpoint:
         raise UserError(f"{path} is neither a checkpoint nor a run that has one.")
     if problem := damage(checkpoint):

@@ -1,5 +1,6 @@
 """What weights came from, beyond the settings: the model, data and code that a resume compares, and earlier runs."""
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -113,25 +114,24 @@ def past_of(*weights: Path | str | None) -> Past:
         path = Path(waiting.pop() or "no model")
         run = run_around(path) if path.is_dir() and path not in seen else None
         seen.add(path)
-        step = _step_of(path, run) if run else 0
-        if not (run and step):
+        step = _step_of(path, run) if run else None
+        if run is None or step is None:
             continue
         rows = [row for row in run.rows(TRAINED) if row["step"] <= step]
         past.marks.extend(mark for row in rows for mark in row["marks"])
         config = from_yaml(run.config_file)
-        if len(rows) < step:  # the run began in an earlier format, or its log is damaged
+        if sum(row["step"] > 0 for row in rows) < step:  # the run began in an earlier format, or its log is damaged
             past.unrecorded_fingerprints.extend(_data_fingerprints(run))
             past.unrecorded_paths.extend(task.data.path for task in task_configs(config).values())
         waiting += [config.model.name, config.model.adapter]
     return past
 
 
-def _step_of(path: Path, run: RunFolder) -> int:
-    if path.parent == run.checkpoints and (number := path.name.rpartition("-")[2]).isdigit():
-        return int(number)
-    if path == run.path:
-        return max([*run.saved_steps(), run.final_step or 0])
-    return exported_step(path) or exported_step(path.parent) or 0
+def _step_of(path: Path, run: RunFolder) -> int | None:
+    if path.parent == run.checkpoints and (number := re.search(r"step-(-?\d+)$", path.name)):
+        return int(number[1])
+    steps = [*run.saved_steps(), run.final_step] if path == run.path else map(exported_step, (path, path.parent))
+    return max((step for step in steps if step is not None), default=None)
 
 
 def _data_fingerprints(run: RunFolder) -> list[str]:

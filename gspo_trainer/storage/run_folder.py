@@ -1,6 +1,7 @@
 """The folders of runs and evaluations: what is where, and which config may write or continue one. Imports no torch."""
 
 import json
+import math
 import os
 import re
 import secrets
@@ -62,11 +63,22 @@ class RunFolder:
         """The step of `final/`, or None if the run has not finished."""
         return exported_step(self.final)
 
+    @property
+    def has_weights(self) -> bool:
+        """Whether there is a checkpoint or a final model."""
+        return bool(self.saved_steps()) or self.final_step is not None
+
+    @property
+    def first_step(self) -> int:
+        """The starting model's step, by the logs: 0, or below that with a warm start."""
+        first = next(self.rows(METRICS), {"step": 0})
+        return min(first["step"] - ("time/warm_start" in first), 0)
+
     def saved_steps(self) -> dict[int, Path]:
         """The whole checkpoints, oldest first."""
         saved = {}
         for path in self.checkpoints.glob("step-*"):
-            if match := re.fullmatch(r"step-(\d+)", path.name):
+            if match := re.fullmatch(r"step-(-?\d+)", path.name):
                 saved[int(match[1])] = path
         return dict(sorted(saved.items()))
 
@@ -89,9 +101,9 @@ class RunFolder:
             self.require_empty()
             return True
         read_record(self.path / RUN_MARKER)
-        saved = max(self.saved_steps(), default=0)
-        final_step = self.final_step
-        if saved or final_step or any(row["step"] for row in self.rows(METRICS)):
+        saved = max(self.saved_steps(), default=-math.inf)
+        first_step, final_step = self.first_step, self.final_step
+        if self.has_weights or any(row["step"] > first_step for row in self.rows(METRICS)):
             self._refuse_changes(config)
         if config.epochs:  # the number of steps is not known until the data has been read
             return True

@@ -42,7 +42,7 @@ class Adviser(Tracker):
                     self._reward_values[name].add(value)
 
     def log_metrics(self, step: int, metrics: Metrics) -> None:
-        if "time/step" not in metrics:  # the row holds only an evaluation
+        if "time/step" not in metrics:  # the row holds only an evaluation, or a step of the warm start
             return
         if len(self._first) < WINDOW:
             self._first.append(metrics)
@@ -64,7 +64,8 @@ class Adviser(Tracker):
             advice["tools"] = tool_advice(_average(recent, "tools/error_share"), self._samples)
         if len(recent) < WINDOW:
             return advice
-        advice["flat"] = flat_advice(_average(recent, "reward/flat_share"))
+        if "teacher/kl" not in recent[-1]:
+            advice["flat"] = flat_advice(_average(recent, "reward/flat_share"))
         advice["truncated"] = truncation_advice(_average(recent, "length/truncated_share"), config.rollout)
         advice["entropy"] = _entropy_advice(_average(self._first, "policy/entropy"), _average(recent, "policy/entropy"))
         for name, values in self._reward_values.items():
@@ -77,8 +78,9 @@ def flat_advice(share: float) -> str | None:
     if share < MOSTLY_FLAT:
         return None
     return (
-        f"{share:.0%} of groups have equal rewards, and so teach nothing. If the task is too hard or too easy, change "
-        "the data or the model; otherwise raise rollout.group_size or rollout.refill_rounds."
+        f"{share:.0%} of groups have equal rewards, and so teach nothing. If the model never finds the reward, start "
+        "from demonstrations with warm_start.path, or set teacher.name. If it always does, use harder data. Otherwise "
+        "raise rollout.group_size or rollout.refill_rounds."
     )
 
 

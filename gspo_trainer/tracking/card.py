@@ -40,13 +40,15 @@ def model_card(
         adapter = " This is the LoRA adapter alone."
     elif config.lora.rank or config.model.adapter:
         adapter = " The LoRA adapter is merged in; `adapter/` holds it alone."
+    stages = ["on demonstrations"] if config.warm_start.path else []
+    if step > 0:
+        stages.append(f"for {counted(step, 'step')} of {PAPER if objective == 'GSPO' else objective}")
     listing = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
     fence = "```" + max(re.findall("`*", listing), key=len)  # longer than any run of backticks inside it
     paragraphs = [
         f"---\n{metadata.to_yaml()}\n---",
-        f"# {_inline_code(base)}, trained with {objective}",
-        f"Trained by gspo-train for {counted(step, 'step')} of {PAPER if objective == 'GSPO' else objective}. "
-        f"The weights are {precision}."
+        f"# {_inline_code(base)}, trained {f'with {objective}' if step > 0 else 'on demonstrations'}",
+        f"Trained by gspo-train {' and then '.join(stages)}. The weights are {precision}."
         f"{adapter} It has the chat template and the stop tokens that it was trained with. "
         "The base model's licence applies.",
         "## Held-out scores",
@@ -60,6 +62,8 @@ def model_card(
 
 def _public_settings(config: Config) -> dict[str, Any]:
     settings = {name: value for name, value in asdict(config).items() if name in SECTIONS}
+    if config.warm_start.path:
+        settings["warm_start"] = asdict(config.warm_start)
     if not config.tasks:
         return _without_folders(settings | _public_code(config))
     del settings["data"]
@@ -71,11 +75,12 @@ def _public_settings(config: Config) -> dict[str, Any]:
 
 
 def _public_code(config: Config) -> dict[str, Any]:
-    code = {"rewards": [{"fn": entry.fn, "weight": entry.weight} for entry in reward_entries(config.rewards)]}
+    code: dict[str, Any] = {}
+    code["rewards"] = [{"fn": entry.fn, "weight": entry.weight} for entry in reward_entries(config.rewards)]
     for name in ("tools", "environment", "agent"):
         if getattr(config, name):
             code[name] = getattr(config, name)
-    return code
+    return code | ({"teacher": asdict(config.teacher)} if config.teacher.is_on else {})
 
 
 def _without_folders(value: Any) -> Any:

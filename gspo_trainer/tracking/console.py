@@ -131,11 +131,20 @@ def _step_line(step: int, steps: int, metrics: Metrics) -> str:
     """Write the line that is printed for a step: its main metrics, and its held-out reward if it has one."""
     digits = len(str(steps))
     parts = [f"step {step:>{digits}}/{steps}"]
+    if "time/warm_start" in metrics:
+        parts += [
+            f"warm start  loss {format_number(metrics['warm_start/loss'])}",
+            f"lr {format_number(metrics['warm_start/lr'], '.1e')}",
+            f"{format_number(metrics['time/warm_start'], '.1f')} s",
+        ]
     if "time/step" in metrics:
         clipped = (metrics["clip/low"] or 0) + (metrics["clip/high"] or 0)
+        if any(name.startswith("rewards/") for name in metrics):
+            parts.append(f"reward {format_number(metrics['reward/mean'])}{_in_brackets(_parts(metrics, 'task'))}")
+            parts.append(f"flat {format_number(metrics['reward/flat_share'], '4.0%')}")
+        if "teacher/kl" in metrics:
+            parts.append(f"teacher KL {format_number(metrics['teacher/kl'])}")
         parts += [
-            f"reward {format_number(metrics['reward/mean'])}{_in_brackets(_parts(metrics, 'task'))}",
-            f"flat {format_number(metrics['reward/flat_share'], '4.0%')}",
             f"length {format_number(metrics['length/mean'], '.0f')}",
             f"entropy {format_number(metrics['policy/entropy'], '.2f')}",
             f"clipped {clipped:3.0%}",

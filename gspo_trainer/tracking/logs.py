@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from itertools import zip_longest
@@ -29,13 +29,14 @@ class JsonlLogs(Tracker):
     folder: RunFolder
     sample_groups: int
     setup: str  # a digest of all that held-out metrics depend on, apart from the weights
-    marks_of: Callable[[Sequence[SampleRow]], list[int]]  # by which those prompts are known later
     warn: Warn
     _failed: set[str] = field(default_factory=set)
 
     def log_samples(self, step: int, rows: Sequence[SampleRow]) -> None:
         self._append(SAMPLES, step, logged_groups(step, rows, self.sample_groups))
-        self._append(TRAINED, step, [{"marks": self.marks_of(rows)}])
+
+    def log_trained(self, step: int, marks: Sequence[int]) -> None:
+        self._append(TRAINED, step, [{"marks": marks}])
 
     def log_held_out(self, step: int, rows: Sequence[SampleRow]) -> None:
         self._append(HELD_OUT, step, rows)

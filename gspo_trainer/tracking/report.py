@@ -91,7 +91,7 @@ def page(folder: RunFolder, group: Sequence[SampleRow] = ()) -> str:
         config=config,
         settings=to_yaml(config),
         step=rows[-1]["step"],
-        duration=timedelta(seconds=round(_seconds(rows, "step") + _seconds(rows, "eval"))),
+        duration=timedelta(seconds=round(sum(_seconds(rows, phase) for phase in ("warm_start", "step", "eval")))),
         evaluations=evaluations(folder),
         verdict=verdict(folder),
         warnings=list(folder.rows(WARNINGS)),
@@ -142,6 +142,8 @@ def _charts(rows: Rows) -> list[Chart]:
         "Held-out reward, with standard errors": {"held-out": "eval/reward"},
         **_curves_of_the_parts(names),
         "Held-out pass rate": {name[5:]: name for name in names if re.fullmatch(r"eval/pass@\d+", name)},
+        "Loss of the warm start, per token": {"loss": "warm_start/loss"},
+        "KL to the teacher, per token": {"KL": "teacher/kl"},
         "Size of a step, as KL per token": {"KL": "update/kl"},
         "Learning rate": {"rate": "optim/lr"},
         "Gradient norm": {"norm": "optim/grad_norm"},
@@ -234,6 +236,8 @@ def _time_chart(rows: Rows) -> Chart:
     seconds = {label: _seconds(rows, phase) for label, phase in phases.items()}
     seconds["other"] = max(0, _seconds(rows, "step") - sum(seconds.values()))
     seconds["evaluating"] = _seconds(rows, "eval")
+    if warm_start := _seconds(rows, "warm_start"):
+        seconds["warm start"] = warm_start
 
     figure, axes = _blank_figure(left=0.2)
     whole = sum(seconds.values()) or 1

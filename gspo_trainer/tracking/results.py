@@ -35,7 +35,7 @@ def evaluations(folder: RunFolder, until: float = math.inf) -> list[dict[str, An
     rows = [row for row in folder.rows(METRICS) if "eval/reward" in row and row["step"] <= until]
     setups = {row["step"]: row["setup"] for row in folder.rows(HELD_OUT_REWARDS) if row["step"] <= until}
     changed = [step for step, setup in setups.items() if setup != setups[max(setups)]]
-    return [row for row in rows if row["step"] > max(changed, default=-1)]
+    return [row for row in rows if row["step"] > max(changed, default=-math.inf)]
 
 
 def held_out_rewards(folder: RunFolder, step: int) -> dict[str, float]:
@@ -50,10 +50,10 @@ def starting_score(folder: RunFolder, metric: str | None, setup: str) -> Best | 
     """The starting model's entry for `checkpoint.best`, if it was evaluated as the run is evaluated now."""
     first = next(folder.rows(METRICS), {})
     first_setup = next(folder.rows(HELD_OUT_REWARDS), {}).get("setup", setup)
-    if not metric or first.get("step") != 0 or first_setup != setup:
+    if not metric or first.get("step") != folder.first_step or first_setup != setup:
         return None
     value = first.get(metric.removeprefix("-"))
-    return None if value is None else Best(metric, 0, value)
+    return None if value is None else Best(metric, first["step"], value)
 
 
 def finished_line(folder: RunFolder) -> str:

@@ -80,6 +80,19 @@ def pass_lines(config: EvalConfig, names: Sequence[str], pass_reward: str | None
         yield f"pass@k   A response passes if '{pass_reward}' is at least {threshold}"
 
 
+def warm_start_line(demonstrations: int, epochs: int, steps: int) -> str:
+    """Its steps are numbered up to 0."""
+    size = f"{counted(demonstrations, 'demonstration')}, for {counted(epochs, 'epoch')}"
+    return f"Warm start on {size}: steps {1 - steps} to 0"
+
+
+def teacher_line(name: str, teacher: LoadedModel, tasks: Sequence[str], is_parked: bool) -> str:
+    """Where a teacher runs, and what it teaches."""
+    size = f"{sum(weight.numel() for weight in teacher.policy.parameters()) / 1e6:,.1f}M weights in {teacher.precision}"
+    taught = f"; for {', '.join(tasks)}" if all(tasks) else ""
+    return f"Teacher  {name}: {size}{', on the host between its passes' if is_parked else ''}{taught}"
+
+
 def cache_line(cache_bytes: int, parking: Parking | None) -> str:
     """The cache's limit on this rank."""
     if not parking:

@@ -66,7 +66,7 @@ def verdict(folder: RunFolder) -> Verdict | None:
     if not differences:
         return None
     outcome = outcome_of(differences)
-    start = f"step {first['step']}" if first["step"] else "the starting model"
+    start = f"step {first['step']}" if first["step"] != folder.first_step else "the starting model"
     rose = sum(difference > 0 for difference in differences)
     fell = sum(difference < 0 for difference in differences)
     headline = (
@@ -77,7 +77,7 @@ def verdict(folder: RunFolder) -> Verdict | None:
     doubts = list(_doubts(first, last))
     steps = [row for row in folder.rows(METRICS) if "time/step" in row]
     advice = _next_step(outcome, bool(doubts), len(differences), steps, from_yaml(folder.config_file))
-    return Verdict(outcome, [headline, *doubts, f"Next: {advice}"])
+    return Verdict(outcome, [headline, *_stage_lines(folder, scores), *doubts, f"Next: {advice}"])
 
 
 def outcome_of(differences: Sequence[float]) -> Outcome:
@@ -111,14 +111,24 @@ def _change_lines(folder: RunFolder, first: Row, last: Row) -> Iterator[str]:
         label, metric = (f"  {task}", f"eval/{task}/reward") if task else ("Held-out reward", "eval/reward")
         line = f"{label}: {with_error(first, metric)} before, {with_error(last, metric)} after"
         change = paired_difference(before, after, task)
-        if first["step"]:
+        if first["step"] != folder.first_step:
             line += f" (from step {first['step']})"
         yield f"{line}; paired change {change}" if change.prompts else line
 
 
+def _stage_lines(folder: RunFolder, scores: Sequence[Row]) -> Iterator[str]:
+    """What the warm start gave, and what the steps after it did."""
+    first, last = scores[0], scores[-1]
+    for between in (row for row in scores if first["step"] < row["step"] == 0 < last["step"]):
+        for stage, *ends in (("The warm start", first, between), ("The steps after it", between, last)):
+            change = paired_difference(*(held_out_rewards(folder, row["step"]) for row in ends))
+            before, after = (with_error(row, "eval/reward") for row in ends)
+            yield f"{stage}: {before} to {after}; paired change {change}."
+
+
 def _best_lines(folder: RunFolder, best: Best, evaluated: int) -> Iterator[str]:
     name = best.metric.removeprefix("-")
-    if not best.step:
+    if best.step == folder.first_step:
         yield f"No step beat the starting model's {name} of {best.value:.3f}, so none is offered as the best."
     elif exported_step(folder.best) == best.step:
         yield f"Best: {folder.best} (step {best.step}, {name} {best.value:.3f})"
@@ -149,10 +159,12 @@ def _next_step(outcome: Outcome, has_doubts: bool, prompts: int, steps: Sequence
         return "Score it on other data with gspo-eval. A larger steps extends the run."
     if too_large:
         return too_large
+    if not steps:
+        return "Give the warm start more demonstrations or warm_start.epochs, or another warm_start.lr."
     if outcome == "worse":
         return f"Keep the starting model or best/. Raise rollout.prompts, so that updates are less noisy, or {smaller}."
-    if (mean(row["reward/flat_share"] for row in steps) or 0) >= MOSTLY_FLAT:
-        return "Nearly all groups had equal rewards. Check the reward with gspo-score, or raise rollout.group_size."
+    if (mean(row["reward/flat_share"] for row in steps) or 0) >= MOSTLY_FLAT and "teacher/kl" not in steps[-1]:
+        return "Nearly all groups had equal rewards. Check the reward with gspo-score, or set warm_start.path."
     if (mean(row["length/truncated_share"] for row in steps) or 0) > MOSTLY_TRUNCATED:
         return "Most responses were cut off. Raise rollout.max_new_tokens."
     if prompts < FEW_PROMPTS:

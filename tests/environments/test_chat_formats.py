@@ -15,6 +15,7 @@ from gspo_trainer.config.rewards import reward_entries
 from gspo_trainer.errors import UserError
 from gspo_trainer.rewards.builtin.answers import text_to_rate
 from gspo_trainer.rewards.forms import Attempt, Reward, RewardContext
+from gspo_trainer.rollout.demonstrations import REPLIES, Recorder
 
 TAGGED = '<tool_call>\n{"name": "add", "arguments": {"a": 1, "b": 2}}\n</tool_call>'
 BARE = '{"name": "add", "parameters": {"a": 1, "b": 2}}'
@@ -96,6 +97,25 @@ def test_an_episode_is_one_sequence_that_reads_as_the_template_writes_it(model_w
     assert stage.text(segment) == as_the_template_writes(stage, episode)
     assert stage.text(segment, sampled=True) == reply + stage.tokens.eos_token + last + stage.tokens.eos_token
     assert (episode.completion, episode.dialogue.messages[-1]["content"]) == (last, "3")
+
+
+@pytest.mark.parametrize(
+    ("template", "reply", "last"),
+    [
+        ("qwen2_5", TAGGED, "3"),
+        ("qwen3", f"<think>\nhm\n</think>\n\n{TAGGED}", "<think>\nso\n</think>\n\n3"),
+        ("qwen3_5_think", f"hm\n</think>\n\n{XML}", "so\n</think>\n\n3"),
+        ("llama3_1", BARE, "3"),
+    ],
+)
+def test_an_episodes_messages_as_a_demonstration_give_the_episodes_own_tokens(model_with, template, reply, last):
+    stage = Stage(model_with(template), ["add"])
+    episode = stage.recite(reply, last)
+    prompt = stage.reader.prompt({"prompt": "go", REPLIES: episode.dialogue.after_prompt})
+    recorded = Recorder(stage.reader, stage.response_tokens).episode(prompt)
+    for ours, sampled in zip(recorded.segments, episode.segments, strict=True):
+        assert ours.prompt == sampled.prompt
+        assert (ours.response.ids, ours.response.sampled) == (sampled.response.ids, sampled.response.sampled)
 
 
 def test_llamas_other_ways_to_start_a_call_are_read_and_json_in_a_sentence_is_not(model_with):

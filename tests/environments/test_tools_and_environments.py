@@ -172,7 +172,7 @@ def test_a_random_reset_gives_a_group_one_task_and_a_rerun_the_same_tasks(model)
         ("reset", r"(?s)Faulty\.reset raised:\nTraceback.*example_tasks\.py.*in reset'"),
         ("step", r"(?s)Faulty\.step raised:\nTraceback.*example_tasks\.py.*in step'"),
         ("close", r"(?s)close raised:\nTraceback.*in close'"),
-        ("number", "reset returned 5. It must return text or None"),
+        ("number", "reset returned 5. It must return text, images or None"),
         ("tuple", r"It must return a gspo_trainer\.Turn"),
         ("hang", r"Faulty\.step did not return within rollout\.environment_timeout=1 "),
     ],

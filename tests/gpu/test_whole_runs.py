@@ -19,6 +19,7 @@ from torchrun import under_torchrun
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from gspo_trainer.cli.commands import check_command, eval_command
+from gspo_trainer.learn import memory
 from gspo_trainer.model.loading import DTYPES
 
 NOISE = {"fp16": 2**-11, "bf16": 2**-8}
@@ -114,6 +115,18 @@ def test_a_run_with_a_reward_model_on_the_gpu_gets_the_hosts_scores(project, pre
         expected = classifier(**tokenizer.apply_chat_template(messages, return_tensors="pt")).logits.item()
         assert row["reward"] == pytest.approx(expected, abs=20 * NOISE[precision])
     assert_follows_the_oracle(run, oracle.load(project.model), precision)
+
+
+def test_a_teacher_that_is_parked_on_the_host_teaches_as_one_that_stays(project, monkeypatch, capsys):
+    teacher = tiny.save(project.folder / "teacher", hidden_size=64)
+    settings = [*SETTINGS, "model.precision=fp16", f"teacher.name={teacher}", "optim.name=adamw", "optim.lr=1e-3"]
+    settings += ["warm_start.path=data.jsonl", "warm_start.completion_column=answer", "warm_start.lr=1e-3"]
+    staying = project.train("staying", *settings)
+    assert "on the host between" not in capsys.readouterr().out
+    monkeypatch.setattr(memory, "has_room_to_stay", lambda policy, teacher: False)
+    parked = project.train("parked", *settings)
+    assert "on the host between" in capsys.readouterr().out
+    assert parked.metrics[-1]["teacher/kl"] == pytest.approx(staying.metrics[-1]["teacher/kl"], rel=1e-2)
 
 
 def test_a_stopped_run_resumes_and_is_checked_and_evaluated_on_the_gpu(project, gpu, capsys):

@@ -66,6 +66,26 @@ class Table(ABC):
         return list({file.parent for file in self.files}) or [Path(self.name if os.path.isdir(self.name) else "")]
 
 
+@dataclass(frozen=True, kw_only=True)
+class RowsTable(Table):
+    """Gives rows that are in memory."""
+
+    rows: Sequence[Row]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> Row:
+        return self.rows[index]
+
+    def __iter__(self) -> Iterator[Row]:
+        return iter(self.rows)
+
+    def place(self, index: int) -> str:
+        """Give the source and the row's number in it."""
+        return f"{self.name}, row {index + 1}"
+
+
 def open_table(
     path: str | list[str], split: str | None, subset: str | None = None, revision: str | None = None
 ) -> Table:
