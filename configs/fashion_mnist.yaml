@@ -3,7 +3,7 @@
 #   apt install dataset-fashion-mnist
 #   python configs/tools/fashion_mnist.py /usr/share/datasets/fashion-mnist
 #   gspo-train fashion_mnist data.eval_path=fashion_test.parquet
-steps: 30
+steps: 8
 rewards: tools/fashion_mnist.py:names_it
 
 model:
@@ -21,6 +21,12 @@ data:
     The options are: T-shirt, Trousers, Pullover, Dress, Coat, Sandal, Shirt, Sneaker, Bag, Boot.
     <image>Which of them is in the picture? Answer with one word.
 
+warm_start:
+  path: ${data.path}
+  completion_column: answer
+  per_completion: 20
+  epochs: 3
+
 rollout:
   max_new_tokens: 8
 
@@ -28,4 +34,4 @@ scoring:
   workers: 0  # the check is quick
 
 eval:
-  max_prompts: 500
+  max_prompts: 200

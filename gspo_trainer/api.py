@@ -13,7 +13,7 @@ from gspo_trainer.cli.files import Layer, Stack, branch_at, stack_for_evaluation
 from gspo_trainer.cli.running import evaluate_jobs, is_main, train_jobs
 from gspo_trainer.config.schema import CODE_KEYS, GIVEN, Config
 from gspo_trainer.config.tasks import require_used
-from gspo_trainer.config.validation import check_keys, escaped
+from gspo_trainer.config.validation import check_keys, escaped, flattened, require_one_of_each_pair
 from gspo_trainer.config.yaml_files import swallowed_backslash
 from gspo_trainer.data.sources.given_rows import holds_rows, saved_rows
 from gspo_trainer.distributed.launcher import with_launcher_settings
@@ -99,7 +99,7 @@ def _composed(configs: Sequence[Source], given: Layer, stack_for: Callable[[str]
             if "WORLD_SIZE" not in os.environ:
                 if config.distributed.processes == "auto":  # a run stays in this process unless it asks for more
                     config = config.changed({"distributed.processes": 1})
-                has_functions = any(GIVEN in str(getattr(config, key)) for key in (*CODE_KEYS, "tasks"))
+                has_functions = any(GIVEN in str(getattr(config, key)) for key in (*CODE_KEYS, "tasks", "data"))
                 if config.distributed.processes > 1 and has_functions:
                     raise UserError("A function cannot be sent to other ranks. Name it as file.py:function.")
             yield config
@@ -111,6 +111,7 @@ def _layer(settings: Mapping[str, Any]) -> Layer:
     """Return a mapping's checked settings."""
     layer = _nested(settings)
     check_keys({name: value for name, value in layer.items() if name != "hydra"})
+    require_one_of_each_pair([key for key, value in flattened(layer).items() if value])
     for place in [layer, *layer.get("tasks", {}).values()]:
         for key in CODE_KEYS:
             if isinstance(place, dict) and key in place:
@@ -135,9 +136,11 @@ def _nested(settings: Mapping[str, Any]) -> Layer:
     """Turn dotted keys into sections, and paths and rows into text."""
     layer: Layer = {}
     for name, value in settings.items():
-        section, _, key = name.partition(".")
+        section, _, key = str(name).partition(".")
         if key:
             layer[section] = _merged(layer.get(section, {}), _nested({key: value}))
+        elif name in ("path", "eval_path") and callable(value):
+            layer[name] = _by_name(value, name)
         elif name in ("path", "eval_path") and holds_rows(value):
             layer[name] = escaped(str(saved_rows(value)))
         elif isinstance(value, Mapping) and name not in CODE_KEYS:
@@ -163,6 +166,14 @@ def _merged(first: Layer, second: Layer) -> Layer:
 
 def _by_name(code: Any, key: str) -> Any:
     """Replace each function with a name, and keep the function in `given_code`: a config is saved as text."""
+    if (
+        key == "tools"
+        and isinstance(code, tuple)
+        and len(code) == 2
+        and isinstance(code[0], Mapping)
+        and "fn" not in code[0]
+    ):
+        code = {"schema": code[0], "fn": code[1]}
     if isinstance(code, list | tuple):
         return [_by_name(each, key) for each in code]
     if isinstance(code, Mapping) and "fn" in code:

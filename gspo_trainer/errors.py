@@ -32,6 +32,10 @@ class EpisodeFailed(StepFailed, UserError):
     """An environment or an agent raised, or did not answer in time."""
 
 
+class Outage(EpisodeFailed):
+    """What an episode needs is out of reach, so it is worth a wait."""
+
+
 class CallbackFailed(StepFailed, UserError):
     """The user's `on_step` raised."""
 

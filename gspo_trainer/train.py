@@ -83,8 +83,8 @@ def train(run: Run) -> None:
         while run.progress.step < run.config.steps and not stop:
             number = run.progress.step + 1
             step = take_step(number, run.stages) if number > 0 else take_warm_step(number, run.stages)
-            drawn = run.stages.schedule.drawn_after(step.number)
-            run.progress = replace(run.progress, step=step.number, unlogged=step.metrics, drawn=drawn)
+            history = run.stages.schedule.history
+            run.progress = replace(run.progress, step=step.number, unlogged=step.metrics, history=history)
             log(run, "log_trained", sorted({mark for group in step.groups for mark in group.prompt.marks}))
             if run.trackers and number > 0:
                 log(run, "log_samples", training_rows(step, run.config.gspo.minibatches))
@@ -112,6 +112,7 @@ def take_step(number: int, stages: Stages) -> Step:
         rollout = rollout.extended(request, stages.sharder.gather(request, result.groups))
     stages.scoring.require_mostly_scored(rollout.groups)
     stages.scoring.report_unscored(rollout.every_group, f"in step {number}")
+    stages.schedule = stages.schedule.after(number, rollout)
 
     step = Step(number, rollout.groups, stages.advantages.of(rollout.groups), metrics={})
 

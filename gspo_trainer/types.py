@@ -216,6 +216,8 @@ class Dialogue:
     env_reward: Any = None  # what the environment or the agent gave, as a reward would return it
     environment: Any = None  # for the rewards to look at. It is gone once the episode is scored.
     last_prompt_text: str | None = None  # what the last reply followed, which may have opened its thinking
+    retries: int = 0  # how many attempts had failed before this one
+    failed: bool = False  # so did this one, and `env_reward` says why
 
     @property
     def after_prompt(self) -> Messages:
@@ -342,6 +344,20 @@ class Step:
     groups: list[ScoredGroup]
     advantages: list[list[float]]
     metrics: Metrics
+
+
+@dataclass(frozen=True)
+class History:
+    """What the choice of prompts needs of the steps so far, by the name of each task."""
+
+    drawn: dict[str, int] = field(default_factory=dict)  # its place in its data
+    rewards: dict[str, list[float | None]] = field(default_factory=dict)  # each step's mean
+    flat: dict[str, list[int]] = field(default_factory=dict)  # the sorted hashes of prompts whose last group was flat
+
+    def rewards_before(self, step: int, task: str) -> tuple[float | None, ...]:
+        """With None for the steps that have none on record."""
+        known = self.rewards.get(task, [])
+        return (*known, *[None] * (step - 1 - len(known)))
 
 
 class Best(NamedTuple):

@@ -48,6 +48,18 @@ def find_callable(name: str, key: str, or_else: type | tuple[()] = ()) -> Any:
     return target
 
 
+def import_extra(module: str, extra: str) -> Any:
+    """A package that comes with one of our optional extras."""
+    if not importlib.util.find_spec(module.partition(".")[0]):
+        raise UserError(f"This needs the package {module}: pip install 'gspo-trainer[{extra}]'")
+    return importlib.import_module(module)
+
+
+def is_the_users(name: str) -> bool:
+    """Whether a setting names code that is not this package's own, which an upgrade may change."""
+    return ":" in name and not name.startswith("gspo_trainer.")
+
+
 def file_digest(name: str) -> str | None:
     """A digest of the file that holds some code, followed by one of the user's files that it imports."""
     if name.startswith(GIVEN):

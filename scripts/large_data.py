@@ -85,7 +85,7 @@ def measure(path: Path, tokenizer_name: str, token_limit: int) -> str:
     scorer = Scorer([RewardEntry("exact_match", "exact_match")], ScoringConfig())
     memory, wall, cpu = peak_megabytes(), time.perf_counter(), time.process_time()
     train, _ = load_prompts(reader, token_limit, scorer.check_scorable, print, reward_columns=scorer.columns())
-    train.draw(seed=0, stream=0, position=0)
+    train[train.drawn_at(seed=0, stream=0, position=0)]
     return (
         f"{len(train):,} prompts ready in {time.perf_counter() - wall:.1f} s ({time.process_time() - cpu:.1f} s of "
         f"CPU); peak memory {peak_megabytes():,.0f} MB, {memory:,.0f} MB of it before the load"

@@ -1,4 +1,4 @@
-"""The commands `gspo-train`, `gspo-eval`, `gspo-check`, `gspo-score` and `gspo-export`, and how they fail."""
+"""The commands, from `gspo-train` to `gspo-convert`, and how they fail."""
 
 import argparse
 import os
@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 from gspo_trainer.cli import files
 from gspo_trainer.cli.compose import Job, compose, compose_jobs, hydra_flags
 from gspo_trainer.cli.running import call, evaluate_jobs, is_main, train_jobs, warn
+from gspo_trainer.config.conversion import converted
 from gspo_trainer.config.schema import Config, LoraConfig, ModelConfig, settings
 from gspo_trainer.config.tasks import require_used
 from gspo_trainer.config.validation import KEYS, key_hint, require_training_data
@@ -105,6 +106,23 @@ def export_command(argv: Sequence[str] | None = None) -> None:
         how = options.trust_remote_code, options.dtype, options.adapter_only
         call("gspo_trainer.jobs.exporting:run_export", checkpoint, target, *how)
         print(f"{'Adapter' if options.adapter_only else 'Model'}: {target}")
+
+
+def convert_command(argv: Sequence[str] | None = None) -> None:
+    """Run `gspo-convert`, which prints TRL's or verl's arguments as a config."""
+    description = "Print TRL's or verl's arguments as a YAML file, with what was dropped and why."
+    usage = "gspo-convert [--ranks N] ARGUMENT ... > my.yaml"
+    parser = argparse.ArgumentParser("gspo-convert", usage, description, allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=_version_line())
+    parser.add_argument("--ranks", type=int, default=1, help="how many GPUs TRL's batch size was per")
+    options, words = parser.parse_known_args(argv)
+    with _reporting_failures(owns_process=argv is None):
+        try:
+            print(converted(words, options.ranks), end="")
+        except (TypeError, ValueError, ZeroDivisionError) as error:
+            raise UserError(
+                f"A value is not what its setting takes, as an unexpanded variable is not: {error}"
+            ) from None
 
 
 def shown(value: Any) -> str:

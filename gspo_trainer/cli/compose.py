@@ -29,11 +29,13 @@ from gspo_trainer.config.validation import (
     OPEN_KEYS,
     PATH_LISTS,
     SECTIONS,
+    check_every_key,
     check_key,
     check_keys,
     escaped,
     explain,
     parse_config,
+    require_one_of_each_pair,
     writable_schema,
 )
 from gspo_trainer.errors import UserError, suggestion
@@ -146,6 +148,10 @@ def _hydra_overrides(words: Sequence[str], loader: Loader, sweep: bool) -> list[
     if any(word.startswith("algorithm=") for word in words) and "algorithm" not in _listed_groups(loader, []):
         words = [f"+{word}" if word.startswith("algorithm=") else word for word in words]
     choices = _group_choices(words, loader)
+    plain = [word for word in words if word not in choices and not word.startswith(("~", "hydra"))]
+    if len(plain) > 1:
+        check_every_key([key for word in plain if "." in (key := _split(word)[0]) or not word.startswith("+")])
+    require_one_of_each_pair({key for key, value in map(_split, plain) if value != "null"})
     overrides = []
     for word in words:
         if word in choices:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from gspo_trainer.config.schema import CODE_KEYS, NO_MODEL
+from gspo_trainer.config.schema import CODE_KEYS, NO_MODEL, is_generator
 from gspo_trainer.config.validation import TOP_LEVEL_KEYS, escaped
 from gspo_trainer.config.yaml_files import load_yaml, read_yaml
 from gspo_trainer.errors import UserError, suggestion
@@ -167,7 +167,9 @@ def anchor_paths(settings: dict[str, Any], folders: Sequence[Path], resolved: bo
         values = settings.get(section)
         for name in names:
             if isinstance(values, dict) and name in values:
-                values[name] = anchored(values[name])
+                values[name] = (
+                    _anchored_code(values[name], anchored) if is_generator(values[name]) else anchored(values[name])
+                )
     gspo = settings.get("gspo")
     for name in ("objective", "advantage"):
         if isinstance(gspo, dict) and name in gspo:
@@ -241,6 +243,8 @@ def _find(value: str, folders: Sequence[Path]) -> str | None:
 def _anchored_code(value: Any, anchored: Callable[[Any], Any]) -> Any:
     if isinstance(value, list):
         return [_anchored_code(entry, anchored) for entry in value]
+    if isinstance(value, dict) and isinstance(command := value.get("mcp"), list):  # its files, and not its words
+        return value | {"mcp": [anchored(word) if "." in str(word) or "/" in str(word) else word for word in command]}
     if isinstance(value, dict) and "fn" in value:
         args = value.get("args")
         if value["fn"] == "reward_model" and isinstance(args, dict) and "model" in args:

@@ -37,7 +37,14 @@ from gspo_trainer.cli.files import (
 )
 from gspo_trainer.config.rewards import ENTRY_KEYS, reward_entries
 from gspo_trainer.config.schema import REPLACED_BY
-from gspo_trainer.config.validation import SECTIONS, TOP_LEVEL_KEYS, check_keys, escaped
+from gspo_trainer.config.validation import (
+    SECTIONS,
+    TOP_LEVEL_KEYS,
+    check_keys,
+    escaped,
+    flattened,
+    require_one_of_each_pair,
+)
 from gspo_trainer.config.yaml_files import is_saved_by_a_run, load_yaml, read_yaml
 from gspo_trainer.errors import UserError, suggestion
 from gspo_trainer.storage.run_folder import RunFolder
@@ -294,6 +301,8 @@ def _checked(settings: Layer, path: Path, package: str | None) -> Layer:
     kept = {name: value for name, value in settings.items() if value is not None or name not in SECTIONS | {"hydra"}}
     try:
         check_keys({name: value for name, value in kept.items() if name != "hydra"})
+        if not is_saved_by_a_run(path):
+            require_one_of_each_pair([key for key, value in flattened(kept).items() if value])
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
     return kept

@@ -1,11 +1,11 @@
-"""What TRL and verl call our settings. The migration page and the answer to an unknown key both come from here."""
+"""What TRL and verl call our settings. The migration page, `gspo-convert` and the answer to an unknown key use it."""
 
 import re
 
 # Ours, TRL's and verl's, as the page shows them. A name in backticks is a setting, and a slash is a division.
 SETTINGS = [
     ("`model.name`", "`model`, `model_name_or_path`", "`model.path`"),
-    ("`model.revision`", "`revision` in `model_init_kwargs`", ""),
+    ("`model.revision`", "`model_revision`", ""),
     ("`model.trust_remote_code`", "`trust_remote_code`", "`model.trust_remote_code`"),
     ("`model.compile`", "`torch_compile`", "`actor.use_torch_compile`"),
     ("`model.precision`", "`bf16`, `fp16`", ""),
@@ -15,14 +15,19 @@ SETTINGS = [
         "`model.enable_gradient_checkpointing`",
     ),
     ("`lora.rank`", "`peft_config.r`, `lora_r`", "`model.lora_rank`"),
-    ("`lora.alpha`", "`peft_config.lora_alpha`", "`model.lora_alpha`"),
+    ("`lora.rank=16`", "`use_peft`", ""),
+    ("`lora.quantize`", "`load_in_4bit`", ""),
+    ("`lora.alpha`", "`peft_config.lora_alpha`, `lora_alpha`", "`model.lora_alpha`"),
     ("`lora.targets`", "`peft_config.target_modules`, `lora_target_modules`", "`model.target_modules`"),
-    ("`data.path`", "`train_dataset`, saved to disk; `dataset_name`", "`data.train_files`"),
+    ("`data.path`", "`train_dataset`, `dataset_name`", "`data.train_files`"),
     ("`data.eval_path`", "`eval_dataset`", "`data.val_files`"),
+    ("`data.subset`", "`dataset_config`", ""),
+    ("`data.split`", "`dataset_train_split`", ""),
+    ("`data.eval_split`", "`dataset_test_split`", ""),
     ("`data.prompt_column`", "", "`data.prompt_key`"),
     (
         "`data.max_prompt_tokens`",
-        "`max_prompt_length`, in earlier versions",
+        "`max_prompt_length`",
         "`data.max_prompt_length` with `data.filter_overlong_prompts`",
     ),
     ("`data.chat_template_kwargs`", "`chat_template_kwargs`", ""),
@@ -57,6 +62,7 @@ SETTINGS = [
     ),
     ("`gspo.objective=cispo`", '`loss_type="cispo"`, whose `epsilon_high` is 1 + `gspo.clip_high`', ""),
     ("`gspo.objective=sapo`", '`loss_type="sapo"`, at its default temperatures', ""),
+    ("`gspo.weighting=response`", '`loss_type="grpo"`', "`actor.loss_agg_mode=seq-mean-token-mean`"),
     ("`gspo.weighting=token`", '`loss_type="dapo"`', "`actor.loss_agg_mode=token-mean`"),
     ("`gspo.weighting=constant`", '`loss_type="dr_grpo"`', "`actor.loss_agg_mode=seq-mean-token-sum-norm`"),
     ("`gspo.advantage`", "`scale_rewards`, `multi_objective_aggregation`", "`algorithm.adv_estimator`"),
@@ -85,7 +91,7 @@ SETTINGS = [
     ("`optim.eps`", "`adam_epsilon`", ""),
     ("`optim.schedule`", "`lr_scheduler_type`", "`actor.optim.warmup_style`"),
     ("`optim.warmup_steps`", "`warmup_steps`", "`actor.optim.lr_warmup_steps`"),
-    ("`optim.warmup_ratio`", "`warmup_ratio`, or a fraction as `warmup_steps`", "`actor.optim.lr_warmup_steps_ratio`"),
+    ("`optim.warmup_ratio`", "`warmup_ratio`", "`actor.optim.lr_warmup_steps_ratio`"),
     ("`optim.max_grad_norm`", "`max_grad_norm`", "`actor.grad_clip`"),
     (
         "`optim.micro_batch_tokens`",
@@ -98,6 +104,9 @@ SETTINGS = [
     ("`eval.every`", "`eval_steps`", "`trainer.test_freq`"),
     ("`eval.samples`", "`num_generations_eval`", "`rollout.val_kwargs.n`"),
     ("`eval.temperature`", "", "`rollout.val_kwargs.temperature`"),
+    ("`eval.temperature=0`", "", "`rollout.val_kwargs.do_sample=false`"),
+    ("`eval.top_p`", "", "`rollout.val_kwargs.top_p`"),
+    ("`eval.top_k`", "", "`rollout.val_kwargs.top_k`"),
     ("`checkpoint.best`", "`load_best_model_at_end`, `metric_for_best_model`, `greater_is_better`", ""),
     ("`checkpoint.every`", "`save_steps`", "`trainer.save_freq`"),
     ("`checkpoint.keep`", "`save_total_limit`", "`trainer.max_actor_ckpt_to_keep`"),
@@ -130,7 +139,9 @@ NO_COUNTERPART = {
     "use_adaptive_entropy entropy_target entropy_coef_min entropy_coef_max entropy_coef_delta": (
         "gspo.entropy_coef is constant. To change it midway, branch from a checkpoint."
     ),
-    "disable_dropout": "Dropout is always off, because it would move the ratio while the weights stay the same.",
+    "disable_dropout lora_dropout": (
+        "Dropout is always off, because it would move the ratio while the weights stay the same."
+    ),
     "neftune_noise_alpha label_smoothing_factor": "These are for supervised training.",
     "cast_lm_head_to_fp32": "The logits are always in fp32.",
     "tf32": "TF32 is always off, because its rounding is larger than the clip range.",
@@ -138,17 +149,59 @@ NO_COUNTERPART = {
     "lr_scheduler_kwargs optim_args optim_target_modules": "The optimizers and the schedules have no further options.",
     "average_tokens_across_devices": "Means are always over all ranks.",
     "auto_find_batch_size": "A pass that runs out of memory is always halved.",
-    "shuffle_dataset train_sampling_strategy": "Prompts are always shuffled, anew in each epoch.",
+    "shuffle shuffle_dataset train_sampling_strategy": "Prompts are always shuffled, anew in each epoch.",
     "dataloader_drop_last": "No prompt is dropped: a step runs on into the next epoch.",
     "remove_unused_columns": "Rewards can always ask for any column.",
-    "deepspeed parallelism_config": "There is no DeepSpeed or context parallelism. Set distributed.strategy=fsdp.",
+    "deepspeed parallelism_config ulysses_sequence_parallel_size": (
+        "There is no DeepSpeed or context parallelism. Set distributed.strategy=fsdp."
+    ),
     "full_determinism": "Every random number follows from the seed. GPU kernels may still add in any order.",
     "logging_steps": "Every step is logged.",
+    "log_completions log_val_generations logger": "Responses and metrics are always logged. See also wandb.project.",
+    "dtype torch_dtype model_init_kwargs": (
+        "Trained weights are always fp32. model.precision sets the type to compute in."
+    ),
+    "param_offload optimizer_offload": (
+        "Weights stay on the GPU, and AdamW's moments leave it only while sampling. Set distributed.strategy=fsdp."
+    ),
+    "use_remove_padding use_dynamic_bsz log_prob_use_dynamic_bsz": "Every pass is packed without padding.",
+    "log_prob_max_token_len_per_gpu ppo_micro_batch_size_per_gpu log_prob_micro_batch_size_per_gpu": (
+        "Every pass is packed without padding, up to optim.micro_batch_tokens."
+    ),
+    "enable_chunked_prefill max_num_batched_tokens": "The engine chooses this. For vLLM, there is vllm.args.",
+    "entropy_checkpointing": "Entropies are always computed in chunks.",
+    "use_kl_in_reward kl_ctrl": "The KL term is in the loss, as gspo.kl_coef, and never in the reward.",
+    "overlong_buffer_cfg max_resp_len": "For DAPO's length penalty, add the length reward.",
+    "reward_manager": "Rewards are your own functions, or built-in ones.",
+    "truncation": "A prompt is never cut. One over data.max_prompt_tokens is dropped, and the run says so.",
+    "return_raw_chat": "Rewards can always ask for the prompt's messages.",
+    "val_before_train": "A run always evaluates the starting model, to compare with. eval.max_prompts limits the cost.",
+    "nnodes": "Start the command on each machine, with Accelerate or torchrun.",
     "resume_from_checkpoint ignore_data_skip resume_mode": (
         "A run resumes by itself from its output_dir, at its place in the data. Give a checkpoint to branch from it."
     ),
 }
 VERL_PREFIXES = re.compile(r"^(actor_rollout_ref|reward)\.")
+# Their values need more than another name, which `conversion.py` gives only some of them.
+NOT_ONLY_RENAMED: tuple[str, ...] = (
+    "model.precision",
+    "rewards",
+    "tools",
+    "environment",
+    "rollout.cache_gb",
+    "vllm.args",
+)
+NOT_ONLY_RENAMED += ("gspo.advantage", "checkpoint.best", "distributed.strategy", "distributed.samplers", "sandbox.url")
+
+
+def renamed(name: str, trainer: str) -> str | None:
+    """Our key, if the table has that trainer's setting in a cell of names alone, so that its value carries over."""
+    for ours, *cells in SETTINGS:
+        key, cell = ours.strip("`"), cells[trainer == "verl"]
+        is_plain = re.fullmatch(r"[a-z_.\d]+", key) and re.fullmatch(r"(`[\w.]+`(, )?)+", cell)
+        if is_plain and f"`{name}`" in cell and key not in NOT_ONLY_RENAMED:
+            return key
+    return None
 
 
 def translation(name: str) -> str | None:
@@ -156,15 +209,17 @@ def translation(name: str) -> str | None:
     name = VERL_PREFIXES.sub("", name)
     leaf = name.rpartition(".")[2]
     for names, instead in NO_COUNTERPART.items():
-        if leaf in names.split():
+        if not set(name.split(".")).isdisjoint(names.split()):
             return instead
     for wanted in (name, leaf):
         matches = _matches(wanted)
         # A row that names it alone is its translation. In another, it is only a term of a formula.
         matches.sort(key=lambda match: match[2].count("`"))
         if matches:
-            ours, trainer, theirs = (text.replace("`", "") for text in matches[0])
-            return f"What {trainer} sets with {theirs} is {ours} here."
+            by_value = [match for match in matches if f"{wanted}=" in match[2]]  # each value has a row of its own
+            shown = by_value if matches[0] in by_value else matches[:1]
+            sentences = [f"What {trainer} sets with {theirs} is {ours} here." for ours, trainer, theirs in shown]
+            return " ".join(sentences).replace("`", "")
     return None
 
 

@@ -14,6 +14,7 @@ BUILTIN_REWARDS = {
     "last_number": "gspo_trainer.rewards.builtin.text:last_number",
     "length": "gspo_trainer.rewards.builtin.text:length",
     "math": "gspo_trainer.rewards.builtin.maths:math",
+    "reasoning_gym": "gspo_trainer.suites.reasoning_gym:score",
     "regex": "gspo_trainer.rewards.builtin.text:regex",
     "reward_model": "gspo_trainer.rewards.builtin.reward_model:RewardModel",
     "think_format": "gspo_trainer.rewards.builtin.text:think_format",
@@ -48,7 +49,9 @@ def reward_entries(rewards: Any) -> list[RewardEntry]:
 
 def correctness_reward(entries: list[RewardEntry]) -> str | None:
     """The name of the one reward that says whether a response is right, or None if that cannot be told."""
-    graders = [entry for entry in entries if entry.fn in ("code", "exact_match", "last_number", "math")]
+    graders = [
+        entry for entry in entries if entry.fn in ("code", "exact_match", "last_number", "math", "reasoning_gym")
+    ]
     not_of_form = [entry for entry in entries if entry.fn not in ("length", "think_format")]
     candidates = graders or [entry for entry in not_of_form if entry.fn != "regex"] or not_of_form
     return candidates[0].name if len(candidates) == 1 else None

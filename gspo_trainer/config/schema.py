@@ -1,6 +1,7 @@
 """The config schema: every key with its type, default, limits and meaning. Imports no torch."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import Field, dataclass, field, fields, is_dataclass, replace
 from typing import Any
@@ -10,6 +11,12 @@ BLANK_PROMPTS = "builtin:blank"  # the data of a run whose environment writes th
 CODE_KEYS = ("rewards", "tools", "environment", "agent")  # each names code, as in file.py:name
 GIVEN = "<python>"  # starts the name of code that was handed to `gspo_trainer.run`
 PYTHON_TOOL = "gspo_trainer.environments.tools:python"
+# By the key that takes it: a suite's short name, and its adapter.
+SUITES = {
+    "environment": {"openenv": "gspo_trainer.suites.openenv:OpenEnv"},
+    "agent": {"verifiers": "gspo_trainer.suites.verifiers:Verifiers"},
+    "data.path": {"builtin:reasoning_gym": "gspo_trainer.suites.reasoning_gym:rows"},
+}
 OTHER_CLIP_RANGES = {"grpo": (0.2, 0.27), "cispo": (math.inf, 4.0), "sapo": (math.inf, math.inf)}
 # The second of each pair takes the place of the first, unless a later file or override sets the first again.
 REPLACED_BY = {"steps": "epochs", "optim.warmup_steps": "optim.warmup_ratio"}
@@ -22,11 +29,11 @@ def key(default: Any, meaning: str, **rules: Any) -> Any:
 
     The rules are `choices`, `at_least`, `above`, `at_most` and `below`. `or_code=True` allows the user's
     function beside the choices. `free=True` marks a key that does not alter the experiment, and so may change when a
-    run resumes.
+    run resumes. `in_digest=False` keeps a key of `eval` out of the digest by which evaluations count as alike.
     """
     metadata = {"meaning": meaning, **rules}
     if isinstance(default, list | dict):
-        return field(default_factory=default.copy, metadata=metadata)
+        return field(default_factory=default.copy, metadata=metadata, repr=rules.get("in_digest", True))
     return field(default=default, metadata=metadata)
 
 
@@ -65,12 +72,14 @@ class DataConfig:
 
     path: Any = key(
         None,
-        "The training data: a file, glob, folder, Hub id or `builtin:NAME`, or a list. Required without an environment",
+        "The training data: a file, glob, folder, Hub id or `builtin:NAME`, a list of those, or a generator as "
+        "`file.py:function`. Required without an environment or an agent",
     )
     eval_path: Any = key(None, "The held-out data, in the same forms")
+    args: dict[str, Any] = key({}, "Further arguments for a generator")
     subset: str | None = key(None, "The subset (configuration) of a Hub dataset")
     revision: str | None = key(None, "The branch, tag or commit of a Hub dataset")
-    split: str = key("train", "The split to train on")
+    split: str = key("train", "The split to train on. `train[:1000]` or `train[:5%]` takes a part, of a file too")
     eval_split: str | None = key(None, "The split to evaluate on, of `data.eval_path` or else of `data.path`")
     holdout: float = key(
         0.05,
@@ -135,6 +144,10 @@ class RolloutConfig:
     environment_timeout: float = key(
         600.0, "Seconds that an environment may take per call, or an agent between calls", above=0, free=True
     )
+    max_episodes: int | None = key(
+        None, "The most environments or agents that are open at once on a rank", at_least=1, free=True
+    )
+    retries: int = key(3, "How many times an episode that fails is tried again", at_least=0, free=True)
     temperature: float = key(1.0, "The temperature for sampling and for log-probs", above=0)
     top_p: float | None = key(
         None, "Sample only from the likeliest tokens that hold this much probability", above=0, at_most=1
@@ -144,6 +157,9 @@ class RolloutConfig:
     lag: int = key(0, "With 1, sample the next step while this one trains", choices=(0, 1))
     engine: str = key("native", "The engine that samples responses", choices=("native", "vllm"), free=True)
     refill_rounds: int = key(0, "How many times a step may draw new prompts to replace flat groups", at_least=0)
+    flat_weight: float = key(
+        1.0, "How likely a prompt whose last group was flat is to be drawn, against any other", above=0, at_most=1
+    )
     max_rows: int = key(256, "The most responses that a rank decodes at once", at_least=1, free=True)
     cache_gb: float | None = key(
         None,
@@ -308,6 +324,9 @@ class EvalConfig:
     pass_reward: str | None = key(
         None, "The reward that decides a pass, or `NAME/KEY` for a metric that it reports", free=True
     )
+    band: list[float] = key(
+        [], "Two pass rates. `gspo-eval` writes out the rows between them, inclusive", free=True, in_digest=False
+    )
     output: str | None = key(None, "The folder that `gspo-eval` writes. Default: a new one under `runs/`", free=True)
 
 
@@ -419,13 +438,18 @@ class Config:
         "One reward or a list. Each is a built-in's name, `file.py:function`, `module:function` or a mapping. "
         "Required without an environment, an agent or a teacher",
     )
-    tools: Any = key([], "The functions that the model may call. Each is `file.py:name`, `module:name` or `python`")
+    tools: Any = key(
+        [],
+        "What the model may call. Each is `file.py:name`, `module:name`, `python`, `{fn: ..., schema: ...}` or "
+        "`{mcp: ...}`",
+    )
     environment: str | None = key(
-        None, "The class or factory that makes each episode's environment, as `file.py:name` or `module:name`"
+        None, "The class or factory that makes each episode's environment: `file.py:name`, `module:name` or `openenv`"
     )
     agent: str | None = key(
-        None, "The function that runs an episode by calling the model over HTTP, as `file.py:name` or `module:name`"
+        None, "What runs an episode by calling the model over HTTP: `file.py:name`, `module:name` or `verifiers`"
     )
+    env_args: dict[str, Any] = key({}, "Arguments for the class of the environment or the agent")
     tasks: dict[str, Any] = key({}, "A mixture of tasks, by name")
     model: ModelConfig = field(default_factory=ModelConfig)
     lora: LoraConfig = field(default_factory=LoraConfig)
@@ -464,10 +488,15 @@ class Config:
         frozen = replace(self.model, adapter=None, train_vision=False, compile=False, activation_checkpointing=False)
         return replace(frozen, name=self.teacher.name, revision=self.teacher.revision, vision=sees)
 
+    def tool_entries(self) -> list[dict[str, Any]]:
+        """`tools` in its long form, with the full name of each built-in one."""
+        entries = self.tools if isinstance(self.tools, list) else [self.tools] if self.tools else []
+        entries = [PYTHON_TOOL if each == "python" else each for each in entries]
+        return [each if isinstance(each, dict) else {"fn": each} for each in entries]
+
     def tool_names(self) -> list[str]:
-        """`tools` as a list, with the full name of each built-in one."""
-        names = [self.tools] if isinstance(self.tools, str) else self.tools or []
-        return [PYTHON_TOOL if name == "python" else name for name in names]
+        """The code that `tools` names."""
+        return [entry["fn"] for entry in self.tool_entries() if "fn" in entry]
 
     def eval_temperature(self) -> float:
         """Unless it is set, one sample is greedy and several are drawn as in training."""
@@ -492,6 +521,11 @@ class Config:
         if self.environment:
             return "environment"
         return None
+
+
+def is_generator(path: Any) -> bool:
+    """Whether a `data.path` names a function."""
+    return isinstance(path, str) and bool(re.fullmatch(r"(.+\.py|gspo_trainer[\w.]+|<python>\d+):\w+", path))
 
 
 def share_of(count: float, share: float) -> int:

@@ -14,6 +14,7 @@ SECRET_NAME = re.compile(
     r"|^token|(hf|hub|api|auth|access|bearer)[_-]token)$"
 )
 PASSWORD_IN_URL = re.compile(r"://[^/\s:@]*:([^/\s@]+)@")
+OPEN = "args", "env_args", "url", "mcp"
 SHORTEST = 8  # a shorter value may be part of any text, so it counts only as the whole value of a key's setting
 
 
@@ -61,12 +62,9 @@ def _names() -> list[str]:
 
 
 def _in_open_places(value: Any, change: Callable[[str, str], str], name: str = "", is_open: bool = False) -> Any:
-    """Change each text that is handed on to other code: the `args` of rewards and of vLLM, and the sandbox's `url`."""
+    """Change each text that is handed on to other code: any `args`, and the addresses of servers."""
     if isinstance(value, dict):
-        return {
-            key: _in_open_places(item, change, str(key), is_open or key in ("args", "url"))
-            for key, item in value.items()
-        }
+        return {key: _in_open_places(item, change, str(key), is_open or key in OPEN) for key, item in value.items()}
     if isinstance(value, list):
         return [_in_open_places(item, change, name, is_open) for item in value]
     return change(value, name) if is_open and isinstance(value, str) else value

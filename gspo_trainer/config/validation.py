@@ -4,7 +4,7 @@ import difflib
 import math
 import operator
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping, Sequence
 from functools import cache
 from typing import Any, cast
 
@@ -13,7 +13,16 @@ from omegaconf.errors import GrammarParseError, InterpolationResolutionError, Om
 
 from gspo_trainer.config.other_trainers import translation
 from gspo_trainer.config.rewards import reward_entries
-from gspo_trainer.config.schema import ALL_LINEAR, BLANK_PROMPTS, OTHER_CLIP_RANGES, Config, settings
+from gspo_trainer.config.schema import (
+    ALL_LINEAR,
+    BLANK_PROMPTS,
+    OTHER_CLIP_RANGES,
+    REPLACED_BY,
+    SUITES,
+    Config,
+    is_generator,
+    settings,
+)
 from gspo_trainer.config.tasks import check_task_key, naming_the_task, task_settings, task_weights
 from gspo_trainer.errors import UserError, suggestion
 from gspo_trainer.types import ONLY_TASK
@@ -23,7 +32,15 @@ SECTIONS = {name.partition(".")[0] for name in KEYS if "." in name}
 TOP_LEVEL_KEYS = {name.partition(".")[0] for name in KEYS}  # the sections, and the keys outside them
 BOUNDS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
 # They hold keys that the schema does not know.
-OPEN_KEYS = ("rewards", "data.chat_template_kwargs", "data.response_template", "vllm.args", "model.processor")
+OPEN_KEYS: tuple[str, ...] = (
+    "rewards",
+    "data.chat_template_kwargs",
+    "data.response_template",
+    "vllm.args",
+    "model.processor",
+    "data.args",
+    "env_args",
+)
 NUMBERS_OR_AUTO = "optim.lr", "optim.target_kl", "warm_start.lr"  # OmegaConf has no type for a number or a word
 PATH_LISTS = ("data.path", "data.eval_path", "warm_start.path")  # each takes a path or a list of them
 NEAR = 0.75  # how alike two spellings must be for one to be offered for the other
@@ -56,7 +73,7 @@ def task_configs(config: Config) -> dict[str, Config]:
     for name in task_weights(config):
         with naming_the_task(name):
             configs[name] = _typed(task_settings(config, name))
-            if not (configs[name].data.path or configs[name].data.eval_path or configs[name].environment):
+            if not (configs[name].data.path or configs[name].data.eval_path or configs[name].env_reward_name()):
                 raise UserError(f"{NO_DATA}.{suggestion(name, config.tasks.keys() - {name})}")
             configs[name] = _completed_task(configs[name])
     return configs
@@ -96,6 +113,9 @@ def check_combinations(config: Config) -> None:
             raise UserError(f"gspo.objective={config.gspo.objective} has no use for gspo.{name}. Set it to null.")
     if config.checkpoint.best_metric and not config.checkpoint.best_metric.removeprefix("-").startswith("eval/"):
         raise UserError(f"checkpoint.best takes a held-out metric, such as eval/reward, not {config.checkpoint.best}.")
+    band = config.eval.band
+    if band and not (len(band) == 2 and 0 <= band[0] <= band[1] <= 1):
+        raise UserError(f"eval.band takes two pass rates, the lower first, as in 'eval.band=[0.1,0.9]', not {band}.")
     if "" in config.rollout.stop:
         raise UserError("rollout.stop holds an empty string, which would end every response at once.")
     if (config.eval.top_p or config.eval.top_k) and config.eval_temperature() == 0:
@@ -134,21 +154,56 @@ def check_combinations(config: Config) -> None:
 
 def check_keys(values: Mapping[str, Any]) -> None:
     """Refuse nested settings that hold an unknown key, a dotted key, or a value in place of a section."""
+    names: list[str] = []
     for name, value in values.items():
         if "." in str(name):
             section, _, rest = str(name).partition(".")
             raise UserError(
                 f"'{name}' cannot be dotted in a file: write '{section}:' with '{rest}:' indented below it."
             )
-        check_key(_first_setting_in(str(name), value))
         if name in SECTIONS:
             if not isinstance(value, Mapping):
-                inside = ", ".join(key for key in KEYS if key.startswith(f"{name}."))
-                raise UserError(f"'{name}' is a section and cannot be {value!r}. Its keys are {inside}.")
-            for inner in value:
-                check_key(f"{name}.{inner}")
-        if name == "tasks":
+                keys = ", ".join(key for key in KEYS if key.startswith(f"{name}."))
+                raise UserError(f"'{name}' is a section and cannot be {value!r}. Its keys are {keys}.")
+            names += [f"{name}.{inner}" for inner in value]
+        elif name == "tools" and isinstance(value, Mapping):
+            raise UserError("A mapping goes in the list of tools, as in 'tools: [{mcp: URL}]'.")
+        elif name == "tasks":
             _check_keys_of_tasks(value)
+        else:
+            inside = flattened({name: value})  # as in a pasted section of verl's
+            names += list(inside) if name not in KEYS and any(map(translation, inside)) else [str(name)]
+    check_every_key(names)
+
+
+def check_every_key(names: Sequence[str]) -> None:
+    """Refuse all the unknown keys at once."""
+    problems = []
+    for name in names:
+        try:
+            check_key(name)
+        except UserError as error:
+            problems.append(str(error))
+    if len(problems) > 1 and any(translation(name) for name in names if name not in KEYS):
+        problems.append("gspo-convert turns TRL's or verl's arguments into a file.")
+    if problems:
+        raise UserError("\n".join(problems))
+
+
+def require_one_of_each_pair(keys: Container[str]) -> None:
+    """Refuse one file or command that sets both a key and the one that replaces it."""
+    for key, other in REPLACED_BY.items():
+        if key in keys and other in keys:
+            raise UserError(f"{key} and {other} are both set, and only one can count. Leave the other out.")
+
+
+def flattened(values: Mapping[Any, Any]) -> dict[str, Any]:
+    """Nested settings under dotted names."""
+    flat = {}
+    for name, value in values.items():
+        inner = flattened(value) if isinstance(value, Mapping) else {}
+        flat |= {f"{name}.{rest}": item for rest, item in inner.items()} or {str(name): value}
+    return flat
 
 
 def check_key(name: str) -> None:
@@ -225,6 +280,8 @@ def _typed(values: Mapping[str, Any]) -> Config:
     except OmegaConfBaseException as error:
         raise explain(error) from None
     _check_text_or_list(config)
+    if str(config.data.chat).lower() in ("true", "false"):  # as text, from Python or from a variable
+        config = config.changed({"data.chat": str(config.data.chat).lower() == "true"})
     for name in NUMBERS_OR_AUTO:
         if (given := operator.attrgetter(name)(config)) != "auto":
             try:
@@ -266,11 +323,21 @@ def _check_value(name: str, value: Any, rules: Mapping[str, Any]) -> None:
         raise UserError(f"{name} must be one of {allowed}, not '{value}'.")
     for rule, holds in BOUNDS.items():
         if rule in rules and not holds(value, rules[rule]):
-            raise UserError(f"{name} must be {rule.replace('_', ' ')} {rules[rule]}, not {value}.")
+            advice = " 0 turns it off." if name.endswith(".top_k") else ""
+            raise UserError(f"{name} must be {rule.replace('_', ' ')} {rules[rule]}, not {value}.{advice}")
 
 
 def _completed_task(config: Config) -> Config:
-    if config.environment and not config.data.path:
+    for key, adapters in SUITES.items():
+        if isinstance(name := operator.attrgetter(key)(config), str) and name in adapters:
+            config = config.changed({key: adapters[name]})
+    if config.epochs and is_generator(config.data.path):
+        raise UserError("A generator's rows have no epochs. Set steps.")
+    if config.data.args and not any(map(is_generator, (config.data.path, config.data.eval_path))):
+        raise UserError("data.args is for a generator, as in data.path=my.py:rows")
+    if config.env_args and not config.env_reward_name():
+        raise UserError("env_args is for an environment or an agent, and there is neither.")
+    if config.env_reward_name() and not config.data.path:
         config = config.changed({"data.path": BLANK_PROMPTS})
     if not (config.data.path or config.data.eval_path or config.is_warm_start_alone):
         raise UserError(NO_DATA)
@@ -296,8 +363,16 @@ def _check_warm_start(config: Config) -> None:
 
 
 def _check_episodes(config: Config) -> None:
-    if not (isinstance(config.tools, str | None) or _is_list_of_text(config.tools)):
-        raise UserError(f"tools takes one name or a list, as in 'tools=[my.py:search,my.py:add]', not {config.tools}.")
+    for entry in config.tool_entries():
+        server, schema = entry.get("mcp"), entry.get("schema", "row")
+        is_server = entry.keys() <= {"mcp", "env"} and server and _is_list_of_text(entry.get("env", []))
+        is_server = is_server and (_is_list_of_text(server) or str(server).startswith(("http://", "https://")))
+        is_function = entry.keys() <= {"fn", "schema"} and isinstance(entry.get("fn"), str)
+        if not (is_server or (is_function and (schema == "row" or isinstance(schema, dict)))):
+            raise UserError(
+                "tools takes one entry or a list, as in 'tools=[my.py:search,my.py:add]'. An entry may also be "
+                f"{{fn: my.py:search, schema: ...}}, {{mcp: URL}} or {{mcp: [command, argument]}}, but not {entry}."
+            )
     named = [("tools", name) for name in config.tool_names()]
     named += [("environment", config.environment or ""), ("agent", config.agent or "")]
     for key, name in named:
@@ -349,14 +424,3 @@ def _check_keys_of_tasks(tasks: Any) -> None:
             check_key(f"tasks.{name}.{inner}")
             if "." in str(inner):
                 check_keys({inner: entry[inner]})
-
-
-def _first_setting_in(name: str, value: Any) -> str:
-    """verl's `trainer: {save_freq: 5}` gets a better answer as `trainer.save_freq` than as `trainer`."""
-    if name in TOP_LEVEL_KEYS or not isinstance(value, Mapping):
-        return name
-    for inner, item in value.items():
-        dotted = _first_setting_in(f"{name}.{inner}", item)
-        if not suggestion(name, TOP_LEVEL_KEYS, NEAR) and translation(dotted):
-            return dotted
-    return name

@@ -58,6 +58,13 @@ def required_cell(row: Row, name: str, setting: str) -> Any:
     return row[column]
 
 
+def as_lists(value: Any) -> Any:
+    """With a list for each tuple, which only rows from Python have. Our own readers of a cell know only lists."""
+    if isinstance(value, dict):
+        return {name: as_lists(item) for name, item in value.items()}
+    return list(map(as_lists, value)) if isinstance(value, list | tuple) else value
+
+
 def verl_ground_truth(row: Row, default: Any) -> Any:
     """Read the gold answer from where verl's datasets keep it, or return `default` if it is not there."""
     settings = row.get("reward_model")

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from gspo_trainer.data.columns import Row
+from gspo_trainer.data.sources.given_rows import tagged
 from gspo_trainer.pictures import Picture
 
 # A row has three keys: of its prompt, of the cells that a template makes that from, and of all that an environment or
@@ -92,7 +93,7 @@ def cells_text(cells: Row, names: Sequence[str]) -> str:
         if isinstance(value, str):
             text += f"{name}'{value}\0"
         elif isinstance(value, dict):
-            text += f"{name}({cells_text(value, sorted(value))})"
+            text += f"{name}({cells_text(value, sorted(value, key=str))})"
         elif isinstance(value, int | float):
             text += f"{name}={value}\0"
         elif value is not None:
@@ -107,4 +108,11 @@ def _stand_in(value: Any) -> str:
     return type(value).__name__
 
 
-_as_json = json.JSONEncoder(sort_keys=True, check_circular=False, default=_stand_in).encode
+_encode = json.JSONEncoder(sort_keys=True, check_circular=False, default=_stand_in).encode
+
+
+def _as_json(value: Any) -> str:
+    try:
+        return _encode(value)
+    except TypeError:  # a mapping with keys that JSON does not take
+        return _encode(tagged(value))

@@ -31,7 +31,7 @@ def image_part(part: Any) -> Any:
 
 def listed_images(cell: Any) -> list[Any]:
     """A cell's images. pandas leaves NaN in an empty cell."""
-    cells = cell if isinstance(cell, list) else [cell]
+    cells = cell if isinstance(cell, list | tuple) else [cell]
     return [each for each in cells if each is not None and each == each and each != ""]
 
 

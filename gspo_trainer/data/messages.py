@@ -28,7 +28,7 @@ TEXT_SHAPE: Shape = ("user",)
 
 def read_messages(cell: Any, respell: Callable[[str, OnRemark], str], remark: OnRemark) -> Messages:
     """Read a cell that is not text as a conversation. `respell` gives the role to use for an unusual one."""
-    if not isinstance(cell, list):
+    if not isinstance(cell, list | tuple):
         raise _not_a_prompt(cell)
     messages = []
     is_empty = True
@@ -86,6 +86,7 @@ def read_tools(cell: Any) -> Tools | None:
         return _parse_tools(cell)
     if cell is None or cell != cell:  # pandas leaves NaN in an empty cell
         return []
+    cell = list(cell) if isinstance(cell, tuple) else cell
     return without_nulls(cell) if _are_tools(cell) else None
 
 

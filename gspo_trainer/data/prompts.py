@@ -51,10 +51,10 @@ class Prompts:
         except BadRow as error:
             raise UserError(f"{self.scan.table.place(row)}: {error}") from None
 
-    def draw(self, seed: int, stream: int, position: int) -> Prompt:
-        """The prompt at a position in an endless stream of shuffled epochs."""
+    def drawn_at(self, seed: int, stream: int, position: int) -> int:
+        """The index of the prompt at a position in an endless stream of shuffled epochs."""
         epoch, offset = divmod(position, len(self))
-        return self[int(epoch_order(seed, stream, epoch, len(self))[offset])]
+        return int(epoch_order(seed, stream, epoch, len(self))[offset])
 
     def where(self, chosen: np.ndarray | slice) -> "Prompts":
         """Select some of the prompts, by a mask, indices or a slice."""
@@ -91,18 +91,20 @@ def load_prompts(
     max_unscorable: float = 0.5,
     reward_columns: Collection[str] | None = None,
     purpose: Purpose = "training",
+    made: tuple[Table | None, Table | None] = (None, None),
 ) -> tuple[Prompts, Prompts]:
     """Load the training and the held-out prompts. Every row is checked, and long or unscorable ones are dropped.
 
     `check_row` raises `Unscorable` for a row to drop, and `max_unscorable` is the largest share of a table that may
-    be. `reward_columns` are those that `rows_fingerprint` covers beside the answer; None means all.
+    be. `reward_columns` are those that `rows_fingerprint` covers beside the answer; None means all. `made` has the
+    rows of `data.path` and of `data.eval_path`, where code has made them.
     """
     config = reader.config
     for warning in reader.template.warnings():
         note(warning)
 
-    def read(path: str | list[str] | None, split: str | None) -> Scan:
-        table = _open_split(config, path, split)
+    def read(path: str | list[str] | None, split: str | None, is_eval_path: bool = False) -> Scan:
+        table = made[is_eval_path] or _open_split(config, path, split)
         for text in table.notes:
             note(text)
         scan = scan_table(table, reader, token_limit, check_row, reward_columns)
@@ -114,13 +116,13 @@ def load_prompts(
         none = Prompts(scan_table(RowsTable(name="", rows=[]), reader, None, check_row, ()), np.arange(0))
         return none, none
     if not _needs_training_rows(config, purpose):
-        held_out = read(config.eval_path or config.path, _held_out_split(config))
+        held_out = read(config.eval_path or config.path, _held_out_split(config), bool(config.eval_path))
         prompts = _usable(held_out, np.arange(len(held_out.hashes)), "held-out", note)
         return prompts.where(slice(0)), prompts
 
     train = read(config.path, config.split)
     if config.eval_path or (config.eval_split and train.table.has_splits):
-        held_out = read(config.eval_path or config.path, config.eval_split)
+        held_out = read(config.eval_path or config.path, config.eval_split, bool(config.eval_path))
         train_rows, held_out_rows = np.arange(len(train.hashes)), np.arange(len(held_out.hashes))
     else:
         if config.eval_split:

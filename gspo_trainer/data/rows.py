@@ -71,6 +71,7 @@ class RowUse:
     # With an environment or an agent, which of these columns it reads. Rows with one prompt may then be different.
     reads: Callable[[Collection[str]], Collection[str]] | None = None
     has_turns: bool = False
+    runs_own_tools: bool = False  # `tools` has those of the row's own column too
 
 
 PROMPT_ALONE = RowUse()
@@ -163,7 +164,7 @@ class RowReader:
         for name, own in cells.items():
             pictures = [read_picture(cell, folder) for cell in own]
             if not isinstance(own[0], str):
-                row = row | {name: pictures if isinstance(row[name], list) else pictures[0]}
+                row = row | {name: pictures if isinstance(row[name], list | tuple) else pictures[0]}
         return with_pictures(as_messages(content), pictures, folder), row
 
     def expanded(self, text: str, pictures: Sequence[Picture]) -> str:
@@ -226,7 +227,7 @@ class RowReader:
         """Read the tools that the row offers the model, unless the settings already say what it sees of tools."""
         column = find_column("tools", row)
         if self.use.tools and (callable_tools := self.use.tools(row)):
-            if column and read_tools(row[column]):
+            if column and not self.use.runs_own_tools and read_tools(row[column]):
                 remark(TOOLS_REPLACED)
             return callable_tools
         if column is None or "tools" in self.template.options or column in self.prompt_columns(row):
@@ -297,7 +298,7 @@ class RowReader:
     def _last_turn(self, row: Row) -> dict[str, Any] | None:
         """Find the assistant's message that the row's prompt cell ends with."""
         column = find_column(self.config.prompt_column, row)
-        if self._prompt_template or column is None or not isinstance(row[column], list):
+        if self._prompt_template or column is None or not isinstance(row[column], list | tuple):
             return None
         last = read_messages(row[column], self.respell, ignore)[-1]
         return last if last["role"] == "assistant" else None

@@ -11,18 +11,27 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 from aiohttp import web
 
+from gspo_trainer.data.columns import Row
 from gspo_trainer.environments import chat_api
 from gspo_trainer.environments.chat_api import Body, Reply, for_a_client
-from gspo_trainer.environments.instances import Arguments
+from gspo_trainer.environments.instances import SEEDS, Arguments
 from gspo_trainer.environments.threads import BackgroundLoop, Outcome, UserThread
 from gspo_trainer.errors import UserError
 from gspo_trainer.types import Messages, Prompt
 from gspo_trainer.user_code import find_callable
 
-FIELDS = ("base_url", "api_key", "prompt", "messages")  # what an agent can ask for beside the row's columns
+FIELDS = (
+    "base_url",
+    "api_key",
+    "prompt",
+    "messages",
+    "seed",
+    "group",
+)  # what an agent can ask for beside the row's columns
 HOST = "127.0.0.1"
 MAX_REQUEST_BYTES = 64 << 20
 BACKLOG = 1024  # every agent of a rollout connects at the same moment
@@ -30,12 +39,19 @@ EPISODE_OVER = "This key belongs to no episode that is under way."
 
 
 class Agent:
-    """The function that `agent` names."""
+    """The function that `agent` names, or the one instance of its class. Either may have hooks as attributes."""
 
-    def __init__(self, name: str, loop: BackgroundLoop) -> None:
+    def __init__(self, name: str, args: Row, loop: BackgroundLoop, seconds: float) -> None:
         self.title = f"The agent '{name.rpartition(':')[2]}'"
         _bypass_proxies()  # before the import, which may make a client
         self._function = find_callable(name, "agent")
+        self._seconds = seconds
+        self._thread = UserThread(loop)  # for the hooks
+        if isinstance(self._function, type):
+            self._function = self._thread.call(partial(self._function, **args), seconds).result().required(self.title)
+        elif args:
+            raise UserError(f"env_args is for a class, and {self.title.lower()} is a function.")
+        self.scores_groups = hasattr(self._function, "score_group")
         self._loop = loop
         self.arguments = Arguments(self._function, "the agent", FIELDS)
         asked_for = self.arguments.parameters.keys()
@@ -44,8 +60,28 @@ class Agent:
         self.reads_prompt = not asked_for.isdisjoint({"prompt", "messages"})
         self.endpoint = Endpoint()
 
+    def hook(self, name: str) -> Any:
+        """Call its `start`, `rows` or `stop`, if it has that, and wait."""
+        function = getattr(self._function, name, lambda: None)
+        return self._thread.call(function, self._seconds).result().required(f"{self.title}: its {name}")
+
+    def score_group(self, results: list[Any]) -> Future[Outcome]:
+        """Start its `score_group`, on what the episodes of one group have returned."""
+        thread = UserThread(self._loop)
+        scored = thread.call(partial(self._function.score_group, results), self._seconds)
+        thread.stop()
+        return scored
+
+    def close(self) -> None:
+        """Stop it, and then the endpoint."""
+        try:
+            self.hook("stop")
+        finally:
+            self._thread.stop()
+            self.endpoint.close()
+
     @contextmanager
-    def running(self, prompt: Prompt, messages: Messages) -> Iterator[tuple[Line, Future[Outcome]]]:
+    def running(self, prompt: Prompt, messages: Messages, seed: int) -> Iterator[tuple[Line, Future[Outcome]]]:
         """Start the agent on one episode. If it has not returned when the block ends, it is cancelled."""
         line = self.endpoint.connect()
         content = prompt.content if isinstance(prompt.content, str) else for_a_client(prompt.content)
@@ -56,7 +92,8 @@ class Agent:
             "messages": for_a_client(messages),
         }
         thread = UserThread(self._loop)
-        returned = thread.call(partial(self._function, **self.arguments.of(prompt.row, **fields)), seconds=None)
+        arguments = self.arguments.of(prompt.row, {"seed": seed % SEEDS, "group": f"{seed:016x}"}, **fields)
+        returned = thread.call(partial(self._function, **arguments), seconds=None)
         thread.stop()
         returned.add_done_callback(lambda _: line.hang_up())
         try:

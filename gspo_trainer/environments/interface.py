@@ -11,7 +11,7 @@ class Turn:
 
     # The model gets it as the user's next message, unless the episode is over: text, an image, or a list of both.
     text: Any = ""
-    reward: float = 0.0  # added up over the episode
+    reward: Any = 0.0  # a number, or a mapping of "score" and metrics of its own. Each is added up over the episode
     done: bool = False
 
 
@@ -22,7 +22,10 @@ class Environment(ABC):
     """
 
     def reset(self, *args: Any, **kwargs: Any) -> Any:
-        """Start the episode. It asks for the row's columns by name. Text or images that it returns join the prompt."""
+        """Start the episode. It asks by name for the row's columns, or for its group's `seed`.
+
+        Text or images that it returns join the prompt.
+        """
         return None
 
     @abstractmethod
@@ -30,4 +33,4 @@ class Environment(ABC):
         """Answer the model's reply."""
 
     def close(self) -> None:  # noqa: B027
-        """Clean up. This comes after the rewards have seen the episode, and also when the run stops."""
+        """Clean up, after any reward that asks for the instance. It is called when the episode or the run fails too."""

@@ -5,16 +5,17 @@ import ctypes
 import inspect
 import threading
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from gspo_trainer.errors import EpisodeFailed
+from gspo_trainer.errors import EpisodeFailed, Outage, UserError
 from gspo_trainer.runtime import gil
 from gspo_trainer.runtime.gpus import current_gpu
 from gspo_trainer.types import Routine, waited
@@ -22,6 +23,7 @@ from gspo_trainer.user_code import users_traceback
 
 T = TypeVar("T")
 NO_THREAD = 1  # an id that no thread has
+STACK_BYTES = 2 << 20  # with the usual 8 MB, 2,000 open episodes would take 16 GB of address space
 
 
 class Late(Exception):
@@ -39,10 +41,11 @@ class Outcome(NamedTuple):
         """The value of a call that the run cannot do without."""
         if isinstance(self.error, Late):
             raise EpisodeFailed(f"{caller} did not return within rollout.environment_timeout={self.seconds:g} seconds.")
-        if isinstance(self.error, EpisodeFailed):
-            raise self.error
+        if isinstance(self.error, UserError):  # ours, with nothing in its traceback for the user
+            raise self.error if isinstance(self.error, EpisodeFailed) else EpisodeFailed(str(self.error))
         if self.error is not None:
-            raise EpisodeFailed(f"{caller} raised:\n{users_traceback(self.error)}")
+            failure = Outage if isinstance(self.error, OSError) else EpisodeFailed
+            raise failure(f"{caller} raised:\n{users_traceback(self.error)}")
         return self.value
 
 
@@ -69,6 +72,11 @@ class BackgroundLoop:
             loop.call_soon_threadsafe(loop.stop)
 
 
+def slept(seconds: float) -> Future[None]:
+    """For a routine to wait on."""
+    return _deadlines.run(asyncio.sleep(seconds))
+
+
 def _run_until_stopped(loop: asyncio.AbstractEventLoop) -> None:
     loop.set_default_executor(ThreadPoolExecutor(initializer=_prepare_pool_thread, initargs=(current_gpu(),)))
     with asyncio.Runner(loop_factory=lambda: loop):  # on the way out, it cancels the tasks and closes the loop
@@ -81,6 +89,74 @@ def _prepare_pool_thread(gpu: int) -> None:
 
 
 _deadlines = BackgroundLoop()  # not the user's loop, which a tool may block
+
+
+class HeldOpen:
+    """Keeps an async context open in a task of its own, since many must be left by the task that entered them."""
+
+    def __init__(self, context: AbstractAsyncContextManager[Any]) -> None:
+        self._entered: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+        self._leave = asyncio.Event()
+        self._task = asyncio.create_task(self._hold(context))
+
+    async def value(self) -> Any:
+        """What entering it gave."""
+        return await asyncio.shield(self._entered)
+
+    async def close(self) -> None:
+        """Leave it."""
+        self._leave.set()
+        if not self._entered.done():
+            self._task.cancel()
+        await asyncio.wait([self._task])
+
+    async def _hold(self, context: AbstractAsyncContextManager[Any]) -> None:
+        try:
+            async with context as value:
+                self._entered.set_result(value)
+                await self._leave.wait()
+        except (Exception, asyncio.CancelledError) as error:  # a later one shows in the calls that then fail
+            if not self._entered.done():
+                self._entered.set_exception(error if isinstance(error, Exception) else ConnectionAbortedError())
+
+
+class Slots:
+    """Lets at most so many routines go on at once, in the order in which they ask."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._holders: set[Future[None]] = set()
+        self._waiting: deque[Future[None]] = deque()
+
+    def ask(self) -> Future[None]:
+        """Yield this to wait for a slot, and then hand it to `release`, whether or not the wait has ended."""
+        self._waiting.append(turn := Future[None]())
+        self._grant()
+        return turn
+
+    def release(self, turn: Future[None]) -> None:
+        """Give the slot back, or leave the queue."""
+        turn.cancel()
+        self._holders.discard(turn)
+        self._grant()
+
+    def _grant(self) -> None:
+        while self._waiting and len(self._holders) < self._count:
+            if not (turn := self._waiting.popleft()).cancelled():
+                self._holders.add(turn)
+                turn.set_result(None)
+
+
+class Calls:
+    """The calls of the user's code that episodes wait for. A reset that uses `random` needs all others to rest."""
+
+    def __init__(self) -> None:
+        self.turns = Slots(1)  # at being alone
+        self.under_way: set[Future[Outcome]] = set()
+        self.pause: Future[None] | None = None  # until this is done, only the one whose turn it is may call
+
+
+calls = Calls()  # one for the process, as the global generators are
 
 
 class UserThread:
@@ -101,12 +177,16 @@ class UserThread:
         """Whether a call that nobody waits for any more may still be running, or has left its work half done."""
         return self._had_a_late_call or not self._newest_call_ended.is_set()
 
-    def run(self, function: Callable[[], Any], seconds: float | None) -> Routine[Outcome]:
+    def run(self, function: Callable[[], Any], seconds: float | None, is_alone: bool = False) -> Routine[Outcome]:
         """Make a call and wait for it. If the episode is given up meanwhile, so is the call."""
+        while calls.pause and not is_alone:
+            yield calls.pause
         future = self.call(function, seconds)
+        calls.under_way.add(future)
         try:
             outcome = yield from waited(future)
         finally:
+            calls.under_way.remove(future)
             future.cancel()
         self._had_a_late_call |= isinstance(outcome.error, Late)
         return outcome
@@ -183,13 +263,17 @@ def _raise_in(thread: ctypes.c_ulong) -> None:
 
 def _start_thread(target: Callable[[T], None], argument: T) -> None:
     thread = threading.Thread(target=_run_on_gpu, args=[current_gpu(), target, argument], daemon=True)
+    chosen = threading.stack_size()
+    threading.stack_size(chosen or STACK_BYTES)
     try:
         thread.start()
     except RuntimeError:
         raise EpisodeFailed(
             f"The system refuses to start more than {threading.active_count()} threads, and each open episode needs "
-            "one. Lower rollout.prompts or eval.max_prompts, or raise the limits on memory and processes (ulimit)."
+            "one. Set rollout.max_episodes, or raise the limits on memory and processes (ulimit)."
         ) from None
+    finally:
+        threading.stack_size(chosen)
     gil.watch(thread)
 
 
@@ -205,7 +289,7 @@ def _work_through(jobs: "SimpleQueue[Callable[[], None] | None]") -> None:
 
 def _settle_when_late(future: Future[Outcome], seconds: float) -> None:
     late = Outcome(None, Late(f"No result within {seconds:g} seconds."), seconds)
-    timer = _deadlines.run(asyncio.sleep(seconds))
+    timer = slept(seconds)
     timer.add_done_callback(lambda _: _settle(future, late))
     future.add_done_callback(lambda _: timer.cancel())
 

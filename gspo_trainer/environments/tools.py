@@ -11,13 +11,16 @@ from transformers.utils import DocstringParsingException, TypeHintParsingExcepti
 from gspo_trainer.config.schema import RolloutConfig
 from gspo_trainer.data.columns import BadRow, Tools
 from gspo_trainer.data.images import returned_content
+from gspo_trainer.data.messages import function_name
 from gspo_trainer.environments.threads import Outcome, UserThread
-from gspo_trainer.errors import EpisodeFailed, RunError, UserError, summary
+from gspo_trainer.errors import EpisodeFailed, Outage, RunError, UserError, summary
 from gspo_trainer.pictures import as_parts, from_parts
 from gspo_trainer.sandbox.running import run_python
 from gspo_trainer.types import Routine, ToolUse
+from gspo_trainer.user_code import find_callable
 
 Function = Callable[..., Any]
+PARAMETER_KEYS = "parameters", "input_schema", "inputSchema"  # as OpenAI, Anthropic and MCP have it
 
 
 # The built-in tool. Its docstring is what the model reads.
@@ -29,6 +32,33 @@ def python(code: str) -> str:
     """
     execution = run_python(code, shows_last_value=True)
     return (execution.stdout + execution.stderr).rstrip() or "The program printed nothing."
+
+
+class Tool:
+    """A function with a schema that is given, and not read from its docstring."""
+
+    def __init__(self, schema: Any, function: Function) -> None:
+        definition = schema.get("function") or schema if isinstance(schema, dict) else {}
+        if not (function_name(definition) and callable(function)):
+            raise UserError(f"A tool needs a function and a schema with a name, not {(schema, function)!r:.200}.")
+        parameters = next(filter(None, map(definition.get, PARAMETER_KEYS)), {"type": "object", "properties": {}})
+        self.__name__ = definition["name"]
+        described = {"name": self.__name__, "description": definition.get("description") or ""}
+        self.schema = {"type": "function", "function": described | {"parameters": parameters}}
+        self._function = function
+
+    def __call__(self, /, **arguments: Any) -> Any:
+        return self._function(**arguments)
+
+
+def load_tools(entry: dict[str, Any]) -> list[Function]:
+    """What an entry's `fn` names: a function, or a list of functions and of (schema, function) pairs."""
+    found = find_callable(entry["fn"], "tools", or_else=list)
+    if "schema" in entry:
+        return [Tool(entry["schema"], found)]
+    return [
+        Tool(*each) if isinstance(each, tuple) else each for each in (found if isinstance(found, list) else [found])
+    ]
 
 
 def schemas_of(functions: Sequence[Function]) -> Tools:
@@ -85,6 +115,8 @@ def shown_by(value: Any, owner: str) -> dict[str, Any] | None:
 
 
 def _schema(function: Function) -> dict[str, Any]:
+    if isinstance(function, Tool):
+        return function.schema
     if not hasattr(function, "__name__") or isinstance(function, type):
         raise UserError(f"A tool must be a function, not {function!r:.80}. For a class, set environment.")
     try:
@@ -93,14 +125,14 @@ def _schema(function: Function) -> dict[str, Any]:
         why = "In TRL's form, every public method is a tool. " if inspect.ismethod(function) else ""
         raise UserError(
             f"{why}The tool '{function.__qualname__}' needs a type hint for each argument, "
-            f"and a docstring that describes each under 'Args:'. {error}"
+            f"and a docstring that describes each under 'Args:', or else a schema of its own. {error}"
         ) from None
 
 
 def _result_text(outcome: Outcome) -> tuple[str, bool]:
     """What the model reads, and whether that is an error."""
     if isinstance(outcome.error, RunError):  # as from a sandbox that is out of order, which is not the model's doing
-        raise EpisodeFailed(str(outcome.error))
+        raise Outage(str(outcome.error))
     try:
         if outcome.error is not None:
             return _error_text(str(outcome.error)), True

@@ -16,6 +16,7 @@ import datasets
 import transformers
 
 from gspo_trainer.config.schema import Config
+from gspo_trainer.config.validation import task_configs
 from gspo_trainer.data.prompts import Purpose
 from gspo_trainer.distributed.ranks import HOST, Ranks, joined
 from gspo_trainer.engines.base import (
@@ -169,13 +170,15 @@ def load_policy(config: Config, inputs: Inputs, context: RankContext, trainable:
 
 
 def _task_lines(config: Config, inputs: Inputs) -> Iterator[str]:
-    yield summary.data_line(len(inputs.training), sum(map(len, inputs.held_out)))
+    yield summary.data_line(inputs.training_count, sum(map(len, inputs.held_out)))
     if shown := inputs.demonstrations:
         yield summary.warm_start_line(len(shown.prompts), shown.config.epochs, shown.steps)
     for name, task in inputs.tasks.items():
         if name:
-            share = inputs.training.shares.get(name, 0)
-            yield summary.task_line(name, float(share), len(task.training), len(task.held_out), task.scorer.names)
+            share = float(inputs.training.shares(1).get(name, 0))
+            count = None if task.generator and task.weight else len(task.training)
+            varies = any(isinstance(weight, dict) for weight in inputs.training.weights.values())
+            yield summary.task_line(name, share, count, len(task.held_out), task.scorer.names, varies)
         yield from summary.episode_lines(task.config, task.runner.task.tool_names)
         if len(task.held_out):
             yield from summary.pass_lines(config.eval, task.scorer.names, task.pass_reward)
@@ -230,7 +233,9 @@ def _cache_size(config: Config, policy: Policy, engine_weights: int, pass_tokens
     if overlaps or not is_paged or Kernel.FLASH_ATTENTION not in policy.kernels or not memory.has_gpu_to_itself(policy):
         return cache, None
     longest = config.data.max_prompt_tokens or memory.LONG_PROMPT_TOKENS
-    longest += max(rollout.max_new_tokens, config.eval.max_new_tokens or 0)
+    longest += max(
+        config.eval.max_new_tokens or 0, *(task.rollout.max_new_tokens for task in task_configs(config).values())
+    )
     left = memory.left_for_cache(policy, beside, rollout.max_rows, max(pass_tokens, longest))
     cache = max(cache, left)
     if config.optim.name != "adamw":
@@ -264,7 +269,7 @@ def build_stages(config: Config, inputs: Inputs, loaded: LoadedModel, context: R
         if inputs.demonstrations:
             warm_start = WarmStart.before(learner, inputs.demonstrations.steps, config.warm_start.lr)
 
-    for line in summary.batch_plan(config, len(inputs.training), sizes.pass_tokens) if config.steps else []:
+    for line in summary.batch_plan(config, inputs.training_count, sizes.pass_tokens) if config.steps else []:
         say(line)
     if ranks.device.type == "cuda" and not ranks.has_own_samplers:
         say(summary.cache_line(sizes.budget.cache_bytes, sizes.parking))
@@ -307,8 +312,9 @@ def build_sampler(
     link = ranks.communicator([0, *ranks.samplers.members]) if ranks.has_own_samplers else None
     weights = WeightSync(policy, loaded.snapshot, engine, link, previous.as_after if previous else None, check)
     # An environment cannot be sent to the rank that scores its group, and nothing can while an update is under way.
-    has_environments = any(task.config.environment for task in inputs.tasks.values())
-    sharder = RolloutSharder(ranks, context.stop, may_split_groups=not (has_environments or overlaps))
+    tasks = [task.runner.task for task in inputs.tasks.values()]
+    stays_whole = overlaps or any(task.environments or (task.agent and task.agent.scores_groups) for task in tasks)
+    sharder = RolloutSharder(ranks, context.stop, may_split_groups=not stays_whole)
     runners = {name: task.runner for name, task in inputs.tasks.items()}
     return Sampler(engine, weights, runners, sharder, context.display.start_phase)
 
@@ -334,7 +340,10 @@ def build_scoring(config: Config, inputs: Inputs, context: RankContext) -> Scori
     """Each task's rewards, as one stage."""
     scorers = {name: task.scorer for name, task in inputs.tasks.items()}
     display = context.display
-    return Scoring(scorers, config.scoring.max_unscored, config.steps, context.stop, display.start_phase, display.warn)
+    limits = {name: task.limits for name, task in inputs.tasks.items()}
+    return Scoring(
+        scorers, limits, config.scoring.max_unscored, config.steps, context.stop, display.start_phase, display.warn
+    )
 
 
 def build_learner(
@@ -419,7 +428,7 @@ def restore_run(
     progress = ranks.broadcast_object(progress)
     if progress.step < 0 and not stages.demonstrations:
         raise UserError(f"The run in {folder.path} is in its warm start, so it needs warm_start.path.")
-    stages = replace(stages, schedule=stages.schedule.going_on_from(progress.step, progress.drawn))
+    stages = replace(stages, schedule=replace(stages.schedule, history=progress.history))
     resuming = f", resuming after step {progress.step}" if progress.step != stages.first_step else ""
     context.display.say(f"Folder   {folder.path}{resuming}\n")
 

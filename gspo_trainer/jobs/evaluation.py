@@ -7,11 +7,15 @@ from pathlib import Path
 from rich.table import Column, Table
 from rich.text import Text
 
-from gspo_trainer.config.schema import Config, LoraConfig
+from gspo_trainer.config.schema import Config, EvalConfig, LoraConfig
 from gspo_trainer.config.yaml_files import from_yaml
+from gspo_trainer.data.columns import Row
+from gspo_trainer.data.images import listed_images, read_picture
+from gspo_trainer.data.prompts import Prompts
+from gspo_trainer.data.sources.given_rows import TAGGED_SUFFIX, write_lines
 from gspo_trainer.errors import UserError, Warn
 from gspo_trainer.jobs import build
-from gspo_trainer.rollout.evaluation import Evaluation
+from gspo_trainer.rollout.evaluation import Evaluation, passes_in
 from gspo_trainer.storage.checkpoints import WEIGHTS, keyed, load_rows
 from gspo_trainer.storage.checksums import find_checkpoint
 from gspo_trainer.storage.formats import CHECKPOINT_STATE, EXPORT_MARKER, read_record
@@ -30,6 +34,8 @@ def run_evaluation(config: Config, as_json: bool) -> None:
         inputs = build.load_inputs(config, context, "evaluation", checkpoint or Path(str(config.model.name)))
         if not inputs.held_out:
             raise UserError("There are no held-out prompts. Set rewards, and data.eval_path or data.holdout.")
+        if config.eval.band and not (config.eval.output and all(task.pass_reward for task in inputs.tasks.values())):
+            raise UserError("eval.band needs eval.output to write to, and eval.pass_reward to decide a pass.")
         for note in notes:
             display.warn(note)
         loaded = build.load_policy(config, inputs, context, trainable=checkpoint is not None)
@@ -56,8 +62,29 @@ def run_evaluation(config: Config, as_json: bool) -> None:
             folder = EvaluationFolder(config.eval.output)
             folder.write(every_row(evaluation.groups), metrics, rewards_by_prompt(evaluation.prompts))
             display.say(f"\nResponses: {folder.responses}")
+            for name, prompts in ((each.task, each) for each in inputs.held_out if config.eval.band):
+                rows = _rows_in_band(evaluation, prompts, str(evaluator.pass_rewards[name]), config.eval)
+                file = folder.path / f"{name or 'rows'}.band.jsonl"
+                if write_lines(rows, file):
+                    file = file.rename(file.with_suffix(TAGGED_SUFFIX))
+                display.say(f"{counted(len(rows), 'row')} in the band: {file}")
     if as_json:
         print(json.dumps(metrics), flush=True)
+
+
+def _rows_in_band(evaluation: Evaluation, prompts: Prompts, pass_reward: str, settings: EvalConfig) -> list[Row]:
+    """Each as the data has it, with its `pass_rate`. It holds its images, whose paths would lead nowhere."""
+    table, rows = prompts.scan.table, []
+    for group in evaluation.groups:
+        rate = passes_in(group, pass_reward, settings.pass_threshold) / len(group.scores)
+        if group.prompt.task == prompts.task and settings.band[0] <= rate <= settings.band[1]:
+            index = group.prompt.row_index or 0
+            row = table[index] | {"pass_rate": rate}
+            for column in prompts.scan.reader.image_columns(row):
+                pictures = [read_picture(cell, table.folder_of(index)) for cell in listed_images(row[column])]
+                row[column] = pictures if isinstance(row[column], list) else next(iter(pictures), None)
+            rows.append(row)
+    return rows
 
 
 def _model_to_score(config: Config, warn: Warn) -> tuple[Config, Path | None]:

@@ -8,14 +8,24 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gspo_trainer.config.rewards import RewardEntry, correctness_reward, reward_entries
-from gspo_trainer.config.schema import PYTHON_TOOL, Config, share_of
+from gspo_trainer.config.schema import BLANK_PROMPTS, Config, is_generator, share_of
 from gspo_trainer.config.secrets import masked
-from gspo_trainer.config.tasks import MAIN_TASK, about_task, naming_the_task, task_weights, unused_keys
+from gspo_trainer.config.tasks import (
+    MAIN_TASK,
+    about_task,
+    naming_the_task,
+    task_weights,
+    unused_keys,
+    weight_schedules,
+)
 from gspo_trainer.config.validation import task_configs, uses_chat
 from gspo_trainer.data.columns import Row, Unscorable
+from gspo_trainer.data.generator import Generated, Generator
 from gspo_trainer.data.identity import Past, marks_of
 from gspo_trainer.data.prompts import Prompts, Purpose, keep_apart, load_prompts
 from gspo_trainer.data.rows import RowReader
+from gspo_trainer.data.scan import scan_table
+from gspo_trainer.data.sources.tables import RowsTable
 from gspo_trainer.environments.task import Task
 from gspo_trainer.errors import UserError
 from gspo_trainer.model.lora import check_adapter
@@ -30,7 +40,7 @@ from gspo_trainer.rollout.schedule import Mixture
 from gspo_trainer.sandbox.running import configured
 from gspo_trainer.storage.provenance import PROMPTS, ROWS, Provenance
 from gspo_trainer.types import ONLY_TASK, ModelInput
-from gspo_trainer.user_code import file_digest, require_distinct_imports
+from gspo_trainer.user_code import file_digest, is_the_users, require_distinct_imports
 
 Warn = Callable[[str], None]
 
@@ -47,6 +57,12 @@ class TaskInputs:
     held_out: Prompts
     as_read: Prompts  # the training prompts with any that are held out elsewhere, which may change on a resume
     teacher: ModelSource | None = None
+    generator: Generator | None = None  # then the training prompts are only a sample of its rows
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        """The most new tokens, in evaluation and in training."""
+        return self.config.eval.max_new_tokens or self.config.rollout.max_new_tokens, self.config.rollout.max_new_tokens
 
     @property
     def pass_reward(self) -> str | None:
@@ -68,13 +84,13 @@ class Inputs:
     source: ModelSource
     tokens: ResponseTokens
     tasks: dict[str, TaskInputs]
+    training: Mixture  # the prompts of the tasks that are trained on
     demonstrations: Demonstrations | None = None
 
     @property
-    def training(self) -> Mixture:
-        """The prompts of the tasks that are trained on."""
-        weights = {name: task.weight for name, task in self.tasks.items() if task.weight}
-        return Mixture({name: self.tasks[name].training for name in weights}, weights)
+    def training_count(self) -> int | None:
+        """None if a generator makes any."""
+        return None if self.training.generated else len(self.training)
 
     @property
     def held_out(self) -> list[Prompts]:
@@ -127,7 +143,7 @@ def read_inputs(
     code = {}
     for name, own in configs.items():
         with naming_the_task(name):
-            code[name] = _load_code(own, cleanup)
+            code[name] = _load_code(own, cleanup, warn)
     if config.model.adapter:
         check_adapter(config.model.adapter, config.lora)
     source = ModelSource(config.model, uses_chat(config), format_1_tokens)
@@ -141,16 +157,16 @@ def read_inputs(
         with naming_the_task(name):
             tasks[name] = _read_task(name, configs[name], weight, code[name], source, tokens, purpose, warn)
     splits = keep_apart({name: (task.training, task.held_out) for name, task in tasks.items()}, past, warn)
-    for name, (training, held_out) in splits.items():
-        tasks[name] = replace(tasks[name], training=training, held_out=held_out.fixed_sample(config.eval.max_prompts))
+    for name, (kept, held_out) in splits.items():
+        tasks[name] = replace(tasks[name], training=kept, held_out=held_out.fixed_sample(config.eval.max_prompts))
     if source.images and any(
         each.scan.has_images for task in tasks.values() for each in (task.training, task.held_out)
     ):
         source.images.is_used = True
+    marks = np.concatenate([marks_of(held_out.keys) for _, held_out in splits.values()])
     demonstrations = None
     if config.warm_start.path and purpose == "training":
         reader = tasks[config.warm_start.task or next(iter(tasks))].training.scan.reader
-        marks = np.concatenate([marks_of(held_out.keys) for _, held_out in splits.values()])
         demonstrations = load_demonstrations(
             config.warm_start, reader, tokens, source.context_length, marks, config.seed, warn
         )
@@ -158,30 +174,48 @@ def read_inputs(
         if task.teacher and source.sees:  # which is known only now
             with naming_the_task(name):
                 tasks[name] = replace(task, teacher=teacher_source(task.config, source, warn))
-    return Inputs(source, tokens, tasks, demonstrations)
+    trained = {name: task for name, task in tasks.items() if task.weight}
+    training = Mixture(
+        {name: task.training for name, task in trained.items()},
+        {name: weight for name, weight in weight_schedules(config).items() if name in trained},
+        {name: task.config.rollout.max_new_tokens for name, task in trained.items()},
+        {
+            name: Generated(task.generator, task.as_read, marks, warn)
+            for name, task in trained.items()
+            if task.generator
+        },
+    )
+    return Inputs(source, tokens, tasks, training, demonstrations)
 
 
 def _code_names(config: Config) -> dict[str, tuple[str, str]]:
     """By each `file.py:name` or `module:name` of the user's: the setting that holds it, and what to call it."""
-    named = [("tools", name) for name in config.tool_names() if name != PYTHON_TOOL]
+    named = [("tools", name) for name in config.tool_names()]
     named += [("environment", config.environment or ""), ("agent", config.agent or "")]
     named += [("gspo.objective", config.gspo.objective), ("gspo.advantage", config.gspo.advantage)]
-    names = {name: (setting, name.rpartition(":")[2]) for setting, name in named if ":" in name}
+    named += [("data.path", config.data.path)] if is_generator(config.data.path) else []
+    names = {name: (setting, name.rpartition(":")[2]) for setting, name in named if is_the_users(name)}
     return names | {entry.fn: ("rewards", entry.name) for entry in reward_entries(config.rewards) if ":" in entry.fn}
 
 
-def _load_code(config: Config, cleanup: ExitStack) -> tuple[Task, Scorer]:
-    task = Task(config.tool_names(), config.environment, config.agent, config.rollout)
+def _load_code(config: Config, cleanup: ExitStack, warn: Warn) -> tuple[Task, Scorer]:
+    task = Task(config, warn)
     cleanup.callback(task.close)
     entries = reward_entries(config.rewards)
     if not (entries or task.gives_reward or config.teacher.is_on or config.is_warm_start_alone):
         raise UserError("The environment has no get_reward method, so rewards is required, as in rewards=my.py:score")
     episode_fields = ["messages"] if task.has_turns else []
-    if task.environments:
+    if task.environments and not config.rollout.max_episodes:
         episode_fields.append("environment")
     env_reward = config.env_reward_name() if task.gives_reward else None
     scorer = Scorer(entries, config.scoring, tuple(episode_fields), env_reward)
     cleanup.callback(scorer.close)
+    asking = scorer.first_asking_for("environment") or scorer.first_asking_for("environments")
+    if asking and task.environments and config.rollout.max_episodes:
+        raise UserError(
+            f"The reward '{asking}' looks at the environment, which rollout.max_episodes closes or uses again before "
+            "the rewards run. Have the environment give that reward itself."
+        )
     return task, scorer
 
 
@@ -198,11 +232,20 @@ def _read_task(
     """Read a task's data, and check each row against what its environment, its agent and its rewards ask for."""
     task, scorer = code
     data = config.data if scorer.names else replace(config.data, holdout=0, eval_split=None)  # none could be scored
+    generator = Generator(data.path, data.args) if is_generator(data.path) else None
+    if generator and data.holdout and not data.eval_path:
+        data = replace(data, eval_path=data.path)
+    own_rows = task.agent.hook("rows") if task.agent and data.path == BLANK_PROMPTS else None
+    made = (
+        generator.sample() if generator else own_rows and RowsTable(name="the agent's rows", rows=list(own_rows)),
+        Generator(data.eval_path, data.args).held_out(data.holdout) if is_generator(data.eval_path) else None,
+    )
     reader = RowReader(data, source.tokenizer, task.row_use(), source.images)
     is_taught = config.teacher.is_on and weight and purpose == "training" and not config.is_warm_start_alone
     teacher = teacher_source(config, source, warn) if is_taught else None
     context = min(filter(None, [source.context_length, teacher and teacher.context_length]), default=None)
     runner = EpisodeRunner(task, tokens, reader, context)
+    runner.keeps_instances = scorer.may_see_instances()
     # Built-in rewards check their own answers. `"" in completion` would reward anything.
     own = [reward for reward in scorer.rewards if ":" in reward.entry.fn]
     needs_answer = any({"answer", "ground_truth"} & each.parameters.keys() for each in own)
@@ -221,12 +264,21 @@ def _read_task(
         config.scoring.max_unscored,
         scorer.columns(),
         purpose if weight else "evaluation only",
+        made,
     )
+    if generator and len(training) and _hashes(generator.sample(), training) != training.scan.hashes.tolist():
+        raise UserError("The generator gives other rows when it is called again. Make them from its seed.")
     for reward in scorer.rewards:
         reward.require_answer()
     scorer.start_workers()
     training = replace(training, task=name)
-    return TaskInputs(config, weight, runner, scorer, training, replace(held_out, task=name), training, teacher)
+    return TaskInputs(
+        config, weight, runner, scorer, training, replace(held_out, task=name), training, teacher, generator
+    )
+
+
+def _hashes(table: RowsTable, like: Prompts) -> list[int]:
+    return scan_table(table, like.scan.reader, None, like.scan.check_row, ()).hashes.tolist()
 
 
 def _prompt_token_limit(config: Config, context: int | None) -> int | None:
@@ -250,4 +302,6 @@ def _evaluation_digest(task: TaskInputs) -> str:
     parts += config.data.system_prompt, config.rollout.stop
     if task.runner.task.has_turns:
         parts += task.runner.task.code_digests(), config.rollout.max_turns, config.rollout.max_result_chars
+    if config.env_args:
+        parts += (masked({"args": config.env_args}),)
     return hashlib.sha256(repr(parts).encode()).hexdigest()

@@ -9,12 +9,11 @@ from torch import Tensor
 
 from gspo_trainer.config.schema import GspoConfig
 from gspo_trainer.gspo import Clip, Terms, token_mean
+from gspo_trainer.learn.batching import Minibatch
 from gspo_trainer.learn.learner import Learner
 from gspo_trainer.learn.metrics import total
-from gspo_trainer.learn.step_size import Aim, KlProbe
-from gspo_trainer.types import Group, Metrics
-
-FIRST_STEP_KL = 1.0  # what `warm_start.lr=auto` aims at. Demonstrations can teach in larger steps than rewards
+from gspo_trainer.learn.step_size import MOST_TARGET, Aim, KlProbe
+from gspo_trainer.types import Group, Metrics, MicroBatch
 
 
 @dataclass
@@ -41,7 +40,12 @@ class WarmStart(Learner):
         (minibatch,) = self.passes.planned(groups, advantages)
         aim = None
         if self.lr == "auto" and not optimizer.auto_rate:
-            aim = Aim(FIRST_STEP_KL, 1, KlProbe(self.policy, self.passes, self.temperature, groups).kl)
+            # The loss is how far the policy is from the demonstrations, and so how far a step may take it.
+            aim = Aim(
+                max(self._loss(minibatch), MOST_TARGET),
+                1,
+                KlProbe(self.policy, self.passes, self.temperature, groups).kl,
+            )
         factor = min((1 - step) / self.steps, 1.0)
         norm, trained = optimizer.step(partial(self.accumulate, minibatch, with_churn=False), factor, aim)
         sums = total(self.ranks.all_gather(total(of_pass for _, of_pass in trained)))
@@ -56,6 +60,13 @@ class WarmStart(Learner):
             if self.reference:
                 self.reference.retake()
         return metrics
+
+    @torch.no_grad()
+    def _loss(self, minibatch: Minibatch) -> float:
+        def summed(batch: MicroBatch) -> float:
+            return self.policy(batch.subgroups, self.temperature).sum().item() * (not batch.filler)
+
+        return -sum(self.ranks.all_gather(sum(self.passes.run(minibatch, summed)))) / minibatch.tokens
 
 
 def _log_likelihood(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, mask: Tensor, clip: Clip) -> Terms:

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from gspo_trainer.config.rewards import BUILTIN_REWARDS, RewardEntry
-from gspo_trainer.data.columns import BadRow, Row, Unscorable, find_column, missing_column, verl_ground_truth
+from gspo_trainer.data.columns import BadRow, Row, Unscorable, as_lists, find_column, missing_column, verl_ground_truth
 from gspo_trainer.errors import UserError
 from gspo_trainer.pictures import opened, vocabulary_ids
 from gspo_trainer.rewards.calls import RESPONSE_FIELDS, load_reward
@@ -53,6 +53,10 @@ class Reward:
         self._has_environment = "environment" in episode_fields
         self.batched = _is_trl_form(self._binder) or (self._has_environment and "environments" in self.parameters)
         self._gets_environment = self._has_environment and "environment" in self.parameters  # which cannot be sent
+        gets_all = self.batched and self._binder.takes_any_keyword and not self.is_builtin
+        self.may_see_instances = self._gets_environment or (
+            self._has_environment and (gets_all or "environments" in self.parameters)
+        )
         self.needs_worker = not (self.batched or entry.fn in given_code or self._gets_environment)
         # A built-in that has this finds its own columns, and gets the batch's `rows` as they are.
         self.check_whole_row = getattr(self.function, "check_whole_row", None) if self.is_builtin else None
@@ -117,7 +121,7 @@ class Reward:
 
     def check_answer(self, row: Row) -> None:
         """Raise `Unscorable` if the reward says that it cannot read the row's gold answer."""
-        if self._checks_answers and not self._can_use(row["answer"]):
+        if self._checks_answers and not self._can_use(as_lists(row["answer"])):
             raise Unscorable(f"'{self.entry.name}' cannot read the answer {row['answer']!r:.60}")
 
     def arguments(self, attempt: Attempt, context: RewardContext) -> dict[str, Any]:
@@ -130,6 +134,8 @@ class Reward:
             offered["ground_truth"] = verl_ground_truth(row, default=row.get("answer"))
             offered["data_source"] = row.get("data_source")
             offered["extra_info"] = row.get("extra_info") or {}
+        if self.is_builtin and "answer" in offered:
+            offered["answer"] = as_lists(offered["answer"])
         return opened(self._binder.bind(offered)) | self.args
 
     def batch_arguments(
@@ -145,7 +151,7 @@ class Reward:
         if self._has_environment:
             offered["environments"] = [_environment(attempt) for attempt in attempts]
         if self.check_whole_row:
-            offered["rows"] = [attempt.prompt.row for attempt in attempts]
+            offered["rows"] = [as_lists(attempt.prompt.row) for attempt in attempts]
         offered["trainer_state"] = SimpleNamespace(global_step=max(context.step - 1, 0), max_steps=context.steps)
         offered["log_metric"] = log_metric
         offered["log_extra"] = lambda name, values: None

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from gspo_trainer.config.rewards import RewardEntry
 from gspo_trainer.config.schema import ScoringConfig
-from gspo_trainer.data.columns import Row
+from gspo_trainer.data.columns import Row, as_lists
 from gspo_trainer.errors import UserError
 from gspo_trainer.rewards.calls import Broken, NestableLoop, Raised, Unscored, as_float, plain_result, run_calls
 from gspo_trainer.rewards.forms import Attempt, Reward, RewardContext
@@ -86,7 +86,7 @@ class Scorer:
             reward.check_answer(row)
         for reward in self.rewards:
             if reward.check_whole_row:
-                reward.check_whole_row(row)
+                reward.check_whole_row(as_lists(row))
 
     def columns(self) -> set[str] | None:
         """The columns that some reward can read besides `answer`, or None if one gets them all."""
@@ -100,6 +100,10 @@ class Scorer:
     def first_asking_for(self, parameter: str) -> str | None:
         """The name of a reward that has this parameter, if any has."""
         return next((reward.entry.name for reward in self.rewards if parameter in reward.parameters), None)
+
+    def may_see_instances(self) -> bool:
+        """Whether a reward asks for the episodes' environments, or gets them among its other keywords."""
+        return any(reward.may_see_instances for reward in self.rewards)
 
     def code_digests(self) -> dict[str, str]:
         """A digest of the file of each reward that is the user's own, by the reward's name."""
@@ -122,6 +126,10 @@ class Scorer:
         wanted = dict(enumerate(attempts))
         if skip_truncated:
             wanted = {number: attempt for number, attempt in wanted.items() if not attempt.episode.truncated}
+        failed = {
+            number: each for number, each in wanted.items() if each.episode.dialogue and each.episode.dialogue.failed
+        }
+        wanted = {number: attempt for number, attempt in wanted.items() if number not in failed}
         results_by_reward = []
         for reward in self._counted:
             if isinstance(reward, _EnvReward):
@@ -132,6 +140,10 @@ class Scorer:
                 results_by_reward.append(self._run_per_response(reward, wanted, context))
 
         scores = [Score(None, dict.fromkeys(self.names), TRUNCATED)] * len(attempts)
+        for number, attempt in failed.items():
+            cause = _env_reward(attempt.episode)
+            because = f"{cause.reason}\nEvery attempt failed{BROKE}" if isinstance(cause, Broken) else cause.reason
+            scores[number] = Score(None, dict.fromkeys(self.names), because)
         for number, attempt in wanted.items():
             score = _combine(self._counted, [results[number] for results in results_by_reward], attempt)
             env_reward = _env_reward(attempt.episode)
@@ -171,7 +183,8 @@ class Scorer:
         except UserError:
             raise
         except (Exception, SystemExit) as error:
-            wants_messages = "string indices" in str(error) and not batch[0].prompt.messages
+            is_misread = "string indices" in str(error) or isinstance(error, IndexError)
+            wants_messages = is_misread and not batch[0].prompt.messages
             advice = "\nIf it expects chat messages, set data.chat=true." if wants_messages else ""
             raise UserError(
                 f"The reward '{name}' raised:\n{users_traceback(error)}\n"

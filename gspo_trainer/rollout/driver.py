@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from contextlib import closing
 from functools import partial
-from itertools import islice
 from queue import Empty, SimpleQueue
 from typing import NamedTuple, TypeVar
 
@@ -41,6 +40,7 @@ class TurnQueue:
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
+        self.resets = 0  # under way. New sequences wait for them, so that a group's prompt is computed once
         self._unsent: defaultdict[_Cohort, list[tuple[int, Future[EndedTurn]]]] = defaultdict(list)
         self._newest: dict[int, Future[EndedTurn]] = {}  # for each sequence that the engine holds
 
@@ -71,11 +71,11 @@ class TurnQueue:
 
     def work(self) -> bool:
         """Let the engine do a little, and return whether it had anything to do."""
-        for cohort, members in self._unsent.items():
+        for cohort in [] if self.resets else list(self._unsent):
+            members = self._unsent.pop(cohort)
             request = Request(cohort.prompt, [seed for seed, _ in members])
             sequences = self.engine.submit(request, cohort.sampling)
             self._newest.update(zip(sequences, (turn for _, turn in members), strict=True))
-        self._unsent.clear()
         ended = self.engine.poll()
         if ended is None:
             return False
@@ -96,14 +96,11 @@ def run_alone(routine: Routine[T], stop: StopRequest) -> T:
                 stop.honour()
 
 
-def run_all(
-    routines: Sequence[Routine[T]], turns: TurnQueue, at_once: int, advance: Advance, stop: StopRequest
-) -> list[T]:
-    """The result of each routine, with at most `at_once` under way. Ranks that share an engine call this together."""
+def run_all(routines: Sequence[Routine[T]], turns: TurnQueue, advance: Advance, stop: StopRequest) -> list[T]:
+    """The result of each routine. Ranks that share an engine call this together."""
     results: dict[int, T] = {}
-    unstarted = iter(range(len(routines)))
     ready: SimpleQueue[int] = SimpleQueue()  # any thread may add to it
-    for number in islice(unstarted, at_once):
+    for number in range(len(routines)):
         ready.put(number)
     try:
         while True:
@@ -122,8 +119,6 @@ def run_all(
             except StopIteration as end:
                 results[number] = end.value
                 advance(1)
-                for following in islice(unstarted, 1):
-                    ready.put(following)
     finally:
         for routine in routines:
             routine.close()

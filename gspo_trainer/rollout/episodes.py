@@ -1,14 +1,17 @@
 """What happens in an episode: one response, a loop over tools and an environment, or an agent's calls.
 
-Each kind is a routine that `driver.py` resumes whenever the engine or the user's code has answered.
+Each kind is a routine that `driver.py` resumes whenever the engine or the user's code has answered. One that fails is
+tried again with the same random numbers, so a response that brings a failure about does so every time.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -20,18 +23,19 @@ from gspo_trainer.environments.chat_api import Body, Reply, read_options, read_r
 from gspo_trainer.environments.chat_format import History, ReplyParser
 from gspo_trainer.environments.instances import Instance
 from gspo_trainer.environments.task import Task
-from gspo_trainer.environments.threads import Outcome, UserThread
+from gspo_trainer.environments.threads import Outcome, Slots, UserThread, slept
 from gspo_trainer.environments.tools import Toolbox
-from gspo_trainer.errors import EpisodeFailed, UserError, summary
+from gspo_trainer.errors import EpisodeFailed, Outage, UserError, summary
 from gspo_trainer.model.tokens import ResponseTokens
 from gspo_trainer.pictures import as_parts, from_parts
-from gspo_trainer.rewards.calls import Unscored, plain_result
+from gspo_trainer.rewards.calls import Broken, Unscored, plain_result
 from gspo_trainer.rollout.driver import TurnQueue, run_all, run_alone
 from gspo_trainer.rollout.schedule import GroupRequest
 from gspo_trainer.rollout.trajectory import Conversation, TrajectoryBuilder, before_reply
 from gspo_trainer.runtime.signals import Interrupted, StoppedAtOnce, StopRequest
 from gspo_trainer.types import (
     Advance,
+    Dialogue,
     Engine,
     Episode,
     Group,
@@ -44,7 +48,8 @@ from gspo_trainer.types import (
 )
 
 MAX_FRUITLESS_CALLS = 100
-STILL_CALLING = Unscored(f"it was stopped after {MAX_FRUITLESS_CALLS} calls that were refused or past a limit")
+FIRST_WAIT, LONGEST_WAIT = 2, 60  # seconds between attempts, from the second retry on
+STILL_CALLING = Broken(f"it was stopped after {MAX_FRUITLESS_CALLS} calls that were refused or past a limit")
 # Past a limit an agent gets this, so that it can end in its own way and still return a reward.
 NOTHING = Reply({"role": "assistant", "content": ""}, is_cut_off=True)
 
@@ -59,24 +64,27 @@ def run_episodes(
 ) -> list[Group]:
     """The groups that were asked for, each by the runner of its task. Call this inside `closing_environments`."""
     turns = TurnQueue(engine)
+    limits = next(iter(runners.values())).task.limits
     # Each agent holds sockets, of which a process gets only so many.
-    at_once = next((runner.task.limits.max_rows for runner in runners.values() if runner.task.agent), None)
+    has_agents = any(runner.task.agent for runner in runners.values())
+    slots = Slots(limits.max_episodes or (limits.max_rows if has_agents else sys.maxsize))
     try:
         prompts = [asked.read_prompt() for asked in share]
         routines = []
-        # One at a time and before any episode starts, because a reset may draw from the global `random`.
         for prompt, asked in zip(prompts, share, strict=True):
-            for seed in asked.seeds:
-                routines.append(runners[prompt.task].set_up(prompt, asked, seed, turns, sampling, stop))
-        episodes = iter(run_all(routines, turns, at_once or len(routines), advance, stop))
+            own = replace(sampling, max_new_tokens=asked.max_new_tokens) if asked.max_new_tokens else sampling
+            routines += [runners[prompt.task].run(prompt, asked, seed, turns, own, slots) for seed in asked.seeds]
+        episodes = iter(run_all(routines, turns, advance, stop))
     except (Interrupted, UserError) as error:
         if not isinstance(error, StoppedAtOnce):
             turns.give_up()
         raise
-    groups = []
-    for prompt, asked in zip(prompts, share, strict=True):
-        own = list(islice(episodes, len(asked.seeds)))
-        groups.append(Group(prompt, _without_late_rewards(own, runners[prompt.task].task.limits.tool_timeout)))
+    groups = [
+        Group(prompt, list(islice(episodes, len(asked.seeds)))) for prompt, asked in zip(prompts, share, strict=True)
+    ]
+    for name, runner in runners.items():
+        own_groups = iter(run_alone(runner.completed([group for group in groups if group.prompt.task == name]), stop))
+        groups = [next(own_groups) if group.prompt.task == name else group for group in groups]
     return groups
 
 
@@ -93,8 +101,7 @@ def closing_environments(runners: Mapping[str, EpisodeRunner], stop: StopRequest
     except Exception:
         for environments in pools:
             environments.end_idle_threads()  # saving needs a thread, and there may be no more
-            with suppress(EpisodeFailed):  # the first failure is the one to report
-                run_alone(environments.closed(), stop)
+            run_alone(environments.closed(), stop)
         raise
     for environments in pools:
         run_alone(environments.closed(), stop)
@@ -108,7 +115,8 @@ class EpisodeRunner:
         self._tokens = tokens
         self._context_length = context_length
         self._reader = reader
-        self._tool_threads: list[UserThread] = []
+        self.keeps_instances = True  # open until they are scored, for a reward to look at
+        self._has_worked = False  # whether any episode has ended normally
         if not task.has_turns:
             return
         if not reader.template.is_applied:
@@ -122,52 +130,110 @@ class EpisodeRunner:
         if task.tool_names:
             self._parser.require_tool_calls()
 
-    def set_up(
-        self,
-        prompt: Prompt,
-        asked: GroupRequest,
-        seed: int,
-        turns: TurnQueue,
-        sampling: SamplingParams,
-        stop: StopRequest,
+    def run(
+        self, prompt: Prompt, asked: GroupRequest, seed: int, turns: TurnQueue, sampling: SamplingParams, slots: Slots
     ) -> Routine[Episode]:
-        """The routine of one episode of a group, not yet started. Its environment, if it has one, is reset now."""
-        trajectory = TrajectoryBuilder(turns, self._tokens, self._context_length, sampling, asked.position, seed)
-        task = self.task
-        if not task.has_turns:
-            return _one_response(prompt, trajectory)
-        messages = self._reader.messages(self._reader.with_own_system(prompt.content, prompt.row))
-        conversation = Conversation(trajectory, self._history, self._parser, task.limits.max_turns, prompt.row_index)
-        if task.agent:
-            return self._with_agent(task.agent, prompt, messages, conversation)
+        """One episode of a group."""
+        begin = partial(TrajectoryBuilder, turns, self._tokens, self._context_length, sampling, asked.position, seed)
+        if not self.task.has_turns:
+            trajectory = begin()
+            yield from trajectory.start(prompt.input)
+            return trajectory.finish()
+        slot = slots.ask()
+        try:
+            if not slot.done():
+                yield slot
+            return (yield from self._attempts(prompt, asked.group_seed, begin))
+        finally:
+            slots.release(slot)
 
-        instance = None
-        if task.environments:
-            instance, shown = run_alone(task.environments.open(prompt.row, asked.group_seed), stop)
-            messages = _joined(messages, shown)
-        if instance and instance.tools:
-            tools, thread = [*task.tools, *instance.tools], instance.thread
-        else:
-            tools, thread = task.tools, UserThread(task.loop)
-            self._tool_threads.append(thread)
-        toolbox = Toolbox(tools, task.schemas_for(prompt.row), thread, task.limits)
-        return _with_tools(messages, toolbox, instance, conversation)
+    def completed(self, groups: list[Group]) -> Routine[list[Group]]:
+        """A rank's groups of this task, with the rewards that depend on a whole group."""
+        if groups and self.task.has_turns and not self._has_worked:  # so this is a bug, and no outage
+            raise EpisodeFailed(_dialogue(groups[0].episodes[0]).env_reward.reason)
+        agent = self.task.agent
+        if agent and agent.scores_groups:
+            results = [[each.env_reward for each in map(_dialogue, group.episodes)] for group in groups]
+            results = [[each for each in own if not isinstance(each, Unscored)] for own in results]
+            scored = [agent.score_group(own) if own else None for own in results]
+            yield from filter(None, scored)
+            groups = [
+                _with_group_scores(group, future.result(), len(own), agent.title) if future else group
+                for group, future, own in zip(groups, scored, results, strict=True)
+            ]
+        timeout = self.task.limits.tool_timeout
+        return [Group(group.prompt, _without_late_rewards(group.episodes, timeout)) for group in groups]
 
     def tidy_up(self) -> None:
-        """Close the environments and end the threads of the episodes that have been run."""
-        while self._tool_threads:
-            self._tool_threads.pop().stop()
+        """Close the environments of the episodes that have been run."""
         if self.task.environments:
             self.task.environments.put_away()
 
+    def _attempts(self, prompt: Prompt, group_seed: int, begin: Callable[[], TrajectoryBuilder]) -> Routine[Episode]:
+        limits, agent = self.task.limits, self.task.agent
+        messages = self._reader.messages(self._reader.with_own_system(prompt.content, prompt.row))
+        turns_taken = set()
+        for retries in range(limits.retries + 1):
+            conversation = Conversation(begin(), self._history, self._parser, limits.max_turns, prompt.row_index)
+            try:
+                if agent:
+                    episode = yield from self._with_agent(agent, prompt, group_seed, messages, conversation)
+                else:
+                    episode = yield from self._with_environment(prompt, group_seed, messages, conversation)
+                self._has_worked = True
+                break
+            except EpisodeFailed as error:
+                cause, is_outage = str(error), isinstance(error, Outage) or not conversation.turns
+            turns_taken.add(conversation.turns)
+            if retries == limits.retries:
+                is_the_responses = turns_taken == {conversation.turns} != {0}
+                failure = Broken(cause) if is_the_responses else Unscored(cause)
+                episode = yield from conversation.fail(messages, failure, prompt.ids)
+                break
+            conversation.finish()
+            if retries and is_outage and self._has_worked:
+                yield slept(min(FIRST_WAIT * 8 ** (retries - 1), LONGEST_WAIT))
+        return replace(episode, dialogue=replace(_dialogue(episode), retries=retries))
+
+    def _with_environment(
+        self, prompt: Prompt, group_seed: int, messages: Messages, conversation: Conversation
+    ) -> Routine[Episode]:
+        """Reset the environment if there is one, and take turns with it and with the tools."""
+        task, turns = self.task, conversation.trajectory.turns
+        instance, shown = None, None
+        if task.environments:
+            turns.resets += 1
+            try:
+                instance, shown = yield from task.environments.open(prompt.row, group_seed)
+            finally:
+                turns.resets -= 1
+        own_thread = UserThread(task.loop)
+        tools = [*task.tools_for(prompt.row), *(instance.tools if instance else [])]
+        thread = instance.thread if instance and instance.tools else own_thread
+        toolbox = Toolbox(tools, task.schemas_for(prompt.row), thread, task.limits)
+        try:
+            episode = yield from _with_tools(
+                _joined(messages, shown) if shown else messages, toolbox, instance, conversation
+            )
+        except EpisodeFailed:
+            if instance and task.environments:
+                instance.has_failed = True
+                yield from task.environments.release(instance)
+            raise
+        finally:
+            own_thread.stop()
+        if instance and task.environments and not self.keeps_instances:
+            yield from task.environments.release(instance)
+        return episode
+
     def _with_agent(
-        self, agent: Agent, prompt: Prompt, messages: Messages, conversation: Conversation
+        self, agent: Agent, prompt: Prompt, group_seed: int, messages: Messages, conversation: Conversation
     ) -> Routine[Episode]:
         """The model answers the agent's calls until it returns."""
         seconds = self.task.limits.environment_timeout
         answers: list[Reply | str] = []
         env_reward: Any = STILL_CALLING
-        with agent.running(prompt, messages) as (line, returned):
+        with agent.running(prompt, messages, group_seed) as (line, returned):
             while len(answers) < conversation.turns + MAX_FRUITLESS_CALLS:
                 try:
                     call = yield from waited(line.next_call(seconds))
@@ -209,11 +275,6 @@ class EpisodeRunner:
         return reply
 
 
-def _one_response(prompt: Prompt, trajectory: TrajectoryBuilder) -> Routine[Episode]:
-    yield from trajectory.start(prompt.input)
-    return trajectory.finish()
-
-
 def _with_tools(
     messages: Messages, toolbox: Toolbox, instance: Instance | None, conversation: Conversation
 ) -> Routine[Episode]:
@@ -236,7 +297,7 @@ def _with_tools(
                 conversation.tool_uses.append(use)
         elif instance and instance.talks:
             turn = yield from instance.step(reply.message["content"])
-            env_reward += turn.reward
+            env_reward = _added(env_reward, turn.reward)
             if turn.done or not conversation.may_go_on():
                 break
             messages.append({"role": "user"} | turn.text)
@@ -249,6 +310,37 @@ def _with_tools(
     return conversation.finish(env_reward, instance.value)
 
 
+def _added(total: Any, reward: Any) -> Any:
+    """Each is a number, or a mapping with a score."""
+    if not (isinstance(total, dict) or isinstance(reward, dict)):
+        return total + reward
+    total, reward = (each if isinstance(each, dict) else {"score": each} for each in (total, reward))
+    return total | {
+        name: value if name == "outcome" else total.get(name, 0.0) + value for name, value in reward.items()
+    }
+
+
+def _dialogue(episode: Episode) -> Dialogue:
+    assert episode.dialogue
+    return episode.dialogue
+
+
+def _with_group_scores(group: Group, outcome: Outcome, count: int, title: str) -> Group:
+    """What the agent's `score_group` has returned replaces what it was given."""
+    try:
+        returned = outcome.required(f"{title}: its score_group")
+    except EpisodeFailed as error:
+        returned = [Unscored(str(error))] * count
+    if not isinstance(returned, list) or len(returned) != count:
+        raise EpisodeFailed(f"{title}: its score_group must return a list of {count} rewards, not {returned!r:.80}.")
+    rewards, episodes = map(plain_result, returned), []
+    for episode in group.episodes:
+        if not isinstance(_dialogue(episode).env_reward, Unscored):
+            episode = replace(episode, dialogue=replace(_dialogue(episode), env_reward=next(rewards)))
+        episodes.append(episode)
+    return Group(group.prompt, episodes)
+
+
 def _joined(messages: Messages, shown: dict[str, Any]) -> Messages:
     """As in TRL, an environment's text joins the last message with nothing in between."""
     *earlier, last = messages
@@ -258,11 +350,12 @@ def _joined(messages: Messages, shown: dict[str, Any]) -> Messages:
 
 
 def _agent_reward(agent: Agent, outcome: Outcome, answers: list[Reply | str]) -> Any:
-    """Some clients raise on a reply that is empty or cut off. That would stop nearly every run."""
+    """Some clients raise on a reply that is empty or cut off. To try again would not help."""
     cuts = [answer.is_cut_off for answer in answers if isinstance(answer, Reply)]
     if outcome.error is not None and (NOTHING in answers or any(cuts[-1:])):
-        return Unscored(f"past a limit it got a cut-off or empty reply, and raised {summary(outcome.error)}")
-    return plain_result(outcome.required(agent.title))
+        return Broken(f"past a limit it got a cut-off or empty reply, and raised {summary(outcome.error)}")
+    returned = outcome.required(agent.title)
+    return returned if agent.scores_groups else plain_result(returned)
 
 
 def _without_late_rewards(group: list[Episode], tool_timeout: float) -> list[Episode]:

@@ -76,7 +76,8 @@ class Evaluator:
         for prompts in self.prompts:
             for index in range(len(prompts)):
                 seeds = response_seeds(self.config.samples, EVALUATION, index, self.seed)
-                groups.append(GroupRequest(len(groups), partial(prompts.__getitem__, index), seeds))
+                limit, _ = self.scoring.limits[prompts.task]
+                groups.append(GroupRequest(len(groups), partial(prompts.__getitem__, index), seeds, limit))
         return groups
 
     def _pooled(self, groups: Sequence[ScoredGroup]) -> list[ScoredGroup]:
@@ -121,9 +122,8 @@ def summarize(
         own: Metrics = {"reward": mean(score.total for score in scores)}
         own |= {f"rewards/{name}": mean(score.metric(name) for score in scores) for name in names}
         if None not in deciding:
-            values = [score.total if pass_reward == TOTAL else score.metric(str(pass_reward)) for score in group.scores]
-            passed = sum(value is not None and value >= pass_threshold for value in values)
-            own |= {f"pass@{k}": pass_at_k(len(values), passed, k) for k in ks}
+            passed = passes_in(group, str(pass_reward), pass_threshold)
+            own |= {f"pass@{k}": pass_at_k(len(group.scores), passed, k) for k in ks}
         by_prompt.append(own | _episode_metrics(group))
     metrics: Metrics = {}
     for name in dict.fromkeys(name for own in by_prompt for name in own):
@@ -153,6 +153,12 @@ def counted_scores(groups: Sequence[ScoredGroup]) -> list[list[Score]]:
         return Score(totals[task], lowest)
 
     return [[counted(score, group.prompt.task) for score in group.scores] for group in groups]
+
+
+def passes_in(group: ScoredGroup, pass_reward: str, threshold: float) -> int:
+    """How many of the group's responses pass."""
+    values = [score.total if pass_reward == TOTAL else score.metric(pass_reward) for score in group.scores]
+    return sum(value is not None and value >= threshold for value in values)
 
 
 def pass_at_k(samples: int, passed: int, k: int) -> float:

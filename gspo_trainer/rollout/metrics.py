@@ -130,7 +130,15 @@ def _turn_metrics(groups: Sequence[Group], dialogues: Sequence[Dialogue]) -> Met
         "turns/max": max(turns),
         "turns/limit_share": mean(dialogue.out_of_turns for dialogue in dialogues),
         "turns/sequences": mean(len(episode.segments) for episode in episodes_in(groups)),
+        "episodes/retries": mean(dialogue.retries for dialogue in dialogues),
+        "episodes/failed_share": mean(dialogue.failed for dialogue in dialogues),
+        "episodes/unlike_share": mean(map(_opens_unlike, groups)),
     }
+
+
+def _opens_unlike(group: Group) -> bool:
+    openings = [each.messages[: each.opening] for each in dialogues_in([group]) if not each.failed]
+    return any(opening != openings[0] for opening in openings)
 
 
 def _tool_metrics(dialogues: Sequence[Dialogue]) -> Metrics:

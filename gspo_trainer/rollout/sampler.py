@@ -95,7 +95,7 @@ class RolloutSharder:
         pieces = []
         for index, group in enumerate(request.groups):
             if seeds := group.seeds[max(start - index * size, 0) : max(stop - index * size, 0)]:
-                pieces.append(replace(group, seeds=seeds))
+                pieces.append(replace(group, seeds=seeds, first_seed=group.group_seed))
         return pieces
 
     def whole_groups(self, request: RolloutRequest, sampled: list[Group]) -> list[Group]:
@@ -136,7 +136,8 @@ class RolloutSharder:
 
 
 def _outline(group: ScoredGroup) -> ScoredGroup:
-    return ScoredGroup(Prompt(ModelInput([]), "", "", None, {}, task=group.prompt.task), [], group.scores)
+    prompt = Prompt(ModelInput([]), "", "", None, {}, group.prompt.row_index, group.prompt.task)
+    return ScoredGroup(prompt, [], group.scores)
 
 
 def _phase(request: RolloutRequest) -> str:

@@ -20,6 +20,7 @@ class Scoring:
     """Runs the rewards as a stage of a step, so that one that fails or hangs costs no finished step."""
 
     scorers: Mapping[str, Scorer]  # by the name of the task
+    limits: Mapping[str, tuple[int, int]]  # each task's most new tokens, in evaluation and in training
     max_unscored: float
     steps: int
     stop: StopRequest
@@ -30,10 +31,10 @@ class Scoring:
     def score(self, request: RolloutRequest, groups: Sequence[Group]) -> list[ScoredGroup]:
         """The groups with their scores."""
         self.start_phase("scoring", 0)
-        context = RewardContext(max(request.step, 0), self.steps, request.sampling.max_new_tokens)
         scored = {}
         for task, scorer in self.scorers.items():
             own = [group for group in groups if group.prompt.task == task]
+            context = RewardContext(max(request.step, 0), self.steps, self.limits[task][request.training])
             try:
                 with breaking_off(self.stop.interruption):
                     scored[task] = iter(scorer.score(own, context, request.training))

@@ -192,6 +192,18 @@ class Conversation:
         seen = len(segment.prompt.ids) + len(segment.response.ids) - sampled
         return Reply(message, self.trajectory.is_cut_off, seen, sampled)
 
+    def fail(self, messages: Messages, cause: Unscored, ids: list[int]) -> Routine[Episode]:
+        """End an episode that cannot go on. Every later stage needs it to have a sampled token, so it may get one."""
+        if not self.trajectory.segments:
+            self.trajectory.sampling = replace(self.trajectory.sampling, max_new_tokens=1)
+            yield from self.trajectory.start(ModelInput(ids[-2:]))
+            self.trajectory.truncated = self.trajectory.is_cut_off = False
+            self.trajectory.last_text = ""
+            self._note(messages, {"role": "assistant", "content": ""})
+        episode = self.finish(cause)
+        assert episode.dialogue
+        return replace(episode, dialogue=replace(episode.dialogue, failed=True))
+
     def finish(self, env_reward: Any = None, environment: Any = None) -> Episode:
         """End the episode."""
         env_reward = self._no_room or env_reward

@@ -13,7 +13,7 @@ from typing import Any
 from gspo_trainer.config.tasks import drawn_before, task_shares, task_weights
 from gspo_trainer.config.yaml_files import from_yaml
 from gspo_trainer.errors import UserError
-from gspo_trainer.types import Best, Metrics
+from gspo_trainer.types import Best, History, Metrics
 
 FORMAT_VERSION = 3
 RUN_MARKER, CHECKPOINT_STATE, EXPORT_MARKER = "run.json", "state.json", "gspo.json"
@@ -33,7 +33,7 @@ class Progress:
     # The step's metrics, until its evaluation is over and its row is written.
     unlogged: Metrics | None = field(default_factory=dict)
     best: Best | None = None
-    drawn: dict[str, int] = field(default_factory=dict)  # each task's place in its data
+    history: History = field(default_factory=History)
     kept: list[int] = field(default_factory=list)  # the steps of checkpoints that earlier settings kept
 
 
@@ -61,11 +61,12 @@ def read_record(path: Path) -> Record:
 def checkpoint_progress(checkpoint: Path) -> Progress:
     """Before format 3 the place in the data was one number, under the checkpoint's settings."""
     values = read_record(checkpoint / CHECKPOINT_STATE)["progress"]
-    if "drawn" not in values:
+    if "drawn" not in values and "history" not in values:
         config = from_yaml(checkpoint / "config.yaml")
         position = values.pop("data_offset", 0) + values["step"] * config.rollout.prompts
         values["drawn"] = drawn_before(task_shares(task_weights(config)), position)
-    progress = Progress(**values)
+    history = History(**values.pop("history", None) or {"drawn": values.pop("drawn")})
+    progress = Progress(**values, history=history)
     return replace(progress, best=Best(*progress.best)) if progress.best else progress
 
 

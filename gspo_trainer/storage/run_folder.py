@@ -9,7 +9,6 @@ import shutil
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -285,7 +284,8 @@ def _what_is_trained(config: Config) -> Config:
     """A task that is only evaluated may come and go, as the other settings of evaluation may."""
     weights = task_weights(config)
     tasks = {name: entry for name, entry in config.tasks.items() if weights[name]}
-    return replace(config, **masked({"rewards": config.rewards, "tasks": tasks}))
+    given = {"rewards": config.rewards, "tools": config.tools, "env_args": config.env_args, "tasks": tasks}
+    return config.changed(masked(given) | {"data.args": masked({"args": config.data.args})["args"]})
 
 
 def _means_the_same(name: str, before: Any, now: Any) -> bool:
@@ -296,7 +296,7 @@ def _means_the_same(name: str, before: Any, now: Any) -> bool:
     if name == "model.vision":  # images in the data turn it on
         return before or not now
     if name == "tools":  # one tool needs no list
-        return Config(tools=before).tool_names() == Config(tools=now).tool_names()
+        return Config(tools=before).tool_entries() == Config(tools=now).tool_entries()
     return before == now
 
 

@@ -58,6 +58,11 @@ class Adviser(Tracker):
             "step size": step_size_advice(recent[-1].get("update/kl") or 0, config.optim),
             "length": _length_advice(self._first[0]["length/mean"] or 0, _average(list(recent)[-2:], "length/mean")),
         }
+        if share := recent[-1].get("episodes/unlike_share"):
+            advice["unlike"] = (
+                f"In {share:.0%} of groups the episodes open with different messages, so the rewards of different "
+                "tasks are compared. Have reset or the agent ask for seed, and make the task from that."
+            )
         if not config.rollout.lag:  # with one, the gap is that of a whole step's updates, and not of rounding
             advice["noise"] = noise_advice(_average(recent, "sampler/sequence_gap"), config.gspo, self._precision)
         if _average(recent, "tools/calls") * len(self._samples) * len(recent) >= FEWEST_CALLS:

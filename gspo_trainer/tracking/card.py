@@ -77,16 +77,17 @@ def _public_settings(config: Config) -> dict[str, Any]:
 def _public_code(config: Config) -> dict[str, Any]:
     code: dict[str, Any] = {}
     code["rewards"] = [{"fn": entry.fn, "weight": entry.weight} for entry in reward_entries(config.rewards)]
-    for name in ("tools", "environment", "agent"):
-        if getattr(config, name):
-            code[name] = getattr(config, name)
+    tools = [entry.get("fn", "an MCP server") for entry in config.tool_entries()]
+    for name, value in (("tools", tools), ("environment", config.environment), ("agent", config.agent)):
+        if value:
+            code[name] = value
     return code | ({"teacher": asdict(config.teacher)} if config.teacher.is_on else {})
 
 
 def _without_folders(value: Any) -> Any:
-    """Cut every absolute path in the settings down to its last part."""
+    """Cut every absolute path in the settings down to its last part, and leave out a generator's arguments."""
     if isinstance(value, dict):
-        return {name: _without_folders(item) for name, item in value.items()}
+        return {name: _without_folders(item) for name, item in value.items() if name != "args"}
     if isinstance(value, list):
         return [_without_folders(item) for item in value]
     if isinstance(value, str) and os.path.isabs(value) and value.count("/") > 1:

@@ -44,16 +44,23 @@ def setup_lines(config: Config, source: ModelSource, loaded: LoadedModel, ranks:
         )
 
 
-def data_line(training: int, held_out: int) -> str:
-    """The size of the data. An evaluation may have read no training prompts."""
-    if not training:
+def data_line(training: int | None, held_out: int) -> str:
+    """The size of the data, where None is endless. An evaluation may have read no training prompts."""
+    if training == 0:
         return f"Data     {counted(held_out, 'held-out prompt')}"
-    return f"Data     {counted(training, 'training prompt')}, {held_out:,} held out"
+    return (
+        f"Data     {counted(training, 'training prompt') if training else 'generated prompts'}, {held_out:,} held out"
+    )
 
 
-def task_line(name: str, share: float, training: int, held_out: int, rewards: Sequence[str]) -> str:
+def task_line(
+    name: str, share: float, training: int | None, held_out: int, rewards: Sequence[str], varies: bool
+) -> str:
     """One task of a mixture."""
-    use = f"{share:.0%} of each step, from {counted(training, 'prompt')}" if training else "only evaluated"
+    source = counted(training, "prompt") if training else "a generator"
+    use = (
+        "only evaluated" if training == 0 else f"{share:.0%} of {'the first' if varies else 'each'} step, from {source}"
+    )
     return f"Task     {name}: {use}; {held_out:,} held out; scored by {', '.join(rewards)}"
 
 
@@ -101,17 +108,16 @@ def cache_line(cache_bytes: int, parking: Parking | None) -> str:
     return f"Cache    up to {parking.cache_bytes / 2**30:.1f} GB, with AdamW's moments on the host past {above:.1f} GB"
 
 
-def batch_plan(config: Config, training_prompts: int, pass_tokens: int) -> Iterator[str]:
+def batch_plan(config: Config, training_prompts: int | None, pass_tokens: int) -> Iterator[str]:
     """How much a step samples, and how it is split into updates."""
     rollout = config.rollout
     gspo = config.gspo
-    epochs = config.steps * rollout.prompts / training_prompts
+    epochs = config.steps * rollout.prompts / (training_prompts or math.inf)
     epochs_shown = f"{epochs:.2g}" if epochs < 10 else f"{epochs:,.0f}"
     yield (
         f"Rollout  {counted(rollout.prompts, 'prompt')} x {rollout.group_size} responses "
-        f"of up to {counted(rollout.max_new_tokens, 'token')}, for {counted(config.steps, 'step')} "
-        f"({epochs_shown} times through the prompts)"
-    )
+        f"of up to {counted(rollout.max_new_tokens, 'token')}, for {counted(config.steps, 'step')}"
+    ) + (f" ({epochs_shown} times through the prompts)" if epochs else "")
     if TopKTopP(rollout.top_k, rollout.top_p).is_on:
         yield (
             "With rollout.top_p or rollout.top_k the sampler differs from the policy. The ratio and the gradient use "

@@ -123,7 +123,7 @@ def test_draws_are_shuffled_epochs_that_depend_only_on_seed_stream_and_position(
 
     def drawn(seed, stream, positions):
         train = load(path)[0]
-        return [train.draw(seed, stream, position).content for position in positions]
+        return [train[train.drawn_at(seed, stream, position)].content for position in positions]
 
     first, second = drawn(0, 0, range(20)), drawn(0, 0, range(20, 40))
     assert sorted(first) == sorted(second) == sorted(row["prompt"] for row in numbered(20))

@@ -78,12 +78,15 @@ def test_results_depend_neither_on_the_tools_timing_nor_on_a_restart(project, mo
     assert_same_up_to_rounding(project.train("jittery", *settings), expected)
 
 
-def test_an_environment_that_raises_stops_the_run_with_the_last_step_saved(project, tasks, monkeypatch, capsys):
+def test_an_environment_that_goes_on_raising_stops_the_run_with_the_last_step_saved(
+    project, tasks, monkeypatch, capsys
+):
     settings = [*GAME, f"environment={TASKS}:FailsOnce", "eval.max_prompts=0"]
+    settings += ["rollout.retries=0", f"rewards={TASKS}:still_open"]
     monkeypatch.setenv("FAIL_AFTER", "1")
     assert project.exit_status("run", *settings) == 2
     assert re.search(r"(?s)example_tasks\.py.*the first cause.*Saved step 1", capsys.readouterr().err)
-    assert tasks.events.count("closed") == 1 + 2 * 16
+    assert tasks.events.count("closed") == 1 + 16 + 4 * 16  # the trial, a step, and four draws of the next
     monkeypatch.delenv("FAIL_AFTER")
     assert_same_up_to_rounding(project.train("run", *settings), project.train("healthy", *settings))
 

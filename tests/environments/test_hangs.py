@@ -11,7 +11,6 @@ from talker import Reciter, Stage, call, results
 
 from gspo_trainer.cli.commands import check_command, eval_command
 from gspo_trainer.environments import instances
-from gspo_trainer.errors import EpisodeFailed
 from gspo_trainer.rollout.driver import run_alone
 from gspo_trainer.rollout.episodes import closing_environments
 from gspo_trainer.runtime.signals import Interrupted, StopRequest, handling_signals
@@ -96,10 +95,11 @@ def test_a_signal_ends_the_wait_for_a_close_that_blocks(model_with, user, monkey
     assert user["EVENTS"] == ["closed", "signalled"]
 
 
-def test_a_thread_that_cannot_start_stops_the_rollout_with_its_cause(model_with, user):
+def test_a_thread_that_cannot_start_fails_its_episode_with_the_cause(model_with, user):
     stage = Stage(model_with(), environment="Greedy")
-    with closing(stage.task), pytest.raises(EpisodeFailed, match=r"refuses to start more than \d+ threads"):
-        stage.groups(Reciter(stage.tokens, ["ok"]), [{"prompt": "go"}], group_size=2)
+    with closing(stage.task):
+        (group,) = stage.groups(Reciter(stage.tokens, ["ok"]), [{"prompt": "go"}], group_size=2)
+    assert "refuses to start more than" in group.episodes[1].dialogue.env_reward.reason
     assert user["EVENTS"] == ["closed", "closed"]  # the start-up trial, and the one that was reset
 
 

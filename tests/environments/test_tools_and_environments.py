@@ -43,7 +43,7 @@ def test_a_result_that_has_no_text_is_an_error_and_a_broken_sandbox_stops_the_ro
     episode = Stage(model, ["fail"], max_new_tokens=2000).recite(call("fail", how="digits"), "ok")
     assert "Exceeds the limit" in results(episode)[0] and episode.dialogue.tool_uses[0].failed
     with pytest.raises(EpisodeFailed, match="the sandbox is down"):
-        Stage(model, ["fail"]).recite(call("fail", how="sandbox"), "ok")
+        Stage(model, ["fail"], retries=0).recite(call("fail", how="sandbox"), "ok")
 
 
 def test_an_instance_that_a_late_tool_has_taken_the_thread_of_is_unscored_and_not_used_again(model, tasks):
@@ -56,12 +56,16 @@ def test_an_instance_that_a_late_tool_has_taken_the_thread_of_is_unscored_and_no
     assert "had run late" in late.reason and (healthy, tasks.events) == (0, ["made", "made"])
 
 
-def test_a_rank_whose_reset_fails_polls_on_for_the_ranks_that_share_its_engine(model):
-    stage = Stage(model, environment="Faulty")
+def test_a_rank_whose_rows_fail_polls_on_for_the_ranks_that_share_its_engine(model):
+    def fail(row):
+        raise EpisodeFailed("the generator raised")
+
+    stage = Stage(model)
+    stage.reader.prompt = fail
     engine, others_expect_work = Reciter(stage.tokens, ["ok"]), [False, True, True]
     engine.anyone_expects_work = lambda expects_work: others_expect_work.pop()
     with closing(stage.task), pytest.raises(EpisodeFailed):
-        stage.groups(engine, [{"prompt": "go", "fault": "reset"}])
+        stage.groups(engine, [{}])
     assert not others_expect_work
 
 
@@ -171,19 +175,26 @@ def test_a_random_reset_gives_a_group_one_task_and_a_rerun_the_same_tasks(model)
     [
         ("reset", r"(?s)Faulty\.reset raised:\nTraceback.*example_tasks\.py.*in reset'"),
         ("step", r"(?s)Faulty\.step raised:\nTraceback.*example_tasks\.py.*in step'"),
-        ("close", r"(?s)close raised:\nTraceback.*in close'"),
         ("number", "reset returned 5. It must return text, images or None"),
         ("tuple", r"It must return a gspo_trainer\.Turn"),
         ("hang", r"Faulty\.step did not return within rollout\.environment_timeout=1 "),
     ],
 )
-def test_a_faulty_environment_stops_the_rollout_and_is_still_closed(model, tasks, fault, message):
-    stage = Stage(model, environment="Faulty", environment_timeout=1)
+def test_a_fault_in_every_episode_stops_the_rollout_and_each_instance_is_closed(model, tasks, fault, message):
+    stage = Stage(model, environment="Faulty", environment_timeout=1, retries=1)
     engine = Reciter(stage.tokens, ["ok"])
     with closing(stage.task), pytest.raises(EpisodeFailed, match=message) as raised:
-        stage.groups(engine, [{"prompt": "go", "fault": None}, {"prompt": "go", "fault": fault}])
+        stage.groups(engine, [{"prompt": "go", "fault": fault}] * 2)
     assert "gspo_trainer/" not in str(raised.value)
-    assert tasks.events.count("closed") == 3 and not engine.seqs
+    assert tasks.events.count("closed") == 1 + 2 * 2 and not engine.seqs
+
+
+def test_a_close_that_fails_costs_no_episode_and_is_reported_once(model):
+    stage = Stage(model, environment="Faulty")
+    with closing(stage.task):
+        (group,) = stage.groups(Reciter(stage.tokens, ["ok"]), [{"prompt": "go", "fault": "close"}], group_size=2)
+    (warning,) = stage.warnings
+    assert "in close'" in warning and [episode.dialogue.env_reward for episode in group.episodes] == [0, 0]
 
 
 @pytest.mark.parametrize(

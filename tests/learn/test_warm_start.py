@@ -201,6 +201,8 @@ def test_images_in_any_turn_count_as_in_the_models_own_forward(project, seeing_f
     ids = inputs["input_ids"][0].tolist()
     ends = [place for place, token in enumerate(ids) if token == tokens.eos_token_id][1::2]
     trained = [place - back for place in ends for back in (1, 0)]
-    logprobs = AutoModelForImageTextToText.from_pretrained(folder)(**inputs).logits[0].log_softmax(-1)
+    logprobs = AutoModelForImageTextToText.from_pretrained(folder)(**inputs).logits[0]
+    logprobs[:, seeing.IMAGE] = -torch.inf  # which the policy cannot write
+    logprobs = logprobs.log_softmax(-1)
     expected = -sum(logprobs[place - 1, ids[place]].item() for place in trained) / 4
     assert run.metrics[-1]["warm_start/loss"] == pytest.approx(expected, rel=1e-4)

@@ -101,7 +101,7 @@ def test_a_reward_that_raises_stops_with_its_traceback_and_the_response(name, wo
 
 def require_mostly_scored(scorer, groups):
     Scoring(
-        {"": scorer}, scorer.config.max_unscored, 1, StopRequest(), start_phase=None, warn=None
+        {"": scorer}, {}, scorer.config.max_unscored, 1, StopRequest(), start_phase=None, warn=None
     ).require_mostly_scored(groups)
 
 

@@ -10,7 +10,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from gspo_trainer.config.schema import PYTHON_TOOL, DataConfig, ModelConfig, RolloutConfig
+from gspo_trainer.config.schema import PYTHON_TOOL, Config, DataConfig, ModelConfig, RolloutConfig
 from gspo_trainer.data.rows import RowReader
 from gspo_trainer.engines.base import BaseEngine
 from gspo_trainer.environments.task import Task
@@ -111,10 +111,12 @@ class Stage:
     """A task from `example_tasks.py`, set up with a model's tokenizer as a run does it."""
 
     def __init__(self, folder, tools=(), environment=None, agent=None, data=None, **limits):
-        self.limits = RolloutConfig(**limits)
+        self.limits, self.warnings = RolloutConfig(**limits), []
         names = [name and f"{TASKS}:{name}" for name in (environment, agent, *tools)]
         tools = [PYTHON_TOOL if name.endswith(":python") else name for name in names[2:]]
-        self.task = Task(tools, names[0], names[1], self.limits)
+        self.task = Task(
+            Config(tools=tools, environment=names[0], agent=names[1], rollout=self.limits), self.warnings.append
+        )
         self.source = ModelSource(ModelConfig(name=folder))
         self.tokens = self.source.tokenizer
         self.reader = RowReader(DataConfig(**data or {}), self.tokens, self.task.row_use())

@@ -75,7 +75,7 @@ class TestSampling:
         rig.engine.load(0)
         turns.work()
         with pytest.raises(Interrupted):
-            run_all(routines, turns, len(routines), interrupt, StopRequest())
+            run_all(routines, turns, interrupt, StopRequest())
         turns.give_up()
         assert not rig.engine.vllm.has_unfinished_requests()
         rig.engine.unload()

@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate, chain, groupby
+from itertools import accumulate, chain, groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +25,13 @@ from gspo_trainer.data.sources.arrow import ROWS_PER_BLOCK, cached_parquet, cach
 from gspo_trainer.data.sources.builtin import BUILTIN_DATA
 from gspo_trainer.data.sources.folders import declared_subsets, folder_contents
 from gspo_trainer.data.sources.formats import SUFFIXES, format_suffix
+from gspo_trainer.data.sources.given_rows import TAGGED_SUFFIX, untagged
 from gspo_trainer.data.sources.reading import COMPRESSIONS, listed
 from gspo_trainer.errors import UserError
 from gspo_trainer.pictures import IMAGE_COLUMNS
 
 HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+PART_OF_A_SPLIT = re.compile(r"(\w+)\[(-?\d+%?)?:(-?\d+%?)?\]")
 ROWS_PER_BATCH = 1000
 
 
@@ -93,6 +95,8 @@ def open_table(
 
     `split=None` asks for held-out data: the test or validation split, or the only one.
     """
+    if part := PART_OF_A_SPLIT.fullmatch(split or ""):
+        return _part_of(open_table(path, part[1], subset, revision), part[2], part[3])
     if not isinstance(path, str):
         return _from_list(path, split, subset, revision)
     try:
@@ -111,7 +115,8 @@ def _open(path: str, split: str | None, subset: str | None, revision: str | None
     if path in BUILTIN_DATA:
         return _ArrowTable(name=path, dataset=datasets.Dataset.from_list(list(BUILTIN_DATA[path]())))
     if local.is_file():
-        return _from_files(path, [local])
+        table = _from_files(path, [local])
+        return RowsTable(name=path, rows=list(map(untagged, table))) if path.endswith(TAGGED_SUFFIX) else table
     if (local / "state.json").exists() or (local / "dataset_dict.json").exists():
         return _from_saved_dataset(path, split)
     if local.is_dir():
@@ -121,6 +126,15 @@ def _open(path: str, split: str | None, subset: str | None, revision: str | None
     if format_suffix(local) in SUFFIXES or not HUB_ID.fullmatch(path):
         raise UserError(f"There is no file or folder {path}")
     return _from_hub(path, split, subset, revision)
+
+
+def _part_of(table: Table, *bounds: str | None) -> Table:
+    """As in `datasets`, a percentage is rounded to the nearest row."""
+    start, stop = (each and (round(int(each[:-1]) * len(table) / 100) if "%" in each else int(each)) for each in bounds)
+    rows = range(len(table))[slice(start, stop)]
+    if not rows:
+        raise UserError(f"That part of the {len(table):,} rows of {table.name} is empty.")
+    return _PartTable(name=table.name, has_splits=table.has_splits, notes=table.notes, table=table, rows=rows)
 
 
 def _from_list(paths: list[str], split: str | None, subset: str | None, revision: str | None) -> Table:
@@ -314,6 +328,29 @@ class _TextTable(Table):
 
     def _block(self, number: int) -> list[Any]:
         return unpacked(self.dataset.data["block"][number].as_py())
+
+
+@dataclass(frozen=True, kw_only=True)
+class _PartTable(Table):
+    """Gives a run of a table's rows."""
+
+    table: Table
+    rows: range
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> Row:
+        return self.table[self.rows[index]]
+
+    def __iter__(self) -> Iterator[Row]:
+        return islice(self.table, self.rows.start, self.rows.stop)
+
+    def place(self, index: int) -> str:
+        return self.table.place(self.rows[index])
+
+    def folder_of(self, index: int) -> Path:
+        return self.table.folder_of(self.rows[index])
 
 
 @dataclass(frozen=True, kw_only=True)
