@@ -199,7 +199,7 @@ def require_one_of_each_pair(keys: Container[str]) -> None:
 
 def flattened(values: Mapping[Any, Any]) -> dict[str, Any]:
     """Nested settings under dotted names."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in values.items():
         inner = flattened(value) if isinstance(value, Mapping) else {}
         flat |= {f"{name}.{rest}": item for rest, item in inner.items()} or {str(name): value}
@@ -333,8 +333,6 @@ def _completed_task(config: Config) -> Config:
             config = config.changed({key: adapters[name]})
     if config.epochs and is_generator(config.data.path):
         raise UserError("A generator's rows have no epochs. Set steps.")
-    if config.data.args and not any(map(is_generator, (config.data.path, config.data.eval_path))):
-        raise UserError("data.args is for a generator, as in data.path=my.py:rows")
     if config.env_args and not config.env_reward_name():
         raise UserError("env_args is for an environment or an agent, and there is neither.")
     if config.env_reward_name() and not config.data.path:

@@ -16,7 +16,8 @@ import numpy as np
 
 from gspo_trainer.data.columns import BadRow, Row, find_column, missing_column, required_cell
 from gspo_trainer.environments.interface import Environment, Turn
-from gspo_trainer.environments.threads import BackgroundLoop, Outcome, UserThread, calls
+from gspo_trainer.environments.slots import calls
+from gspo_trainer.environments.threads import BackgroundLoop, Outcome, UserThread
 from gspo_trainer.environments.tools import Function, schemas_of, shown_by
 from gspo_trainer.errors import EpisodeFailed, UserError, Warn
 from gspo_trainer.pictures import opened
@@ -172,7 +173,7 @@ class Factory:
             yield turn
             if not (self.draws or must):
                 return None
-            calls.pause = pause = Future()
+            calls.pause = pause = Future[None]()
             python_state, numpy_state = random.getstate(), np.random.get_state()
             try:
                 yield from list(calls.under_way)

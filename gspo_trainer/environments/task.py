@@ -10,7 +10,7 @@ from gspo_trainer.data.columns import BadRow, Row, Tools, find_column, missing_c
 from gspo_trainer.data.messages import function_name, read_tools
 from gspo_trainer.data.rows import RowUse
 from gspo_trainer.environments.agent import Agent
-from gspo_trainer.environments.instances import CHOOSING_COLUMN, Arguments, Environments
+from gspo_trainer.environments.instances import CHOOSING_COLUMN, Arguments, Environments, Factory
 from gspo_trainer.environments.mcp import McpServer
 from gspo_trainer.environments.threads import BackgroundLoop
 from gspo_trainer.environments.tools import Function, Tool, load_tools, schemas_of
@@ -35,7 +35,7 @@ class Task:
         except BaseException:
             self.close()
             raise
-        self._factories = list(self.environments.factories.values()) if self.environments else []
+        self._factories: list[Factory] = list(self.environments.factories.values()) if self.environments else []
         self._names = [name for name in (*config.tool_names(), config.environment, config.agent) if name]
 
         self.has_turns = bool(self._names or self._servers)  # an episode can be more than one response

@@ -5,7 +5,6 @@ import ctypes
 import inspect
 import threading
 import time
-from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, suppress
@@ -15,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from gspo_trainer.environments.slots import calls
 from gspo_trainer.errors import EpisodeFailed, Outage, UserError
 from gspo_trainer.runtime import gil
 from gspo_trainer.runtime.gpus import current_gpu
@@ -118,45 +118,6 @@ class HeldOpen:
         except (Exception, asyncio.CancelledError) as error:  # a later one shows in the calls that then fail
             if not self._entered.done():
                 self._entered.set_exception(error if isinstance(error, Exception) else ConnectionAbortedError())
-
-
-class Slots:
-    """Lets at most so many routines go on at once, in the order in which they ask."""
-
-    def __init__(self, count: int) -> None:
-        self._count = count
-        self._holders: set[Future[None]] = set()
-        self._waiting: deque[Future[None]] = deque()
-
-    def ask(self) -> Future[None]:
-        """Yield this to wait for a slot, and then hand it to `release`, whether or not the wait has ended."""
-        self._waiting.append(turn := Future[None]())
-        self._grant()
-        return turn
-
-    def release(self, turn: Future[None]) -> None:
-        """Give the slot back, or leave the queue."""
-        turn.cancel()
-        self._holders.discard(turn)
-        self._grant()
-
-    def _grant(self) -> None:
-        while self._waiting and len(self._holders) < self._count:
-            if not (turn := self._waiting.popleft()).cancelled():
-                self._holders.add(turn)
-                turn.set_result(None)
-
-
-class Calls:
-    """The calls of the user's code that episodes wait for. A reset that uses `random` needs all others to rest."""
-
-    def __init__(self) -> None:
-        self.turns = Slots(1)  # at being alone
-        self.under_way: set[Future[Outcome]] = set()
-        self.pause: Future[None] | None = None  # until this is done, only the one whose turn it is may call
-
-
-calls = Calls()  # one for the process, as the global generators are
 
 
 class UserThread:

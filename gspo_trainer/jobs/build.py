@@ -156,8 +156,10 @@ def load_policy(config: Config, inputs: Inputs, context: RankContext, trainable:
     context.cleanup.enter_context(pinned_arithmetic())  # now that the user's reward files have been imported
     group = ranks.data_parallel
     by_layer = group.sharded and (config.rollout.engine == "vllm" or ranks.has_own_samplers)
-    options = {"trainable": trainable and ranks.trainers.is_member, "by_layer": by_layer}
-    load = partial(load_in, inputs.source, config.model, config.lora, config.seed, group, **options)
+    trainable = trainable and ranks.trainers.is_member
+    load = partial(
+        load_in, inputs.source, config.model, config.lora, config.seed, group, trainable=trainable, by_layer=by_layer
+    )
     loaded = load_first_that_fits(load, config.model.precision, inputs.trial_prompt, ranks)
     if loaded.overflows_fp16:
         display.say(f"This model overflows fp16, so model.precision=auto takes {loaded.precision}.")

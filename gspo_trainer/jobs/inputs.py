@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gspo_trainer.config.rewards import RewardEntry, correctness_reward, reward_entries
-from gspo_trainer.config.schema import BLANK_PROMPTS, Config, is_generator, share_of
+from gspo_trainer.config.schema import BLANK_PROMPTS, Config, DataConfig, is_generator, share_of
 from gspo_trainer.config.secrets import masked
 from gspo_trainer.config.tasks import (
     MAIN_TASK,
@@ -25,7 +25,7 @@ from gspo_trainer.data.identity import Past, marks_of
 from gspo_trainer.data.prompts import Prompts, Purpose, keep_apart, load_prompts
 from gspo_trainer.data.rows import RowReader
 from gspo_trainer.data.scan import scan_table
-from gspo_trainer.data.sources.tables import RowsTable
+from gspo_trainer.data.sources.tables import RowsTable, Table
 from gspo_trainer.environments.task import Task
 from gspo_trainer.errors import UserError
 from gspo_trainer.model.lora import check_adapter
@@ -235,15 +235,10 @@ def _read_task(
     generator = Generator(data.path, data.args) if is_generator(data.path) else None
     if generator and data.holdout and not data.eval_path:
         data = replace(data, eval_path=data.path)
-    own_rows = task.agent.hook("rows") if task.agent and data.path == BLANK_PROMPTS else None
-    made = (
-        generator.sample() if generator else own_rows and RowsTable(name="the agent's rows", rows=list(own_rows)),
-        Generator(data.eval_path, data.args).held_out(data.holdout) if is_generator(data.eval_path) else None,
-    )
     reader = RowReader(data, source.tokenizer, task.row_use(), source.images)
     is_taught = config.teacher.is_on and weight and purpose == "training" and not config.is_warm_start_alone
     teacher = teacher_source(config, source, warn) if is_taught else None
-    context = min(filter(None, [source.context_length, teacher and teacher.context_length]), default=None)
+    context = min(filter(None, [source.context_length, teacher.context_length if teacher else None]), default=None)
     runner = EpisodeRunner(task, tokens, reader, context)
     runner.keeps_instances = scorer.may_see_instances()
     # Built-in rewards check their own answers. `"" in completion` would reward anything.
@@ -264,7 +259,7 @@ def _read_task(
         config.scoring.max_unscored,
         scorer.columns(),
         purpose if weight else "evaluation only",
-        made,
+        _made_by_code(data, generator, task),
     )
     if generator and len(training) and _hashes(generator.sample(), training) != training.scan.hashes.tolist():
         raise UserError("The generator gives other rows when it is called again. Make them from its seed.")
@@ -275,6 +270,14 @@ def _read_task(
     return TaskInputs(
         config, weight, runner, scorer, training, replace(held_out, task=name), training, teacher, generator
     )
+
+
+def _made_by_code(data: DataConfig, generator: Generator | None, task: Task) -> tuple[Table | None, Table | None]:
+    """The training rows of a generator or an agent, and the held-out rows of a generator."""
+    held_out = Generator(data.eval_path, data.args).held_out(data.holdout) if is_generator(data.eval_path) else None
+    if task.agent and data.path == BLANK_PROMPTS and (rows := task.agent.hook("rows")):
+        return RowsTable(name="the agent's rows", rows=list(rows)), held_out
+    return generator.sample() if generator else None, held_out
 
 
 def _hashes(table: RowsTable, like: Prompts) -> list[int]:

@@ -58,8 +58,16 @@ def load_teachers(
         first = next(iter(tasks.values()))
         assert first.teacher
         settings = first.config.teacher_settings(inputs.source.sees)
-        options = {"trainable": False, "by_layer": trainers.sharded}
-        load = partial(load_in, first.teacher, settings, LoraConfig(), config.seed, trainers, **options)
+        load = partial(
+            load_in,
+            first.teacher,
+            settings,
+            LoraConfig(),
+            config.seed,
+            trainers,
+            trainable=False,
+            by_layer=trainers.sharded,
+        )
         loaded = load_first_that_fits(load, settings.precision, inputs.trial_prompt, trainers)
         model = loaded.policy
         tokens = config.optim.micro_batch_tokens or memory.default_micro_batch_tokens(policy)

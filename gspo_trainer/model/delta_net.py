@@ -104,7 +104,7 @@ class TreeRecurrence:
         self._batches = [batches[key] for key in sorted(batches)]
 
         self._window = window
-        rows, outputs, count = [], {}, 0
+        rows, outputs, count = [], dict[int, int](), 0
         for pieces in self._batches:
             longest = max(map(len, pieces))
             for piece in pieces:

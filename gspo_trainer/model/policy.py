@@ -61,7 +61,7 @@ class Policy(nn.Module):
         self.recomputes_layers = False
         self.transform = LogitTransform.of(model.config.get_text_config())
         if vision:  # a later pass would take such a token for a picture's
-            ids = {getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video")}
+            ids: set[Any] = {getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video")}
             self.transform = replace(self.transform, banned=tuple(ids.intersection(range(len(self.head.weight)))))
         self._own_attention = self.language_model.config._attn_implementation
         self.rounded = RoundedWeights()

@@ -142,7 +142,7 @@ class Scorer:
         scores = [Score(None, dict.fromkeys(self.names), TRUNCATED)] * len(attempts)
         for number, attempt in failed.items():
             cause = _env_reward(attempt.episode)
-            because = f"{cause.reason}\nEvery attempt failed{BROKE}" if isinstance(cause, Broken) else cause.reason
+            because = f"{cause.reason}\nIt kept failing{BROKE}" if isinstance(cause, Broken) else cause.reason
             scores[number] = Score(None, dict.fromkeys(self.names), because)
         for number, attempt in wanted.items():
             score = _combine(self._counted, [results[number] for results in results_by_reward], attempt)

@@ -6,7 +6,6 @@ tried again with the same random numbers, so a response that brings a failure ab
 
 from __future__ import annotations
 
-import math
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -22,20 +21,21 @@ from gspo_trainer.environments.agent import Agent
 from gspo_trainer.environments.chat_api import Body, Reply, read_options, read_request
 from gspo_trainer.environments.chat_format import History, ReplyParser
 from gspo_trainer.environments.instances import Instance
+from gspo_trainer.environments.slots import Slots
 from gspo_trainer.environments.task import Task
-from gspo_trainer.environments.threads import Outcome, Slots, UserThread, slept
+from gspo_trainer.environments.threads import Outcome, UserThread, slept
 from gspo_trainer.environments.tools import Toolbox
 from gspo_trainer.errors import EpisodeFailed, Outage, UserError, summary
 from gspo_trainer.model.tokens import ResponseTokens
 from gspo_trainer.pictures import as_parts, from_parts
 from gspo_trainer.rewards.calls import Broken, Unscored, plain_result
 from gspo_trainer.rollout.driver import TurnQueue, run_all, run_alone
+from gspo_trainer.rollout.group_rewards import scored_by, without_late_rewards
 from gspo_trainer.rollout.schedule import GroupRequest
 from gspo_trainer.rollout.trajectory import Conversation, TrajectoryBuilder, before_reply
 from gspo_trainer.runtime.signals import Interrupted, StoppedAtOnce, StopRequest
 from gspo_trainer.types import (
     Advance,
-    Dialogue,
     Engine,
     Episode,
     Group,
@@ -149,20 +149,13 @@ class EpisodeRunner:
 
     def completed(self, groups: list[Group]) -> Routine[list[Group]]:
         """A rank's groups of this task, with the rewards that depend on a whole group."""
-        if groups and self.task.has_turns and not self._has_worked:  # so this is a bug, and no outage
-            raise EpisodeFailed(_dialogue(groups[0].episodes[0]).env_reward.reason)
-        agent = self.task.agent
-        if agent and agent.scores_groups:
-            results = [[each.env_reward for each in map(_dialogue, group.episodes)] for group in groups]
-            results = [[each for each in own if not isinstance(each, Unscored)] for own in results]
-            scored = [agent.score_group(own) if own else None for own in results]
-            yield from filter(None, scored)
-            groups = [
-                _with_group_scores(group, future.result(), len(own), agent.title) if future else group
-                for group, future, own in zip(groups, scored, results, strict=True)
-            ]
+        first = groups[0].episodes[0].dialogue if groups else None
+        if first and not self._has_worked:  # so this is a bug, and no outage
+            raise EpisodeFailed(first.env_reward.reason)
+        if self.task.agent and self.task.agent.scores_groups:
+            groups = yield from scored_by(self.task.agent, groups)
         timeout = self.task.limits.tool_timeout
-        return [Group(group.prompt, _without_late_rewards(group.episodes, timeout)) for group in groups]
+        return [Group(group.prompt, without_late_rewards(group.episodes, timeout)) for group in groups]
 
     def tidy_up(self) -> None:
         """Close the environments of the episodes that have been run."""
@@ -172,7 +165,7 @@ class EpisodeRunner:
     def _attempts(self, prompt: Prompt, group_seed: int, begin: Callable[[], TrajectoryBuilder]) -> Routine[Episode]:
         limits, agent = self.task.limits, self.task.agent
         messages = self._reader.messages(self._reader.with_own_system(prompt.content, prompt.row))
-        turns_taken = set()
+        failed_at = []  # after how many turns, in each attempt
         for retries in range(limits.retries + 1):
             conversation = Conversation(begin(), self._history, self._parser, limits.max_turns, prompt.row_index)
             try:
@@ -184,16 +177,17 @@ class EpisodeRunner:
                 break
             except EpisodeFailed as error:
                 cause, is_outage = str(error), isinstance(error, Outage) or not conversation.turns
-            turns_taken.add(conversation.turns)
+            failed_at.append(conversation.turns)
             if retries == limits.retries:
-                is_the_responses = turns_taken == {conversation.turns} != {0}
+                is_the_responses = conversation.turns and failed_at.count(conversation.turns) > len(failed_at) / 2
                 failure = Broken(cause) if is_the_responses else Unscored(cause)
                 episode = yield from conversation.fail(messages, failure, prompt.ids)
                 break
             conversation.finish()
             if retries and is_outage and self._has_worked:
                 yield slept(min(FIRST_WAIT * 8 ** (retries - 1), LONGEST_WAIT))
-        return replace(episode, dialogue=replace(_dialogue(episode), retries=retries))
+        assert episode.dialogue
+        return replace(episode, dialogue=replace(episode.dialogue, retries=retries))
 
     def _with_environment(
         self, prompt: Prompt, group_seed: int, messages: Messages, conversation: Conversation
@@ -320,27 +314,6 @@ def _added(total: Any, reward: Any) -> Any:
     }
 
 
-def _dialogue(episode: Episode) -> Dialogue:
-    assert episode.dialogue
-    return episode.dialogue
-
-
-def _with_group_scores(group: Group, outcome: Outcome, count: int, title: str) -> Group:
-    """What the agent's `score_group` has returned replaces what it was given."""
-    try:
-        returned = outcome.required(f"{title}: its score_group")
-    except EpisodeFailed as error:
-        returned = [Unscored(str(error))] * count
-    if not isinstance(returned, list) or len(returned) != count:
-        raise EpisodeFailed(f"{title}: its score_group must return a list of {count} rewards, not {returned!r:.80}.")
-    rewards, episodes = map(plain_result, returned), []
-    for episode in group.episodes:
-        if not isinstance(_dialogue(episode).env_reward, Unscored):
-            episode = replace(episode, dialogue=replace(_dialogue(episode), env_reward=next(rewards)))
-        episodes.append(episode)
-    return Group(group.prompt, episodes)
-
-
 def _joined(messages: Messages, shown: dict[str, Any]) -> Messages:
     """As in TRL, an environment's text joins the last message with nothing in between."""
     *earlier, last = messages
@@ -356,24 +329,3 @@ def _agent_reward(agent: Agent, outcome: Outcome, answers: list[Reply | str]) ->
         return Broken(f"past a limit it got a cut-off or empty reply, and raised {summary(outcome.error)}")
     returned = outcome.required(agent.title)
     return returned if agent.scores_groups else plain_result(returned)
-
-
-def _without_late_rewards(group: list[Episode], tool_timeout: float) -> list[Episode]:
-    """A late tool may take effect though the model read an error, so that episode gets no more than any other, or 0."""
-    rewards = [_environment_reward(episode) for episode in group]
-    lowest = min([0.0, *(reward for reward in rewards if reward is not None)])
-    episodes = []
-    for episode, reward in zip(group, rewards, strict=True):
-        dialogue = episode.dialogue
-        late = dialogue and any(use.failed and (use.seconds or 0) >= tool_timeout for use in dialogue.tool_uses)
-        if dialogue and late and reward is not None:
-            env_reward = dialogue.env_reward | {"score": lowest} if isinstance(dialogue.env_reward, dict) else lowest
-            episode = replace(episode, dialogue=replace(dialogue, env_reward=env_reward))
-        episodes.append(episode)
-    return episodes
-
-
-def _environment_reward(episode: Episode) -> float | None:
-    env_reward = episode.dialogue and episode.dialogue.env_reward
-    score = env_reward["score"] if isinstance(env_reward, dict) else env_reward
-    return score if isinstance(score, float) and math.isfinite(score) else None

@@ -27,11 +27,10 @@ class Verifiers:
                 )
         self._env = self._v1.load_environment(config)
         taskset = self._env.taskset
-        self._tasks = list(taskset if taskset.bounded else taskset.take(MOST_ENDLESS_TASKS))
+        tasks = taskset if taskset.bounded else taskset.take(MOST_ENDLESS_TASKS)
+        self._by_key = {task.with_data(idx=None).key: task for task in tasks}  # so a task's copies are one row
 
     def rows(self) -> list[dict[str, Any]]:
-        """A task is known by its data, so that a copy of a held-out one is held out too."""
-        self._by_key = {task.with_data(idx=None).key: task for task in self._tasks}
         return [{"prompt": task.data.prompt_text, "task_key": key} for key, task in self._by_key.items()]
 
     async def start(self) -> None:

@@ -120,9 +120,9 @@ def _stage_lines(folder: RunFolder, scores: Sequence[Row]) -> Iterator[str]:
     """What the warm start gave, and what the steps after it did."""
     first, last = scores[0], scores[-1]
     for between in (row for row in scores if first["step"] < row["step"] == 0 < last["step"]):
-        for stage, *ends in (("The warm start", first, between), ("The steps after it", between, last)):
-            change = paired_difference(*(held_out_rewards(folder, row["step"]) for row in ends))
-            before, after = (with_error(row, "eval/reward") for row in ends)
+        for stage, start, end in (("The warm start", first, between), ("The steps after it", between, last)):
+            change = paired_difference(held_out_rewards(folder, start["step"]), held_out_rewards(folder, end["step"]))
+            before, after = (with_error(row, "eval/reward") for row in (start, end))
             yield f"{stage}: {before} to {after}; paired change {change}."
 
 

@@ -130,7 +130,9 @@ def _open(path: str, split: str | None, subset: str | None, revision: str | None
 
 def _part_of(table: Table, *bounds: str | None) -> Table:
     """As in `datasets`, a percentage is rounded to the nearest row."""
-    start, stop = (each and (round(int(each[:-1]) * len(table) / 100) if "%" in each else int(each)) for each in bounds)
+    start, stop = (
+        round(int(each.rstrip("%")) * (len(table) / 100 if "%" in each else 1)) if each else None for each in bounds
+    )
     rows = range(len(table))[slice(start, stop)]
     if not rows:
         raise UserError(f"That part of the {len(table):,} rows of {table.name} is empty.")
