@@ -3,7 +3,7 @@
 #   apt install dataset-fashion-mnist
 #   python configs/tools/fashion_mnist.py /usr/share/datasets/fashion-mnist
 #   gspo-train fashion_mnist data.eval_path=fashion_test.parquet
-steps: 8
+steps: 6
 rewards: tools/fashion_mnist.py:names_it
 
 model:
@@ -25,7 +25,7 @@ warm_start:
   path: ${data.path}
   completion_column: answer
   per_completion: 20
-  epochs: 3
+  epochs: 4
 
 rollout:
   max_new_tokens: 8

@@ -1,7 +1,7 @@
 # Teach a 135M model Banking77's 77 intents: from a few examples of each, and then by rewards. It needs train.csv.
 #
 # The data is Banking77's (Casanueva et al. 2020, PolyAI, CC BY 4.0).
-steps: 20
+steps: 15
 rewards: exact_match
 
 model:
@@ -16,7 +16,7 @@ warm_start:
   path: ${data.path}
   completion_column: category
   per_completion: 10
-  epochs: 3
+  epochs: 2
 
 rollout:
   prompts: 64

@@ -15,6 +15,9 @@ from gspo_trainer.learn.metrics import total
 from gspo_trainer.learn.step_size import MOST_TARGET, Aim, KlProbe
 from gspo_trainer.types import Group, Metrics, MicroBatch
 
+# AdamW's first update moves every weight by the whole rate. Later ones go less far, and so can have a higher one.
+AUTO_RISE = 3  # times the first update's rate, over as many steps
+
 
 @dataclass
 class WarmStart(Learner):
@@ -47,6 +50,8 @@ class WarmStart(Learner):
                 KlProbe(self.policy, self.passes, self.temperature, groups).kl,
             )
         factor = min((1 - step) / self.steps, 1.0)
+        if self.lr == "auto":
+            factor *= min(max(step + self.steps, 1), AUTO_RISE)
         norm, trained = optimizer.step(partial(self.accumulate, minibatch, with_churn=False), factor, aim)
         sums = total(self.ranks.all_gather(total(of_pass for _, of_pass in trained)))
         metrics: Metrics = {

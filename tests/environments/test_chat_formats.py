@@ -79,16 +79,16 @@ def as_the_template_writes(stage, episode, **options):
     return stage.tokens.apply_chat_template(episode.dialogue.messages, tools=tools, tokenize=False, **options).rstrip()
 
 
-@pytest.mark.parametrize(
-    ("template", "reply", "last"),
-    [
-        ("qwen2_5", TAGGED, "3"),
-        ("qwen3", f"<think>\nhm\n</think>\n\n{TAGGED}", "<think>\nso\n</think>\n\n3"),
-        ("qwen3_instruct_2507", f"Let me see.\n{TAGGED}\n{TAGGED}", "3"),
-        ("llama3_1", BARE, "3"),
-        ("llama3_2", BARE, "3"),
-    ],
-)
+EPISODES = [
+    ("qwen2_5", TAGGED, "3"),
+    ("qwen3", f"<think>\nhm\n</think>\n\n{TAGGED}", "<think>\nso\n</think>\n\n3"),
+    ("qwen3_instruct_2507", f"Let me see.\n{TAGGED}\n{TAGGED}", "3"),
+    ("llama3_1", BARE, "3"),
+    ("llama3_2", BARE, "3"),
+]
+
+
+@pytest.mark.parametrize(("template", "reply", "last"), EPISODES)
 def test_an_episode_is_one_sequence_that_reads_as_the_template_writes_it(model_with, template, reply, last):
     stage = Stage(model_with(template), ["add"])
     episode = stage.recite(reply, last)
@@ -100,13 +100,7 @@ def test_an_episode_is_one_sequence_that_reads_as_the_template_writes_it(model_w
 
 
 @pytest.mark.parametrize(
-    ("template", "reply", "last"),
-    [
-        ("qwen2_5", TAGGED, "3"),
-        ("qwen3", f"<think>\nhm\n</think>\n\n{TAGGED}", "<think>\nso\n</think>\n\n3"),
-        ("qwen3_5_think", f"hm\n</think>\n\n{XML}", "so\n</think>\n\n3"),
-        ("llama3_1", BARE, "3"),
-    ],
+    ("template", "reply", "last"), [*EPISODES, ("qwen3_5_think", f"hm\n</think>\n\n{XML}", "so\n</think>\n\n3")]
 )
 def test_an_episodes_messages_as_a_demonstration_give_the_episodes_own_tokens(model_with, template, reply, last):
     stage = Stage(model_with(template), ["add"])
