@@ -59,7 +59,7 @@ def read_record(path: Path) -> Record:
 
 
 def checkpoint_progress(checkpoint: Path) -> Progress:
-    """Before format 3 the place in the data was one number, under the checkpoint's settings."""
+    """Before format 3 the place in the data was one number, under the checkpoint's settings. `history` is optional."""
     values = read_record(checkpoint / CHECKPOINT_STATE)["progress"]
     if "drawn" not in values and "history" not in values:
         config = from_yaml(checkpoint / "config.yaml")

@@ -206,6 +206,7 @@ class RunFolder:
         changed = {}
         for name, value, declared in settings(_what_is_trained(config)):
             is_free = declared.metadata.get("free") or may_change(name, config.checkpoint.allow_changes)
+            is_free = is_free or (name == "optim.target_kl" and config.optim.lr != "auto")  # it has no effect
             if not is_free and not _means_the_same(name, before[name], value):
                 changed[name] = f"\n  {name}: {before[name]!r} -> {value!r}"
         if changed:

@@ -6,8 +6,10 @@ commands:
   gspo-eval: *common_flags
   gspo-score: *common_flags
   gspo-export: [--dtype, --adapter-only, --trust-remote-code, --version]
+  gspo-convert: [--ranks, --version]
 eval_flags: [--json]
-recipes: [banking77, calculator, code, gsm8k, ifeval, paper, quickstart, sentiment]
+recipes: [banking77, calculator, code, distil, fashion_mnist, gsm8k, ifeval, paper, quickstart, reasoning_gym, sentiment,
+  warm_start]
 python_names: [run, Result, RunError, UserError, evaluate, Scores, Environment, Turn, Execution, Verdict, program_in,
   run_python, run_tests]
 result_fields: [folder, model, report, metrics]
@@ -17,7 +19,7 @@ choices:
   data.chat: [auto, true, false]
   rollout.engine: [native, vllm]
   gspo.objective: [gspo, gspo_token, grpo, cispo, sapo]
-  gspo.advantage: [group, centered, leave_one_out, batch, per_reward]
+  gspo.advantage: [group, centered, leave_one_out, batch, per_reward, none]
   gspo.weighting: [response, token, constant]
   data.last_turn: [auto, continue, answer]
   rollout.lag: [0, 1]
@@ -39,6 +41,7 @@ builtin_rewards: # with their args
   reward_model: [model, label, output, include_prompt, chat, pair, max_length, batch_size, device, revision,
     trust_remote_code, precision, answer_only]
   think_format: []
+  reasoning_gym: []
 reward_entry: [fn, name, weight, args]
 reward_forms: # what each can ask for; `answer` is a column
   native: [completion, completion_ids, prompt, prompt_text, truncated, max_new_tokens, step, answer]
@@ -185,3 +188,24 @@ keys: # with their defaults
   distributed.samplers: 0
   log.report: true
   optim.target_kl: auto
+  model.vision: false
+  model.train_vision: false
+  model.processor: {}
+  model.image_cache_gb: 2.0
+  data.args: {}
+  env_args: {}
+  warm_start.path: null
+  warm_start.split: train
+  warm_start.completion_column: completion
+  warm_start.per_completion: null
+  warm_start.task: null
+  warm_start.epochs: 1
+  warm_start.batch_size: 16
+  warm_start.lr: auto
+  teacher.name: null
+  teacher.revision: null
+  teacher.coef: 1.0
+  rollout.max_episodes: null
+  rollout.retries: 3
+  rollout.flat_weight: 1.0
+  eval.band: []
