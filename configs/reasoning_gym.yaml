@@ -1,7 +1,7 @@
 # Teach a 135M chat model reasoning-gym's chains of sums. It needs: pip install "gspo-trainer[reasoning-gym]"
 #
 # The problems and their scorer are reasoning-gym's (Stojanovski et al. 2025, Apache-2.0).
-steps: 20
+steps: 15
 rewards: reasoning_gym
 
 model:
@@ -10,6 +10,7 @@ model:
 data:
   path: builtin:reasoning_gym
   args: {task: chain_sum, min_terms: 2, max_terms: 3, min_digits: 1, max_digits: 2}
+  holdout: 128
   prompt_template: "{prompt}\nReply with the number alone."
 
 rollout:

@@ -17,6 +17,7 @@ SUITES = {
     "agent": {"verifiers": "gspo_trainer.suites.verifiers:Verifiers"},
     "data.path": {"builtin:reasoning_gym": "gspo_trainer.suites.reasoning_gym:rows"},
 }
+SUITES["data.eval_path"] = SUITES["data.path"]
 OTHER_CLIP_RANGES = {"grpo": (0.2, 0.27), "cispo": (math.inf, 4.0), "sapo": (math.inf, math.inf)}
 # The second of each pair takes the place of the first, unless a later file or override sets the first again.
 REPLACED_BY = {"steps": "epochs", "optim.warmup_steps": "optim.warmup_ratio"}

@@ -223,6 +223,7 @@ def key_hint(name: str) -> str:
     """Our name for another trainer's setting comes first, then the key in another section, then a near spelling."""
     section, _, leaf = name.rpartition(".")
     elsewhere = [key for key in KEYS if key.rpartition(".")[2] == leaf]
+    elsewhere = [key for key in elsewhere if not key.startswith(("warm_start.", "teacher."))] or elsewhere  # the rarer
     if len(elsewhere) == 1 and section in ("", *SECTIONS):
         return f" Did you mean '{elsewhere[0]}'?"
     if translated := translation(name):

@@ -39,7 +39,7 @@ class ImageProcessor:
         self, name: str, config: Any, tokenizer: Any, loading: dict[str, Any], options: dict[str, Any]
     ) -> None:
         self.token_id: int = config.image_token_id
-        self.token_text: str = tokenizer.convert_ids_to_tokens(self.token_id)
+        self.token_text: str = tokenizer.convert_ids_to_tokens(self.token_id) or f"<token {self.token_id}>"
         self.options = options
         self.is_used = False  # otherwise the model is loaded as its language model alone
         self._name, self._config, self._loading = name, config, loading

@@ -26,7 +26,7 @@ def test_the_metrics_page_lists_exactly_what_a_run_can_log(project):
     run = project.train("run", f"model.name={zoo.save('experts', 'mixtral')}", *settings.split())
     tools = f"model.name={talker.save('talker')}", f"tools={talker.TASKS}:add", "steps=1"
     names = [*run.rows("metrics")[-1], *project.train("episodes", *tools).rows("metrics")[-1]]
-    names += project.train("mixture", "steps=1", "tasks.TASK.weight=1").rows("metrics")[-1]
+    names += project.train("mixture", "steps=1", "optim.lr=auto", "tasks.TASK.weight=1").rows("metrics")[-1]
     taught = "warm_start.path=data.jsonl", "warm_start.completion_column=answer", f"teacher.name={project.model}"
     names += [name for row in project.train("taught", "steps=1", *taught).rows("metrics") for name in row]
     # A task has all the held-out metrics of a run, and the page lists only the first.
