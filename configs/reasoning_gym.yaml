@@ -1,4 +1,4 @@
-# Teach a 135M chat model reasoning-gym's chains of sums. It needs: pip install "gspo-trainer[reasoning-gym]"
+# Teach a 135M model reasoning-gym's chains of sums. It needs: pip install "gspo-trainer[reasoning-gym]"
 #
 # The problems and their scorer are reasoning-gym's (Stojanovski et al. 2025, Apache-2.0).
 steps: 15
@@ -11,8 +11,9 @@ data:
   path: builtin:reasoning_gym
   args: {task: chain_sum, min_terms: 2, max_terms: 3, min_digits: 1, max_digits: 2}
   holdout: 128
-  prompt_template: "{prompt}\nReply with the number alone."
+  chat: false  # the scorer wants the number alone, and in a chat this model repeats the sum
 
 rollout:
   prompts: 8
-  max_new_tokens: 12
+  max_new_tokens: 8
+  stop: ["\n"]

@@ -33,7 +33,15 @@ class EpisodeFailed(StepFailed, UserError):
 
 
 class Outage(EpisodeFailed):
-    """What an episode needs is out of reach, so it is worth a wait."""
+    """An episode has lost its connection, so it is worth a wait."""
+
+
+class Unreachable(Outage):
+    """What an episode needs was down before it was asked, which no response is to blame for."""
+
+
+class BadSetup(StepFailed, UserError):
+    """An episode has shown a mistake in the settings, so to try it again would not help."""
 
 
 class CallbackFailed(StepFailed, UserError):

@@ -12,7 +12,7 @@ from typing import Literal
 
 import numpy as np
 
-from gspo_trainer.config.schema import DataConfig
+from gspo_trainer.config.schema import DataConfig, is_generator
 from gspo_trainer.config.tasks import about_task
 from gspo_trainer.data.columns import BadRow, Row, Unscorable
 from gspo_trainer.data.identity import Past, identities, is_marked, marks_of
@@ -157,7 +157,8 @@ def keep_apart(splits: Splits, past: Past, note: Note) -> Splits:
                 raise UserError(about_task(name, f"Every training prompt is also held out. {advice}"))
             first = training.scan.table.place(int(training.rows[leaks][0]))
             count = f"{leaks.sum():,} of {len(training):,}"
-            note(about_task(name, f"Dropped {count} training prompts that are also held out (first: {first})."))
+            if not is_generator(training.scan.reader.config.path):  # whose rows here are only a sample
+                note(about_task(name, f"Dropped {count} training prompts that are also held out (first: {first})."))
         result[name] = training.where(~leaks), held_out[name]
     return result
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from gspo_trainer.environments.threads import BackgroundLoop, HeldOpen, UserThread
 from gspo_trainer.environments.tools import Function, Tool
-from gspo_trainer.errors import RunError, UserError, summary
+from gspo_trainer.errors import Outage, Unreachable, UserError, summary
 from gspo_trainer.user_code import import_extra
 
 SECONDS_TO_STOP = 10
@@ -64,16 +64,17 @@ class McpServer:
         from mcp import MCPError
         from mcp.types import INVALID_PARAMS
 
-        connection = self._connected()
+        connection, client = self._connected(), None
         try:
-            result = await (await connection.value()).call_tool(name, arguments)
+            client = await connection.value()
+            result = await client.call_tool(name, arguments)
         except Exception as error:
             if isinstance(error, MCPError) and error.code == INVALID_PARAMS:
                 raise
             if connection is self._connection:
                 self._connection = None
                 await connection.close()
-            raise RunError(f"{self._title} failed: {_reason(error)}") from None
+            raise (Outage if client else Unreachable)(f"{self._title} failed: {_reason(error)}") from None
         parts = list(map(_part, result.content)) or [str(result.structured_content or "")]
         text = "\n".join(part for part in parts if isinstance(part, str))
         if result.is_error:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from gspo_trainer.environments.slots import calls
-from gspo_trainer.errors import EpisodeFailed, Outage, UserError
+from gspo_trainer.errors import EpisodeFailed, Outage, Unreachable, UserError
 from gspo_trainer.runtime import gil
 from gspo_trainer.runtime.gpus import current_gpu
 from gspo_trainer.types import Routine, waited
@@ -45,6 +45,7 @@ class Outcome(NamedTuple):
             raise self.error if isinstance(self.error, EpisodeFailed) else EpisodeFailed(str(self.error))
         if self.error is not None:
             failure = Outage if isinstance(self.error, OSError) else EpisodeFailed
+            failure = Unreachable if isinstance(self.error, ConnectionRefusedError) else failure
             raise failure(f"{caller} raised:\n{users_traceback(self.error)}")
         return self.value
 

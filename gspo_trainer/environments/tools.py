@@ -13,7 +13,7 @@ from gspo_trainer.data.columns import BadRow, Tools
 from gspo_trainer.data.images import returned_content
 from gspo_trainer.data.messages import function_name
 from gspo_trainer.environments.threads import Outcome, UserThread
-from gspo_trainer.errors import EpisodeFailed, Outage, RunError, UserError, summary
+from gspo_trainer.errors import EpisodeFailed, Outage, RunError, Unreachable, UserError, summary
 from gspo_trainer.pictures import as_parts, from_parts
 from gspo_trainer.sandbox.running import run_python
 from gspo_trainer.types import Routine, ToolUse
@@ -132,7 +132,7 @@ def _schema(function: Function) -> dict[str, Any]:
 def _result_text(outcome: Outcome) -> tuple[str, bool]:
     """What the model reads, and whether that is an error."""
     if isinstance(outcome.error, RunError):  # as from a sandbox that is out of order, which is not the model's doing
-        raise Outage(str(outcome.error))
+        raise outcome.error if isinstance(outcome.error, Outage) else Unreachable(str(outcome.error))
     try:
         if outcome.error is not None:
             return _error_text(str(outcome.error)), True

@@ -25,9 +25,9 @@ from gspo_trainer.environments.slots import Slots
 from gspo_trainer.environments.task import Task
 from gspo_trainer.environments.threads import Outcome, UserThread, slept
 from gspo_trainer.environments.tools import Toolbox
-from gspo_trainer.errors import EpisodeFailed, Outage, UserError, summary
+from gspo_trainer.errors import BadSetup, EpisodeFailed, Outage, Unreachable, UserError, summary
 from gspo_trainer.model.tokens import ResponseTokens
-from gspo_trainer.pictures import as_parts, from_parts
+from gspo_trainer.pictures import as_parts, from_parts, pictures_in
 from gspo_trainer.rewards.calls import Broken, Unscored, plain_result
 from gspo_trainer.rollout.driver import TurnQueue, run_all, run_alone
 from gspo_trainer.rollout.group_rewards import scored_by, without_late_rewards
@@ -165,7 +165,7 @@ class EpisodeRunner:
     def _attempts(self, prompt: Prompt, group_seed: int, begin: Callable[[], TrajectoryBuilder]) -> Routine[Episode]:
         limits, agent = self.task.limits, self.task.agent
         messages = self._reader.messages(self._reader.with_own_system(prompt.content, prompt.row))
-        failed_at = []  # after how many turns, in each attempt
+        failed_at = []  # for each attempt, the turn that may be to blame, or 0
         for retries in range(limits.retries + 1):
             conversation = Conversation(begin(), self._history, self._parser, limits.max_turns, prompt.row_index)
             try:
@@ -177,9 +177,9 @@ class EpisodeRunner:
                 break
             except EpisodeFailed as error:
                 cause, is_outage = str(error), isinstance(error, Outage) or not conversation.turns
-            failed_at.append(conversation.turns)
+                failed_at.append(0 if isinstance(error, Unreachable) else conversation.turns)
             if retries == limits.retries:
-                is_the_responses = conversation.turns and failed_at.count(conversation.turns) > len(failed_at) / 2
+                is_the_responses = failed_at[-1] and failed_at.count(failed_at[-1]) > len(failed_at) / 2
                 failure = Broken(cause) if is_the_responses else Unscored(cause)
                 episode = yield from conversation.fail(messages, failure, prompt.ids)
                 break
@@ -278,7 +278,8 @@ def _with_tools(
         try:
             reply = yield from conversation.reply(messages, toolbox.schemas)
         except BadRow as error:
-            raise EpisodeFailed(f"In an episode, {error}\nThe last messages: {messages[-2:]!r:.1000}") from None
+            failure = BadSetup if pictures_in(messages) else EpisodeFailed  # as for a model that cannot see
+            raise failure(f"In an episode, {error}\nThe last messages: {messages[-2:]!r:.1000}") from None
         if reply is None:
             break
         messages = [*before_reply(messages), reply.message]

@@ -9,6 +9,7 @@ import torch
 from projects import assert_same_up_to_rounding, grouped
 from talker import Reciter, Stage
 
+from gspo_trainer.rewards.calls import Unscored
 from gspo_trainer.user_code import find_callable
 
 TASKS = str(Path(__file__).with_name("flaky_tasks.py"))
@@ -54,6 +55,14 @@ def test_a_response_that_crashes_its_environment_ranks_last_and_a_failed_reset_i
                 assert row["advantage"] == min(other["advantage"] for other in group) < 0
     assert kinds == {"reset", "crash"} and max(row["episodes/failed_share"] for row in run.metrics) > 0
     assert "cannot take a 3" in capsys.readouterr().out
+
+
+def test_a_response_is_not_blamed_for_a_sandbox_that_is_down(model_with):
+    stage = Stage(model_with(), ["fail"], retries=0)
+    engine = Reciter(stage.tokens, ["ok", talker.call("fail", how="sandbox")])
+    with closing(stage.task):
+        (group,) = stage.groups(engine, [{"prompt": "go"}], group_size=2)
+    assert group.episodes[1].dialogue.failed and type(group.episodes[1].dialogue.env_reward) is Unscored
 
 
 def test_resets_that_leave_the_global_generators_alone_run_side_by_side(model_with, state):
