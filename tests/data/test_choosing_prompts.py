@@ -52,7 +52,7 @@ def test_a_generator_follows_the_rewards_avoids_held_out_prompts_and_resumes(pro
     ("changes", "cause"),
     [
         ("data.path=made.py:unseeded", "gives other rows when it is called again"),
-        ("data.path=made.py:short", "must return 64 rows"),
+        ("data.path=made.py:short", "must return 3 rows"),
         ("data.path=made.py:numbers", "asks for 'below'"),
         ("data.path=made.py:numbers data.args.below=0", "made.py"),
         ("data.path=made.py:numbers epochs=1", "no epochs"),

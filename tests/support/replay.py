@@ -48,6 +48,8 @@ def by_definition(name, groups, weights):
 
     def in_group(parts, scored):
         reward, rewards = total(parts), list(map(total, scored))
+        if name == "none":
+            return 0
         if name == "per_reward":
             return sum(weights[key] * standardised(parts[key], [each[key] for each in scored]) for key in parts)
         if name == "leave_one_out":
