@@ -135,7 +135,7 @@ def with_hangs(*responses, training=True, weight=1):
 @pytest.mark.parametrize("weight", [1, -1])
 def test_a_hang_ranks_with_the_worst_under_every_advantage_and_none_stays_neutral(weight):
     scorer, groups = with_hangs("3", "2", "wait", "none", weight=weight)
-    for function in ADVANTAGES.values():
+    for function in (ADVANTAGES[name] for name in ADVANTAGES.keys() - {"none"}):  # which ranks nothing
         ((high, low, hung, unscored),) = Advantages(function, {"": scorer.weights}).of(groups)
         assert hung == min(high, low) < unscored == 0
 
