@@ -148,7 +148,7 @@ def test_a_run_that_cannot_go_on_names_the_phase_saves_and_resumes(
 
 
 def test_weights_that_are_midway_through_a_step_are_not_saved(project, gpu, capsys, monkeypatch):
-    with memory_runs_out(gpu, monkeypatch, Learner, "_accumulate", call=6):
+    with memory_runs_out(gpu, monkeypatch, Learner, "accumulate", call=6):
         assert project.exit_status("run", *TWO_STEPS) == 1
     assert "midway through step 2, so they were not saved" in capsys.readouterr().err
     assert not (project.folder / "run" / "checkpoints").exists()

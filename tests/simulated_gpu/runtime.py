@@ -156,6 +156,8 @@ def _replace_fused_kernels(gpu):
     # With a kernel for CUDA, torch no longer takes these operations apart, as a CUDA build does not.
     library.impl("_fused_rms_norm", kernels.TWINS[torch.ops.aten._fused_rms_norm.default], "CUDA")
     library.impl("silu_backward", torch.ops.aten.silu_backward.default, "CUDA")
+    # `torch.tensor` reads a list of the device's scalars with dispatch modes switched off.
+    library.impl("_local_scalar_dense", partial(_read_scalar, gpu), "CUDA")
     _registrations.append(library)
 
 
@@ -196,3 +198,7 @@ def _replace_nccl():
         return join("cpu:gloo,cuda:gloo" if backend == "nccl" else backend, *args, **options)
 
     torch.distributed.init_process_group = join_by_gloo
+
+
+def _read_scalar(gpu, tensor):
+    return gpu.__torch_dispatch__(torch.ops.aten._local_scalar_dense.default, (), (tensor,))
