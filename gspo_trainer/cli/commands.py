@@ -235,9 +235,9 @@ def _warn_if_starting_over(path: Path, config: Config, overrides: Sequence[str])
         return
 
     kept = [word for word in overrides if not word.startswith("output_dir=")]
-    if source.saved_steps():
-        newest = max(source.saved_steps())
-        start = [str(source.saved_steps()[newest])]
+    if saved := source.saved_steps():
+        newest = max(saved)
+        start = [str(saved[newest])]
         if not config.epochs and config.steps <= newest:
             kept = [*(word for word in kept if not word.startswith("steps=")), f"steps={newest + max(config.steps, 1)}"]
     elif own.lora.rank or own.model.adapter:
