@@ -194,12 +194,18 @@ class Policy(nn.Module):
         """What the gated delta nets do in its place."""
         return TreeRecurrence(spans, self.delta_nets[0].conv_kernel_size - 1, self.device)
 
-    def forward(self, subgroups: Sequence[Subgroup], temperature: float, with_entropy: bool = False) -> Any:
+    def forward(
+        self,
+        subgroups: Sequence[Subgroup],
+        temperature: float,
+        with_entropy: bool = False,
+        layout: Layout | None = None,
+    ) -> Any:
         """log pi(y_it) of the sampled tokens, as [responses, most sampled tokens], with 0 past a response's last.
 
         `with_entropy` makes it a pair, whose second has the entropy of each token's distribution in the same shape.
         """
-        layout = self.layout(subgroups)
+        layout = layout or self.layout(subgroups)
         responses = responses_in(subgroups)
         sampled_ids = [token for response in responses for token in response.sampled_ids]
         # Responses that open alike have tokens in common, which go through the head once.

@@ -43,12 +43,13 @@ def routed_forward(
     with_entropy: bool = False,
 ) -> Forward:
     """The policy's forward pass, with each router's work."""
+    layout = policy.layout(subgroups) if routers else None
     with _recording(routers) as seen:
-        output = policy(subgroups, temperature, with_entropy)
+        output = policy(subgroups, temperature, with_entropy, layout)
     logprobs, entropies = output if with_entropy else (output, None)
-    if not seen:
+    if not layout:
         return Forward(logprobs, entropies, [])
-    predictors = torch.tensor(policy.layout(subgroups).predictors, device=policy.device)
+    predictors = torch.tensor(layout.predictors, device=policy.device)
     routings = [Routing(logits[predictors], choices[predictors]) for logits, choices in seen.values()]
     return Forward(logprobs, entropies, routings)
 
