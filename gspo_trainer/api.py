@@ -13,7 +13,7 @@ from gspo_trainer.cli.files import Layer, Stack, branch_at, stack_for_evaluation
 from gspo_trainer.cli.running import evaluate_jobs, is_main, train_jobs
 from gspo_trainer.config.schema import CODE_KEYS, GIVEN, Config
 from gspo_trainer.config.tasks import require_used
-from gspo_trainer.config.validation import check_keys, escaped, flattened, require_one_of_each_pair
+from gspo_trainer.config.validation import check_keys, escaped, require_one_of_each_pair
 from gspo_trainer.config.yaml_files import swallowed_backslash
 from gspo_trainer.data.sources.given_rows import holds_rows, saved_rows
 from gspo_trainer.distributed.launcher import with_launcher_settings
@@ -111,7 +111,7 @@ def _layer(settings: Mapping[str, Any]) -> Layer:
     """Return a mapping's checked settings."""
     layer = _nested(settings)
     check_keys({name: value for name, value in layer.items() if name != "hydra"})
-    require_one_of_each_pair([key for key, value in flattened(layer).items() if value])
+    require_one_of_each_pair(layer)
     for place in [layer, *layer.get("tasks", {}).values()]:
         for key in CODE_KEYS:
             if isinstance(place, dict) and key in place:

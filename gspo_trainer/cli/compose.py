@@ -151,7 +151,7 @@ def _hydra_overrides(words: Sequence[str], loader: Loader, sweep: bool) -> list[
     plain = [word for word in words if word not in choices and not word.startswith(("~", "hydra"))]
     if len(plain) > 1:
         check_every_key([key for word in plain if "." in (key := _split(word)[0]) or not word.startswith("+")])
-    require_one_of_each_pair({key for key, value in map(_split, plain) if value != "null"})
+    require_one_of_each_pair({key: value != "null" for key, value in map(_split, plain)})
     overrides = []
     for word in words:
         if word in choices:

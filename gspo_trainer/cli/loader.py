@@ -42,7 +42,6 @@ from gspo_trainer.config.validation import (
     TOP_LEVEL_KEYS,
     check_keys,
     escaped,
-    flattened,
     require_one_of_each_pair,
 )
 from gspo_trainer.config.yaml_files import is_saved_by_a_run, load_yaml, read_yaml
@@ -302,7 +301,7 @@ def _checked(settings: Layer, path: Path, package: str | None) -> Layer:
     try:
         check_keys({name: value for name, value in kept.items() if name != "hydra"})
         if not is_saved_by_a_run(path):
-            require_one_of_each_pair([key for key, value in flattened(kept).items() if value])
+            require_one_of_each_pair(kept)
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
     return kept

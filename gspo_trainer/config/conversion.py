@@ -85,14 +85,16 @@ def _from_trl(theirs: Settings, dropped: dict[str, str], ranks: int) -> Settings
     if theirs.pop("use_peft", False):
         theirs.setdefault("lora_r", 16)
     else:
-        dropped |= {
-            name: "It needs use_peft." for name in list(theirs) if name.startswith("lora_") and theirs.pop(name)
-        }
+        for name in [name for name in theirs if name.startswith("lora_")]:
+            dropped[name] = "It needs use_peft."
+            del theirs[name]
     if isinstance(theirs.get("lora_target_modules"), str) and theirs["lora_target_modules"] != "all-linear":
         theirs["lora_target_modules"] = [theirs["lora_target_modules"]]
     for name in ("bf16", "fp16"):
-        ours |= {"model.precision": name} if theirs.pop(name, False) else {}
-    ours |= {"rollout.engine": "vllm"} if theirs.pop("use_vllm", False) else {}
+        if theirs.pop(name, False):
+            ours["model.precision"] = name
+    if theirs.pop("use_vllm", False):
+        ours["rollout.engine"] = "vllm"
     if (calls := theirs.pop("max_tool_calling_iterations", None)) is not None:
         ours["rollout.max_turns"] = calls + 1
     if rewards := theirs.pop("reward_funcs", None):
@@ -120,11 +122,11 @@ def _from_verl(theirs: Settings, dropped: dict[str, str]) -> Settings:
     prompts = theirs.setdefault("data.train_batch_size", 1024)
     ours["gspo.minibatches"] = max(prompts // theirs.pop("actor.ppo_mini_batch_size", 256), 1)
     kl_coef = theirs.pop("actor.kl_loss_coef", 0.001)
-    ours |= {"gspo.kl_coef": kl_coef} if theirs.pop("actor.use_kl_loss", False) else {}
+    if theirs.pop("actor.use_kl_loss", False):
+        ours["gspo.kl_coef"] = kl_coef
     theirs.pop("data.filter_overlong_prompts", None)  # as we always do
-    ours |= (
-        {"data.max_prompt_tokens": theirs.pop("data.max_prompt_length")} if "data.max_prompt_length" in theirs else {}
-    )
+    if "data.max_prompt_length" in theirs:
+        ours["data.max_prompt_tokens"] = theirs.pop("data.max_prompt_length")
     if theirs.get("rollout.name") == "vllm":
         ours["rollout.engine"] = theirs.pop("rollout.name")
     if not theirs.pop("rollout.val_kwargs.do_sample", False):
@@ -132,7 +134,8 @@ def _from_verl(theirs: Settings, dropped: dict[str, str]) -> Settings:
             dropped[name] = "Without do_sample, the evaluation is greedy."
             del theirs[name]
     for name in ("trainer.test_freq", "trainer.save_freq"):
-        theirs |= {name: max(theirs[name], 0)} if name in theirs else {}
+        if name in theirs:
+            theirs[name] = max(theirs[name], 0)
     if path := theirs.pop("custom_reward_function.path", None):
         ours["rewards"] = f"{path}:{theirs.pop('custom_reward_function.name', 'compute_score')}"
     return ours

@@ -4,7 +4,7 @@ import difflib
 import math
 import operator
 import re
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any, cast
 
@@ -190,10 +190,11 @@ def check_every_key(names: Sequence[str]) -> None:
         raise UserError("\n".join(problems))
 
 
-def require_one_of_each_pair(keys: Container[str]) -> None:
+def require_one_of_each_pair(settings: Mapping[Any, Any]) -> None:
     """Refuse one file or command that sets both a key and the one that replaces it."""
+    values = flattened(settings)
     for key, other in REPLACED_BY.items():
-        if key in keys and other in keys:
+        if values.get(key) and values.get(other):
             raise UserError(f"{key} and {other} are both set, and only one can count. Leave the other out.")
 
 

@@ -83,6 +83,12 @@ def test_trls_steps_are_our_updates_and_its_batch_is_per_rank(capsys):
     assert [entry["fn"] for entry in ours["rewards"]] == ["trl.rewards:accuracy_reward", "a.b:c"]
 
 
+def test_lora_settings_without_use_peft_are_listed_as_dropped_even_at_zero(capsys):
+    convert_command(["--lora_r", "8", "--lora_dropout", "0"])
+    text = capsys.readouterr().out
+    assert "lora_r=8: It needs use_peft." in text and "lora_dropout=0: It needs use_peft." in text
+
+
 def test_all_of_verls_keys_are_answered_at_once_in_a_command_and_in_a_file(tmp_path):
     (tmp_path / "verl.yaml").write_text(VERL)
     for stack, words in (([], WORDS["verl"][3:]), ([tmp_path / "verl.yaml"], [])):
