@@ -31,6 +31,15 @@ class Pages(NamedTuple):
     values: Tensor
 
 
+class _Bags(NamedTuple):
+    """What `embedding_bag` reads: only the blocks that a query sees, so one long row costs the others nothing."""
+
+    seen: Tensor  # their places in [rows, heads, blocks], flattened
+    queries: Tensor  # the place of each one's query in [rows, heads]
+    keys: tuple[Tensor, Tensor]  # their lines, and where each bag starts. A block has a bag, which may be empty
+    values: tuple[Tensor, Tensor]  # the same, with a bag for each query
+
+
 class PagedCache:
     """Every layer's keys and values, in numbered blocks. It starts with none."""
 
@@ -142,7 +151,7 @@ class PagedAttention:
         self._key_count = table.shape[1] * block_size
         self._kernels = kernels
         self._biases: dict[int | None, Tensor] = {}
-        self._bags: dict[tuple[int, ...], tuple[Tensor, Tensor]] = {}
+        self._bags: dict[tuple[int | None, ...], _Bags] = {}
 
     def __call__(self, query: Tensor, pages: Pages, options: AttentionOptions) -> Tensor:
         if query.is_cpu:
@@ -183,10 +192,12 @@ class PagedAttention:
         A line of keys is one coordinate of all the tokens of a block, and a line of values is one token.
         """
         rows, heads, width = query.shape
-        for_each_block = (query.float() * options.scale)[:, :, None].expand(-1, -1, self._table.shape[1], -1)
-        scores = self._weighted_sums(pages.keys.permute(0, 2, 3, 1), for_each_block, per_bag=width)
+        bags = self._bags_for(pages, heads, options.window)
+        queries = (query.float() * options.scale).reshape(-1, width).index_select(0, bags.queries)
+        scores = _weighted_sums(pages.keys.permute(0, 2, 3, 1), bags.keys, queries)
         weights = attention_weights(scores.view(rows, heads, 1, -1), self._bias(options.window), options.softcap)
-        out = self._weighted_sums(pages.values.transpose(1, 2), weights, per_bag=self._key_count)
+        weights = weights.view_as(scores).index_select(0, bags.seen)
+        out = _weighted_sums(pages.values.transpose(1, 2), bags.values, weights)
         return out.view(rows, heads, -1).to(query.dtype)
 
     def by_gathering(self, query: Tensor, pages: Pages, options: AttentionOptions) -> Tensor:
@@ -217,20 +228,30 @@ class PagedAttention:
             self._biases[window] = visibility_bias(self._position[:, None], keys[None], window, torch.float32)
         return self._biases[window]
 
-    def _weighted_sums(self, stored: Tensor, weights: Tensor, per_bag: int) -> Tensor:
-        """Sum each `per_bag` of the lines that a query head reads in its blocks, by weights [rows, heads, ...]."""
-        _, key_heads, per_block, line_width = stored.shape
-        heads = weights.shape[1]
-        shape = heads, key_heads, per_block, per_bag
-        if shape not in self._bags:
+    def _bags_for(self, pages: Pages, heads: int, window: int | None) -> _Bags:
+        _, block_size, key_heads, width = pages.keys.shape
+        layer_kind = heads, key_heads, width, window
+        if layer_kind not in self._bags:
             count_to = partial(torch.arange, dtype=torch.int32)
+            is_seen = self._bias(window).view(len(self._table), 1, -1, block_size).eq(0).any(-1).expand(-1, heads, -1)
+            seen = is_seen.flatten().nonzero().squeeze(1)
             key_head = count_to(heads) // (heads // key_heads)
-            first_lines = (self._table[:, None] * key_heads + key_head[:, None]) * per_block
-            lines = (first_lines[..., None] + count_to(per_block)).flatten()
-            self._bags[shape] = lines, count_to(0, len(lines), per_bag)
-        lines, starts = self._bags[shape]
-        by_line = stored.view(-1, line_width)
-        return F.embedding_bag(lines, by_line, starts, mode="sum", per_sample_weights=weights.flatten())
+            stored = (self._table[:, None] * key_heads + key_head[:, None]).flatten()[seen, None]
+            seen_before = (is_seen.flatten().cumsum(0) - is_seen.flatten().int()).int()
+            blocks = self._table.shape[1]
+            self._bags[layer_kind] = _Bags(
+                seen,
+                seen // blocks,
+                ((stored * width + count_to(width)).flatten(), seen_before * width),
+                ((stored * block_size + count_to(block_size)).flatten(), seen_before[::blocks] * block_size),
+            )
+        return self._bags[layer_kind]
+
+
+def _weighted_sums(stored: Tensor, bags: tuple[Tensor, Tensor], weights: Tensor) -> Tensor:
+    lines, starts = bags
+    by_line = stored.view(-1, stored.shape[-1])
+    return F.embedding_bag(lines, by_line, starts, mode="sum", per_sample_weights=weights.flatten())
 
 
 def _empty_pages(blocks: int, block_size: int, key: Tensor, value: Tensor) -> Pages:
