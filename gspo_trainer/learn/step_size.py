@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from itertools import count, pairwise
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,8 +26,9 @@ MOST_RESPONSES = 16
 MOST_POSITIONS = 512  # each has a whole vocabulary of logits
 LIKELIEST = 256  # tokens that are compared one by one. The others count as one token
 
-RESPONSE_KL = 0.1  # the default target for a whole response: any one of a long one's tokens can derail it
 LEAST_TARGET, MOST_TARGET = 1e-3, 0.02  # per token. Below the least, bf16's rounding would hide a step
+# The default target by the responses' mean length, from sweeps. Any one of a long response's tokens can derail it.
+TARGETS = {5: MOST_TARGET, 12: 0.008, 50: 0.008, 100: LEAST_TARGET}
 
 LEAST_MOVE, MOST_MOVE = 1e-8, 1e-2  # of the weights during the search, as a root mean square
 LEAST_GROWTH, MOST_GROWTH = 3, 10  # from one trial to the next
@@ -137,7 +139,7 @@ def target_for(config: OptimConfig, response_tokens: float) -> float:
     """`optim.target_kl` as a number, for responses of this mean length."""
     if config.target_kl != "auto":
         return config.target_kl
-    return min(max(RESPONSE_KL / response_tokens, LEAST_TARGET), MOST_TARGET)
+    return float(np.interp(response_tokens, list(TARGETS), list(TARGETS.values())))
 
 
 def search(kl_at: Callable[[float], float], direction_rms: float, target_kl: float, updates: int) -> AutoRate:

@@ -9,7 +9,7 @@ from gspo_trainer.distributed.ranks import Ranks
 from gspo_trainer.engines.base import Parking
 from gspo_trainer.engines.snapshot import LoadedModel
 from gspo_trainer.learn.batching import minibatch_ranges
-from gspo_trainer.learn.step_size import RESPONSE_KL
+from gspo_trainer.learn.step_size import LEAST_TARGET, MOST_TARGET
 from gspo_trainer.model.policy import Policy
 from gspo_trainer.model.source import ModelSource
 from gspo_trainer.rollout.evaluation import TOTAL
@@ -139,7 +139,8 @@ def batch_plan(config: Config, training_prompts: int | None, pass_tokens: int) -
     )
     if config.optim.lr == "auto":
         target = config.optim.target_kl
-        size = f"about {RESPONSE_KL:g} per response" if target == "auto" else f"{target:g} per token"
+        by_length = f"{LEAST_TARGET:g} to {MOST_TARGET:g} per token, the less for longer responses"
+        size = by_length if target == "auto" else f"{target:g} per token"
         yield f"Rate     auto: the one whose steps move the policy by a KL of {size}"
     if updates == 1:
         yield "With one update per step the ratio is always 1, so the clip cannot act. Raise gspo.minibatches."

@@ -74,7 +74,7 @@ def test_the_search_leaves_the_weights_where_the_found_rate_would_have(tiny_mode
     assert oracle.relative_error(found, given_rate) < 2e-3
 
 
-@pytest.mark.parametrize(("length", "target"), [(2, 0.02), (20, 0.005), (120, 0.001)])
+@pytest.mark.parametrize(("length", "target"), [(2, 0.02), (20, 0.008), (75, 0.0045), (120, 0.001)])
 def test_by_default_longer_responses_get_smaller_steps(tiny_model, length, target):
     responses = [made_up(tokens(length, seed)) for seed in range(24)]
     groups = [group(tokens(6, index), responses[index::8]) for index in range(8)]
