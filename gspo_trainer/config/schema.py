@@ -279,8 +279,8 @@ class OptimConfig:
     )
     target_kl: Any = key(
         "auto",
-        "For `optim.lr=auto`: the KL per token from the policy before a step to the one after it. `auto` goes from 0.02 "
-        "for the shortest responses to 0.001 for long ones",
+        "For `optim.lr=auto`: the KL per token from the policy before a step to the one after it. `auto` goes from "
+        "0.02 for the shortest responses to 0.001 for long ones",
         above=0,
     )
     beta1: float = key(0.9, "The decay rate of AdamW's first moment", at_least=0, below=1)
