@@ -144,12 +144,18 @@ def trl_side(task: dict) -> dict:
     """The benchmark's own run of TRL, with another rate and seed, and with evaluations between its steps."""
     import torch
     import trl_side as benchmark
-    from workloads import MINIBATCHES, Job, correct
+    from workloads import MINIBATCHES, Job
+
+    from gspo_trainer.rewards.builtin.text import last_number
 
     sizes = {"steps": task["steps"], "micro_batch": task["micro_batch"]}
     job = Job(data=task["data"], reward="correct", keep_freed_memory=not task["as_installed"], **sizes, **task["job"])
     held_out, stop_ids = json.loads(Path(task["held_out"]).read_text(encoding="utf-8"))
     curve = Curve(task)
+
+    def score(text: str, ids: list[int], answer: str) -> float:
+        """The recipe's reward, which must know whether a response was cut off."""
+        return last_number(text, answer, truncated=set(stop_ids).isdisjoint(ids))
 
     @torch.no_grad()
     def evaluate(model: Any, tokenizer: Any, step: int) -> float:
@@ -159,10 +165,19 @@ def trl_side(task: dict) -> dict:
         was_training = model.training
         ids = model.eval().generate(**batch.to(model.device), **greedy, **ends)
         model.train(was_training)
-        texts = tokenizer.batch_decode(ids[:, batch["input_ids"].shape[1] :], skip_special_tokens=True)
-        return fmean(correct(text, answer) for text, (_, answer) in zip(texts, held_out, strict=True))
+        responses = ids[:, batch["input_ids"].shape[1] :].tolist()
+        texts = tokenizer.batch_decode(responses, skip_special_tokens=True)
+        return fmean(map(score, texts, responses, (answer for _, answer in held_out)))
 
     class Timer(benchmark.StepTimer):
+        def batch_reward(self, _: Callable) -> Callable:
+            def reward(completions: list, completion_ids: list, answer: list[str], **_: Any) -> list[float]:
+                self.tokens, self.flat_share = sum(map(len, completion_ids)), None
+                texts = [each if isinstance(each, str) else each[-1]["content"] for each in completions]
+                return list(map(score, texts, completion_ids, answer))
+
+            return reward
+
         def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
             curve.begin(partial(evaluate, given["model"], given["processing_class"]))
             super().on_train_begin()
