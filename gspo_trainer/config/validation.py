@@ -5,6 +5,7 @@ import math
 import operator
 import re
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from functools import cache
 from typing import Any, cast
 
@@ -45,6 +46,7 @@ NUMBERS_OR_AUTO = "optim.lr", "optim.target_kl", "warm_start.lr"  # OmegaConf ha
 PATH_LISTS = ("data.path", "data.eval_path", "warm_start.path")  # each takes a path or a list of them
 NEAR = 0.75  # how alike two spellings must be for one to be offered for the other
 NO_DATA = "data.path is required, as in data.path=prompts.jsonl"
+_merged: dict[str, Config] = {}  # OmegaConf is slow, and a run reads each task's settings a dozen times
 
 
 def parse_config(values: Mapping[str, Any]) -> Config:
@@ -276,11 +278,13 @@ def escaped(value: Any) -> Any:
 def _typed(values: Mapping[str, Any]) -> Config:
     """The settings as a `Config`, each checked by itself."""
     check_keys(values)
-    try:
-        merged = OmegaConf.merge(writable_schema(), escaped(dict(values)))
-        config = cast(Config, OmegaConf.to_object(merged))
-    except OmegaConfBaseException as error:
-        raise explain(error) from None
+    plain = escaped(dict(values))
+    if (text := repr(plain)) not in _merged:
+        try:
+            _merged[text] = cast(Config, OmegaConf.to_object(OmegaConf.merge(writable_schema(), plain)))
+        except OmegaConfBaseException as error:
+            raise explain(error) from None
+    config = deepcopy(_merged[text])
     _check_text_or_list(config)
     if str(config.data.chat).lower() in ("true", "false"):  # as text, from Python or from a variable
         config = config.changed({"data.chat": str(config.data.chat).lower() == "true"})
