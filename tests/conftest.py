@@ -32,6 +32,14 @@ def pytest_collection():
         gc.enable()
 
 
+@pytest.fixture(scope="module", autouse=True)
+def libraries_left_alone():
+    """Tests import more of them, which the full collection at the end of every run would walk again."""
+    yield
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(scope="session")
 def zoo_folder(tmp_path_factory):
     """A function from a model type to its tiny model's folder."""

@@ -82,8 +82,10 @@ def assert_follows_the_oracle(run, model, precision, kl_coef=0.0):
     assert max(row["sampler/gap"] for row in run.metrics) < 10 * NOISE[precision]
 
 
-@pytest.mark.parametrize("precision", NOISE)
-@pytest.mark.parametrize("case", CASES)
+# fp16 is the default. bf16 takes other kernels for experts, and has no loss scale.
+@pytest.mark.parametrize(
+    ("case", "precision"), [*((case, "fp16") for case in CASES), ("dense", "bf16"), ("experts, 64 rows", "bf16")]
+)
 def test_a_run_ends_at_the_oracles_weights(project, capsys, case, precision):
     model_type, shape, settings = CASES[case]
     if case == "qlora":

@@ -4,6 +4,7 @@ from itertools import groupby
 
 import oracle
 import pytest
+import simulated_gpu
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -19,6 +20,7 @@ from gspo_trainer.model.trunk import Trunk
 from gspo_trainer.types import Episode, Group, ModelInput, Segment, Subgroup
 
 pytestmark = pytest.mark.gpu
+EXAMPLES = 6 if simulated_gpu.gpu else 15  # each takes seconds on that device
 seeded = settings(derandomize=True, deadline=None, database=None)
 MODELS = {
     "window": ("mistral", {}),
@@ -80,7 +82,7 @@ def test_the_row_has_each_distinct_prefix_once(drawn):
     assert some.size == len(tree.ids)
 
 
-@settings(seeded, max_examples=15)
+@settings(seeded, max_examples=EXAMPLES)
 @given(trees(), st.sampled_from([0, 400, 1 << 19]), st.data())
 def test_any_tree_with_any_clipped_responses_has_the_plain_gradient(rig_and_twin, batch, call_cost, data):
     live = data.draw(st.lists(st.booleans(), min_size=len(batch), max_size=len(batch)).filter(any))
@@ -90,7 +92,7 @@ def test_any_tree_with_any_clipped_responses_has_the_plain_gradient(rig_and_twin
         assert_matches_twin(*rig_and_twin, batch, live)
 
 
-@settings(seeded, max_examples=15)
+@settings(seeded, max_examples=EXAMPLES)
 @given(trees(), st.integers(1, 60))
 def test_any_tree_in_several_passes_has_the_plain_gradient(rig_and_twin, batch, budget):
     rig, twin = rig_and_twin

@@ -1,5 +1,7 @@
 """What a real GPU refuses, and when it makes the host wait. These are written from torch's source, not observed."""
 
+from functools import cache
+
 import torch
 
 aten = torch.ops.aten
@@ -23,7 +25,9 @@ GROUPED_ON_THE_DEVICE = {torch.bfloat16}  # for other types, the grouped product
 
 
 def check_devices(operation, args, kwargs, tensors):
-    devices = {tensor.device for tensor in _on_one_device(operation, args, tensors)}
+    devices = {tensor.device for tensor in tensors}
+    if len(devices) > 1:
+        devices = {tensor.device for tensor in _on_one_device(operation, args, tensors)}
     if len(devices) > 1:
         names = " and ".join(sorted(map(str, devices)))
         raise RuntimeError(f"Expected all tensors to be on the same device, but found {names} in {operation}")
@@ -42,7 +46,15 @@ def _on_one_device(operation, args, tensors):
     return [tensor for tensor in tensors if tensor.is_cuda or tensor.ndim or tensor is written]
 
 
+@cache
+def _may_wait(operation):
+    sometimes = {aten._to_copy, aten.copy_, aten.repeat_interleave, aten.histc, aten._grouped_mm}
+    return operation.overloadpacket in READ_BY_THE_HOST | INDEXING | sometimes
+
+
 def waits_for_host(operation, args, kwargs, capability):
+    if not _may_wait(operation):
+        return False
     kind = operation.overloadpacket
     if kind in READ_BY_THE_HOST:
         return True
@@ -60,9 +72,7 @@ def waits_for_host(operation, args, kwargs, capability):
         return kwargs.get("output_size") is None
     if kind is aten.histc:
         return not any(args[2:])  # with no range given, it takes the data's
-    if kind is aten._grouped_mm:
-        return not (args[0].dtype in GROUPED_ON_THE_DEVICE and capability[0] in (9, 10))
-    return False
+    return not (args[0].dtype in GROUPED_ON_THE_DEVICE and capability[0] in (9, 10))  # _grouped_mm
 
 
 def check_flash_attention(query, key, value, bounds, capability):

@@ -66,6 +66,7 @@ class Tally:
         return totals
 
 
+@cache
 def launches_kernel(operation):
     return not (operation.is_view or operation.overloadpacket in NO_KERNEL or torch.Tag.inplace_view in operation.tags)
 
