@@ -45,7 +45,8 @@ def find_column(name: str, columns: Collection[str]) -> str | None:
 
 def missing_column(name: str, columns: Collection[str]) -> str:
     """Write the part of an error message that names a missing column and lists those that exist."""
-    return f"no column '{name}'.{suggestion(name, columns)} The columns are: {', '.join(columns)}."
+    own = [column for column in columns if not column.startswith("\0")]  # the warm start adds one of its own
+    return f"no column '{name}'.{suggestion(name, own)} The columns are: {', '.join(own)}."
 
 
 def required_cell(row: Row, name: str, setting: str) -> Any:

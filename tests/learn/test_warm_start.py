@@ -168,6 +168,7 @@ def test_the_training_file_can_give_a_few_rows_for_each_label_through_the_prompt
         ({"prompt": "p", "completion": ""}, "it has no assistant turn"),
         ({"prompt": "p", "completion": chat("a user")}, "it has no assistant turn"),
         ({"prompt": "p", "reply": "r"}, "no column 'completion'"),
+        ({"completion": "r"}, "no column 'prompt'. The columns are: completion. "),
         ({"prompt": chat("p", "begun"), "completion": "r"}, "two of the assistant's messages"),
         ({"prompt": "p", "completion": "<think>for ever"}, "its reply never ends the thinking"),
         ({"messages": "text"}, "a conversation must be a list"),
