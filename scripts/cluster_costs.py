@@ -3,7 +3,7 @@
     python scripts/cluster_costs.py traffic    the bytes that FSDP moves for a 7B model on 8 ranks
     python scripts/cluster_costs.py paper      the peak memory of the `paper` recipe on 64 ranks
 
-Tensors have no values, and the other ranks do not exist. docs/scaling.md has the results.
+Tensors have no values, and the other ranks do not exist. docs/performance.md has the results.
 """
 
 import argparse
@@ -40,6 +40,7 @@ from gspo_trainer.learn.learner import Learner
 from gspo_trainer.types import ModelInput, Request, SamplingParams
 
 SEVEN_B = "qwen2", (152_064, 28, 3584, 18_944, 28, 4, 128), {}
+PRECISION = "fp16"
 FIXED_RATE = "optim.lr=1e-6"  # the search for a rate needs values, and adds passes to a run's first step only
 PLAIN_PASS_TOKENS = 2139  # what fills a fifth of an H100 without checkpointing
 
@@ -81,13 +82,12 @@ def set_up(model: tuple, config: Config) -> tuple[NativeEngine, Learner]:
     memory.total = sys.maxsize
     gc.collect()
     job = ranks.Ranks(config.distributed)
-    chosen = argparse.Namespace(precision="fp16", checkpointing=config.model.activation_checkpointing)
-    policy, snapshot = gpu_costs.build(model, chosen, job)
+    policy, snapshot = gpu_costs.build(model, job, PRECISION, config.model.activation_checkpointing)
     policy.rounded.stop_holding()
     gc.collect()
     memory.total = H100_BYTES  # so that a step which does not fit fails
     engine = NativeEngine(snapshot, sizes_for(config, policy, job).budget, update_bytes=sys.maxsize)
-    loaded = LoadedModel(policy, snapshot, chosen.precision, plain_because=None)
+    loaded = LoadedModel(policy, snapshot, PRECISION, plain_because=None)
     return engine, build_learner(config, loaded, job, engine, lambda *_: lambda _: None)
 
 

@@ -87,20 +87,22 @@ def options() -> argparse.Namespace:
     return chosen
 
 
-def build(description: tuple, chosen: argparse.Namespace, ranks: Ranks) -> tuple[Policy, Snapshot]:
+def build(
+    description: tuple, ranks: Ranks, precision: str, checkpointing: bool, triton: bool = True
+) -> tuple[Policy, Snapshot]:
     """As `load_in` does, without the probes, which need values."""
     model_type, shape, others = description
     config = AutoConfig.for_model(model_type, **dict(zip(SHAPE_KEYS.split(), shape, strict=True)), **others)
     with ranks.device:
-        policy = Policy(AutoModelForCausalLM.from_config(config), DTYPES[chosen.precision], ranks.device)
+        policy = Policy(AutoModelForCausalLM.from_config(config), DTYPES[precision], ranks.device)
     snapshot = Snapshot(policy)
     place(policy, ranks.data_parallel)
-    if chosen.checkpointing:
+    if checkpointing:
         checkpoint_activations(policy)
     experts = bool(fused_experts(policy))
     snapshot.use(FastPaths(True, True, True, experts, fused_layers=True, joined_projections=True))
     policy.kernels.enabled = set(kernels_to_try(policy))
-    if chosen.no_triton:
+    if not triton:
         policy.kernels.enabled -= {kernel for kernel in Kernel if kernel.name.startswith("TRITON")}
     policy.kernels.on_failure = sys.exit
     return policy, snapshot
@@ -210,7 +212,7 @@ def pass_cost(learner: Learner, chosen: argparse.Namespace) -> Cost:
 def costs(name: str, chosen: argparse.Namespace) -> list[Cost]:
     memory, ranks = simulated_gpu.gpu.memory, Ranks(DistributedConfig())
     memory.total = sys.maxsize
-    policy, snapshot = build(MODELS[name], chosen, ranks)
+    policy, snapshot = build(MODELS[name], ranks, chosen.precision, chosen.checkpointing, not chosen.no_triton)
     memory.total = H100_BYTES  # for the defaults alone: a model that does not fit is counted all the same
     pass_tokens = chosen.pass_tokens or default_micro_batch_tokens(policy)
     device = ranks.device

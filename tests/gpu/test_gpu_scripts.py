@@ -1,6 +1,7 @@
 """The scripts for GPUs still work with today's package."""
 
 import json
+import re
 import runpy
 import subprocess
 import sys
@@ -97,3 +98,12 @@ def test_gpu_costs_counts_a_full_size_model_near_the_least_matrix_work(project, 
     for costs in (decode, training):
         assert 1 <= float(costs["Matrix work / minimum"]) < 1.15 and float(costs["fp32 GFLOP"]) < 0.01
         assert float(costs["Peak, GB"]) > 12 * 494e6 / 2**30  # the weights and AdamW's state
+
+
+@needs_paging
+def test_cluster_costs_finds_that_the_paper_recipe_fits_its_gpus(project, gpu):
+    command = [sys.executable, SCRIPTS / "cluster_costs.py", "paper", "gspo.minibatches=1", "rollout.prompts=64"]
+    output = output_of(project.start_command(command, CUDA_VISIBLE_DEVICES="0"))
+    sampling, updating = map(float, re.findall(r"a peak of ([\d.]+) GB", output))
+    assert 30.5e9 * 2 / 2**30 < sampling < 80  # the sampler has all the weights, in half precision
+    assert 0 < updating < sampling
