@@ -49,6 +49,7 @@ def test_an_agent_of_the_openai_agents_sdk_runs_unchanged(model_with):
 
 
 def test_a_framework_that_raises_at_the_limit_leaves_its_episode_unscored(model_with):
+    pytest.importorskip("agents", minversion="0.28")  # the oldest openai gets one that does not raise
     episode = Stage(model_with("qwen2_5"), agent="framework", max_turns=1).recite(call("add", a=1, b=2))
     assert "empty reply, and raised ModelBehaviorError" in episode.dialogue.env_reward.reason
 

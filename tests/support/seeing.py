@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pytest
 import tiny
 import torch
 import zoo
@@ -16,6 +17,8 @@ from transformers import (
     AutoTokenizer,
     PreTrainedTokenizerFast,
 )
+
+from gspo_trainer.model.processor import NEEDS_TRANSFORMERS
 
 ADDED = ["<image>", "<video>", "<boi>", "<eoi>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
 IMAGE, VIDEO, BOI, EOI = range(len(tiny.TOKENS), len(tiny.TOKENS) + 4)
@@ -104,6 +107,7 @@ TEMPLATE = (
 
 
 def save(folder, model_type, text=None):
+    pytest.importorskip("transformers", minversion=NEEDS_TRANSFORMERS)
     settings, processor, mark = FAMILIES[model_type]
     torch.manual_seed(0)
     settings = copy.deepcopy(settings | {"text_config": settings["text_config"] | (text or {})})
