@@ -171,12 +171,7 @@ def trl_side(task: dict) -> dict:
 
     class Timer(benchmark.StepTimer):
         def batch_reward(self, _: Callable) -> Callable:
-            def reward(completions: list, completion_ids: list, answer: list[str], **_: Any) -> list[float]:
-                self.tokens, self.flat_share = sum(map(len, completion_ids)), None
-                texts = [each if isinstance(each, str) else each[-1]["content"] for each in completions]
-                return list(map(score, texts, completion_ids, answer))
-
-            return reward
+            return super().batch_reward(score)
 
         def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
             curve.begin(partial(evaluate, given["model"], given["processing_class"]))

@@ -47,10 +47,10 @@ class StepTimer(TrainerCallback):
 
         return wrapper
 
-    def batch_reward(self, score: Callable[[str, str], float]) -> Callable:
+    def batch_reward(self, score: Callable[[str, list[int], str], float]) -> Callable:
         def reward(completions: list, completion_ids: list, answer: list[str], **_: Any) -> list[float]:
             texts = [each if isinstance(each, str) else each[-1]["content"] for each in completions]
-            scores = [float(score(*pair)) for pair in zip(texts, answer, strict=True)]
+            scores = [float(score(*each)) for each in zip(texts, completion_ids, answer, strict=True)]
             groups = torch.tensor(scores).view(-1, GROUP_SIZE)
             self.flat_share = (groups.amin(1) == groups.amax(1)).float().mean().item()
             self.tokens = sum(map(len, completion_ids))
@@ -96,7 +96,8 @@ def run(job: Job) -> dict:
         if has_images := "image" in rows.column_names:
             rows = rows.cast_column("image", Image())
         settings.shuffle_dataset = False
-        reward = timer.batch_reward(getattr(workloads, job.reward))
+        score = getattr(workloads, job.reward)
+        reward = timer.batch_reward(lambda text, ids, answer: score(text, answer))
         tools = None
         if job.with_tool:
             tools = [tool_workload.wait]
